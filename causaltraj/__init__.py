@@ -1,0 +1,90 @@
+"""Find the decisions of a trained RL policy that earn its reward, and how sure you can be.
+
+The names in `__all__` are the public interface. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from causaltraj.effects.estimate import estimate
+    from causaltraj.effects.result import Effects
+    from causaltraj.errors import CausalTrajWarning, EpisodeError, InputError
+    from causaltraj.evaluation.compare import compare
+    from causaltraj.evaluation.comparison import Comparison
+    from causaltraj.evaluation.curves import Curves
+    from causaltraj.evaluation.prune import prune
+    from causaltraj.evaluation.pruned_policy import PrunedPolicy
+    from causaltraj.logs.convert import convert, read_log
+    from causaltraj.logs.log import Log
+    from causaltraj.ranking.rank import rank
+    from causaltraj.ranking.result import Ranking
+    from causaltraj.reporting.report import report
+    from causaltraj.rollout.collect import collect
+    from causaltraj.rollout.policies import load_policy
+    from causaltraj.rollout.protocols import Abstraction, Policy
+    from causaltraj.rollout.recorder import Recorder
+    from causaltraj.study import Study, demo, run
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Abstraction",
+    "CausalTrajWarning",
+    "Comparison",
+    "Curves",
+    "Effects",
+    "EpisodeError",
+    "InputError",
+    "Log",
+    "Policy",
+    "PrunedPolicy",
+    "Ranking",
+    "Recorder",
+    "Study",
+    "collect",
+    "compare",
+    "convert",
+    "demo",
+    "estimate",
+    "load_policy",
+    "prune",
+    "rank",
+    "read_log",
+    "report",
+    "run",
+]
+
+# Imported on first use, which keeps `import causaltraj` and `--help` instant.
+_EXPORTS = {
+    "errors": ("CausalTrajWarning", "EpisodeError", "InputError"),
+    "logs.convert": ("convert", "read_log"),
+    "logs.log": ("Log",),
+    "rollout.collect": ("collect",),
+    "rollout.policies": ("load_policy",),
+    "rollout.protocols": ("Abstraction", "Policy"),
+    "rollout.recorder": ("Recorder",),
+    "effects.estimate": ("estimate",),
+    "effects.result": ("Effects",),
+    "ranking.rank": ("rank",),
+    "ranking.result": ("Ranking",),
+    "evaluation.compare": ("compare",),
+    "evaluation.comparison": ("Comparison",),
+    "evaluation.curves": ("Curves",),
+    "evaluation.prune": ("prune",),
+    "evaluation.pruned_policy": ("PrunedPolicy",),
+    "reporting.report": ("report",),
+    "study": ("Study", "demo", "run"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _EXPORTS.items():
+            if name in names:
+                return getattr(import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,3 @@
+from causaltraj.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The causal model, the estimators, their intervals and their diagnostics."""

@@ -1,0 +1,1 @@
+"""Pruning curves, exact values and comparison tests."""

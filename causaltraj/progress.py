@@ -1,0 +1,42 @@
+"""Progress on standard error."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+SECONDS_BETWEEN_LINES = 10
+
+
+@contextmanager
+def progress_bar(
+    label: str, total: int, *, done: int = 0, show: bool = True
+) -> Iterator[Callable[[int], None]]:
+    """Yield a function that adds to the work done."""
+    console = Console(stderr=True)
+    if not show:
+        yield lambda amount: None
+    elif console.is_terminal or console.is_jupyter:
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        with Progress(*columns, console=console, redirect_stdout=False) as bar:
+            task = bar.add_task(label, total=total, completed=done)
+            yield lambda amount: bar.advance(task, amount)
+    else:
+        yield _line_printer(label, total, done)
+
+
+def _line_printer(label: str, total: int, done: int) -> Callable[[int], None]:
+    """A batch job's output file cannot redraw a bar, so it gets a line now and then."""
+    last_line = time.monotonic()
+
+    def advance(amount: int) -> None:
+        nonlocal done, last_line
+        done += amount
+        if done >= total or time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+            print(f"{label}: {done:,}/{total:,}", file=sys.stderr, flush=True)
+            last_line = time.monotonic()
+
+    return advance

@@ -1,0 +1,1 @@
+"""Orders over states: the causal ones and their baselines."""

@@ -1,0 +1,1 @@
+"""All that steps an environment: policies, abstractions, forks and workers."""

@@ -1,0 +1,32 @@
+"""Remembering results per observation, within a bound."""
+
+from collections.abc import Hashable
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+
+MOST_ENTRIES = 50_000
+LARGEST_KEPT_BYTES = 512
+
+
+class BoundedCache(dict[Hashable, Any]):
+    """Starts afresh when full, which keeps a look-up as cheap as a plain dict's."""
+
+    def remember(self, key: Hashable, value: Any) -> Any:
+        if len(self) >= MOST_ENTRIES:
+            self.clear()
+        self[key] = value
+        return value
+
+
+def fingerprint(observation: Any) -> Hashable:
+    """Equal for equal observations of one space, and different otherwise."""
+    if isinstance(observation, np.ndarray):
+        content = observation.tobytes()
+        return content if len(content) <= LARGEST_KEPT_BYTES else blake2b(content).digest()
+    if isinstance(observation, dict):
+        return (*observation, *map(fingerprint, observation.values()))
+    if isinstance(observation, (tuple, list)):
+        return tuple(map(fingerprint, observation))
+    return observation

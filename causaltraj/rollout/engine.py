@@ -1,0 +1,186 @@
+"""The one loop that steps environments, for collecting, forking and pruning alike.
+
+An episode is a generator that pauses whenever it needs an answer from a policy that takes
+batches. `Simulator.run` keeps several such episodes going and answers them together.
+"""
+
+import traceback
+from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from causaltraj.errors import EpisodeError, InputError
+from causaltraj.logs.designs import Follows
+from causaltraj.rollout.abstractions import key_function
+from causaltraj.rollout.actors import BATCH_SIZE, Context, actor_for
+from causaltraj.rollout.caches import BoundedCache
+from causaltraj.rollout.environments import FALLBACK_STEP_LIMIT, is_minigrid, own_step_limit
+from causaltraj.rollout.streams import COIN, POLICY_DRAW, EpisodeSeed
+from causaltraj.rollout.system import System
+
+
+class Episode(NamedTuple):
+    steps: list[tuple[str, bool, float, Any, Any]]  # state, followed, reward, action, policy's
+    terminated: bool
+    truncated: bool
+    reset_seed: int | None
+    cut_short: bool  # by the limit that we impose on environments without one
+
+
+class Question(NamedTuple):
+    observation: Any
+    identity: Hashable
+    context: Context
+    origin: str
+
+
+Playing = Generator[Question, Any, Any]
+Job = Callable[[Any], Playing]  # given an environment to itself, plays one or more episodes
+Observer = Callable[[str, Any, dict[str, Any], list[float]], None]  # state, obs, info, draws
+
+
+def always(state: str, draw: float) -> bool:
+    return True
+
+
+class Simulator:
+    def __init__(self, system: System) -> None:
+        self.system = system
+        self.actor = actor_for(system.policy, system.default.space, system.stochastic)
+        self._key = key_function(system.abstraction, system.bin_edges)
+        self._answers, self._views = BoundedCache(), BoundedCache()
+        self._envs: list[Any] = []
+        self._most_envs = BATCH_SIZE if self.actor.batched else 1
+
+    def close(self) -> None:
+        while self._envs:
+            self._envs.pop().close()
+
+    def play(
+        self,
+        env: Any,
+        seed: EpisodeSeed,
+        follows: Follows = always,
+        *,
+        observe: Observer | None = None,
+        script: Sequence[Any] = (),
+        lazy: bool = False,
+    ) -> Playing:
+        """Play one episode, whose first actions are those of `script`.
+
+        If `lazy`, a pure policy is not asked for actions that would go unused.
+        """
+        system, actor, key_of, answers = self.system, self.actor, self._key, self._answers
+        function, pure, sampled, identify = (
+            actor.function,
+            actor.pure,
+            actor.sampled,
+            actor.identify,
+        )
+        space, draw_default = system.default.space, system.default.draw
+        coerce, is_discrete, scripted = space.coerce, space.is_discrete, len(script)
+        must_ask = not (lazy and pure)
+        reset_seed = seed.reset_seed() if system.env_seed is None else system.env_seed
+        origin = f"{seed.purpose.name.lower()} episode {seed.episode} (reset seed {reset_seed})"
+        context = Context(seed.policy_rng, env)
+        steps: list[tuple[str, bool, float, Any, Any]] = []
+        action = identity = None
+        try:
+            observation, info = env.reset(seed=reset_seed)
+            actor.reset()
+            limit = system.max_steps or own_step_limit(env)
+            all_draws = seed.step_draws(len(space.low))
+            for step, draws in zip(range(limit or FALLBACK_STEP_LIMIT), all_draws, strict=False):
+                state = key_of(observation, env, info)
+                if observe is not None:
+                    observe(state, observation, info, draws)
+                followed = follows(state, draws[COIN])
+                chosen = None
+                if function is not None:
+                    chosen = coerce(function(observation))
+                elif must_ask or (followed and step >= scripted):
+                    answer = answers.get(identity := identify(observation)) if pure else None
+                    if answer is None:
+                        context.info = info
+                        answer = yield Question(observation, identity, context, origin)
+                    chosen = actor.pick(answer, draws[POLICY_DRAW]) if sampled else answer
+                if step < scripted:
+                    action = script[step]
+                else:
+                    action = chosen if followed else draw_default(draws, action, info)
+                sent = action if is_discrete else action.copy()  # type: ignore[union-attr]
+                observation, reward, terminated, truncated, info = env.step(sent)
+                steps.append((state, followed, float(reward), action, chosen))
+                if terminated or truncated:
+                    return Episode(steps, bool(terminated), bool(truncated), reset_seed, False)
+        except InputError as error:
+            raise InputError(f"{error} Found in {origin}, step {len(steps)}.") from error
+        except Exception as error:
+            raise _failure(f"{origin}, step {len(steps)}") from error
+        return Episode(steps, False, True, reset_seed, limit is None)
+
+    def run(self, jobs: Iterable[Job]) -> list[Any]:
+        """Each job's result, in order."""
+        results: list[Any] = []
+        idle = list(self._envs)
+        waiting: list[tuple[Question, int, Playing, Any]] = []
+
+        def advance(answer: Any, index: int, playing: Playing, env: Any) -> None:
+            try:
+                waiting.append((playing.send(answer), index, playing, env))
+            except StopIteration as stop:
+                results[index] = stop.value
+                idle.append(env)
+
+        def answer_waiting() -> None:
+            asked, waiting[:] = list(waiting), []
+            for answer, entry in zip(self._answer([e[0] for e in asked]), asked, strict=True):
+                advance(answer, *entry[1:])
+
+        for job in jobs:
+            while not idle and not self._add_env(idle):
+                answer_waiting()
+            results.append(None)
+            env = idle.pop()
+            advance(None, len(results) - 1, job(env), env)
+        while waiting:
+            answer_waiting()
+        return results
+
+    def _add_env(self, idle: list[Any]) -> bool:
+        if len(self._envs) >= self._most_envs:
+            return False
+        env = self.system.make_env()
+        if any(env.unwrapped is other.unwrapped for other in self._envs):
+            self._most_envs = len(self._envs)  # The user's function hands out one shared object.
+            return False
+        if self.system.fast_path and is_minigrid(env):
+            from causaltraj.rollout.minigrid_cache import install_view_cache
+
+            install_view_cache(env.unwrapped, self._views)
+        self._envs.append(env)
+        idle.append(env)
+        return True
+
+    def _answer(self, questions: Sequence[Question]) -> list[Any]:
+        if not self.actor.pure:
+            return self._ask(questions)
+        distinct = {question.identity: question for question in questions}
+        answers = dict(zip(distinct, self._ask(list(distinct.values())), strict=True))
+        return [self._answers.remember(q.identity, answers[q.identity]) for q in questions]
+
+    def _ask(self, questions: Sequence[Question]) -> list[Any]:
+        observations, _, contexts, origins = zip(*questions, strict=True)
+        try:
+            outputs = self.actor.outputs(observations, contexts)
+        except InputError:
+            raise
+        except Exception as error:
+            raise _failure(" or ".join(origins)) from error
+        return list(
+            outputs if self.actor.sampled else map(self.system.default.space.coerce, outputs)
+        )
+
+
+def _failure(where: str) -> EpisodeError:
+    """The traceback goes into the message, which survives any executor."""
+    return EpisodeError(f"Your code raised in {where}:\n{traceback.format_exc().rstrip()}")

@@ -1,0 +1,134 @@
+"""Making environments, here or on a worker, and reading facts off them."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import EnumType
+from importlib import import_module
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from causaltraj.errors import InputError
+from causaltraj.rollout.specs import load_spec
+
+FALLBACK_STEP_LIMIT = 1000
+# From Gymnasium's documentation of each environment.
+ACTION_NAMES = {
+    "FrozenLakeEnv": ["left", "down", "right", "up"],
+    "CliffWalkingEnv": ["up", "right", "down", "left"],
+    "TaxiEnv": ["south", "north", "east", "west", "pickup", "dropoff"],
+    "BlackjackEnv": ["stick", "hit"],
+    "CartPoleEnv": ["push left", "push right"],
+    "MountainCarEnv": ["accelerate left", "coast", "accelerate right"],
+    "LunarLander": ["nothing", "left engine", "main engine", "right engine"],
+}
+
+
+@dataclass(frozen=True)
+class EnvMaker:
+    source: EnvSpec | Callable[..., Any]
+    kwargs: Mapping[str, Any]
+    wrappers: Sequence[Callable[[Any], Any]]
+
+    def __call__(self, **extra: Any) -> Any:
+        options = {**self.kwargs, **extra}
+        try:
+            if isinstance(self.source, EnvSpec):
+                env = gym.make(self.source, disable_env_checker=True, **options)
+            else:
+                env = self.source(**options)
+            for wrap in self.wrappers:
+                env = wrap(env)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise InputError(f"Cannot make the environment. {cause}") from error
+        if not isinstance(env, gym.Env):
+            raise InputError(f"Expected one Gymnasium environment, but got {type(env).__name__}.")
+        return env
+
+
+def env_maker(
+    env: Any, kwargs: Mapping[str, Any], wrappers: Sequence[Any], max_steps: int | None
+) -> EnvMaker:
+    source = _env_source(env)
+    if isinstance(source, EnvSpec) and source.max_episode_steps and max_steps:
+        source = replace(source, max_episode_steps=max_steps)
+    return EnvMaker(source, kwargs, [load_spec(w) if isinstance(w, str) else w for w in wrappers])
+
+
+def plain_kwargs(kwargs: Any) -> dict[str, Any]:
+    """The keyword arguments as a log stores them."""
+    try:
+        return dict(json.loads(json.dumps({**(kwargs or {})})))
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"env_kwargs must be a JSON object of plain data ({error}). "
+            "For other arguments, pass a function that makes the environment."
+        ) from error
+
+
+def _env_source(env: Any) -> EnvSpec | Callable[..., Any]:
+    if isinstance(env, str):
+        module, _, name = env.rpartition(":")
+        if module and name.isidentifier():
+            return _env_source(load_spec(env))
+        if module:
+            load_spec(f"{module}:__name__")  # Gymnasium's form: import a module, then use its id.
+        return _registered(name)
+    if not callable(env):
+        raise InputError(
+            f"env must be an id or a function that makes the environment, not "
+            f"{type(env).__name__}: episodes need fresh copies. Try lambda: gym.make(...)."
+        )
+    return env
+
+
+def _registered(env_id: str) -> EnvSpec:
+    if env_id.startswith(("MiniGrid-", "BabyAI-")):
+        import_module("minigrid")
+    try:
+        spec = gym.spec(env_id)
+        # The class itself can travel to a worker that lacks the module which registered it.
+        if isinstance(spec.entry_point, str):
+            spec = replace(spec, entry_point=load_env_creator(spec.entry_point))
+    except (gym.error.Error, ImportError) as error:
+        raise InputError(
+            f"Cannot use the environment {env_id!r}: {error} "
+            "Give a registered id, module:id, or file.py:function."
+        ) from error
+    return spec
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """The wrappers from the outside in, then the environment itself."""
+    while isinstance(env, gym.Wrapper):
+        yield env
+        env = env.env
+    yield env
+
+
+def own_step_limit(env: Any) -> int | None:
+    timed = (layer for layer in layers(env) if isinstance(layer, gym.wrappers.TimeLimit))
+    limit = next((t._max_episode_steps for t in timed), getattr(env.unwrapped, "max_steps", None))
+    return limit if isinstance(limit, int) and limit > 0 else None
+
+
+def is_minigrid(env: Any) -> bool:
+    module = sys.modules.get("minigrid.minigrid_env")
+    return module is not None and isinstance(env.unwrapped, module.MiniGridEnv)
+
+
+def action_names(env: Any) -> list[str]:
+    core, space = env.unwrapped, env.action_space
+    if not isinstance(space, gym.spaces.Discrete) or space != core.action_space:
+        return []
+    if isinstance(getattr(core, "actions", None), EnumType):
+        names = [action.name for action in core.actions]
+    elif hasattr(core, "get_action_meanings"):
+        names = list(map(str, core.get_action_meanings()))
+    else:
+        names = ACTION_NAMES.get(type(core).__name__, [])
+    return names[: space.n] if len(names) >= space.n else []

@@ -1,0 +1,105 @@
+"""The branch design: replay an on-policy episode up to a step, and deviate there.
+
+A fork has its parent's seeds, so both meet the same random numbers before and after that step.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from causaltraj.errors import InputError
+from causaltraj.rollout.engine import Episode, Playing, Simulator
+from causaltraj.rollout.parts import PartBuilder, Trajectory
+from causaltraj.rollout.streams import COIN, EpisodeSeed, Purpose
+
+PILOT_EPISODES = 200
+FORKED_EPISODES_PER_PART = 25
+# Later visits within one episode are forked less and less, so that a loop cannot eat the budget.
+VISITS_AT_FULL_RATE = 4
+
+
+def plan_forks(simulator: Simulator, seed: int, share: float) -> dict[str, Any]:
+    """Fork chances that fall with a state's visits in a pilot run, and average `share`."""
+    seeds = [EpisodeSeed(seed, Purpose.PILOT, number) for number in range(PILOT_EPISODES)]
+    played = simulator.run(lambda env, s=s: simulator.play(env, s) for s in seeds)  # type: ignore[misc]
+    visits = Counter(step[0] for episode in played for step in episode.steps)
+    # Each state gets min(its visits, quota) forks. Find the quota that spends the budget.
+    counts = np.sort(list(visits.values()))
+    spent = np.cumsum(counts) + counts * np.arange(len(counts))[::-1]
+    quota = float(np.interp(share * counts.sum(), np.r_[0, spent], np.r_[0, counts]))
+    chances = {state: quota / n for state, n in sorted(visits.items()) if n > max(quota, 1)}
+    return {"chances": chances, "otherwise": min(quota, 1.0)}
+
+
+def play_with_forks(
+    simulator: Simulator, builder: PartBuilder, plan: Mapping[str, Any], seed: EpisodeSeed, env: Any
+) -> Playing:
+    parent = Trajectory(seed.episode)
+    watch = builder.watch(env, parent)
+    visits: Counter[str] = Counter()
+    chances: list[float] = []
+    selected: dict[int, tuple[list[float], dict[str, Any]]] = {}
+
+    def observe(state: str, observation: Any, info: dict[str, Any], draws: list[float]) -> None:
+        watch(state, observation, info, draws)
+        visits[state] += 1
+        base = plan["chances"].get(state, plan["otherwise"])
+        chances.append(base * min(1, VISITS_AT_FULL_RATE / visits[state]))
+        if draws[COIN] < chances[-1]:
+            mask = info.get("action_mask")
+            selected[len(chances) - 1] = (
+                draws,
+                {"action_mask": None if mask is None else list(mask)},
+            )
+
+    played = yield from simulator.play(env, seed, observe=observe)
+    parent.extra = _fork_columns(0, len(chances)) | {
+        "forked": np.isin(np.arange(len(chances)), list(selected)),
+        "fork_probability": np.array(chances, float),
+    }
+    builder.add(parent, played)
+
+    actions, n_forks = [step[3] for step in played.steps], 0
+    for start, (draws, info) in selected.items():
+        options = simulator.system.default.options(
+            draws, actions[start - 1] if start else None, info
+        )
+        # The parent already shows what its own action leads to.
+        for option in (o for o in options if not np.array_equal(o, actions[start])):
+            n_forks += 1
+            fork = Trajectory(seed.episode, n_forks, start)
+            script, watch_fork = [*actions[:start], option], builder.watch(env, fork)
+            forked = yield from simulator.play(env, seed, observe=watch_fork, script=script)
+            _check_replay(played, forked, start, seed.episode)
+            state, _, *rest = forked.steps[start]
+            forked.steps[start] = (state, False, *rest)
+            fork.extra = _fork_columns(n_forks, len(forked.steps) - start)
+            fork.extra["fork_weight"][0] = 1 / len(options)
+            builder.add(fork, forked)
+
+
+def _fork_columns(number: int, length: int) -> dict[str, Any]:
+    return {
+        "fork": np.full(length, number),
+        "forked": np.zeros(length, bool),
+        "fork_probability": np.zeros(length),
+        "fork_weight": np.zeros(length),
+    }
+
+
+def _check_replay(parent: Episode, fork: Episode, start: int, number: int) -> None:
+    def history(episode: Episode) -> tuple[list[str], list[float]]:
+        return [s[0] for s in episode.steps[: start + 1]], [s[2] for s in episode.steps[:start]]
+
+    if history(parent) != history(fork):
+        raise irreproducible(f"episode {number} went another way when it was replayed")
+
+
+def irreproducible(evidence: str) -> InputError:
+    return InputError(
+        f"The environment cannot be reproduced from its seed and actions ({evidence}), and the "
+        "branch design needs that. Make it draw only from self.np_random and keep nothing across "
+        "resets, or use design 'state' or 'step'."
+    )

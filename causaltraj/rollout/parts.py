@@ -1,0 +1,123 @@
+"""Finished episodes as the tables of a log part."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from causaltraj.errors import InputError
+from causaltraj.logs.designs import propensities
+from causaltraj.logs.features import flatten
+from causaltraj.logs.schema import Array
+from causaltraj.logs.store import Part
+from causaltraj.rollout.actions import ActionSpace
+from causaltraj.rollout.engine import Episode, Observer
+from causaltraj.rollout.grids import grid_world
+
+EPISODES_PER_PART = 100
+
+
+@dataclass
+class Trajectory:
+    """An episode or a fork, while it is watched and after."""
+
+    episode: int
+    fork: int = 0
+    start: int = 0  # a fork's earlier steps are its parent's, and are not logged again
+    layout: str | None = None
+    poses: list[tuple[int, int, int]] = field(default_factory=list)
+    extra: Mapping[str, Array] = field(default_factory=dict)  # further columns, from `start` on
+    played: Episode = field(init=False)
+
+
+class PartBuilder:
+    def __init__(self, space: ActionSpace) -> None:
+        self.space = space
+        self.trajectories: list[Trajectory] = []
+        self._samples: dict[str, tuple[int, Array]] = {}
+
+    def watch(self, env: Any, trajectory: Trajectory) -> Observer:
+        """An observer that notes poses, and each state's first observation."""
+        samples, number, poses = self._samples, trajectory.episode, trajectory.poses
+        grid, core = grid_world(env), env.unwrapped
+
+        def observe(state: str, observation: Any, info: Any, draws: Any) -> None:
+            # Batched episodes interleave, so "first" goes by episode number and not by time.
+            sample = samples.get(state)
+            if sample is None or sample[0] > number:
+                samples[state] = number, flatten(observation)
+            if grid is not None:
+                if not poses:
+                    trajectory.layout = grid.layout(core)
+                poses.append(grid.pose(core))
+
+        return observe
+
+    def add(self, trajectory: Trajectory, played: Episode) -> None:
+        trajectory.played = played
+        self.trajectories.append(trajectory)
+
+    def build(self, design: str, mutation_rate: float) -> Part:
+        ordered = sorted(self.trajectories, key=lambda t: (t.episode, t.fork))
+        steps = self._steps(ordered, design, mutation_rate)
+        parents = [trajectory for trajectory in ordered if not trajectory.fork]
+        episodes = {
+            "episode": pa.array([t.episode for t in parents], pa.int64()),
+            "seed": pa.array([t.played.reset_seed for t in parents], pa.int64()),
+            "layout": pa.array([t.layout for t in parents], pa.string()),
+            "cut_short": [t.played.cut_short for t in parents],
+        }
+        states = steps["state"].unique()
+        features = [self._samples[state][1] for state in states.to_pylist()]
+        described = {"state": states, "features": _lists(features, np.float32)}
+        return Part(steps, pa.table(episodes), pa.table(described))
+
+    def _steps(self, ordered: list[Trajectory], design: str, mutation_rate: float) -> pa.Table:
+        rows = [row for t in ordered for row in t.played.steps[t.start :]]
+        states, flags, rewards, actions, chosen = ([row[i] for row in rows] for i in range(5))
+        lengths = [len(t.played.steps) - t.start for t in ordered]
+        is_last = np.isin(np.arange(len(rows)), np.cumsum(lengths) - 1)
+        episode = np.repeat([t.episode for t in ordered], lengths)
+        state, followed, reward = pa.array(states, pa.string()), np.array(flags), np.array(rewards)
+        step = np.concatenate([np.arange(t.start, len(t.played.steps)) for t in ordered])
+        for row in np.flatnonzero(~np.isfinite(reward))[:1]:
+            raise InputError(
+                f"The environment gave the reward {reward[row]} in episode {episode[row]}, "
+                f"step {step[row]}. Rewards must be finite."
+            )
+        if design == "branch":
+            propensity = followed.astype(float)
+        else:
+            codes = np.asarray(state.dictionary_encode().indices)
+            propensity = propensities(design, 1 - mutation_rate, episode, codes, followed)
+        columns = {
+            "episode": episode,
+            "step": step,
+            "state": state,
+            "followed_policy": followed,
+            "propensity": propensity,
+            "reward": reward,
+            "action": self._actions(actions),
+            "policy_action": self._actions(chosen),
+            "terminated": is_last & np.repeat([t.played.terminated for t in ordered], lengths),
+            "truncated": is_last & np.repeat([t.played.truncated for t in ordered], lengths),
+        }
+        for name in ordered[0].extra:
+            columns[name] = np.concatenate([t.extra[name] for t in ordered])
+        if ordered[0].poses:
+            poses = [pose for t in ordered for pose in t.poses[t.start : len(t.played.steps)]]
+            for axis, name in enumerate(("x", "y", "direction")):
+                columns[name] = np.array([pose[axis] for pose in poses], np.int16)
+        return pa.table(columns)
+
+    def _actions(self, actions: list[Any]) -> Any:
+        if self.space.is_discrete:
+            return np.array(actions, np.int64)
+        return _lists([action.ravel() for action in actions], self.space.dtype)
+
+
+def _lists(vectors: list[Array], dtype: Any) -> pa.Array:
+    offsets = np.cumsum([0, *map(len, vectors)], dtype=np.int32)
+    return pa.ListArray.from_arrays(offsets, np.concatenate(vectors, dtype=dtype))

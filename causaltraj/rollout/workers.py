@@ -1,0 +1,132 @@
+"""Running tasks on simulators: in this process, in local processes, or on a cluster."""
+
+import sys
+import sysconfig
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor, Executor, Future
+from contextlib import ExitStack, contextmanager, suppress
+from types import ModuleType
+from typing import Any
+from uuid import uuid4
+
+import cloudpickle
+
+from causaltraj.errors import EpisodeError, InputError, check_count, import_extra
+from causaltraj.rollout.engine import Simulator
+
+Task = Callable[[Simulator], Any]
+MAX_WORKERS = 1024
+# Idle workers leave after this long, so none outlives a parent that was killed.
+IDLE_SECONDS = 30
+LEAST_TASKS_IN_FLIGHT = 16
+ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL")}
+
+_worker = threading.local()
+
+
+@contextmanager
+def open_executor(
+    workers: int, scheduler: str | None, executor: Executor | None
+) -> Iterator[Executor | None]:
+    """The executor that the options ask for; None means this process."""
+    check_count("workers", workers, 1, MAX_WORKERS)
+    if (workers > 1) + (scheduler is not None) + (executor is not None) > 1:
+        raise InputError("Give only one of workers, scheduler and executor.")
+    with ExitStack() as stack:
+        if scheduler is not None:
+            executor = stack.enter_context(_dask_client(scheduler)).get_executor(pure=False)
+        elif workers > 1:
+            import loky
+
+            executor = pool = loky.ProcessPoolExecutor(
+                workers, timeout=IDLE_SECONDS, env=ONE_THREAD, initializer=_ignore_interrupts
+            )
+            stack.callback(pool.shutdown, kill_workers=True)
+        yield executor
+
+
+def _dask_client(address: str) -> Any:
+    distributed = import_extra("distributed", "dask")
+    try:
+        return distributed.Client(address, timeout=10, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"No Dask scheduler answers at {address}: {error}") from error
+
+
+def _ignore_interrupts() -> None:
+    import signal
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears Ctrl-C and ends its workers.
+
+
+class Runner:
+    """Runs tasks on one system, and yields their results in order."""
+
+    def __init__(self, simulator: Simulator, executor: Executor | None) -> None:
+        self.simulator, self.executor = simulator, executor
+        self._name = uuid4().hex
+        self._system = b"" if executor is None else _portable(simulator.system)
+
+    def map(self, tasks: Iterable[Task]) -> Iterator[Any]:
+        if self.executor is None:
+            yield from (task(self.simulator) for task in tasks)
+            return
+        # A bounded window keeps memory flat while results wait their turn.
+        window = max(LEAST_TASKS_IN_FLIGHT, 2 * _worker_count(self.executor))
+        pending: deque[Future[Any]] = deque()
+        try:
+            for task in tasks:
+                pending.append(self.executor.submit(_work, self._name, self._system, task))
+                if len(pending) >= window:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        except BrokenExecutor as error:
+            raise EpisodeError(f"A worker process died: {error}") from error
+        finally:
+            if not type(self.executor).__module__.startswith("loky"):  # loky's are killed instead
+                for future in pending:
+                    future.cancel()
+
+
+def _worker_count(executor: Any) -> int:
+    if hasattr(executor, "_client"):
+        return sum(executor._client.nthreads().values())
+    return int(getattr(executor, "_max_workers", 64))
+
+
+def _work(name: str, system: bytes, task: Task) -> Any:
+    """Each worker thread keeps its own simulator, and so its caches, between tasks."""
+    if getattr(_worker, "name", None) != name:
+        if hasattr(_worker, "simulator"):
+            _worker.simulator.close()
+        _worker.simulator, _worker.name = Simulator(cloudpickle.loads(system)), name
+    return task(_worker.simulator)
+
+
+def _portable(system: Any) -> bytes:
+    """Pickle with the code of the user's own modules inside, so workers need no shared disk."""
+    already = cloudpickle.list_registry_pickle_by_value()
+    own = [m for n, m in list(sys.modules.items()) if n not in already and _is_users(n, m)]
+    with ExitStack() as stack, suppress(Exception):
+        for module in own:
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        return bytes(cloudpickle.dumps(system))
+    try:  # A module that holds a session or a lock can still be imported by name.
+        return bytes(cloudpickle.dumps(system))
+    except Exception as error:
+        raise InputError(
+            f"The policy, environment or abstraction cannot be sent to workers ({error}). "
+            "Define it at the top level of a module, or use one worker."
+        ) from error
+
+
+def _is_users(name: str, module: Any) -> bool:
+    if type(module) is not ModuleType or module.__name__ != name:
+        return False
+    file = vars(module).get("__file__") or ""
+    installed = "-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
+    return file.endswith(".py") and not installed and name.partition(".")[0] != "causaltraj"
