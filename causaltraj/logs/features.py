@@ -13,7 +13,7 @@ THUMBNAIL_SIDE = 40
 
 def leaves(observation: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     """The named parts of a nested observation, dict keys in sorted order."""
-    if isinstance(observation, Mapping):
+    if isinstance(observation, dict):
         for key in sorted(observation, key=str):
             yield from leaves(observation[key], f"{name}.{key}" if name else str(key))
     elif isinstance(observation, tuple):
@@ -25,8 +25,7 @@ def leaves(observation: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 def _numeric_leaves(observation: Any) -> Iterator[tuple[str, Array]]:
     for name, leaf in leaves(observation):
-        array = np.asarray(leaf)
-        if array.dtype.kind not in "biuf":
+        if isinstance(leaf, str) or (array := np.asarray(leaf)).dtype.kind not in "biuf":
             continue
         if array.size > LARGEST_WHOLE_ARRAY and array.ndim > 1:
             strides = (slice(None, None, -(-side // THUMBNAIL_SIDE)) for side in array.shape)

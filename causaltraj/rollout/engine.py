@@ -70,12 +70,8 @@ class Simulator:
         If `lazy`, a pure policy is not asked for actions that would go unused.
         """
         system, actor, key_of, answers = self.system, self.actor, self._key, self._answers
-        function, pure, sampled, identify = (
-            actor.function,
-            actor.pure,
-            actor.sampled,
-            actor.identify,
-        )
+        function, identify = actor.function, actor.identify
+        pure, sampled = actor.pure, actor.sampled
         space, draw_default = system.default.space, system.default.draw
         coerce, is_discrete, scripted = space.coerce, space.is_discrete, len(script)
         must_ask = not (lazy and pure)
@@ -156,7 +152,7 @@ class Simulator:
         if self.system.fast_path and is_minigrid(env):
             from causaltraj.rollout.minigrid_cache import install_view_cache
 
-            install_view_cache(env.unwrapped, self._views)
+            install_view_cache(env, self._views)
         self._envs.append(env)
         idle.append(env)
         return True

@@ -20,7 +20,7 @@ class GridWorld(NamedTuple):
 
 def grid_world(env: Any) -> GridWorld | None:
     if is_minigrid(env):
-        return GridWorld(_minigrid_layout, lambda core: (*core.agent_pos, core.agent_dir))
+        return GridWorld(_minigrid_layout, _minigrid_pose)
     name = type(env.unwrapped).__name__
     if name == "FrozenLakeEnv":
         return GridWorld(_lake_layout, lambda core: _cell(core.s, core.ncol))
@@ -31,6 +31,11 @@ def grid_world(env: Any) -> GridWorld | None:
 
 def _cell(index: int, width: int) -> tuple[int, int, int]:
     return index % width, index // width, NO_DIRECTION
+
+
+def _minigrid_pose(core: Any) -> tuple[int, int, int]:
+    position = core.agent_pos
+    return position[0], position[1], core.agent_dir
 
 
 def _minigrid_layout(core: Any) -> str:

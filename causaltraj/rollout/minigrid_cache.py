@@ -13,6 +13,7 @@ from minigrid.core.grid import Grid
 from minigrid.minigrid_env import MiniGridEnv
 
 from causaltraj.rollout.caches import BoundedCache
+from causaltraj.rollout.environments import layers
 
 DRAWING_METHODS = ("gen_obs", "gen_obs_grid", "get_view_exts")
 # Kinds whose look, and whether they block the view, follow from colour and a door's state.
@@ -25,16 +26,22 @@ kind_of = attrgetter("type")
 door_state = attrgetter("is_open", "is_locked")
 
 
-def install_view_cache(core: Any, views: BoundedCache) -> None:
-    """Speed up an unwrapped environment, unless it draws its observations its own way."""
+def install_view_cache(env: Any, views: BoundedCache) -> None:
+    """Speed up the environment, unless it draws its observations its own way."""
+    core = env.unwrapped
     stock = (getattr(getattr(core, m), "__func__", None) for m in DRAWING_METHODS)
     if list(stock) == [getattr(MiniGridEnv, method) for method in DRAWING_METHODS]:
-        core.gen_obs = CachedView(core, views)
+        core.gen_obs = CachedView(core, views, may_repaint=not all(map(_is_stock, layers(env))))
+
+
+def _is_stock(layer: Any) -> bool:
+    """The libraries' own steps replace objects and work doors, but never change a colour."""
+    return str(getattr(layer.step, "__module__", "")).startswith(("minigrid.", "gymnasium."))
 
 
 class CachedView:
-    def __init__(self, core: Any, views: BoundedCache) -> None:
-        self.core, self.views = core, views
+    def __init__(self, core: Any, views: BoundedCache, may_repaint: bool) -> None:
+        self.core, self.views, self.may_repaint = core, views, may_repaint
         self.cells: list[Any] = []
         self.things: list[Any] = []
         self.doors: list[Any] = []
@@ -46,16 +53,16 @@ class CachedView:
         core = self.core
         if (
             core.grid.grid != self.cells
-            or list(map(colour_of, self.things)) != self.colours
+            or (self.may_repaint and list(map(colour_of, self.things)) != self.colours)
             or (self.doors and list(map(door_state, self.doors)) != self.door_states)
         ):
             self._study_grid()
         held = core.carrying
         if self.layout is None or (held is not None and type(held) not in KNOWN_KINDS):
             return MiniGridEnv.gen_obs(core)
-        x, y = core.agent_pos
+        position = core.agent_pos
         optics = core.agent_view_size, core.see_through_walls
-        key = (self.layout, x, y, core.agent_dir, held and held.encode(), optics)
+        key = (self.layout, position[0], position[1], core.agent_dir, held and held.encode(), optics)
         image = self.views.get(key)
         if image is None:
             image = self.views.remember(key, MiniGridEnv.gen_obs(core)["image"])

@@ -26,6 +26,7 @@ class OnnxPolicy(Network):
             node.name: (DTYPE_NAMES.get(node.type[7:-1], node.type[7:-1]), node.shape)
             for node in self._session.get_inputs()
         }
+        self._only_input = next(iter(self._inputs)) if len(self._inputs) == 1 else None
         outputs = {node.name: node for node in self._session.get_outputs()}
         self._output = next(name for name in (*PREFERRED_OUTPUTS, *outputs) if name in outputs)
         self._gives_floats = outputs[self._output].type[7:-1].startswith(("float", "double"))
@@ -72,9 +73,12 @@ class OnnxPolicy(Network):
         return Actor(outputs, True, True, stochastic, first, identify=self._identify)
 
     def _identify(self, observation: Any) -> Hashable:
-        if isinstance(observation, dict):
-            return tuple([fingerprint(observation.get(name)) for name in self._inputs])
-        return fingerprint(observation)
+        """Only what the model reads tells two observations apart."""
+        if not isinstance(observation, dict):
+            return fingerprint(observation)
+        if self._only_input:
+            return fingerprint(observation.get(self._only_input))
+        return tuple(map(fingerprint, map(observation.get, self._inputs)))
 
     def _run(self, observations: Sequence[Any]) -> Array:
         feed = {name: self._batch(name, observations) for name in self._inputs}

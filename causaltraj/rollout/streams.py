@@ -7,7 +7,7 @@ from itertools import chain, count
 
 import numpy as np
 
-STEPS_PER_BLOCK = 48
+STEPS_PER_BLOCK = 32
 # Positions in a step's draws. The default action takes the rest.
 COIN, POLICY_DRAW, DEFAULT_DRAW = 0, 1, 2
 

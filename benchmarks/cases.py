@@ -1,0 +1,143 @@
+"""Agents and tasks with exact values, shared by the benchmarks and their quick versions in tests."""
+
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import product
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+
+import causaltraj as ct
+from causaltraj.evaluation.exact import Task, minigrid_task, toy_text_task
+from causaltraj.rollout.abstractions import key_function
+from causaltraj.rollout.actors import actor_for
+
+LAVA = "MiniGrid-LavaCrossingS9N1-v0"
+OWN_AGENT = str(Path(ct.__file__).parent / "agents" / "lava-crossing.onnx")
+
+
+class TablePolicy:
+    pure = True
+
+    def __init__(self, actions):
+        self.actions = [int(action) for action in actions]
+
+    def __call__(self, state):
+        return self.actions[state]
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    env: str
+    policy: object
+    options: dict
+    task: Task
+    table: np.ndarray  # the policy as [states, actions] probabilities
+
+    def collect(self, episodes, seed, **options):
+        options = self.options | options
+        return ct.collect(
+            self.env, self.policy, episodes=episodes, seed=seed, progress=False, **options
+        )
+
+    @cached_property
+    def ends(self):
+        """The returns of the default everywhere and of the policy everywhere."""
+        return self.task.value(self.task.uniform), self.task.value(self.table)
+
+    def curve(self, order, shares):
+        """Exact (recovered, steps on policy) when the first `shares` of `order` are kept."""
+        place = {key: index for index, key in enumerate(order)}
+        rank = np.array([place.get(key, len(order)) for key in self.task.keys])
+        points = [self.task.pruned(self.table, rank < round(s * len(order))) for s in shares]
+        values, steps = np.transpose(points)
+        return (values - self.ends[0]) / (self.ends[1] - self.ends[0]), steps
+
+
+@cache
+def toy_case(env_id):
+    task = toy_text_task(gym.make(env_id))
+    table = task.greedy_policy(0.99)
+    return Case(env_id, TablePolicy(table.argmax(axis=1)), {}, task, table)
+
+
+@cache
+def lava_case(agent=OWN_AGENT, abstraction="minigrid-view", env_seed=None, stochastic=True):
+    seeds = range(20_000) if env_seed is None else [env_seed]
+    task = minigrid_task(LAVA, seeds, key_function(abstraction))
+    actor = actor_for(ct.load_policy(agent), None, stochastic)
+    outputs = actor.outputs(task.observations, [])
+    table = np.diff(outputs, prepend=0, append=1) if stochastic else np.eye(7)[outputs]
+    options = {"stochastic": stochastic, "abstraction": abstraction, "env_seed": env_seed}
+    return Case(LAVA, agent, options, task, table)
+
+
+def balance_pole(observation):
+    return int(observation[2] + 0.5 * observation[3] + 0.05 * observation[1] > 0)
+
+
+def swing_up_car(observation):
+    return [1.0 if observation[1] >= 0 else -1.0]
+
+
+def swing_up_pendulum(observation):
+    """Pump energy in until the pole is near the top, then hold it there."""
+    cosine, sine, speed = observation
+    if cosine > 0.85:
+        return [float(np.clip(-10 * np.arctan2(sine, cosine) - 2 * speed, -2, 2))]
+    energy = speed**2 / 2 + 15 * (cosine - 1)
+    return [float(np.clip(-energy * np.sign(speed or 1), -2, 2))]
+
+
+def state_design_truth(case, mutation_rate):
+    """By key, the `state` design's estimand, summed over every way that the coins can fall."""
+    task = case.task
+    live = np.flatnonzero(task.occupancy(task.uniform).sum(axis=0) > 0)
+    moves = task.moves.toarray().reshape(*case.table.shape, -1)[live][:, :, live]
+    coins = np.array(list(product([False, True], repeat=len(live))))
+    chance = np.where(coins, 1 - mutation_rate, mutation_rate).prod(axis=1)
+    policies = np.where(coins[:, :, None], case.table[live], task.uniform[live])
+    step = np.einsum("csa,sat->cst", policies, moves)
+    reward = (policies * task.rewards[live]).sum(axis=2)
+    values = [np.zeros(coins.shape)]
+    for _ in task.reward_scale:
+        values.append(reward + np.einsum("cst,ct->cs", step, values[-1]))
+    # arriving[c, target, s]: the chance of being in s without having visited the target before
+    arriving = np.tile(task.start[live], (len(coins), len(live), 1))
+    diagonal, reached, gained = np.arange(len(live)), 0, 0
+    for value in values[:0:-1]:
+        first = arriving[:, diagonal, diagonal] * chance[:, None]
+        reached, gained = reached + first, gained + first * value
+        arriving[:, diagonal, diagonal] = 0
+        arriving = arriving @ step
+    policy, default = ((gained * arm).sum(0) / (reached * arm).sum(0) for arm in (coins, ~coins))
+    return dict(zip(task.keys[live].tolist(), policy - default, strict=True))
+
+
+def simulated_state_truth(case, mutation_rate, episodes, seed):
+    """The same by simulation, for tasks with deterministic moves and too many states."""
+    task, rng, batch = case.task, np.random.default_rng(seed), 20_000
+    n_states, n_actions = case.table.shape
+    following = np.full(task.rewards.size, -1)
+    following[task.moves.tocoo().row] = task.moves.tocoo().col
+    best, sums, counts = case.table.argmax(axis=1), 0, 0
+    for _ in range(episodes // batch):
+        coins = rng.random((batch, n_states)) >= mutation_rate
+        before = np.full((batch, n_states), np.nan)  # the return so far, at the first visit
+        alive, total = np.arange(batch), np.zeros(batch)
+        state = rng.choice(n_states, batch, p=task.start)
+        for _ in task.reward_scale:
+            new = np.isnan(before[alive, state])
+            before[alive[new], state[new]] = total[alive[new]]
+            random = rng.integers(n_actions, size=len(alive))
+            action = np.where(coins[alive, state], best[state], random)
+            total[alive] += task.rewards[state, action]
+            state = following[state * n_actions + action]
+            alive, state = alive[state >= 0], state[state >= 0]
+        arms = np.array([coins, ~coins]) & ~np.isnan(before)
+        sums = sums + (arms * np.nan_to_num(total[:, None] - before)).sum(axis=1)
+        counts = counts + arms.sum(axis=1)
+    seen = counts.min(axis=0) > 0
+    means = sums[:, seen] / counts[:, seen]
+    return dict(zip(task.keys[seen].tolist(), means[0] - means[1], strict=True))

@@ -1,0 +1,114 @@
+"""The causal graph of a decision, and our estimator as DoWhy sees it."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import networkx as nx
+import numpy as np
+import pandas as pd
+from dowhy import CausalModel
+from dowhy.causal_estimator import CausalEstimate, CausalEstimator
+
+from causaltraj.effects.arms import Contrast, adjusted_difference, arm_weights
+from causaltraj.effects.decisions import numeric_columns
+from causaltraj.logs.schema import Array
+
+TREATMENT, OUTCOME = "followed_policy", "outcome"
+
+
+def decision_graph(covariates: Sequence[str] = ()) -> nx.DiGraph:
+    """The unlogged history shapes everything but the coin, which hears only of what is logged."""
+    graph = nx.DiGraph([(TREATMENT, OUTCOME), ("history", OUTCOME)])
+    graph.add_edges_from([("history", "propensity"), ("propensity", TREATMENT)])
+    for known in ("state", *covariates):
+        graph.add_edges_from([("history", known), (known, TREATMENT), (known, OUTCOME)])
+    return graph
+
+
+def identify(frame: pd.DataFrame, graph: nx.DiGraph) -> tuple[CausalModel, Any]:
+    """The model and its identified estimand."""
+    with warnings.catch_warnings():
+        # The history is unobserved on purpose, and the episode is no variable.
+        warnings.filterwarnings("ignore", message=r"(?s).*(unobserved|not in the graph)")
+        model = CausalModel(frame.copy(deep=False), TREATMENT, OUTCOME, graph=graph)
+    estimand = model.identify_effect()
+    estimand.set_identifier_method("backdoor")
+    return model, estimand
+
+
+def estimate_by_state(model: CausalModel, estimand: Any, **params: Any) -> CausalEstimate:
+    method = f"backdoor.{__name__}.{StateEffects.__name__}"
+    return model.estimate_effect(estimand, method, effect_modifiers=[], method_params=params)
+
+
+def weights_for(frame: pd.DataFrame, estimand: Any) -> Array:
+    if "propensity" in estimand.get_adjustment_set():
+        return arm_weights(frame[TREATMENT].to_numpy(), frame["propensity"].to_numpy())
+    return np.ones(len(frame))
+
+
+def regressors_for(frame: pd.DataFrame, estimand: Any) -> pd.DataFrame:
+    names = set(estimand.get_adjustment_set()) - {"state", "propensity"}
+    return numeric_columns(frame, sorted(names))
+
+
+class StateEffects(CausalEstimator):
+    """Every state's effect in one pass, adjusted for the set that DoWhy identified.
+
+    The propensity enters as inverse-probability weights, and any further variable as a
+    regressor. The estimate's `value` is the mean over decisions; `conditional_estimates` has
+    the states' own.
+    """
+
+    def __init__(
+        self, estimand: Any, listener: Callable[[float], None] | None = None, **options: Any
+    ) -> None:
+        super().__init__(estimand, **options)
+        self.listener = listener  # hears each refit, which DoWhy's refuters only average
+
+    def fit(self, data: pd.DataFrame, effect_modifier_names: Any = None) -> Self:
+        self._set_effect_modifiers(data, [])
+        return self
+
+    def estimate_effect(
+        self,
+        data: pd.DataFrame,
+        treatment_value: Any = 1,
+        control_value: Any = 0,
+        target_units: Any = "ate",
+        **_: Any,
+    ) -> CausalEstimate:
+        self._target_units = target_units
+        estimand, keys = self._target_estimand, data["state"].cat.categories
+        state = data["state"].cat.codes.to_numpy(np.int64)
+        followed, outcome = data[TREATMENT].to_numpy(bool), data[OUTCOME].to_numpy()
+        weights, regressors = weights_for(data, estimand), regressors_for(data, estimand).to_numpy()
+        episode = data["episode"].to_numpy()
+        contrast = Contrast.of(episode, state, followed, weights, outcome, len(keys))
+        effects = contrast.effects()
+        if regressors.size:
+            for code in np.flatnonzero(np.isfinite(effects)):
+                own = state == code
+                columns = followed[own], regressors[own], outcome[own], weights[own]
+                effects[code] = adjusted_difference(*columns)
+        known = effects[state][np.isfinite(effects[state])]
+        value = float(known.mean()) if known.size else np.nan
+        if self.listener is not None:
+            self.listener(value)
+        by_state = pd.Series(effects, keys)
+        formula = "outcome ~ followed_policy | state"
+        estimate = CausalEstimate(
+            data,
+            [TREATMENT],
+            [OUTCOME],
+            value,
+            estimand,
+            formula,
+            0,
+            1,
+            by_state,
+            contrast=contrast,
+        )
+        estimate.add_estimator(self)
+        return estimate

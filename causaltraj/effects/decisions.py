@@ -1,0 +1,102 @@
+"""A log's randomized decisions, each with the return that followed it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from causaltraj.effects.fit import Fit, Options, arm_status
+from causaltraj.errors import InputError
+from causaltraj.logs.cells import refuse_first
+from causaltraj.logs.delimited import plain_name
+from causaltraj.logs.designs import ESTIMANDS
+from causaltraj.logs.log import Log, column, refuse_branch_log
+from causaltraj.logs.schema import Array
+
+NOT_COVARIATES = {
+    *("episode", "state", "followed_policy", "mutated", "propensity", "action"),
+    *("reward", "terminated", "truncated", "outcome", "history"),
+}
+MOST_CATEGORIES = 50
+
+
+@dataclass(frozen=True, eq=False)
+class Decisions:
+    log: Log
+    # Columns episode, state (categorical), followed_policy, propensity, outcome and covariates.
+    frame: pd.DataFrame
+    discount: float
+    n_policy: Array
+    n_default: Array
+
+    @property
+    def state(self) -> Array:
+        return self.frame["state"].cat.codes.to_numpy(np.int64)
+
+    def __getitem__(self, name: str) -> Array:
+        return self.frame[name].to_numpy()
+
+    def status(self) -> Array:
+        return arm_status(self.n_policy, self.n_default, self["outcome"])
+
+    def fit(self, **results: Any) -> Fit:
+        """An estimator's results, with what all estimators of these decisions share."""
+        rows = self.log._rows
+        return Fit(
+            n_policy=self.n_policy,
+            n_default=self.n_default,
+            estimand=ESTIMANDS[self.log.design],
+            discount=self.discount,
+            visits=np.bincount(self.state, minlength=rows.n_states) / rows.n_episodes,
+            **results,
+        )
+
+
+def decisions_of(log: Log, options: Options, who: str, covariates: Sequence[str] = ()) -> Decisions:
+    refuse_branch_log(log, f"The estimator {who!r}")
+    rows, discount = log._rows, options.discount or 1.0
+    drawn = rows.randomized
+    frame = pd.DataFrame(
+        {
+            "episode": rows.episode[drawn],
+            "state": pd.Categorical.from_codes(rows.state[drawn], pd.Index(rows.keys)),
+            "followed_policy": rows.followed[drawn],
+            "propensity": rows.propensity[drawn],
+            "outcome": rows.returns_onward(discount)[drawn],
+        }
+    )
+    for name in dict.fromkeys(map(plain_name, covariates)):
+        frame[name] = _covariate(log, name, drawn)
+    arms = (rows.episodes_per_state(drawn & arm) for arm in (rows.followed, ~rows.followed))
+    return Decisions(log, frame, discount, *arms)
+
+
+def numeric_columns(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
+    """Covariates as floats, text as indicator columns."""
+    return pd.get_dummies(frame[list(names)], drop_first=True).astype(float) if names else frame[[]]
+
+
+def _covariate(log: Log, name: str, drawn: Array) -> pd.Series:
+    if name in NOT_COVARIATES:
+        raise InputError(
+            f"{name!r} cannot be a covariate. Covariates are further columns whose values were "
+            "known before the coin was thrown."
+        )
+    if name not in log.steps:
+        known = ", ".join(c for c in log.steps.columns if c not in NOT_COVARIATES)
+        raise InputError(f"The log has no column {name!r}. Its possible covariates are: {known}.")
+    position = pd.Index(log._rows.source[drawn] + 1, name="log row")
+    values = pd.Series(column(log, name)[drawn], position, name=name)
+    if pd.api.types.is_numeric_dtype(values):
+        refuse_first(values, ~np.isfinite(values), "is missing. A covariate needs every value.")
+        return values.astype(float).reset_index(drop=True)
+    values = values.astype(str)
+    refuse_first(values, values.isna(), "is missing. A covariate needs every value.")
+    if values.nunique() > MOST_CATEGORIES:
+        raise InputError(
+            f"The covariate {name!r} is not numeric and has over {MOST_CATEGORIES} values, such "
+            f"as {values.iloc[0]!r}. Make it numeric, or group its values."
+        )
+    return values.reset_index(drop=True)

@@ -1,0 +1,124 @@
+"""A sparse Markov model of a log: per state and arm, the next states and the mean reward.
+
+The arms are kept apart. Pooling them by action would be confounded wherever the abstraction
+hides something that the policy sees.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import splu
+
+from causaltraj.logs.log import Log, column, refuse_branch_log
+from causaltraj.logs.schema import Array
+
+DEFAULT, POLICY = 0, 1
+ENDED, UNKNOWN = -1, -2
+# Discounting by 1 - this / horizon leaves 5% of a reward at the horizon, so stalling costs.
+DECAYS_PER_HORIZON = 3
+# A loop that the model never leaves has no value at a discount of exactly 1.
+ALMOST_ONE = 1 - 1e-6
+LEAST_HORIZON = 30
+HORIZONS_PER_LONGEST_EPISODE = 3
+
+
+class Transitions(NamedTuple):
+    following: Array  # per row: the next state, ENDED, or UNKNOWN after a time-out
+    discount: float
+    notes: tuple[str, ...]
+
+
+def transitions_of(log: Log, discount: float | None) -> Transitions:
+    refuse_branch_log(log, "The Markov model")
+    rows = log._rows
+    terminated, notes = _terminations(log)
+    following = np.where(rows.last, np.where(terminated, ENDED, UNKNOWN), np.roll(rows.state, -1))
+    if discount == 1:
+        discount = ALMOST_ONE
+    elif discount is None:
+        longest = int(rows.step.max()) + 1
+        # Without a time-out in the log, the limit lies somewhere beyond its longest episode.
+        reach = 1 if (following == UNKNOWN).any() else HORIZONS_PER_LONGEST_EPISODE
+        discount = round(1 - DECAYS_PER_HORIZON / max(reach * longest, LEAST_HORIZON), 8)
+    return Transitions(following, discount, notes)
+
+
+def _terminations(log: Log) -> tuple[Array, tuple[str, ...]]:
+    if "terminated" in log.steps:
+        return column(log, "terminated"), ()
+    if "truncated" in log.steps:
+        return ~column(log, "truncated"), ()
+    step = log._rows.step
+    at_longest = step == step.max()
+    assumed = "The table does not say how episodes ended, so"
+    if at_longest.sum() == 1:
+        return np.ones(len(step), bool), (f"{assumed} all are taken to have terminated.",)
+    return ~at_longest, (
+        f"{assumed} the {at_longest.sum():,} that share the greatest length ({step.max() + 1:,} "
+        "steps) are taken to have timed out, and all others to have terminated.",
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class MarkovModel:
+    moves: tuple[sparse.csr_array, ...]  # by arm, [states, states]; missing mass ends the episode
+    rewards: Array  # [arms, states]
+    start: Array  # [states]
+    sizes: Array  # [arms, states] rows behind each estimate
+    discount: float
+
+    def system(self, kept: Array) -> tuple[sparse.csr_array, Array]:
+        """I - discount * P and the rewards, when the policy acts in the `kept` share of a state."""
+        mixed = sparse.diags_array(kept * 1.0) @ self.moves[POLICY]
+        mixed += sparse.diags_array(1.0 - kept) @ self.moves[DEFAULT]
+        rewards = kept * self.rewards[POLICY] + (1.0 - kept) * self.rewards[DEFAULT]
+        return sparse.eye_array(len(kept), format="csr") - self.discount * mixed, rewards
+
+    def on_policy(self) -> tuple["sparse.linalg.SuperLU", Array]:
+        """The factorized system of the unpruned policy, and its values."""
+        system, rewards = self.system(np.ones(len(self.start)))
+        factors = splu(system.tocsc(), permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0)
+        return factors, factors.solve(rewards)
+
+    def carried(self, values: Array) -> Array:
+        """The part of each state's effect that comes through the next state's `values`."""
+        return self.discount * (self.moves[POLICY] @ values - self.moves[DEFAULT] @ values)
+
+    def effects(self, values: Array) -> Array:
+        return self.rewards[POLICY] - self.rewards[DEFAULT] + self.carried(values)
+
+
+def fit_model(log: Log, transitions: Transitions, counts: Array | None = None) -> MarkovModel:
+    """`counts` weights the episodes. An arm that a state never drew borrows the other's numbers."""
+    rows, following = log._rows, transitions.following
+    n_states = rows.n_states
+    weight = np.ones(len(following)) if counts is None else counts[rows.episode]
+    cell = rows.followed * n_states + rows.state
+
+    def sums(values: Array) -> Array:
+        return np.bincount(cell, values, 2 * n_states)
+
+    def averaging(sizes: Array) -> sparse.csr_array:
+        cells = np.arange(2 * n_states)
+        source = np.where(sizes > 0, cells, (cells + n_states) % (2 * n_states))
+        scale = 1 / np.where(sizes[source] > 0, sizes[source], 1)
+        return sparse.csr_array((scale, (cells, source)), (2 * n_states, 2 * n_states))
+
+    goes_on = following >= 0
+    links = (weight[goes_on], (cell[goes_on], following[goes_on]))
+    # A time-out hides the next state, so its row informs the reward alone.
+    moves = averaging(sums(weight * (following != UNKNOWN))) @ sparse.csr_array(
+        links, (2 * n_states, n_states)
+    )
+    sizes = sums(weight)
+    rewards = averaging(sizes) @ sums(weight * rows.reward)
+    start = np.bincount(rows.state[rows.first], weight[rows.first], n_states)
+    return MarkovModel(
+        (moves[:n_states], moves[n_states:]),
+        rewards.reshape(2, -1),
+        start / start.sum(),
+        sizes.reshape(2, -1),
+        transitions.discount,
+    )

@@ -1,0 +1,81 @@
+"""The result of `estimate`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar
+
+import pandas as pd
+
+from causaltraj.effects.fit import Diagnostic
+from causaltraj.errors import InputError
+from causaltraj.logs.log import Log
+from causaltraj.logs.results import Result
+from causaltraj.logs.schema import Array
+
+DISCOVERY_LEVEL = 0.05
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Effects(Result):
+    """Each state's causal effect on the return, largest first.
+
+    A result that was loaded from a file has the table and the notes alone.
+    """
+
+    _log: Log | None = None
+    _seed: int = 0
+    _checks: tuple[Diagnostic, ...] = ()
+    _details: Mapping[str, Any] = field(default_factory=dict)
+
+    _COLUMNS: ClassVar[Mapping[str, type]] = {
+        "state": str,
+        **dict.fromkeys(("effect", "std_error", "ci_low", "ci_high", "p_value", "q_value"), float),
+        **dict.fromkeys(("n_policy", "n_default"), int),
+        **dict.fromkeys(("status", "estimator", "estimand"), str),
+        **dict.fromkeys(("discount", "level"), float),
+    }
+    _NEEDED: ClassVar[tuple[str, ...]] = tuple(_COLUMNS)
+
+    @property
+    def model(self) -> Any:
+        """DoWhy's `CausalModel`, or None for `paired` and `markov`, which need no adjustment."""
+        return self._details.get("model")
+
+    @property
+    def estimand(self) -> Any:
+        """DoWhy's `IdentifiedEstimand` of that model."""
+        return self._details.get("estimand")
+
+    @property
+    def importances(self) -> pd.Series | None:
+        """`forest` only: each feature's share in driving the effect."""
+        return self._details.get("importances")
+
+    @property
+    def calibration(self) -> pd.DataFrame | None:
+        """`forest` only: predicted beside observed effects, on held-out episodes."""
+        return self._details.get("calibration")
+
+    def predict(self, observations: Sequence[Any]) -> Array:
+        """`forest` only: the effects at observations, which the log need not have seen."""
+        if "predict" not in self._details:
+            raise InputError("Only a result of estimate(log, estimator='forest') can predict.")
+        return self._details["predict"](observations)
+
+    @cached_property
+    def diagnostics(self) -> tuple[Diagnostic, ...]:
+        """Checks with `name`, `passed` and `verdict`. They run on first use."""
+        if self._log is None:
+            return ()
+        from causaltraj.effects.diagnostics import diagnose
+
+        return (*diagnose(self._log, self._table, self._seed), *self._checks)
+
+    def __repr__(self) -> str:
+        table, first = self._table, self._table.iloc[0]
+        return (
+            f"Effects({first['estimator']}, {first['estimand']}: "
+            f"{(table['status'] == 'ok').sum():,} of {len(table):,} states estimated, "
+            f"{(table['q_value'] < DISCOVERY_LEVEL).sum():,} with q < {DISCOVERY_LEVEL})"
+        )

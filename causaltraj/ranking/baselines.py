@@ -1,0 +1,88 @@
+"""Rankings that know nothing of causes: spectrum-based fault localization, frequency, chance."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from causaltraj.errors import check_choice, warn
+from causaltraj.logs.log import Log, refuse_branch_log
+from causaltraj.logs.rows import Rows
+from causaltraj.logs.schema import Array
+from causaltraj.ranking.scores import Request, Scores
+
+ORIENTATIONS = ("mutated", "kept")
+
+
+class Spectrum(NamedTuple):
+    """Per state, the visiting episodes by whether they cover it and are of the sought kind."""
+
+    hits: Array  # covered, sought
+    false_alarms: Array  # covered, not sought
+    misses: Array  # not covered, sought
+    rejections: Array  # not covered, not sought
+
+
+def _ratio(top: Array, bottom: Array) -> Array:
+    return np.divide(top, bottom, out=np.zeros(len(top)), where=bottom > 0)
+
+
+def ochiai(s: Spectrum) -> Array:
+    return _ratio(s.hits, np.sqrt((s.hits + s.misses) * (s.hits + s.false_alarms)))
+
+
+def tarantula(s: Spectrum) -> Array:
+    sought = _ratio(s.hits, s.hits + s.misses)
+    return _ratio(sought, sought + _ratio(s.false_alarms, s.false_alarms + s.rejections))
+
+
+def zoltar(s: Spectrum) -> Array:
+    penalty = _ratio(10_000 * s.misses * s.false_alarms, s.hits)
+    return _ratio(s.hits, s.hits + s.misses + s.false_alarms + penalty)
+
+
+def wong2(s: Spectrum) -> Array:
+    return s.hits - s.false_alarms
+
+
+def spectrum(rows: Rows, passed: Array, orientation: str) -> Spectrum:
+    """An episode counts as mutating a state if it took the default there at least once."""
+
+    def count(episodes: Array) -> tuple[Array, Array]:
+        mutated = rows.episodes_per_state(episodes[rows.episode] & ~rows.followed)
+        return 1.0 * rows.episodes_per_state(episodes[rows.episode]) - mutated, 1.0 * mutated
+
+    (kept_pass, mutated_pass), (kept_fail, mutated_fail) = count(passed), count(~passed)
+    if orientation == "mutated":
+        return Spectrum(mutated_fail, mutated_pass, kept_fail, kept_pass)
+    return Spectrum(kept_pass, kept_fail, mutated_pass, mutated_fail)
+
+
+def even_threshold(returns: Array) -> float:
+    """The return that, as the least one to pass, splits the episodes most evenly."""
+    values, counts = np.unique(returns, return_counts=True)
+    failing = np.cumsum(counts) - counts
+    return float(values[np.abs(2 * failing - len(returns)).argmin()])
+
+
+def sbfl(formula: Callable[[Spectrum], Array], log: Log, request: Request) -> Scores:
+    orientation = request.variant or "mutated"
+    check_choice("SBFL orientation", orientation, ORIENTATIONS)
+    refuse_branch_log(log, f"The method {formula.__name__!r}")
+    returns, threshold = log._rows.episode_returns(), request.pass_threshold
+    threshold = even_threshold(returns) if threshold is None else threshold
+    # A printed threshold, typed back in, must pass the episodes whose sum rounds just below it.
+    passed = returns >= threshold - 1e-9 * abs(threshold)
+    note = f"Pass threshold {threshold:.10g}: {passed.sum():,} of {len(passed):,} episodes pass."
+    if passed.all() or not passed.any():
+        warn(f"{note} SBFL needs both passing and failing episodes to say anything.")
+    scores = formula(spectrum(log._rows, passed, orientation))
+    return Scores(scores, f"{formula.__name__}:{orientation}", (note,))
+
+
+def frequency(log: Log, request: Request) -> Scores:
+    return Scores(1.0 * log._rows.episodes_per_state(log._rows.fork == 0), "frequency")
+
+
+def random(log: Log, request: Request) -> Scores:
+    return Scores(np.random.default_rng([request.seed, 1]).random(log._rows.n_states), "random")

@@ -1,0 +1,21 @@
+"""What every ranking method takes and gives."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from causaltraj.logs.schema import Array
+
+
+@dataclass(frozen=True)
+class Request:
+    variant: str = ""  # what follows the colon in the method's name
+    discount: float | None = None
+    pass_threshold: float | None = None
+    seed: int = 0
+
+
+class Scores(NamedTuple):
+    values: Array  # [states] higher is more important
+    method: str  # the full name, with any choice that the method made
+    notes: tuple[str, ...] = ()
+    last: Array | None = None  # [states] those that rank behind all others
