@@ -14,6 +14,7 @@ from causaltraj.errors import InputError, check_choice, check_count, check_seed,
 from causaltraj.logs.convert import LogSource, read_log
 from causaltraj.logs.log import Log
 from causaltraj.logs.schema import MAX_RESAMPLES
+from causaltraj.options import names
 
 # Each is the function `(Log, Options) -> Fit` in the module of the same name, imported on use.
 ESTIMATORS = {
@@ -90,10 +91,6 @@ def checked_options(
     check_count("resamples", resamples, LEAST_RESAMPLES, MAX_RESAMPLES)
     check_seed(seed)
     return Options(discount, level, resamples, seed, names(covariates), names(states))
-
-
-def names(given: str | Sequence[str]) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(map(str, given))
 
 
 def listed_name(estimator: str | None) -> str:

@@ -61,7 +61,7 @@ def markov(log: Log, options: Options) -> Fit:
         reweighted,
         visits=factors.solve(model.start, trans="T"),
         uncertainty=uncertainty,
-        notes=(f"The Markov model discounts by {model.discount:.6g} a step.", *transitions.notes),
+        notes=transitions.notes,
         checks=checks,
     )
 

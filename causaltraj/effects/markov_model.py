@@ -1,17 +1,19 @@
 """A sparse Markov model of a log: per state and arm, the next states and the mean reward.
 
-The arms are kept apart. Pooling them by action would be confounded wherever the abstraction
-hides something that the policy sees.
+The arms are kept apart. Pooling them by the action taken would be confounded wherever the
+abstraction hides something that the policy sees.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import splu
+from scipy.sparse.linalg import SuperLU, splu
 
 from causaltraj.logs.log import Log, column, refuse_branch_log
+from causaltraj.logs.rows import Rows
 from causaltraj.logs.schema import Array
 
 DEFAULT, POLICY = 0, 1
@@ -42,7 +44,8 @@ def transitions_of(log: Log, discount: float | None) -> Transitions:
         # Without a time-out in the log, the limit lies somewhere beyond its longest episode.
         reach = 1 if (following == UNKNOWN).any() else HORIZONS_PER_LONGEST_EPISODE
         discount = round(1 - DECAYS_PER_HORIZON / max(reach * longest, LEAST_HORIZON), 8)
-    return Transitions(following, discount, notes)
+    stated = f"The Markov model discounts by {discount:.6g} a step."
+    return Transitions(following, discount, (stated, *notes))
 
 
 def _terminations(log: Log) -> tuple[Array, tuple[str, ...]]:
@@ -76,10 +79,10 @@ class MarkovModel:
         rewards = kept * self.rewards[POLICY] + (1.0 - kept) * self.rewards[DEFAULT]
         return sparse.eye_array(len(kept), format="csr") - self.discount * mixed, rewards
 
-    def on_policy(self) -> tuple["sparse.linalg.SuperLU", Array]:
+    def on_policy(self) -> tuple[SuperLU, Array]:
         """The factorized system of the unpruned policy, and its values."""
         system, rewards = self.system(np.ones(len(self.start)))
-        factors = splu(system.tocsc(), permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0)
+        factors = factorize(system)
         return factors, factors.solve(rewards)
 
     def carried(self, values: Array) -> Array:
@@ -90,35 +93,43 @@ class MarkovModel:
         return self.rewards[POLICY] - self.rewards[DEFAULT] + self.carried(values)
 
 
+def factorize(system: sparse.csr_array) -> SuperLU:
+    # The system is diagonally dominant, so it needs no pivoting.
+    options = {"SymmetricMode": True}
+    return splu(system.tocsc(), "MMD_AT_PLUS_A", diag_pivot_thresh=0, options=options)
+
+
 def fit_model(log: Log, transitions: Transitions, counts: Array | None = None) -> MarkovModel:
-    """`counts` weights the episodes. An arm that a state never drew borrows the other's numbers."""
-    rows, following = log._rows, transitions.following
-    n_states = rows.n_states
-    weight = np.ones(len(following)) if counts is None else counts[rows.episode]
-    cell = rows.followed * n_states + rows.state
+    """Each arm from its own rows. `counts` weights the episodes."""
+    rows = log._rows
+    weight = np.ones(len(rows.step)) if counts is None else counts[rows.episode]
+    return weighted_model(rows, transitions, np.array([~rows.followed, rows.followed]), weight)
 
-    def sums(values: Array) -> Array:
-        return np.bincount(cell, values, 2 * n_states)
 
-    def averaging(sizes: Array) -> sparse.csr_array:
-        cells = np.arange(2 * n_states)
-        source = np.where(sizes > 0, cells, (cells + n_states) % (2 * n_states))
-        scale = 1 / np.where(sizes[source] > 0, sizes[source], 1)
-        return sparse.csr_array((scale, (cells, source)), (2 * n_states, 2 * n_states))
+def weighted_model(
+    rows: Rows, transitions: Transitions, shares: Array, weight: Array
+) -> MarkovModel:
+    """`shares` is [arms, rows]: how much each row tells of each arm.
 
-    goes_on = following >= 0
-    links = (weight[goes_on], (cell[goes_on], following[goes_on]))
+    An arm that has no row in a state borrows the other arm's.
+    """
+    n_states, state, following = rows.n_states, rows.state, transitions.following
+
+    def averaging(weights: Array) -> Iterator[Array]:
+        for arm in (DEFAULT, POLICY):
+            is_empty = np.bincount(state, weights[arm], n_states) == 0
+            used = np.where(is_empty[state], weights[1 - arm], weights[arm])
+            totals = np.bincount(state, used, n_states)
+            yield used / np.where(totals > 0, totals, 1)[state]
+
+    rewards = [np.bincount(state, w * rows.reward, n_states) for w in averaging(shares * weight)]
+    moves = []
     # A time-out hides the next state, so its row informs the reward alone.
-    moves = averaging(sums(weight * (following != UNKNOWN))) @ sparse.csr_array(
-        links, (2 * n_states, n_states)
-    )
-    sizes = sums(weight)
-    rewards = averaging(sizes) @ sums(weight * rows.reward)
-    start = np.bincount(rows.state[rows.first], weight[rows.first], n_states)
-    return MarkovModel(
-        (moves[:n_states], moves[n_states:]),
-        rewards.reshape(2, -1),
-        start / start.sum(),
-        sizes.reshape(2, -1),
-        transitions.discount,
-    )
+    for chance in averaging(shares * (weight * (following != UNKNOWN))):
+        linked = (following >= 0) & (chance > 0)
+        links = (chance[linked], (state[linked], following[linked]))
+        moves.append(sparse.csr_array(links, (n_states, n_states)))
+    start = np.bincount(state[rows.first], weight[rows.first], n_states)
+    sizes = np.bincount(rows.followed * n_states + state, weight, 2 * n_states).reshape(2, -1)
+    discount = transitions.discount
+    return MarkovModel(tuple(moves), np.array(rewards), start / start.sum(), sizes, discount)

@@ -110,7 +110,9 @@ def _prepared(frame: pd.DataFrame, method: str, seed: int) -> pd.DataFrame:
         # All rows of a state tie, and DoWhy would match every one of them to the same row.
         frame["propensity"] += 1e-6 * np.random.default_rng(seed).random(len(frame))
     # The doubly robust estimator insists on fitting its own propensity model.
-    return frame if method == "doubly_robust" else frame.assign(propensity_score=frame["propensity"])
+    return (
+        frame if method == "doubly_robust" else frame.assign(propensity_score=frame["propensity"])
+    )
 
 
 def _methods() -> list[str]:

@@ -18,4 +18,3 @@ class Scores(NamedTuple):
     values: Array  # [states] higher is more important
     method: str  # the full name, with any choice that the method made
     notes: tuple[str, ...] = ()
-    last: Array | None = None  # [states] those that rank behind all others

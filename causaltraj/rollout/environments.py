@@ -1,5 +1,6 @@
 """Making environments, here or on a worker, and reading facts off them."""
 
+import inspect
 import json
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -32,6 +33,13 @@ class EnvMaker:
     source: EnvSpec | Callable[..., Any]
     kwargs: Mapping[str, Any]
     wrappers: Sequence[Callable[[Any], Any]]
+
+    @property
+    def can_render(self) -> bool:
+        if isinstance(self.source, EnvSpec):
+            metadata = getattr(self.source.entry_point, "metadata", {})
+            return "rgb_array" in metadata.get("render_modes", ())
+        return "render_mode" in inspect.signature(self.source).parameters
 
     def __call__(self, **extra: Any) -> Any:
         options = {**self.kwargs, **extra}

@@ -62,7 +62,14 @@ class CachedView:
             return MiniGridEnv.gen_obs(core)
         position = core.agent_pos
         optics = core.agent_view_size, core.see_through_walls
-        key = (self.layout, position[0], position[1], core.agent_dir, held and held.encode(), optics)
+        key = (
+            self.layout,
+            position[0],
+            position[1],
+            core.agent_dir,
+            held and held.encode(),
+            optics,
+        )
         image = self.views.get(key)
         if image is None:
             image = self.views.remember(key, MiniGridEnv.gen_obs(core)["image"])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from causaltraj.errors import check_count, check_seed
+from causaltraj.options import as_list
 from causaltraj.rollout.abstractions import resolve_abstraction
 from causaltraj.rollout.actions import ActionSpace, DefaultAction
 from causaltraj.rollout.actors import Network, actor_for
@@ -51,7 +52,7 @@ def build_system(
     if env_seed is not None:
         check_seed(env_seed, "env_seed")
         env_seed = int(env_seed)
-    wrappers = [wrappers] if isinstance(wrappers, str) or callable(wrappers) else wrappers
+    wrappers = as_list(wrappers)
     make_env = env_maker(env, plain_kwargs(env_kwargs), wrappers, max_steps)
     loaded = load_policy(policy, stochastic=stochastic, vec_normalize=vec_normalize)
     network = loaded if isinstance(loaded, Network) else None
@@ -72,7 +73,7 @@ def build_system(
         "env_seed": env_seed,
         "wrappers": list(map(name_of, wrappers)),
         "max_steps": max_steps,
-        "policy": network.name if network is policy else name_of(policy),
+        "policy": network.name if network and network is policy else name_of(policy),
         "stochastic": stochastic,
         "vec_normalize": None if vec_normalize is None else name_of(vec_normalize),
         "sha256": {role: digest for role, digest in hashes.items() if digest},

@@ -1,0 +1,117 @@
+"""Tests between estimators on one log, by resampling the same episodes for both."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from causaltraj.effects.estimate import TAKE_COVARIATES, fit_estimator, listed_name
+from causaltraj.effects.fit import Fit, Options
+from causaltraj.effects.randomization import q_values
+from causaltraj.errors import InputError
+from causaltraj.evaluation.comparison import ESTIMATOR_COLUMNS, Comparison, as_table
+from causaltraj.logs.log import Log
+from causaltraj.logs.schema import MAX_STATE_RESAMPLES, Array, check_size
+from causaltraj.progress import progress_bar
+
+# A plain bootstrap is too narrow for states with fewer episodes than this in an arm.
+LEAST_EPISODES = 10
+TOP_K = 10
+
+
+def compare_estimators(
+    log: Log, estimators: Sequence[str], options: Options, progress: bool
+) -> Comparison:
+    fits = {name: fit_estimator(log, name, _options_for(name, options)) for name in estimators}
+    n_episodes, rng = log._rows.n_episodes, np.random.default_rng(options.seed)
+    size = log._rows.n_states * options.resamples * len(fits)
+    check_size(size, MAX_STATE_RESAMPLES, "states x resamples", "Lower resamples.")
+    for name, other in combinations(fits, 2):
+        if not _testable(fits[name], fits[other]).any():
+            raise InputError(
+                f"No state has a number from both {name} and {other} with {LEAST_EPISODES} "
+                "episodes in each arm. Collect more episodes."
+            )
+    draws: dict[str, list[Array]] = {name: [] for name in fits}
+    with progress_bar("Resampling episodes", options.resamples, show=progress) as advance:
+        for _ in range(options.resamples):
+            counts = 1.0 * np.bincount(rng.integers(n_episodes, size=n_episodes), None, n_episodes)
+            for name, fit in fits.items():
+                draws[name].append(fit.reweighted(counts))
+            advance(1)
+
+    rows, notes = [], [f"States with at least {LEAST_EPISODES} episodes in each arm are compared."]
+    for name, other in combinations(fits, 2):
+        left, right = fits[name], fits[other]
+        gaps = np.array(draws[name]) - draws[other]
+        found = _test_pair(left, right, gaps, log._rows.keys, options.level)
+        rows += [{"estimator": name, "other": other} | row for row in found]
+        if (left.estimand, left.discount) != (right.estimand, right.discount):
+            notes.append(
+                f"{name} and {other} estimate different quantities ({left.estimand} at discount "
+                f"{left.discount:.6g}; {right.estimand} at discount {right.discount:.6g}), so a "
+                "difference between them is no sign that either is wrong."
+            )
+    return Comparison(as_table(rows, ESTIMATOR_COLUMNS), tuple(notes))
+
+
+def _options_for(estimator: str, options: Options) -> Options:
+    covariates = options.covariates if listed_name(estimator) in TAKE_COVARIATES else ()
+    return replace(options, resamples=0, covariates=covariates)
+
+
+def _testable(left: Fit, right: Fit) -> Array:
+    enough = np.minimum(left.n_policy, left.n_default) >= LEAST_EPISODES
+    return enough & (left.status == "ok") & (right.status == "ok")
+
+
+def _test_pair(
+    left: Fit, right: Fit, draws: Array, keys: Array, level: float
+) -> list[dict[str, Any]]:
+    """`draws` is [resamples, states] differences."""
+    used = _testable(left, right)
+    ours, theirs = left.effect[used], right.effect[used]
+    rounding = 1e-9 * max(np.abs(ours).max(), np.abs(theirs).max())
+    gaps, draws = (np.where(np.abs(v) <= rounding, 0, v) for v in (ours - theirs, draws[:, used]))
+    noise = np.where(np.isfinite(draws), draws - gaps, 0)
+    errors = np.sqrt((noise**2).sum(axis=0) / np.maximum(np.isfinite(draws).sum(axis=0), 1))
+    smaller_arm = np.minimum(left.n_policy, left.n_default)[used]
+    states = pd.DataFrame({"kind": "state", "state": keys[used], "n": smaller_arm})
+    states = states.assign(**_t_test(gaps, errors, np.minimum(smaller_arm, len(draws)) - 1, level))
+    states["q_value"] = q_values(states["p_value"].to_numpy())
+
+    # Overall: the interval is for the mean difference, and the test is of no difference in any
+    # state, by the sum of squared standardized differences, so opposite signs cannot cancel.
+    overall = _t_test(gaps.mean(), noise.mean(axis=1).std(ddof=1), len(draws) - 1, level)
+    scale = np.where(errors > 0, errors, np.inf)
+    null = ((noise / scale) ** 2).sum(axis=1)
+    p_value = (1 + (null >= ((gaps / scale) ** 2).sum()).sum()) / (1 + len(null))
+    top = min(TOP_K, max(1, len(ours) // 2))
+    overall |= {
+        "kind": "overall",
+        "n": len(ours),
+        "p_value": p_value,
+        "rank_correlation": _rank_correlation(ours, theirs),
+        "top_k_overlap": np.isin(np.argsort(-ours)[:top], np.argsort(-theirs)[:top]).mean(),
+    }
+    return [overall, *states.sort_values("p_value", kind="stable").to_dict("records")]
+
+
+def _t_test(gap: Any, error: Any, degrees: Any, level: float) -> dict[str, Any]:
+    margin = stats.t.ppf((1 + level) / 2, degrees) * error
+    statistic = np.abs(gap) / np.where(error > 0, error, np.inf)
+    return {
+        "difference": gap,
+        "std_error": error,
+        "ci_low": gap - margin,
+        "ci_high": gap + margin,
+        "p_value": 2 * stats.t.sf(statistic, degrees),
+    }
+
+
+def _rank_correlation(left: Array, right: Array) -> float:
+    return float(stats.spearmanr(left, right)[0]) if np.ptp(left) and np.ptp(right) else np.nan

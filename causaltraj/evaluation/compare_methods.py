@@ -1,0 +1,138 @@
+"""Tests between ranking methods, from their pruning curves."""
+
+from collections.abc import Sequence
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+from statsmodels.stats.multitest import multipletests
+
+from causaltraj.errors import InputError
+from causaltraj.evaluation.comparison import METHOD_COLUMNS, Comparison, as_table
+from causaltraj.evaluation.curves import SUMMARIES, Curves, summarize
+from causaltraj.evaluation.recovery import widened_tails
+from causaltraj.logs.schema import Array
+
+SINGLE_RUN = (
+    "There is one run, so areas are paired by evaluation episode. That leaves out the log's own "
+    "noise: another log would give other rankings. Use run --repeats to include it."
+)
+
+
+def compare_methods(
+    curves: Sequence[Curves], level: float, resamples: int, seed: int
+) -> Comparison:
+    table, notes = _pooled(curves)
+    if table["run"].nunique() > 1:
+        units = _by_run(table, notes)
+    else:
+        units = {"area": _by_episode(table)}
+        notes.append(SINGLE_RUN)
+    rng, rows = np.random.default_rng(seed), []
+    for summary, values in units.items():
+        for method in values:
+            described = _describe(values[method].dropna().to_numpy(), level, resamples, rng)
+            rows.append({"kind": "method", "summary": summary, "method": method} | described)
+        rows += _pairs(values, summary, level)
+    return Comparison(as_table(rows, METHOD_COLUMNS), tuple(notes))
+
+
+def _pooled(curves: Sequence[Curves]) -> tuple[pd.DataFrame, list[str]]:
+    table = pd.concat([c._table.assign(file=n) for n, c in enumerate(curves)], ignore_index=True)
+    notes = []
+    if table["recovered"].isna().any():
+        raise InputError(
+            "Some curves have no recovered share, as the policy was not clearly better than the "
+            "default. There is nothing to compare."
+        )
+    if {"log_id", "seed", "returns"} <= set(table) and table["log_id"].notna().all():
+        # Files from one log and the same evaluation episodes are one run.
+        episodes = table["returns"].map(len).astype(str)
+        table["run"] = table["log_id"] + " " + table["seed"] + " " + episodes
+        if table["log_id"].nunique() < table["run"].nunique():
+            notes.append(
+                "Some runs share a log, so they are not independent, and the tests leave out "
+                "part of the log's own noise."
+            )
+    for run, method in (
+        table.groupby(["run", "method"])["file"].nunique().loc[lambda n: n > 1].index
+    ):
+        raise InputError(f"The same run of {method!r} ({run}) was given twice. Give each once.")
+    return table, notes
+
+
+def _by_run(table: pd.DataFrame, notes: list[str]) -> dict[str, pd.DataFrame]:
+    """Per summary, [runs, methods] values."""
+    summaries = summarize(table)
+    if summaries[list(SUMMARIES)].isna().any(axis=None):
+        notes.append("A run that never reaches a target counts as needing all states and steps.")
+    methods = summaries["method"].unique()
+    wide = summaries.fillna(1.0).pivot(index="run", columns="method")
+    if wide.isna().any(axis=None):
+        notes.append("Not every run has every method. Each pair is tested on the runs it shares.")
+    return {summary: wide[summary][methods] for summary in SUMMARIES}
+
+
+def _by_episode(table: pd.DataFrame) -> pd.DataFrame:
+    """[episodes, methods] values whose mean is the area: its ratio, linearized."""
+    if not {"returns", "original_returns"} <= set(table):
+        raise InputError("A single run needs the per-episode returns that prune writes.")
+    areas = {}
+    for method, curve in table.groupby("method", sort=False):
+        curve = curve.sort_values("states_fraction")
+        original, default = curve["original_returns"].iloc[0], curve["returns"].iloc[0]
+        if {len(original), *curve["returns"].map(len)} != {len(default)} or len(default) < 2:
+            raise InputError(
+                f"The curve of {method!r} is incomplete. Use the file as prune wrote it."
+            )
+        gain = np.trapezoid(np.stack(curve["returns"]) - default, curve["states_fraction"], axis=0)
+        whole = original - default
+        area = gain.mean() / whole.mean()
+        areas[method] = area + (gain - area * whole) / whole.mean()
+    return pd.DataFrame(areas)
+
+
+def _describe(values: Array, level: float, resamples: int, rng: Any) -> dict[str, Any]:
+    found = {"n": len(values), "mean": values.mean(), "iqm": stats.trim_mean(values, 0.25)}
+    if len(values) < 2:
+        return found
+    draws = [rng.choice(values, len(values)) for _ in range(resamples)]
+    tails = widened_tails(level, len(values))
+    found["ci_low"], found["ci_high"] = np.quantile(np.mean(draws, axis=1), tails)
+    found["iqm_low"], found["iqm_high"] = np.quantile(stats.trim_mean(draws, 0.25, axis=1), tails)
+    return found | {"std_error": stats.sem(values)}
+
+
+def _pairs(values: pd.DataFrame, summary: str, level: float) -> list[dict[str, Any]]:
+    rows = []
+    for method, other in combinations(values.columns, 2):
+        gaps = (values[method] - values[other]).dropna().to_numpy()
+        if len(gaps) < 2:
+            continue
+        gaps = np.where(np.abs(gaps) < 1e-12, 0, gaps)
+        gap, error, student = gaps.mean(), stats.sem(gaps), stats.t(len(gaps) - 1)
+        margin = student.ppf((1 + level) / 2) * error
+        # With no spread there is no t statistic, and the sign test speaks instead.
+        constant = 0.5 ** (len(gaps) - 1) if gap else 1.0
+        better = np.sign(gaps if summary == "area" else -gaps)
+        rows.append(
+            {
+                "kind": "pair",
+                "summary": summary,
+                "method": method,
+                "other": other,
+                "n": len(gaps),
+                "difference": gap,
+                "std_error": error,
+                "ci_low": gap - margin,
+                "ci_high": gap + margin,
+                "p_value": 2 * student.sf(abs(gap) / error) if error > 1e-12 else constant,
+                "prob_improvement": (better.mean() + 1) / 2,
+            }
+        )
+    if not rows:
+        return []
+    adjusted = multipletests([row["p_value"] for row in rows], method="holm")[1]
+    return [row | {"p_holm": p} for row, p in zip(rows, adjusted, strict=True)]

@@ -1,0 +1,48 @@
+"""The result of `compare`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+import pandas as pd
+
+from causaltraj.logs.results import Result
+
+METHOD_COLUMNS = {
+    **dict.fromkeys(("kind", "summary", "method", "other"), str),
+    "n": int,
+    **dict.fromkeys(("mean", "std_error", "iqm", "iqm_low", "iqm_high", "difference"), float),
+    **dict.fromkeys(("ci_low", "ci_high", "p_value", "p_holm", "prob_improvement"), float),
+}
+ESTIMATOR_COLUMNS = {
+    **dict.fromkeys(("kind", "estimator", "other", "state"), str),
+    "n": int,
+    **dict.fromkeys(("difference", "std_error", "ci_low", "ci_high", "p_value", "q_value"), float),
+    **dict.fromkeys(("rank_correlation", "top_k_overlap"), float),
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison(Result):
+    """Tests between ranking methods or between estimators. The column `kind` tells rows apart.
+
+    For methods the kinds are `method` and `pair`; for estimators, `overall` and `state`.
+    """
+
+    _COLUMNS: ClassVar[Mapping[str, type]] = METHOD_COLUMNS | ESTIMATOR_COLUMNS
+    _NEEDED: ClassVar[tuple[str, ...]] = ("kind", "other", "difference", "p_value")
+
+    def select(self, kind: str) -> pd.DataFrame:
+        """The rows of one kind, without the columns that they leave empty."""
+        rows = self._table[self._table["kind"] == kind].drop(columns="kind")
+        return rows.loc[:, ~(rows.isna() | rows.eq("")).all()].reset_index(drop=True)
+
+    def __repr__(self) -> str:
+        counts = self._table["kind"].value_counts(sort=False)
+        return f"Comparison({', '.join(f'{n:,} {kind} rows' for kind, n in counts.items())})"
+
+
+def as_table(rows: list[dict[str, object]], columns: Mapping[str, type]) -> pd.DataFrame:
+    table = pd.DataFrame(rows, columns=list(columns))
+    texts = {name: "" for name, kind in columns.items() if kind is str}
+    return table.astype(dict.fromkeys(texts, object)).fillna(texts).astype(dict(columns))

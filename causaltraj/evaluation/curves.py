@@ -1,0 +1,61 @@
+"""The result of `prune`, and the summaries of a pruning curve."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import pandas as pd
+
+from causaltraj.logs.results import Result
+
+TARGETS = (50, 90)
+SUMMARIES = ("area", *(f"{kind}_for_{t}" for t in TARGETS for kind in ("states", "steps")))
+FIGURES = ("states_fraction", "steps_fraction", "mean_return", "recovered", "ci_low", "ci_high")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Curves(Result):
+    """Per method, the reward recovered as more states get the policy back."""
+
+    _COLUMNS: ClassVar[Mapping[str, type]] = {
+        "run": str,
+        "method": str,
+        **dict.fromkeys((*FIGURES, "original_return", "default_return", "level"), float),
+        "states_kept": int,
+        "log_id": str,
+        "seed": str,
+        **dict.fromkeys(("returns", "original_returns"), list),
+        "example": str,
+    }
+    _NEEDED: ClassVar[tuple[str, ...]] = (
+        *("run", "method", "states_fraction", "steps_fraction", "recovered"),
+    )
+
+    def summary(self) -> pd.DataFrame:
+        """Per run and method: the area, and the shares of states and steps that 50% and 90% take.
+
+        Those shares belong to the first measured point that gets there, and are NaN if none does.
+        """
+        return summarize(self._table)
+
+    def _preview(self) -> pd.DataFrame:
+        return self.summary().head(20)
+
+    def __repr__(self) -> str:
+        methods, runs = self._table["method"].nunique(), self._table["run"].nunique()
+        return f"Curves(methods: {methods}, runs: {runs}, points: {len(self._table):,})"
+
+
+def summarize(table: pd.DataFrame) -> pd.DataFrame:
+    rows = []
+    for (run, method), curve in table.groupby(["run", "method"], sort=False):
+        curve = curve.sort_values("states_fraction")
+        area = np.trapezoid(curve["recovered"], curve["states_fraction"])
+        rows.append({"run": run, "method": method, "area": area})
+        for target in TARGETS:
+            reached = curve[curve["recovered"] >= target / 100]
+            for kind in ("states", "steps"):
+                shares = reached[f"{kind}_fraction"]
+                rows[-1][f"{kind}_for_{target}"] = shares.iloc[0] if len(shares) else np.nan
+    return pd.DataFrame(rows)

@@ -1,0 +1,231 @@
+"""The verb `prune`."""
+
+import json
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import closing
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from causaltraj.errors import InputError, check_count, check_share, warn
+from causaltraj.evaluation.curves import TARGETS, Curves
+from causaltraj.evaluation.logged_system import logged_simulator
+from causaltraj.evaluation.recovery import NO_BETTER, Recovery
+from causaltraj.evaluation.trials import EVERYWHERE, NOWHERE, Trials, kept_bits
+from causaltraj.logs.convert import LogSource, read_log
+from causaltraj.logs.log import Log
+from causaltraj.logs.schema import AnyPath, Array
+from causaltraj.options import as_list, names
+from causaltraj.progress import progress_bar
+from causaltraj.ranking.rank import SBFL_METHODS, checked_request, rank
+from causaltraj.ranking.result import Ranking
+from causaltraj.rollout.protocols import AbstractionLike, PolicyLike
+from causaltraj.rollout.workers import Runner, open_executor
+
+MAX_EVAL_EPISODES = 100_000
+FIRST_GRID = (0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.7, 0.85, 1)
+FEW_STATES = 24  # up to here, every count of states is measured
+REFINEMENTS = 3
+STEEP_RISE = 0.12
+
+
+def prune(
+    log: LogSource,
+    env: Any,
+    policy: PolicyLike | AnyPath,
+    *,
+    methods: Sequence[str] = (),
+    rankings: Sequence[Ranking | AnyPath | pd.DataFrame] = (),
+    eval_episodes: int = 200,
+    level: float = 0.95,
+    discount: float | None = None,
+    pass_threshold: float | None = None,
+    allow_mismatch: bool = False,
+    abstraction: AbstractionLike | None = None,
+    default_action: Any = None,
+    action_mask: bool | None = None,
+    stochastic: bool | None = None,
+    max_steps: int | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    env_seed: int | None = None,
+    wrappers: Sequence[Any] = (),
+    vec_normalize: Any = None,
+    fast_path: bool = True,
+    seed: int = 0,
+    workers: int = 1,
+    scheduler: str | None = None,
+    executor: Executor | None = None,
+    progress: bool = True,
+) -> Curves:
+    """Measure the reward that the policy recovers when it acts only in a ranking's top states.
+
+    With neither `methods` nor `rankings`, `auto` is measured beside every baseline. Options of
+    the system that are plain data come from the log; code must be named again.
+    """
+    check_evaluation(methods, eval_episodes, level, discount, pass_threshold, seed)
+    log = read_log(log)
+    given = [Ranking.load(ranking) for ranking in as_list(rankings)]
+    options = {
+        "abstraction": abstraction,
+        "default_action": default_action,
+        "action_mask": action_mask,
+        "stochastic": stochastic,
+        "max_steps": max_steps,
+        "env_kwargs": env_kwargs,
+        "env_seed": env_seed,
+        "wrappers": wrappers or None,
+        "vec_normalize": vec_normalize,
+        "fast_path": fast_path,
+    }
+    named = {name: value for name, value in options.items() if value is not None}
+    with (
+        closing(logged_simulator(log, env, policy, named, allow_mismatch)) as simulator,
+        open_executor(workers, scheduler, executor) as pool,
+    ):
+        for method in names(methods) or (() if given else default_methods(log.design)):
+            made = rank(
+                log, method=method, discount=discount, pass_threshold=pass_threshold, seed=seed
+            )
+            given.append(made)
+        orders = _orders(log, given, seed)
+        repeatable = simulator.actor.pure and log.settings.get("reproducible", {}).get("policy")
+        states = list(log._rows.keys)
+        trials = Trials(Runner(simulator, pool), states, eval_episodes, seed, bool(repeatable))
+        grids = _measure(trials, orders, level, seed, progress)
+        thresholds = {note for r in given for note in r.notes if note.startswith("Pass threshold")}
+        return _curves(log, trials, grids, level, seed, sorted(thresholds))
+
+
+def default_methods(design: str) -> tuple[str, ...]:
+    return ("auto", "effect", "frequency", "random", *(() if design == "branch" else SBFL_METHODS))
+
+
+def check_evaluation(
+    methods: Sequence[str],
+    eval_episodes: int,
+    level: float,
+    discount: float | None,
+    pass_threshold: float | None,
+    seed: int,
+) -> None:
+    check_count("eval_episodes", eval_episodes, 2, MAX_EVAL_EPISODES)
+    check_share("level", level)
+    for method in names(methods) or ["auto"]:
+        checked_request(method, discount, pass_threshold, seed)
+
+
+def _orders(log: Log, rankings: Sequence[Ranking], seed: int) -> dict[str, Array]:
+    """By label, all the log's states as positions from 1, so every method has one denominator."""
+    keys, orders = pd.Index(log._rows.keys), {}  # type: ignore[var-annotated]
+    for ranking in rankings:
+        found = keys.get_indexer(ranking.states)
+        listed = found[found >= 0]
+        if not listed.size:
+            raise InputError(f"The ranking {ranking.method!r} has none of this log's states.")
+        if len(listed) < max(len(keys), len(found)):
+            warn(
+                f"The ranking {ranking.method!r} has {len(found) - len(listed):,} states that the "
+                f"log lacks, which stay pruned, and lacks {len(keys) - len(listed):,}, which go last."
+            )
+        rest = np.random.default_rng(seed).permutation(np.setdiff1d(np.arange(len(keys)), listed))
+        order, label, copies = np.r_[listed, rest] + 1, ranking.method, 1
+        while label in orders and not np.array_equal(orders[label], order):
+            copies += 1
+            label = f"{ranking.method} ({copies})"
+        orders[label] = order
+    return orders
+
+
+def _measure(
+    trials: Trials, orders: Mapping[str, Array], level: float, seed: int, progress: bool
+) -> dict[str, dict[int, int]]:
+    """Per method, the pruned policy at each measured count of states."""
+    n_states = len(trials.position)
+    counts = (
+        range(n_states + 1) if n_states <= FEW_STATES else [round(f * n_states) for f in FIRST_GRID]
+    )
+    grids: dict[str, dict[int, int]] = {method: {} for method in orders}
+    wanted = {method: sorted(set(counts)) for method in orders}
+    total = trials.episodes * (1 + REFINEMENTS)
+    with progress_bar("Evaluating pruned policies", total, show=progress) as advance:
+        for _ in range(1 + REFINEMENTS):
+            for method, order in orders.items():
+                grids[method] |= {k: kept_bits(order[:k], n_states) for k in wanted[method]}
+            trials.measure([EVERYWHERE, *(k for g in grids.values() for k in g.values())], advance)
+            recovery = Recovery.of(trials, level, seed)
+            for method, grid in grids.items():
+                shares = {k: recovery.share(trials.outcomes[grid[k]].returns) for k in sorted(grid)}
+                wanted[method] = _midpoints(shares)
+    return {method: dict(sorted(grid.items())) for method, grid in grids.items()}
+
+
+def _midpoints(recovered: Mapping[int, float]) -> list[int]:
+    """Counts to add: inside the steep stretches, and where a target is first reached."""
+    counts, shares = np.array(list(recovered)), np.array(list(recovered.values()))
+    best = np.maximum.accumulate(shares)
+    split = np.diff(best) > STEEP_RISE
+    for target in TARGETS:
+        split |= np.diff(best >= target / 100)
+    return list(((counts[1:] + counts[:-1]) // 2)[split & (np.diff(counts) > 1)].tolist())
+
+
+def _curves(
+    log: Log,
+    trials: Trials,
+    grids: Mapping[str, Mapping[int, int]],
+    level: float,
+    seed: int,
+    notes: list[str],
+) -> Curves:
+    recovery, rows = Recovery.of(trials, level, seed), []
+    if not np.isfinite([outcomes.returns for outcomes in trials.outcomes.values()]).all():
+        raise InputError("The environment gave a reward that is not finite during evaluation.")
+    if not any(outcomes.policy_steps.any() for k, outcomes in trials.outcomes.items() if k > 0):
+        notes.append(
+            "The evaluation episodes met none of the log's states, so every pruned policy is the "
+            "default. Use the abstraction that gave the log's keys, or a coarser one."
+        )
+        warn(notes[-1])
+    if not recovery.is_defined:
+        notes.append(NO_BETTER.format(recovery.original.mean(), recovery.default.mean()))
+        warn(notes[-1])
+    for method, grid in grids.items():
+        for count, kept in grid.items():
+            returns, steps, policy_steps = trials.outcomes[kept]
+            low, high = recovery.interval(returns)
+            rows.append(
+                {
+                    "method": method,
+                    "states_fraction": count / len(trials.position),
+                    "steps_fraction": policy_steps.sum() / steps.sum(),
+                    "mean_return": returns.mean(),
+                    "recovered": recovery.share(returns),
+                    "ci_low": low,
+                    "ci_high": high,
+                    "original_return": recovery.original.mean(),
+                    "default_return": recovery.default.mean(),
+                    "level": float(level),
+                    "states_kept": count,
+                    "log_id": log._rows.digest,
+                    "seed": str(seed),
+                    "returns": returns,
+                    # The same for a whole curve, so only its first row has them.
+                    "original_returns": recovery.original[: None if kept == NOWHERE else 0],
+                    "example": "",
+                }
+            )
+    table = pd.DataFrame(rows)
+    first = table[table["method"] == next(iter(grids))]
+    enough = first.index[first["recovered"] >= max(TARGETS) / 100]
+    shown = enough[0] if len(enough) else first.index[-1]
+    example = trials.example(next(iter(grids.values()))[table.loc[shown, "states_kept"]])
+    if example:
+        table.loc[shown, "example"] = json.dumps(example, separators=(",", ":"))
+    content = (
+        f"{log._rows.digest} {seed} {list(grids)}".encode() + np.stack(table["returns"]).tobytes()
+    )
+    table.insert(0, "run", "run-" + sha256(content).hexdigest()[:10])
+    return Curves(table, tuple(notes))

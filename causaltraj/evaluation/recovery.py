@@ -1,0 +1,62 @@
+"""The share of the reward that a pruned policy recovers, with a paired bootstrap interval."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from scipy import special, stats
+
+from causaltraj.evaluation.trials import EVERYWHERE, NOWHERE, Trials
+from causaltraj.logs.schema import Array
+
+RESAMPLES = 1000
+NO_BETTER = (
+    "The policy is not clearly better than the default action (mean returns {:.4g} and {:.4g}), "
+    "so there is no reward to recover and only raw returns are given. Check the policy, or "
+    "evaluate on more episodes."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Recovery:
+    original: Array  # [episodes] returns
+    default: Array
+    level: float
+    seed: int
+
+    @classmethod
+    def of(cls, trials: Trials, level: float, seed: int) -> Self:
+        return cls(
+            trials.outcomes[EVERYWHERE].returns, trials.outcomes[NOWHERE].returns, level, seed
+        )
+
+    @cached_property
+    def is_defined(self) -> bool:
+        """A ratio means something only if its denominator is clearly above zero."""
+        gain = self.original - self.default
+        return bool(gain.mean() > stats.t.ppf(0.975, len(gain) - 1) * stats.sem(gain))
+
+    def share(self, returns: Array) -> float:
+        if not self.is_defined:
+            return np.nan
+        return float((returns - self.default).mean() / (self.original - self.default).mean())
+
+    @cached_property
+    def _weights(self) -> Array:
+        shape = (RESAMPLES, len(self.original))
+        return np.random.default_rng(self.seed).standard_exponential(shape, np.float32)
+
+    def interval(self, returns: Array) -> tuple[float, float]:
+        if not self.is_defined:
+            return np.nan, np.nan
+        gains = np.column_stack([returns - self.default, self.original - self.default])
+        top, bottom = (self._weights @ gains.astype(np.float32)).T
+        low, high = np.quantile(top / bottom, widened_tails(self.level, len(returns)))
+        return min(float(low), self.share(returns)), max(float(high), self.share(returns))
+
+
+def widened_tails(level: float, n: int) -> tuple[float, float]:
+    """Percentiles that make up for a bootstrap's narrowness with few units, as Student's t does."""
+    tail = float(special.ndtr(np.sqrt(n / (n - 1)) * stats.t.ppf((1 - level) / 2, n - 1)))
+    return tail, 1 - tail

@@ -1,0 +1,75 @@
+"""Rankings from the Markov model: `impact:markov` and `elimination`."""
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import bicgstab
+
+from causaltraj.effects.markov_model import MarkovModel, factorize, transitions_of
+from causaltraj.logs.log import Log
+from causaltraj.logs.schema import Array
+from causaltraj.ranking.pooling import pooled_model
+from causaltraj.ranking.scores import Request, Scores
+
+DROPPED_PER_ROUND = 0.06
+# A state with this many rows in its smaller arm is trusted halfway. Without shrinking, a state
+# whose default was never drawn would look harmless to prune.
+HALF_TRUST_ROWS = 5
+# Beyond this, factorizing every round fills in too much, and an iterative solver takes over.
+MOST_STATES_TO_FACTORIZE = 5000
+
+
+def markov_impact(log: Log, request: Request) -> Scores:
+    model, notes = _model(log, request)
+    everything = np.ones(len(model.start), bool)
+    return Scores(impacts(model, everything), "impact:markov", notes)
+
+
+def elimination(log: Log, request: Request) -> Scores:
+    """Prune the least important states, solve the model again, and repeat.
+
+    A decision that only matters together with another loses its impact when that one goes. A
+    state's score is the share of all states that went before it.
+    """
+    model, notes = _model(log, request)
+    n_states = len(model.start)
+    kept, scores = np.ones(n_states, bool), np.zeros(n_states)
+    lots = np.random.default_rng(request.seed).permutation(n_states)
+    while (left := np.flatnonzero(kept)).size:
+        impact = impacts(model, kept)[left]
+        impact = np.round(impact / (np.abs(impact).max() or 1), 9)
+        count = max(1, int(DROPPED_PER_ROUND * len(left)))
+        dropped = left[np.lexsort((lots[left], impact))[:count]]
+        scores[dropped] = (n_states - len(left) + np.arange(count)) / n_states
+        kept[dropped] = False
+    return Scores(scores, "elimination", notes)
+
+
+def impacts(model: MarkovModel, kept: Array) -> Array:
+    """Shrunken effect times expected visits, when the policy acts only in the `kept` states."""
+    values, visits = _solve(*model.system(kept), model.start)
+    effects = model.effects(values)
+    typical = (visits * np.abs(effects))[kept].sum() / (visits[kept].sum() or 1)
+    trust = 1 - HALF_TRUST_ROWS / (HALF_TRUST_ROWS + model.sizes.min(axis=0))
+    return visits * (trust * effects + (1 - trust) * typical)
+
+
+def _solve(system: sparse.csr_array, rewards: Array, start: Array) -> tuple[Array, Array]:
+    """Each state's value, and its expected discounted visits."""
+    if len(start) > MOST_STATES_TO_FACTORIZE:
+        scaling = sparse.diags_array(1 / system.diagonal())
+        # Starting from a dense guess spares BiCGSTAB the breakdowns that sparse sides cause.
+        (values, failed), (visits, failed_too) = (
+            bicgstab(
+                matrix, side, np.full(len(side), side.mean()), rtol=1e-8, M=scaling, maxiter=2000
+            )
+            for matrix, side in ((system, rewards), (system.T, start))
+        )
+        if not (failed or failed_too):
+            return values, np.maximum(visits, 0)
+    factors = factorize(system)
+    return factors.solve(rewards), factors.solve(start, trans="T")
+
+
+def _model(log: Log, request: Request) -> tuple[MarkovModel, tuple[str, ...]]:
+    transitions = transitions_of(log, request.discount)
+    return pooled_model(log, transitions), transitions.notes

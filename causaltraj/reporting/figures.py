@@ -1,0 +1,137 @@
+"""Charts of effects, rankings, curves and comparisons."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from causaltraj.effects.result import DISCOVERY_LEVEL, Effects
+from causaltraj.evaluation.comparison import Comparison
+from causaltraj.evaluation.curves import Curves, summarize
+from causaltraj.logs.results import Result
+from causaltraj.ranking.rank import SBFL_METHODS
+from causaltraj.reporting import style
+from causaltraj.reporting.style import LITERAL, new_figure, tidy
+from causaltraj.reporting.text import short
+
+MOST_BARS = 20
+AXES = {
+    "states_fraction": "States where the policy acts",
+    "steps_fraction": "Steps in which the policy acts",
+}
+
+
+def plot_result(result: Result) -> Figure:
+    table = result.to_frame()
+    if isinstance(result, Effects):
+        return effects_figure(table)
+    if isinstance(result, Curves):
+        figure = new_figure(11, 4.6)
+        for axes, share in zip(figure.subplots(1, 2), AXES, strict=True):
+            draw_curves(axes, table, share)
+        return figure
+    if isinstance(result, Comparison):
+        return comparison_figure(result)
+    return _intervals(table.head(MOST_BARS), "state", "score", "Score")
+
+
+def effects_figure(table: pd.DataFrame) -> Figure:
+    """The first states of the table that have an estimate."""
+    shown = table[table["effect"].notna()].head(MOST_BARS)
+    label = f"Effect on the return, with {table['level'].max():.0%} interval"
+    if shown["q_value"].notna().any():
+        label += f"\n(filled where q < {DISCOVERY_LEVEL})"
+    return _intervals(shown, "state", "effect", label)
+
+
+def comparison_figure(comparison: Comparison) -> Figure:
+    table = comparison.to_frame()
+    if "summary" in table:
+        areas = table[(table["kind"] == "method") & (table["summary"] == "area")]
+        areas = areas.sort_values("mean", ascending=False)
+        return _intervals(areas, "method", "mean", "Area under the pruning curve")
+    states = table[table["kind"] == "state"].head(MOST_BARS)
+    return _intervals(states, "state", "difference", "Difference between the estimators")
+
+
+def _intervals(table: pd.DataFrame, names: str, values: str, label: str) -> Figure:
+    figure = new_figure(6.4, 1.1 + 0.23 * max(len(table), 3))
+    axes, places = figure.subplots(), np.arange(len(table))
+    colours = np.where(table[values] < 0, style.VERMILION, style.BLUE).tolist()
+    if "ci_low" in table:
+        axes.hlines(places, table["ci_low"], table["ci_high"], colors=colours, linewidth=1.6)
+    unsure = table["q_value"] >= DISCOVERY_LEVEL if "q_value" in table else places < 0
+    faces = np.where(unsure, "white", np.array(colours, str)).tolist()
+    axes.scatter(table[values], places, 28, facecolors=faces, edgecolors=colours, zorder=3)
+    axes.axvline(0, color=style.GREY, linewidth=0.9)
+    axes.set_yticks(places, [short(name) for name in table[names]], **LITERAL)
+    axes.set(xlabel=label, ylim=(max(len(table), 1) - 0.4, -0.6))
+    tidy(axes)
+    return figure
+
+
+def curve_figure(table: pd.DataFrame, share: str) -> Figure:
+    figure = new_figure(5.4, 4.9)
+    draw_curves(figure.subplots(), table, share)
+    return figure
+
+
+def draw_curves(
+    axes: Any,
+    table: pd.DataFrame,
+    share: str,
+    value: str = "recovered",
+    labels: Mapping[str, str] | None = None,
+) -> None:
+    """One run gets its intervals as bands; several get the mean and its standard error."""
+    if table[value].isna().all():
+        value = "mean_return"
+    areas = summarize(table).groupby("method", sort=False)["area"].mean().fillna(0)
+    sbfl = areas[areas.index.isin(SBFL_METHODS)].sort_values(ascending=False).index
+    # Eight near-twins would drown the chart, so all but the best stay in the background.
+    faint = list(sbfl[1:]) if len(areas) > len(style.LINE_COLOURS) else []
+    handles, names = [], []
+    for index, method in enumerate([m for m in areas.index if m not in faint] + faint):
+        x, y, low, high = _band(table[table["method"] == method], share, value)
+        if method in faint:
+            line = axes.plot(x, y, color=style.GREY, linewidth=0.7, alpha=0.6, zorder=1)[0]
+            name = "other SBFL" if method == faint[0] else ""
+        else:
+            colour = style.LINE_COLOURS[index % len(style.LINE_COLOURS)]
+            dash = style.LINE_DASHES[index % len(style.LINE_DASHES)]
+            line = axes.plot(x, y, dash, color=colour, linewidth=1.9, zorder=4 if index else 5)[0]
+            axes.fill_between(x, low, high, color=colour, alpha=0.14, linewidth=0)
+            name = short((labels or {}).get(method, method), 34)
+        if name:
+            handles.append(line)
+            names.append(name)
+    # The legend is filled in afterwards because Matplotlib hides names that start with "_".
+    place = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.15)}
+    legend = axes.legend(handles, ["x"] * len(names), ncols=3, frameon=False, fontsize=9, **place)
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set(text=name, **LITERAL)
+    axes.set(xlabel=AXES[share], xlim=(0, 1))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.set_ylabel("Mean return" if value == "mean_return" else "Reward recovered")
+    if value != "mean_return":
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    tidy(axes)
+
+
+def _band(curve: pd.DataFrame, share: str, value: str) -> tuple[Any, Any, Any, Any]:
+    curve = curve.sort_values("states_fraction")
+    if curve["run"].nunique() == 1:
+        has_band = value == "recovered" and "ci_low" in curve
+        low, high = (curve["ci_low"], curve["ci_high"]) if has_band else (curve[value],) * 2
+        return curve[share], curve[value], low, high
+    # Runs have their own grids. They are read off at common shares of the states.
+    grid = np.linspace(0, 1, 201)
+    x, y = (
+        np.array([np.interp(grid, r["states_fraction"], r[name]) for _, r in curve.groupby("run")])
+        for name in (share, value)
+    )
+    error = y.std(axis=0, ddof=1) / np.sqrt(len(y))
+    return x.mean(axis=0), y.mean(axis=0), y.mean(axis=0) - error, y.mean(axis=0) + error

@@ -1,0 +1,111 @@
+"""The verb `report`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from causaltraj.effects.estimate import estimate
+from causaltraj.effects.fit import Diagnostic
+from causaltraj.effects.result import Effects
+from causaltraj.errors import InputError, check_seed, warn
+from causaltraj.evaluation.compare import compare
+from causaltraj.evaluation.comparison import Comparison
+from causaltraj.evaluation.curves import Curves
+from causaltraj.logs.convert import LogSource, read_log
+from causaltraj.logs.files import output_path
+from causaltraj.logs.log import Log
+from causaltraj.logs.schema import AnyPath
+from causaltraj.options import as_list
+from causaltraj.ranking.rank import rank
+from causaltraj.ranking.result import Ranking
+from causaltraj.ranking.stability import NAME as STABILITY
+from causaltraj.reporting.command import separate_commands
+from causaltraj.reporting.findings import Findings
+from causaltraj.reporting.pages import PAGE_SUFFIXES, write_page
+
+
+def report(
+    log: LogSource,
+    *,
+    out: AnyPath,
+    effects: Effects | AnyPath | None = None,
+    ranking: Ranking | AnyPath | None = None,
+    curves: Curves | AnyPath | Sequence[Curves | AnyPath] | None = None,
+    env: Any = None,
+    wrappers: Sequence[Any] = (),
+    seed: int = 0,
+) -> Path:
+    """Write one self-contained `.html` file, or a `.md` file with a folder of figures.
+
+    Missing effects and ranking are computed with their defaults. Given `env`, the top states
+    are shown as rendered frames.
+    """
+    path = output_path(out, PAGE_SUFFIXES)
+    check_seed(seed)
+    log = read_log(log)
+    parts = [Curves.load(source) for source in as_list(curves)]
+    effects = estimate(log, seed=seed) if effects is None else Effects.load(effects)
+    ranking = rank(log, seed=seed) if ranking is None else Ranking.load(ranking)
+    commands = separate_commands(log, effects._table.iloc[0].to_dict(), ranking.method)
+    write_page(gather(log, effects, ranking, parts, commands, env, wrappers, seed), path)
+    return path
+
+
+def gather(
+    log: Log,
+    effects: Effects,
+    ranking: Ranking,
+    curves: Sequence[Curves],
+    commands: Sequence[str],
+    env: Any,
+    wrappers: Sequence[Any],
+    seed: int,
+) -> Findings:
+    for name, result in (("effects", effects), ("ranking", ranking)):
+        states = result._table["state"]
+        for state in states[~states.isin(log._rows.keys) | states.duplicated()].head(1):
+            raise InputError(
+                f"The state {state!r} of the {name} is listed twice or is not in the log. "
+                f"Give the {name} that came from this log."
+            )
+    if effects._log is None:
+        effects = replace(effects, _log=log, _seed=seed)
+    checks = {c.name: c for c in (*effects.diagnostics, *_ranking_checks(log, ranking, seed))}
+    joined = join_curves(curves) if curves else None
+    findings = Findings(
+        log, effects, ranking, joined, _tests(curves, seed), list(checks.values()), commands, {}
+    )
+    if env is None:
+        return findings
+    from causaltraj.rollout.frames import render_states
+
+    try:
+        return findings.with_frames(render_states(log, findings.pictured_states(), env, wrappers))
+    except InputError:
+        raise
+    except Exception as error:  # Pictures are not worth losing a study over.
+        warn(f"The report has no frames, since rendering failed: {error!r}")
+        return findings
+
+
+def join_curves(curves: Sequence[Curves]) -> Curves:
+    table = pd.concat([part._table for part in curves], ignore_index=True)
+    return Curves(table, tuple(dict.fromkeys(note for part in curves for note in part.notes)))
+
+
+def _tests(curves: Sequence[Curves], seed: int) -> Comparison | None:
+    if not curves or any(part._table["recovered"].isna().any() for part in curves):
+        return None
+    return compare(curves, seed=seed)
+
+
+def _ranking_checks(log: Log, ranking: Ranking, seed: int) -> tuple[Diagnostic, ...]:
+    if ranking.diagnostics:
+        return ranking.diagnostics
+    try:  # A ranking from a file: its method is run again, with default options.
+        return rank(log, method=ranking.method, seed=seed).diagnostics
+    except InputError:
+        return (Diagnostic(STABILITY, None, "The ranking's method cannot be run again."),)

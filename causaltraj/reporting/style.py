@@ -1,0 +1,40 @@
+"""Colours and figure plumbing. The palette is Okabe and Ito's, which survives colour blindness."""
+
+import io
+import warnings
+from typing import Any
+
+from matplotlib.figure import Figure
+
+BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"
+SKY, PURPLE, INK, GREY, PALE = "#56B4E9", "#CC79A7", "#1c2430", "#8a929c", "#e3e7eb"
+LINE_COLOURS = (BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY, INK)
+LINE_DASHES = ("-", "--", "-.", ":")
+# For text that users wrote: a dollar sign must not start a formula.
+LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+
+def new_figure(width: float, height: float) -> Figure:
+    """A figure outside pyplot, so that no global state is touched."""
+    return NotebookFigure(figsize=(width, height), layout="constrained")
+
+
+class NotebookFigure(Figure):
+    def _repr_png_(self) -> bytes:
+        return png(self)
+
+
+def tidy(axes: Any) -> None:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.spines[["left", "bottom"]].set_color(GREY)
+    axes.tick_params(color=GREY, labelsize=9)
+    axes.grid(color=PALE, linewidth=0.7)
+    axes.set_axisbelow(True)
+
+
+def png(figure: Figure, dpi: int = 130) -> bytes:
+    buffer = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="Glyph .* missing")
+        figure.savefig(buffer, format="png", dpi=dpi, metadata={"Software": None})
+    return buffer.getvalue()

@@ -1,0 +1,42 @@
+"""Numbers and users' text, made fit to show."""
+
+import math
+import re
+import unicodedata
+from typing import Any
+
+MARKDOWN_SPECIALS = re.compile(r"[\\`*\[\]|~$#!{}]|(?<![^\W_])_|_(?![^\W_])")
+AUTOLINK_STARTS = re.compile(r":(?=//)|(?<=www)\.|@")
+
+
+def visible(text: Any) -> str:
+    """Control characters spelled out, so that none can steer a terminal or break a line."""
+    hidden = ("Cc", "Cf", "Cs", "Zl", "Zp")
+    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in hidden else c for c in str(text))
+
+
+def short(text: Any, width: int = 28) -> str:
+    shown = visible(text)
+    return shown if len(shown) <= width else shown[: width - 1] + "\N{HORIZONTAL ELLIPSIS}"
+
+
+def markdown(text: Any) -> str:
+    escaped = MARKDOWN_SPECIALS.sub(r"\\\g<0>", visible(text))
+    escaped = AUTOLINK_STARTS.sub(r"\\\g<0>", escaped)
+    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def number(value: Any) -> str:
+    if value is None or not math.isfinite(value):
+        return "\N{EN DASH}"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value + 0.0:.3g}"
+
+
+def percent(value: Any) -> str:
+    if not math.isfinite(value):
+        return "\N{EN DASH}"
+    return f"{value:.1%}" if 0 < abs(value) < 0.1 else f"{value + 0.0:.0%}"
+
+
+def interval(low: float, high: float) -> str:
+    return f"{number(low)} to {number(high)}" if math.isfinite(low) else number(None)
