@@ -1,4 +1,4 @@
-"""Agents and tasks with exact values, shared by the benchmarks and their quick versions in tests."""
+"""Agents and tasks with exact values, shared by the benchmarks and the tests."""
 
 from dataclasses import dataclass
 from functools import cache, cached_property

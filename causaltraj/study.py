@@ -90,9 +90,13 @@ def run(
         raise InputError(f"run has no option {name!r}.")
     first, *others = names(methods) or default_methods(collecting.get("design", "state"))
     given = [Ranking.load(ranking) for ranking in as_list(rankings)]
-    estimating = {"estimator": estimator, "covariates": names(covariates), "resamples": resamples}
+    estimating: dict[str, Any] = {
+        "estimator": estimator,
+        "covariates": names(covariates),
+        "resamples": resamples,
+    }
     ranking_options = {"discount": discount, "pass_threshold": pass_threshold}
-    evaluating = {"eval_episodes": eval_episodes, "level": level}
+    evaluating: dict[str, Any] = {"eval_episodes": eval_episodes, "level": level}
     system = {k: v for k, v in collecting.items() if k in inspect.signature(prune).parameters}
 
     curves = []
@@ -104,7 +108,7 @@ def run(
             log = collect(env, policy, out=place / "log", **collecting, **shared)
             ranking = rank(log, method=first, seed=own_seed, **ranking_options)
             if repeat == 0:
-                effects = estimate(log, discount=discount, level=level, seed=seed, **estimating)  # type: ignore[arg-type]
+                effects = estimate(log, discount=discount, level=level, seed=seed, **estimating)
                 effects.save(folder / "effects.csv")
                 ranking.save(folder / "ranking.csv")
                 main_log, main_ranking = log, ranking

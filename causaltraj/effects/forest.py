@@ -32,7 +32,7 @@ def forest(log: Log, options: Options) -> Fit:
     if features is None and covariates.empty:
         raise InputError(
             "The estimator 'forest' needs features, and this log has none. Name numeric columns "
-            "as covariates (--covariate), or build the state from them (convert --column state=a,b)."
+            "with --covariate, or build the state from them with convert --column state=a,b."
         )
     by_state = np.empty((n_states, 0)) if features is None else np.nan_to_num(features)
     names = [*feature_names(log.settings["features"])[: by_state.shape[1]], *covariates.columns]

@@ -4,7 +4,7 @@ import numpy as np
 
 from causaltraj.effects.arms import Contrast
 from causaltraj.effects.bootstrap import intervals
-from causaltraj.effects.fit import Fit, Options, arm_status
+from causaltraj.effects.fit import Diagnostic, Fit, Options, arm_status
 from causaltraj.effects.markov_check import markov_check
 from causaltraj.effects.markov_model import (
     ENDED,
@@ -35,7 +35,8 @@ def markov(log: Log, options: Options) -> Fit:
             refitted.sizes.all(axis=0), refitted.effects(refitted.on_policy()[1]), np.nan
         )
 
-    uncertainty, checks = {}, ()
+    uncertainty: dict[str, Array] = {}
+    checks: tuple[Diagnostic, ...] = ()
     if options.resamples:
         usable, target = status == "ok", _one_step_targets(rows, transitions, model, values)
         ones = np.ones(len(target))
@@ -48,8 +49,9 @@ def markov(log: Log, options: Options) -> Fit:
             return own.draw(counts, rng) + model.carried(factors.solve(shift))[usable]
 
         uncertainty = intervals(draw, effect, usable, rows.n_episodes, options)
-        coins = (v[rows.randomized] for v in (rows.state, rows.followed, rows.propensity, target))
-        uncertainty["p_value"] = p_values(arm_coins(*coins, rows.n_states))
+        columns = rows.state, rows.followed, rows.propensity, target
+        state, followed, chance, outcome = (column[rows.randomized] for column in columns)
+        uncertainty["p_value"] = p_values(arm_coins(state, followed, chance, outcome, len(effect)))
         checks = (markov_check(rows, transitions.following, options.seed),)
     return Fit(
         effect,

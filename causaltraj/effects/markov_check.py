@@ -1,4 +1,4 @@
-"""Is the abstract state Markov? If so, where the agent came from says nothing about what follows."""
+"""Is the abstract state Markov? If so, the state before it says nothing about what follows."""
 
 import numpy as np
 import pandas as pd

@@ -25,7 +25,8 @@ class Coins(NamedTuple):
     n_groups: int
 
     def where(self, selected: Array) -> "Coins":
-        return Coins(*(values[selected] for values in self[:4]), self.n_groups)  # type: ignore[call-arg]
+        group, score, chance, heads = (values[selected] for values in self[:4])
+        return Coins(group, score, chance, heads, self.n_groups)
 
     def sum(self, values: Array) -> Array:
         return np.bincount(self.group, values, self.n_groups)

@@ -1,4 +1,4 @@
-"""`regression`: statsmodels' weighted regression per state, with covariates, clustered by episode."""
+"""`regression`: statsmodels' weighted regression on covariates, clustered by episode."""
 
 import numpy as np
 import statsmodels.api as sm

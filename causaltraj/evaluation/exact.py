@@ -67,7 +67,7 @@ class Task:
     def one_step_effects(
         self, policy: Array, mutation_rate: float, discount: float = 1.0
     ) -> dict[str, float]:
-        """By key, the effect averaged over all visits: `step`'s estimand, or at rate 0 `branch`'s."""
+        """By key, the mean effect over all visits: `step`'s estimand, or `branch`'s at rate 0."""
         behaviour = (1 - mutation_rate) * policy + mutation_rate * self.uniform
         gains = (self.action_values(behaviour, discount) * (policy - self.uniform)).sum(axis=2)
         chances = self.occupancy(behaviour)
@@ -123,7 +123,9 @@ def minigrid_task(env_id: str, seeds: Iterable[int], key: Callable[[Any, Any, An
         env.reset(seed=seed)
         layouts.setdefault(env.hash(), []).append(seed)
 
-    observations, keys, start, rewards, links = [], [], [], [], []
+    keys: list[str] = []
+    rewards: list[float] = []
+    observations, start, links = [], [], []
     for layout_seeds in layouts.values():
         env.reset(seed=layout_seeds[0])
         offset, poses = len(keys), [(tuple(env.agent_pos), env.agent_dir)]

@@ -119,7 +119,8 @@ def check_evaluation(
 
 def _orders(log: Log, rankings: Sequence[Ranking], seed: int) -> dict[str, Array]:
     """By label, all the log's states as positions from 1, so every method has one denominator."""
-    keys, orders = pd.Index(log._rows.keys), {}  # type: ignore[var-annotated]
+    keys = pd.Index(log._rows.keys)
+    orders: dict[str, Array] = {}
     for ranking in rankings:
         found = keys.get_indexer(ranking.states)
         listed = found[found >= 0]
@@ -127,8 +128,9 @@ def _orders(log: Log, rankings: Sequence[Ranking], seed: int) -> dict[str, Array
             raise InputError(f"The ranking {ranking.method!r} has none of this log's states.")
         if len(listed) < max(len(keys), len(found)):
             warn(
-                f"The ranking {ranking.method!r} has {len(found) - len(listed):,} states that the "
-                f"log lacks, which stay pruned, and lacks {len(keys) - len(listed):,}, which go last."
+                f"The ranking {ranking.method!r} has {len(found) - len(listed):,} states that "
+                f"the log lacks, which stay pruned. It lacks {len(keys) - len(listed):,} of the "
+                "log's, which go last."
             )
         rest = np.random.default_rng(seed).permutation(np.setdiff1d(np.arange(len(keys)), listed))
         order, label, copies = np.r_[listed, rest] + 1, ranking.method, 1

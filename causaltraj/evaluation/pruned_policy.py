@@ -119,7 +119,7 @@ class PrunedPolicy:
         return Actor(lambda seen, contexts: list(map(self._act, seen, contexts)), reset=self.reset)
 
     def save(self, out: AnyPath) -> None:
-        """Write the kept states, the abstraction and the default action. The policy is not saved."""
+        """Write the kept states, the abstraction and the default action, but not the policy."""
         saved = {"format_version": FORMAT_VERSION, **self._settings, "states": sorted(self.states)}
         write_atomically(output_path(out, [".json"]), json.dumps(saved, indent=1).encode())
 

@@ -17,7 +17,6 @@ from causaltraj.rollout.workers import Runner
 UNSEEN = 0
 EVERYWHERE, NOWHERE = -1, 0
 EPISODES_PER_TASK = 10
-EXAMPLE_CANDIDATES = 10
 
 
 class Outcomes(NamedTuple):
@@ -38,7 +37,7 @@ class Trials:
     def __init__(
         self, runner: Runner, states: Sequence[str], episodes: int, seed: int, repeatable: bool
     ) -> None:
-        """`repeatable` says that an episode depends only on its seed and on where the policy acts."""
+        """If `repeatable`, an episode depends only on its seed and on where the policy acts."""
         self.runner, self.episodes = runner, episodes
         self.position = {state: index for index, state in enumerate(states, 1)}
         self._play = partial(_play_all, self.position, seed, repeatable)
@@ -61,10 +60,13 @@ class Trials:
     def example(self, kept: int) -> dict[str, Any] | None:
         """In a grid world, one episode played by the original and by the pruned policy.
 
-        It is the one with the pruned policy's median return among the first few.
+        Of the episodes with a default step, it is the one with the median return.
         """
-        returns = self.outcomes[kept].returns[:EXAMPLE_CANDIDATES]
-        number = int(np.argsort(returns, kind="stable")[len(returns) // 2])
+        returns, steps, policy_steps = self.outcomes[kept]
+        order = np.argsort(returns, kind="stable")
+        if (policy_steps < steps).any():
+            order = order[(policy_steps < steps)[order]]
+        number = int(order[len(order) // 2])
         seed, simulator = EpisodeSeed(self._seed, Purpose.EVALUATION, number), self.runner.simulator
         jobs = (
             partial(_path, simulator, seed, _rule(self.position, k)) for k in (EVERYWHERE, kept)
@@ -92,7 +94,8 @@ def _play_all(
 
     def play(start: EpisodeSeed, env: Any) -> Playing:
         nonlocal simulated
-        outcomes, earlier = [], []  # type: ignore[var-annotated]
+        outcomes = []
+        earlier: list[tuple[int, int, tuple[float, int, int]]] = []
         for kept, rule in zip(policies, rules, strict=True):
             # Two policies that agree on every state of an episode play the very same episode.
             same = (found for other, visited, found in earlier if not (kept ^ other) & visited)
@@ -116,7 +119,8 @@ def _path(simulator: Simulator, seed: EpisodeSeed, rule: Any, env: Any) -> Playi
     grid, core = grid_world(env), env.unwrapped
     if grid is None:
         return None
-    layouts, cells = [], []
+    layouts: list[str] = []
+    cells: list[list[int]] = []
 
     def observe(*_: Any) -> None:
         if not cells:

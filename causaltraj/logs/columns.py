@@ -56,7 +56,9 @@ def typed_steps(table: pd.DataFrame, names: Mapping[str, list[str]]) -> pd.DataF
 
     # The parts of a composite state stay, since they can serve as covariates.
     used = {theirs[0] for theirs in found.values() if len(theirs) == 1}
-    others = {name: one[name] for name in ("action", "policy_action") if name in one}
+    others: dict[str, pd.Series] = {
+        name: one[name] for name in ("action", "policy_action") if name in one
+    }
     for name in table.columns.difference(list(used), sort=False):
         others[f"their_{name}" if name in OUR_NAMES else name] = table[name]
     return steps.assign(**{name: cells.numbers_if_all(c, mark) for name, c in others.items()})

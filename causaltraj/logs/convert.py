@@ -1,7 +1,7 @@
 """The verbs that open logs: `read_log`, and `convert` for users' own recordings."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,7 @@ from causaltraj.logs.sources import minari_data_folder, read_source
 from causaltraj.logs.store import LogWriter, Part, open_folder
 from causaltraj.logs.validation import in_step_order, with_design
 
-LogSource = Log | AnyPath | pd.DataFrame
+LogSource: TypeAlias = Log | AnyPath | pd.DataFrame
 
 
 def read_log(source: LogSource) -> Log:

@@ -90,8 +90,8 @@ def rows_of(steps: pd.DataFrame) -> Rows:
     episode, state = np.argsort(episode_order)[episode], np.argsort(state_order)[state]
     source = np.argsort(episode, kind="stable")
     columns = (episode, state, step, fork, followed, propensity, reward)
-    ordered = [column[source] for column in columns]
-    return Rows(np.asarray(keys, dtype=object)[state_order], *ordered, source)  # type: ignore[call-arg]
+    ordered = [*(column[source] for column in columns), source]
+    return Rows(np.asarray(keys, dtype=object)[state_order], *ordered)
 
 
 def _orders_by_content(content: Array, episode: Array, state: Array) -> tuple[Array, Array]:

@@ -167,9 +167,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 def _take_folder(folder: Path) -> FileLock:
     check_folder(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    if any(not entry.name.startswith(".") for entry in folder.iterdir()):
-        if not (folder / MANIFEST).exists():
-            raise InputError(f"{folder} holds other files and no log. Name a new or empty folder.")
+    if any(folder.glob("[!.]*")) and not (folder / MANIFEST).exists():
+        raise InputError(f"{folder} holds other files and no log. Name a new or empty folder.")
     lock = FileLock(folder / LOCK, thread_local=False)
     try:
         lock.acquire(blocking=False)

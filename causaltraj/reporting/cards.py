@@ -51,7 +51,7 @@ def describe_state(
     picture = _image(frames[state]) if state in frames else None
     if not layout or len(found.iloc[0]) != sum(int(np.prod(part["shape"])) for part in layout):
         return picture, []
-    values = []
+    values: list[tuple[str, str]] = []
     for part, array in zip(layout, unflatten(found.iloc[0], layout).values(), strict=True):
         if picture is None and "layout" in log.episodes and "x" in log.steps and is_view(array):
             picture = png(view_figure(array))

@@ -108,7 +108,7 @@ class Findings:
         return [note for note in notes if note not in verdicts]
 
     def _cards(self, states: pd.DataFrame, images: dict[str, bytes]) -> list[dict[str, Any]]:
-        cards = []
+        cards: list[dict[str, Any]] = []
         for row in states.to_dict("records"):
             picture, features = describe_state(self.log, row["state"], self.frames)
             name = f"state-{states.index[len(cards)]}"

@@ -1,4 +1,4 @@
-"""Drawings of grid worlds: an agent's view, effects over a layout, and two episodes side by side."""
+"""Drawings of grid worlds: an agent's view, effects over a layout, and two episodes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -25,10 +25,12 @@ CELLS = {
     "L": ("#f2b48a", "\N{MULTIPLICATION SIGN}"),
     "G": ("#8fd6c2", "\N{BLACK STAR}"),
     "D": ("#f6e9a8", "D"),
+    "A": ("#ffffff", "A"),
     "K": ("#f6e9a8", "K"),
     "O": ("#e8c4da", "\N{BLACK CIRCLE}"),
 }
-VIEW_SYMBOLS = "?.#.DKOOGL."  # by MiniGrid's object number
+VIEW_SYMBOLS = "?.#.DKOOGLA"  # by MiniGrid's object number
+AGENT = VIEW_SYMBOLS.index("A")
 MOST_LAYOUTS = 3
 CORNERS = np.array([(0.5, -0.5), (0.5, 0.5), (-0.5, 0.5), (-0.5, -0.5)])
 
@@ -43,7 +45,7 @@ def view_figure(image: Array) -> Figure:
     figure = Figure(figsize=(1.7, 1.7))
     axes, side = figure.add_axes((0, 0, 1, 1)), len(image)
     _draw_layout(axes, ["".join(VIEW_SYMBOLS[int(k)] for k in row) for row in image[..., 0].T])
-    if image[side // 2, side - 1, 0] == 1 or image[..., 0].max() < 10:
+    if not (image[..., 0] == AGENT).any():  # A full view of the grid marks the agent itself.
         axes.plot(side // 2, side - 1, "^", color=style.BLUE, markersize=10)
     return figure
 

@@ -57,21 +57,22 @@ def collect(
     written to that folder in parts, and the same call resumes or extends it. Under the `branch`
     design, `mutation_rate` is the share of steps that are forked.
     """
-    system_options = {
-        "stochastic": stochastic,
-        "abstraction": abstraction,
-        "default_action": default_action,
-        "action_mask": action_mask,
-        "max_steps": max_steps,
-        "env_kwargs": env_kwargs,
-        "env_seed": env_seed,
-        "wrappers": wrappers,
-        "vec_normalize": vec_normalize,
-        "fast_path": fast_path,
-    }
     check_count("episodes", episodes, 1, MAX_EPISODES)
     plan = experiment_settings(design, mutation_rate, seed)
-    system, settings = build_system(env, policy, **system_options)  # type: ignore[arg-type]
+    system, described = build_system(
+        env,
+        policy,
+        stochastic=stochastic,
+        abstraction=abstraction,
+        default_action=default_action,
+        action_mask=action_mask,
+        max_steps=max_steps,
+        env_kwargs=env_kwargs,
+        env_seed=env_seed,
+        wrappers=wrappers,
+        vec_normalize=vec_normalize,
+        fast_path=fast_path,
+    )
     with (
         open_executor(workers, scheduler, executor) as pool,
         LogWriter(None if out is None else Path(out)) as writer,
@@ -81,7 +82,7 @@ def collect(
                 f"{out} already holds {writer.n_episodes:,} episodes, more than the {episodes:,} "
                 "asked for. Ask for at least as many, or name a new folder."
             )
-        simulator, settings = _prepare(system, plan | settings, writer)
+        simulator, settings = _prepare(system, plan | described, writer)
         with closing(simulator):
             runner = Runner(simulator, pool)
             writer.start(settings)

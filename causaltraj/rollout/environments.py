@@ -101,7 +101,8 @@ def _registered(env_id: str) -> EnvSpec:
         spec = gym.spec(env_id)
         # The class itself can travel to a worker that lacks the module which registered it.
         if isinstance(spec.entry_point, str):
-            spec = replace(spec, entry_point=load_env_creator(spec.entry_point))
+            creator: Any = load_env_creator(spec.entry_point)
+            spec = replace(spec, entry_point=creator)
     except (gym.error.Error, ImportError) as error:
         raise InputError(
             f"Cannot use the environment {env_id!r}: {error} "

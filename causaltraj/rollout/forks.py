@@ -5,6 +5,7 @@ A fork has its parent's seeds, so both meet the same random numbers before and a
 
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ VISITS_AT_FULL_RATE = 4
 def plan_forks(simulator: Simulator, seed: int, share: float) -> dict[str, Any]:
     """Fork chances that fall with a state's visits in a pilot run, and average `share`."""
     seeds = [EpisodeSeed(seed, Purpose.PILOT, number) for number in range(PILOT_EPISODES)]
-    played = simulator.run(lambda env, s=s: simulator.play(env, s) for s in seeds)  # type: ignore[misc]
+    played = simulator.run(partial(simulator.play, seed=start) for start in seeds)
     visits = Counter(step[0] for episode in played for step in episode.steps)
     # Each state gets min(its visits, quota) forks. Find the quota that spends the budget.
     counts = np.sort(list(visits.values()))
