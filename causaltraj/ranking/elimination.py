@@ -5,7 +5,9 @@ from scipy import sparse
 from scipy.sparse.linalg import bicgstab
 
 from causaltraj.effects.markov_model import MarkovModel, factorize, transitions_of
+from causaltraj.effects.randomization import arm_coins
 from causaltraj.logs.log import Log
+from causaltraj.logs.rows import Rows
 from causaltraj.logs.schema import Array
 from causaltraj.ranking.pooling import pooled_model
 from causaltraj.ranking.scores import Request, Scores
@@ -19,9 +21,9 @@ MOST_STATES_TO_FACTORIZE = 5000
 
 
 def markov_impact(log: Log, request: Request) -> Scores:
-    model, notes = _model(log, request)
+    model, may_harm, notes = _model(log, request)
     everything = np.ones(len(model.start), bool)
-    return Scores(impacts(model, everything), "impact:markov", notes)
+    return Scores(impacts(model, everything, may_harm), "impact:markov", notes)
 
 
 def elimination(log: Log, request: Request) -> Scores:
@@ -30,12 +32,12 @@ def elimination(log: Log, request: Request) -> Scores:
     A decision that only matters together with another loses its impact when that one goes. A
     state's score is the share of all states that went before it.
     """
-    model, notes = _model(log, request)
+    model, may_harm, notes = _model(log, request)
     n_states = len(model.start)
     kept, scores = np.ones(n_states, bool), np.zeros(n_states)
     lots = np.random.default_rng(request.seed).permutation(n_states)
     while (left := np.flatnonzero(kept)).size:
-        impact = impacts(model, kept)[left]
+        impact = impacts(model, kept, may_harm)[left]
         impact = np.round(impact / (np.abs(impact).max() or 1), 9)
         count = max(1, int(DROPPED_PER_ROUND * len(left)))
         dropped = left[np.lexsort((lots[left], impact))[:count]]
@@ -44,11 +46,12 @@ def elimination(log: Log, request: Request) -> Scores:
     return Scores(scores, "elimination", notes)
 
 
-def impacts(model: MarkovModel, kept: Array) -> Array:
+def impacts(model: MarkovModel, kept: Array, may_harm: Array) -> Array:
     """Shrunken effect times expected visits, when the policy acts only in the `kept` states."""
     values, visits = _solve(*model.system(kept), model.start)
     effects = model.effects(values)
     typical = (visits * np.abs(effects))[kept].sum() / (visits[kept].sum() or 1)
+    effects = np.where(may_harm, effects, np.maximum(effects, 0))
     trust = 1 - HALF_TRUST_ROWS / (HALF_TRUST_ROWS + model.sizes.min(axis=0))
     return visits * (trust * effects + (1 - trust) * typical)
 
@@ -70,6 +73,19 @@ def _solve(system: sparse.csr_array, rewards: Array, start: Array) -> tuple[Arra
     return factors.solve(rewards), factors.solve(start, trans="T")
 
 
-def _model(log: Log, request: Request) -> tuple[MarkovModel, tuple[str, ...]]:
+def _model(log: Log, request: Request) -> tuple[MarkovModel, Array, tuple[str, ...]]:
     transitions = transitions_of(log, request.discount)
-    return pooled_model(log, transitions), transitions.notes
+    may_harm = _default_did_better(log._rows, transitions.discount)
+    return pooled_model(log, transitions), may_harm, transitions.notes
+
+
+def _default_did_better(rows: Rows, discount: float) -> Array:
+    """[states] Do the coins themselves, with no model, favour the default?
+
+    Where the state is not Markov, the model can call a vital decision harmful and prune it
+    first. So it is believed about harm only where the experiment agrees.
+    """
+    columns = rows.state, rows.followed, rows.propensity, rows.returns_onward(discount)
+    state, followed, chance, outcome = (column[rows.randomized] for column in columns)
+    coins = arm_coins(state, followed, chance, outcome, rows.n_states)
+    return coins.sum(coins.score * (coins.heads - coins.chance)) < 0

@@ -1,0 +1,139 @@
+import os
+import re
+import shutil
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from markdown_it import MarkdownIt
+
+import causaltraj as ct
+from causaltraj.reporting import terminal
+from tests.helpers import one_step_table
+
+HOSTILE = [
+    "</script><script>window.ran=1</script>",
+    "<img src=x onerror='window.ran=1'>",
+    r"$\frac{$ a|b *c* [d](http://e) `f`",
+    "[/bold]\x1b[2J{{ 7 * 7 }}\n# h",
+]
+QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
+QUIET += ["--disable-background-networking", "--disable-component-update"]
+
+
+@pytest.fixture(scope="module")
+def hostile():
+    rng = np.random.default_rng(0)
+    state, followed = rng.choice(HOSTILE, 800), rng.random(800) < 0.5
+    reward = np.where(state == HOSTILE[1], -1, 1) * followed + rng.normal(size=800) / 3
+    return ct.read_log(one_step_table(state, followed, reward, policy_action=state))
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory, layout):
+    out = tmp_path_factory.mktemp("study")
+    options = {"episodes": 300, "eval_episodes": 20, "methods": ["auto", "frequency"]}
+    return ct.run(layout.env, layout.policy, out=out, progress=False, **options, **layout.options)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = (
+        os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
+    )
+    if path is None:
+        pytest.skip("no Chromium on PATH or in $CHROMIUM")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=QUIET)
+
+
+def visit(browser, path, width=1200):
+    page, problems = browser.new_page(viewport={"width": width, "height": 800}), []
+    page.on("pageerror", problems.append)
+    page.on("request", lambda r: r.url.startswith(("file:", "data:")) or problems.append(r.url))
+    page.goto(path.as_uri())
+    assert problems == []
+    return page
+
+
+def column(page, index):
+    return page.locator(f"#all tbody td:nth-child({index})").all_text_contents()
+
+
+def test_a_grid_world_report_has_every_part(study):
+    page = study.report.with_suffix(".md").read_text()
+    images = re.findall(r"!\[.*?\]\((.*?)\)", page)
+    assert all(
+        (study.report.parent / image).read_bytes().startswith(b"\x89PNG") for image in images
+    )
+    for name in ("effects", "map", "episodes", "states_fraction", "steps_fraction", "state-"):
+        assert any(name in image for image in images)
+    for words in ("forward", "rest of the episode", "Holm", "Placebo", "--env-seed 0", "stability"):
+        assert words in page
+
+
+def test_top_states_are_rendered_when_the_environment_is_given(tmp_path, lake, lake_log):
+    for env, pictures in ((None, 0), (lake.env, 8)):
+        page = ct.report(lake_log, env=env, out=tmp_path / "report.md").read_text()
+        assert page.count("![state]") == pictures
+
+
+def test_the_page_works_offline_on_a_desk_and_a_phone(browser, study):
+    for width in (1200, 375):
+        page = visit(browser, study.report, width)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        box = page.locator("#summary").bounding_box()
+        assert box["y"] + box["height"] < 800
+    assert page.pdf().startswith(b"%PDF")
+
+
+def test_the_table_sorts_and_searches_50000_states(browser, tmp_path):
+    state = np.arange(100_000) // 2
+    table = one_step_table(
+        [f"s{n}" for n in state], [True, False] * 50_000, state * np.tile([1, 0], 50_000)
+    )
+    effects, ranking = ct.estimate(table, resamples=20), ct.rank(table, method="frequency")
+    page = visit(
+        browser, ct.report(table, effects=effects, ranking=ranking, out=tmp_path / "r.html")
+    )
+    assert len(column(page, 2)) == 25 and "50,000" in page.text_content("#count")
+    for _ in range(2):
+        page.click("#all th:has-text('Effect')")
+    assert column(page, 2)[:2] == ["s49999", "s49998"]
+    page.click("#next")
+    assert column(page, 2)[0] == "s49974"
+    page.fill("#search", "S31415")
+    assert column(page, 2) == ["s31415"]
+
+
+def test_users_text_stays_text_in_the_browser(browser, hostile, tmp_path):
+    page = visit(browser, ct.report(hostile, out=tmp_path / "report.html"))
+    assert page.evaluate("window.ran") is None
+    assert sorted(column(page, 2)) == sorted(HOSTILE)
+    assert page.locator("#bugs .card code").all_text_contents() == [HOSTILE[1]]
+
+
+def test_users_text_stays_text_in_markdown_plots_notebooks_and_terminals(hostile, tmp_path, capsys):
+    effects, tags, texts = ct.estimate(hostile), [], []
+    page = ct.report(hostile, effects=effects, out=tmp_path / "a b.md").read_text()
+    parser = HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.append(tag), texts.append
+    parser.feed(MarkdownIt().enable("table").render(page))
+    assert not {"script", "a", "em"} & set(tags) and (tags.count("img"), tags.count("h1")) == (1, 1)
+    assert set(HOSTILE[:3]) <= set(texts)
+    assert "<script>" not in effects._repr_html_()
+    terminal.show(effects)
+    printed = capsys.readouterr().out
+    assert "\x1b" not in printed and "[/bold]" in printed
+
+
+def test_every_result_plots(study):
+    for result in (study.effects, study.ranking, study.curves, study.comparison):
+        assert result.plot()._repr_png_().startswith(b"\x89PNG")
+        assert "<table" in result._repr_html_()
+
+
+def test_results_of_another_log_are_refused(study, lake_log, tmp_path):
+    with pytest.raises(ct.InputError, match="not in the log"):
+        ct.report(lake_log, effects=study.effects, out=tmp_path / "report.html")
