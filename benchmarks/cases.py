@@ -77,10 +77,6 @@ def balance_pole(observation):
     return int(observation[2] + 0.5 * observation[3] + 0.05 * observation[1] > 0)
 
 
-def swing_up_car(observation):
-    return [1.0 if observation[1] >= 0 else -1.0]
-
-
 def swing_up_pendulum(observation):
     """Pump energy in until the pole is near the top, then hold it there."""
     cosine, sine, speed = observation

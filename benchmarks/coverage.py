@@ -12,6 +12,7 @@ import causaltraj as ct
 from benchmarks.cases import lava_case, simulated_state_truth, state_design_truth, toy_case
 
 SIZES = (30, 60, 120, 250, 500, 1000)
+BRANCH_SIZES = (8, 15, 30, 60, 120, 250)
 CLASSES = pd.IntervalIndex.from_breaks([1, 2, 5, 10, 30, np.inf], closed="left")
 CLASS_NAMES = ["1", "2-4", "5-9", "10-29", "30+"]
 RATE = 0.2
@@ -83,7 +84,7 @@ def main():
         for name, design in (s for s in STUDIES if arguments.only in " ".join(s)):
             # Taxi's states are many, so it takes a few large logs to give any 100 episodes an arm.
             sizes = (*SIZES, *SIZES, *SIZES, 4000) if name == "Taxi-v4" else SIZES
-            sizes = [size // 4 for size in sizes] if design == "branch" else sizes
+            sizes = BRANCH_SIZES if design == "branch" else sizes
             found = study(name, design, arguments.logs, truth(name, design), sizes, pool.map)
             large = found.dropna(subset="robust_width")
             by_class = found.groupby("size_class")["covered"].agg(["mean", "size"])

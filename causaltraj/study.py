@@ -137,8 +137,6 @@ def repeat_seed(seed: int, repeat: int) -> int:
 
 
 def _command(log: Log, asked: Mapping[str, Any]) -> str:
-    if log.settings["policy"] == str(DEMO_AGENT):
-        return command("demo", {"seed": log.settings["seed"]})
     defaults = inspect.signature(run).parameters
     changed = {name: value for name, value in asked.items() if value != defaults[name].default}
     return command(

@@ -10,6 +10,8 @@ contrib = pytest.importorskip("sb3_contrib", reason="needs the sb3 extra")
 evaluation = pytest.importorskip("stable_baselines3.common.evaluation")
 vec_env = pytest.importorskip("stable_baselines3.common.vec_env")
 
+pytestmark = pytest.mark.sb3
+
 ON_POLICY, OFF_POLICY = {"n_steps": 64, "batch_size": 32, "n_epochs": 2}, {"learning_starts": 100}
 SMALL_LSTM = {"policy_kwargs": {"lstm_hidden_size": 16}}
 ALGORITHMS = {

@@ -54,7 +54,11 @@ def test_extending_gives_the_unbroken_log(tmp_path, lake, design, whole, request
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
 def test_a_stopped_run_resumes(tmp_path, lake, stop):
     arguments = ["collect", *LAKE, "--out", str(tmp_path), "--episodes"]
-    with subprocess.Popen([*CLI, *arguments, "1000000"], stderr=subprocess.PIPE) as process:
+    # A job that a shell started in the background would pass on its deafness to Ctrl-C.
+    options = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(
+        [*CLI, *arguments, "100000"], stderr=subprocess.PIPE, **options
+    ) as process:
         while len(list(tmp_path.glob("steps/[0-9]*"))) < 2 and process.poll() is None:
             time.sleep(0.01)
         process.send_signal(stop)

@@ -1,7 +1,9 @@
 """The causal graph of a decision, and our estimator as DoWhy sees it."""
 
+import logging
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Self
 
 import networkx as nx
@@ -26,11 +28,22 @@ def decision_graph(covariates: Sequence[str] = ()) -> nx.DiGraph:
     return graph
 
 
+@contextmanager
+def quiet_dowhy() -> Iterator[None]:
+    """Hold back DoWhy's advice, which is meant for whoever wrote the call."""
+    logger = logging.getLogger("dowhy")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)
+
+
 def identify(frame: pd.DataFrame, graph: nx.DiGraph) -> tuple[CausalModel, Any]:
     """The model and its identified estimand."""
-    with warnings.catch_warnings():
-        # The history is unobserved on purpose, and the episode is no variable.
-        warnings.filterwarnings("ignore", message=r"(?s).*(unobserved|not in the graph)")
+    with quiet_dowhy():  # The history is unobserved on purpose, and the episode is no variable.
         model = CausalModel(frame.copy(deep=False), TREATMENT, OUTCOME, graph=graph)
     estimand = model.identify_effect()
     estimand.set_identifier_method("backdoor")

@@ -1,11 +1,9 @@
 """DoWhy's refuters on the top states. They are sanity checks: passing them proves nothing."""
 
-import warnings
-
 import numpy as np
 import pandas as pd
 
-from causaltraj.effects.causal_model import decision_graph, estimate_by_state, identify
+from causaltraj.effects.causal_model import decision_graph, estimate_by_state, identify, quiet_dowhy
 from causaltraj.effects.decisions import Decisions
 from causaltraj.effects.fit import Diagnostic
 
@@ -56,7 +54,7 @@ def _changes(decisions: Decisions, key: str, seed: int) -> dict[str, float]:
         heard.clear()
         # A generator object, unlike a number, gives new subsets and spares the global one.
         generator = np.random.RandomState(np.random.MT19937(seed))
-        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        with quiet_dowhy(), np.errstate(all="ignore"):
             model.refute_estimate(
                 estimand, estimate, method, num_simulations=SIMULATIONS, random_state=generator
             )

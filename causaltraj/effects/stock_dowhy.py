@@ -1,6 +1,5 @@
 """`dowhy:METHOD`: a stock DoWhy backdoor estimator on a few states, as a cross-check."""
 
-import warnings
 from pkgutil import iter_modules
 from typing import Any
 
@@ -11,7 +10,13 @@ from dowhy import causal_estimators
 from dowhy.causal_estimator import estimate_effect
 from scipy import stats
 
-from causaltraj.effects.causal_model import OUTCOME, TREATMENT, decision_graph, identify
+from causaltraj.effects.causal_model import (
+    OUTCOME,
+    TREATMENT,
+    decision_graph,
+    identify,
+    quiet_dowhy,
+)
 from causaltraj.effects.decisions import decisions_of
 from causaltraj.effects.fit import Fit, Options
 from causaltraj.effects.ipw import decision_coins
@@ -126,7 +131,7 @@ def _estimate(method: str, rows: pd.DataFrame, estimand: Any, failures: list[str
         return np.nan
     kind = causal_estimators.get_class_object(f"{method}_estimator")
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with quiet_dowhy():
             estimator = kind(estimand, **PARAMETERS.get(method, {}))
             rows = rows.reset_index(drop=True)
             found = estimate_effect(

@@ -1,6 +1,5 @@
 """Charts of effects, rankings, curves and comparisons."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -83,12 +82,9 @@ def draw_curves(
     axes: Any,
     table: pd.DataFrame,
     share: str,
-    value: str = "recovered",
-    labels: Mapping[str, str] | None = None,
 ) -> None:
     """One run gets its intervals as bands; several get the mean and its standard error."""
-    if table[value].isna().all():
-        value = "mean_return"
+    value = "recovered" if table["recovered"].notna().any() else "mean_return"
     areas = summarize(table).groupby("method", sort=False)["area"].mean().fillna(0)
     sbfl = areas[areas.index.isin(SBFL_METHODS)].sort_values(ascending=False).index
     # Eight near-twins would drown the chart, so all but the best stay in the background.
@@ -104,7 +100,7 @@ def draw_curves(
             dash = style.LINE_DASHES[index % len(style.LINE_DASHES)]
             line = axes.plot(x, y, dash, color=colour, linewidth=1.9, zorder=4 if index else 5)[0]
             axes.fill_between(x, low, high, color=colour, alpha=0.14, linewidth=0)
-            name = short((labels or {}).get(method, method), 34)
+            name = short(method, 34)
         if name:
             handles.append(line)
             names.append(name)

@@ -45,7 +45,7 @@ class Findings:
         table = self.effects._table.join(ranks, "state").sort_values("rank", kind="stable")
         rank = table["rank"].fillna(ranks.max() + 1).astype(int)
         return table.assign(
-            rank=rank, action=table["state"].map(policy_actions(self.log)).fillna("")
+            rank=rank, action=table["state"].map(policy_actions(self.log)).astype(str).fillna("")
         )
 
     @cached_property

@@ -68,5 +68,5 @@ def write_page(findings: Findings, path: Path) -> None:
 def _json_rows(states: pd.DataFrame) -> list[list[Any]]:
     table = states[TABLE_COLUMNS].copy()
     for name in table.select_dtypes(float):
-        table[name] = table[name].map(lambda value: float(f"{value:.4g}"))
+        table[name] = table[name].map(lambda value: float(f"{value:.8g}"))
     return list(table.astype(object).where(table.notna(), None).to_numpy().tolist())

@@ -10,8 +10,9 @@
 
   function text(value) {
     if (value === null) return "–";
-    const isTiny = typeof value === "number" && value !== 0 && Math.abs(value) < 0.001;
-    return isTiny ? value.toExponential(1) : String(value);
+    if (typeof value === "string" || Number.isInteger(value)) return String(value);
+    if (Math.abs(value) >= 100) return value.toFixed(0);
+    return Math.abs(value) < 0.001 ? value.toExponential(1) : value.toPrecision(3);
   }
 
   function draw() {

@@ -1,0 +1,20 @@
+import gymnasium as gym
+import numpy as np
+
+import causaltraj as ct
+from causaltraj.rollout.caches import BoundedCache
+from causaltraj.rollout.minigrid_cache import install_view_cache
+from causaltraj.study import DEMO_AGENT, DEMO_ENV
+
+
+def test_the_packaged_agent_is_small_and_competent():
+    env, policy, returns = gym.make(DEMO_ENV), ct.load_policy(DEMO_AGENT, stochastic=True), []
+    install_view_cache(env, BoundedCache())
+    for seed in range(500):
+        (observation, _), done = env.reset(seed=seed), False
+        while not done:
+            observation, reward, terminated, truncated, _ = env.step(policy(observation))
+            done = terminated or truncated
+        returns.append(reward)
+    assert np.mean(returns) >= 0.8
+    assert DEMO_AGENT.stat().st_size < 500_000
