@@ -1,5 +1,6 @@
 """The command line. It parses, calls the function of the same name, and prints."""
 
+import io
 import json
 import sys
 import warnings
@@ -264,6 +265,8 @@ def _tell(kind: str, message: object) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show every key.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.simplefilter("default", CausalTrajWarning)
         warnings.showwarning = lambda message, *args, **kwargs: _tell("Warning", message)

@@ -33,6 +33,8 @@ def read_text(tmp_path, text, name="steps.csv", **options):
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace(",", ";").replace(".", ","),
         CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", ", "),
+        "\n".join([HEADER, *(line.replace(",", ".0,", 2) for line in LINES)]),
         " Episode ,STEP,State,Followed Policy,Propensity,Reward\n" + "\n".join(LINES),
         CLEAN.replace("true", "YES").replace("false", "0"),
         CLEAN.replace("\n", "\n\n,,,,,\n"),
@@ -44,6 +46,7 @@ def read_text(tmp_path, text, name="steps.csv", **options):
 def test_files_as_people_save_them(tmp_path, text):
     steps = read_text(tmp_path, text).steps
     assert list(steps.columns) == list(REQUIRED)
+    assert list(steps["episode"]) == [0, 0, 1, 1, 2]
     assert list(steps["state"]) == ["007", "NA", "007", "1e3", "7"]
     assert list(steps["reward"]) == [0.5, 1.25, -1, 2, 0]
     assert list(steps["followed_policy"]) == [True, False, False, True, True]

@@ -103,7 +103,8 @@ def _quoted(text: str) -> str:
 
 def _episode_ids(text: pd.Series) -> pd.Series:
     """Integers where that loses nothing, so that episodes sort as people expect."""
-    return text.astype("int64") if text.str.fullmatch(r"0|[1-9][0-9]{0,17}").all() else text
+    digits = text.str.removesuffix(".0") if text.str.endswith(".0").all() else text
+    return digits.astype("int64") if digits.str.fullmatch(r"0|[1-9][0-9]{0,17}").all() else text
 
 
 def _followed(columns: Mapping[str, pd.Series]) -> pd.Series:

@@ -24,13 +24,14 @@ def plain_name(name: object) -> str:
 def read_delimited(path: Path, expected: Collection[str]) -> pd.DataFrame:
     """Every cell as text, indexed by line. The header is the line with most `expected` names."""
     try:
-        above, delimiter = _find_header(path, {plain_name(name) for name in expected})
+        above, delimiter, is_spaced = _find_header(path, {plain_name(name) for name in expected})
         with path.open(encoding=ENCODING, newline="") as file:
             for _ in range(above):
                 file.readline()
             cells = pd.read_csv(
                 file,
                 sep=delimiter,
+                skipinitialspace=is_spaced,
                 header=None,
                 dtype=str,
                 na_filter=False,
@@ -53,7 +54,8 @@ def read_delimited(path: Path, expected: Collection[str]) -> pd.DataFrame:
     return table[~blank].rename_axis("line")
 
 
-def _find_header(path: Path, expected: set[str]) -> tuple[int, str]:
+def _find_header(path: Path, expected: set[str]) -> tuple[int, str, bool]:
+    """The lines above it, its delimiter, and whether a space follows every delimiter."""
     with path.open(encoding=ENCODING, newline="") as file:
         lines = list(islice(file, MOST_LINES_ABOVE_HEADER))
     if not any(line.strip() for line in lines):
@@ -66,4 +68,5 @@ def _find_header(path: Path, expected: set[str]) -> tuple[int, str]:
         names = next(csv.reader([lines[number][: csv.field_size_limit()]], delimiter=delimiter))
         return len(expected & {plain_name(name) for name in names}), len(names)
 
-    return max(((n, d) for n in range(len(lines)) for d in DELIMITERS), key=likeness)
+    above, delimiter = max(((n, d) for n in range(len(lines)) for d in DELIMITERS), key=likeness)
+    return above, delimiter, lines[above].count(delimiter) == lines[above].count(delimiter + " ")
