@@ -11,19 +11,20 @@ import pandas as pd
 from loky import ProcessPoolExecutor
 
 import causaltraj as ct
-from benchmarks.cases import LAVA, OWN_AGENT
+from benchmarks.cases import LAVA, OWN_AGENT, lava_case
 from causaltraj.ranking.rank import SBFL_METHODS
 from causaltraj.reporting import pages, tables
 from causaltraj.reporting.figures import AXES, draw_curves
 from causaltraj.reporting.style import new_figure, png
 
-RUNS, STEPS, EVAL_EPISODES = 20, 50_000, 40
+RUNS, STEPS, EVAL_EPISODES = 20, 30_000, 30
+THRESHOLDS = (None, 0.8, 0.01)  # the even split, a quick success, any success
 OURS, THEIRS = "elimination (ours)", "effect (the paper's)"
 REPORTS = Path(__file__).parents[1] / "reports"
 
 
 def solved_layouts():
-    """Reset seeds of distinct layouts, in order, on which the agent's top actions reach the goal."""
+    """Reset seeds of distinct layouts, in order, where the agent's top actions reach the goal."""
     env, policy, seen = gym.make(f"minigrid:{LAVA}"), ct.load_policy(OWN_AGENT), set()
     for seed in count():
         (observation, _), done = env.reset(seed=seed), False
@@ -38,7 +39,7 @@ def solved_layouts():
 
 
 def log_of_budget(layout, design, seed):
-    """As many whole episodes as fit in the step budget. A fork's steps count; its replay does not."""
+    """As many whole episodes as fit in the budget. A fork's steps count; its replay does not."""
     options = {"design": design, "env_seed": layout, "stochastic": True, "seed": seed}
     collect, episodes = partial(ct.collect, LAVA, OWN_AGENT, progress=False, **options), 25
     while len((log := collect(episodes=episodes)).steps) < STEPS:
@@ -47,13 +48,21 @@ def log_of_budget(layout, design, seed):
     return collect(episodes=fitting)
 
 
+def best_shot(log, method, layout, seed):
+    """SBFL at whichever pass threshold gives it the largest exact area."""
+    case, shares = lava_case(env_seed=layout), np.linspace(0, 1, 11)
+    rankings = [ct.rank(log, method=method, pass_threshold=t, seed=seed) for t in THRESHOLDS]
+    return max(rankings, key=lambda ranking: case.curve(ranking.states, shares)[0].sum())
+
+
 def one_run(seed, layout):
     log, forked = (log_of_budget(layout, design, seed) for design in ("state", "branch"))
     ours = ct.rank(log, seed=seed).to_frame().assign(method=OURS)
     theirs = ct.rank(forked, method="effect", seed=seed).to_frame().assign(method=THEIRS)
-    options = {"methods": ["frequency", "random", *SBFL_METHODS], "eval_episodes": EVAL_EPISODES}
+    sbfl = [best_shot(log, method, layout, seed) for method in SBFL_METHODS]
+    options = {"methods": ["frequency", "random"], "eval_episodes": EVAL_EPISODES}
     curves = ct.prune(
-        log, LAVA, OWN_AGENT, rankings=[ours, theirs], seed=seed, progress=False, **options
+        log, LAVA, OWN_AGENT, rankings=[ours, theirs, *sbfl], seed=seed, progress=False, **options
     )
     table = curves.to_frame()
     # The paper's plain ratio, in place of the share of the gain over the default.

@@ -27,7 +27,7 @@ def exact_summary(case, order):
     return summary
 
 
-def one_log(name, agent, seed):
+def one_log(name, agent, threshold, seed):
     if name == "CartPole-v1":
         options = {"abstraction": "round:1", "mutation_rate": 0.4, "episodes": 5000}
         log = ct.collect(name, balance_pole, seed=seed, progress=False, **options)
@@ -40,7 +40,10 @@ def one_log(name, agent, seed):
         return curves.summary().assign(method=methods)
     case = lava_case(agent) if name.startswith("lava") else toy_case(name)
     log = case.collect(500 if name == "lava-500" else 5000, seed)
-    orders = {method: ct.rank(log, method=method, seed=seed).states for method in METHODS}
+    orders = {
+        method: ct.rank(log, method=method, pass_threshold=threshold, seed=seed).states
+        for method in METHODS
+    }
     return pd.DataFrame({"method": m} | exact_summary(case, order) for m, order in orders.items())
 
 
@@ -49,9 +52,13 @@ def main():
     parser.add_argument("cases", nargs="*", default=CASES, help=f"any of {', '.join(CASES)}")
     parser.add_argument("--agent", default=OWN_AGENT, help="an ONNX agent for the lava crossing")
     parser.add_argument("--logs", type=int, default=5)
+    parser.add_argument("--pass-threshold", type=float, help="SBFL's, in the exactly valued cases")
     arguments = parser.parse_args()
     for name in arguments.cases:
-        found = pd.concat(one_log(name, arguments.agent, seed) for seed in range(arguments.logs))
+        found = pd.concat(
+            one_log(name, arguments.agent, arguments.pass_threshold, seed)
+            for seed in range(arguments.logs)
+        )
         means = found.groupby("method")[["area", "states_for_90", "steps_for_90"]].mean(
             skipna=False
         )

@@ -73,7 +73,7 @@ def rollouts(agent, folder):
     asked = sum(outcomes.steps.sum() for outcomes in trials[0].outcomes.values()) / seconds
     stepped = trials[0].simulated_steps / seconds
     print(
-        f"prune, lava: {asked / plain:.1f}x in steps evaluated, {stepped / plain:.1f}x in steps taken"
+        f"prune, lava: {asked / plain:.1f}x by steps evaluated, {stepped / plain:.1f}x by steps run"
     )
 
     plain = plain_rate("CartPole-v1", balance_pole, 300_000)
@@ -134,9 +134,7 @@ def scale(agent, folder):
         found.append((collecting, seconds, analysing))
     (memory, seconds, _), (more_memory, more_seconds, peak) = found
     print(f"collect, 10x the episodes: {more_memory / memory:.2f}x the memory ({memory:.0f} MB)")
-    print(
-        f"estimate and rank, 10x the log: {more_seconds / seconds:.1f}x {seconds:.1f} s, {peak:.0f} MB"
-    )
+    print(f"analysis, 10x the log: {more_seconds / seconds:.1f}x {seconds:.1f} s, {peak:.0f} MB")
 
 
 def main():

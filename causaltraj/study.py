@@ -15,7 +15,7 @@ from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.result import Effects
 from causaltraj.errors import InputError, check_count
 from causaltraj.evaluation.comparison import Comparison
-from causaltraj.evaluation.curves import Curves
+from causaltraj.evaluation.curves import Curves, join_runs
 from causaltraj.evaluation.prune import check_evaluation, default_methods, prune
 from causaltraj.logs.files import check_folder
 from causaltraj.logs.log import Log
@@ -26,7 +26,7 @@ from causaltraj.ranking.result import Ranking
 from causaltraj.reporting.command import command, log_options
 from causaltraj.reporting.findings import Findings
 from causaltraj.reporting.pages import write_page
-from causaltraj.reporting.report import gather, join_curves
+from causaltraj.reporting.report import gather
 from causaltraj.rollout.collect import collect
 from causaltraj.rollout.protocols import PolicyLike
 from causaltraj.rollout.workers import open_executor
@@ -89,6 +89,7 @@ def run(
     for name in collecting.keys() - inspect.signature(collect).parameters.keys():
         raise InputError(f"run has no option {name!r}.")
     first, *others = names(methods) or default_methods(collecting.get("design", "state"))
+    _check_design(collecting.get("design", "state"), estimator, [first, *others])
     given = [Ranking.load(ranking) for ranking in as_list(rankings)]
     estimating: dict[str, Any] = {
         "estimator": estimator,
@@ -115,20 +116,31 @@ def run(
             ranked = [rank(log, method=m, seed=own_seed, **ranking_options) for m in others]
             options = system | evaluating | shared
             curves.append(prune(log, env, policy, rankings=[ranking, *ranked, *given], **options))
-            join_curves(curves).save(folder / "curves.csv")
+            join_runs(curves).save(folder / "curves.csv")
 
     asked = (
         estimating | ranking_options | evaluating | {"methods": names(methods), "repeats": repeats}
     )
-    line = _command(main_log, asked)
+    files = [str(r) if isinstance(r, str | Path) else "RANKING" for r in as_list(rankings)]
+    line = _command(main_log, asked | {"rankings": tuple(files)})
     wrappers = as_list(collecting.get("wrappers"))
     findings = gather(main_log, effects, main_ranking, curves, [line], env, wrappers, seed)
     if findings.comparison is not None:
         findings.comparison.save(folder / "comparison.csv")
     for name in ("report.html", "report.md"):
         write_page(findings, folder / name)
-    results = main_log, effects, main_ranking, join_curves(curves), findings.comparison
+    results = main_log, effects, main_ranking, join_runs(curves), findings.comparison
     return Study(*results, tuple(findings.diagnostics), folder / "report.html", findings)
+
+
+def _check_design(design: str, estimator: str | None, methods: Sequence[str]) -> None:
+    """Refuse now what the verbs would refuse only after the log was collected."""
+    for name in (estimator or "auto", *methods):
+        needs_forks = name.endswith("paired")
+        takes_either = name in ("auto", "effect", "impact", "frequency", "random")
+        if not takes_either and needs_forks != (design == "branch"):
+            wanted = "branch" if needs_forks else "state or step"
+            raise InputError(f"{name!r} needs the design {wanted}, not {design!r}.")
 
 
 def repeat_seed(seed: int, repeat: int) -> int:

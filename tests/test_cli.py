@@ -44,6 +44,7 @@ def test_run_repeats_and_its_reported_command_reproduces_it(tmp_path):
             ["convert", ROOT / "data" / "steps.csv", "--column", "state", "--out", "x"],
             "OURS=THEIRS",
         ),
+        (["run", *LAKE, "--estimator", "paired", "--out", "study"], "needs the design branch"),
         (["compare", LOG], "two different estimators"),
         (["report", LOG, "--effects", ROOT / "data" / "steps.csv", "--out", "r.html"], "lacks"),
     ],

@@ -250,3 +250,23 @@ def test_recorder_bins_continuous_observations_and_keeps_an_unfinished_episode(t
     log = ct.read_log(tmp_path)
     assert log.steps["truncated"].to_list() == [False, False, False, True]
     assert log.episodes["seed"][0] == 3 and len(log.settings["bin_edges"]) == 3
+
+
+def test_an_attribute_named_max_steps_cuts_nothing():
+    class Counted(Counter):
+        max_steps = 3
+
+    assert collect(Counted, lambda _: 0, episodes=4).steps["terminated"].sum() == 4
+
+
+def test_a_recorded_log_knows_its_system(tmp_path):
+    with ct.Recorder(gym.make("FrozenLake-v1", is_slippery=False), tmp_path) as env:
+        for seed in range(10):
+            env.reset(seed=seed)
+            env.step(1)
+    options = {"methods": ["random"], "eval_episodes": 2, "progress": False}
+    assert len(ct.prune(tmp_path, "FrozenLake-v1", lambda _: 1, **options).to_frame()) == 2
+    with pytest.raises(ct.InputError, match="policy differs"):
+        ct.prune(tmp_path, "FrozenLake-v1", lambda _: 2, **options)
+    with pytest.raises(ct.InputError, match="env_kwargs"):
+        ct.Recorder(gym.make("FrozenLake-v1", map_name="8x8"), tmp_path)

@@ -46,7 +46,7 @@ def assert_nominal(p_values):
 def test_equal_methods_differ_at_the_nominal_rate_across_runs():
     rng, p_values, covered = np.random.default_rng(0), [], []
     for _ in range(150):
-        areas = 0.6 + rng.normal(0, 0.05, (6, 1)) + rng.uniform(-0.05, 0.05, (6, 2))
+        areas = 0.6 + rng.normal(0, 0.05, (3, 1)) + rng.uniform(-0.05, 0.05, (3, 2))
         comparison = ct.compare(curves_with_areas(areas), resamples=300)
         p_values.append(area_rows(comparison, "pair")["p_holm"].iloc[0])
         first = area_rows(comparison, "method").iloc[0]
@@ -69,7 +69,7 @@ def test_equal_methods_differ_at_the_nominal_rate_in_a_single_run():
     assert "log's own noise" in comparison.notes[0]
 
 
-def test_files_of_one_run_are_joined_and_repeated_files_refused(lake, lake_log):
+def test_files_of_one_run_are_joined_and_repeated_curves_count_once(lake, lake_log):
     first, second = (
         ct.prune(lake_log, lake.env, lake.policy, methods=[method], eval_episodes=60)
         for method in ("auto", "random")
@@ -78,8 +78,9 @@ def test_files_of_one_run_are_joined_and_repeated_files_refused(lake, lake_log):
     areas = area_rows(ct.compare(first, second), "method")
     assert np.allclose(areas["mean"], [curves.summary()["area"][0] for curves in (first, second)])
     assert list(areas["n"]) == [60, 60]
-    with pytest.raises(ct.InputError, match="twice"):
-        ct.compare(first, first)
+    renamed = second.to_frame().assign(method="elimination")
+    methods = area_rows(ct.compare(first, first, renamed), "method")["method"]
+    assert list(methods) == ["elimination", "elimination (2)"]
 
 
 def test_estimators_of_one_quantity_differ_at_the_nominal_rate():

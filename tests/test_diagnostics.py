@@ -30,7 +30,8 @@ def test_sound_logs_pass(rng, branch_log):
 
 def test_wrong_propensities(rng):
     table = sound_table(rng)
-    assert "Coins match propensities" in failed(ct.estimate(table.assign(propensity=0.7)))
+    with pytest.warns(ct.CausalTrajWarning, match="coins do not match"):
+        assert "Coins match propensities" in failed(ct.estimate(table.assign(propensity=0.7)))
     cancelling = table["state"].map({0: 0.8, 1: 0.2}).fillna(0.5)
     assert "Coins match propensities" in failed(ct.estimate(table.assign(propensity=cancelling)))
 

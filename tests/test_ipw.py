@@ -147,3 +147,13 @@ def test_redrawn_lava_coins_give_no_discoveries_and_real_ones_do(layout):
 def test_wrong_options_are_named(options, message):
     with pytest.raises(ct.InputError, match=message):
         ct.estimate(toy_case("FrozenLake-v1").collect(20, 0), **options)
+
+
+@pytest.mark.parametrize("estimator", ["ipw", "regression"])
+def test_intervals_allow_for_a_rare_failure_that_was_not_seen(estimator):
+    rng = np.random.default_rng(0)
+    followed = rng.random(30_000) < 0.8
+    won = followed | (rng.random(30_000) < 0.92)
+    table = one_step_table(np.arange(30_000) // 100, followed, 1.0 * won)
+    effects = by_state(ct.estimate(table.assign(propensity=0.8), estimator=estimator)).dropna()
+    assert ((effects["ci_low"] <= 0.08) & (effects["ci_high"] >= 0.08)).mean() >= 0.93

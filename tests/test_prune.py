@@ -148,7 +148,7 @@ def test_a_pruned_policy_asks_for_what_a_file_cannot_hold(tmp_path, lake):
     ct.rank(log).save(tmp_path / "ranking.csv")
     make = partial(ct.PrunedPolicy, lake.policy, tmp_path / "ranking.csv", states_fraction=1)
     with pytest.raises(ct.InputError, match="log="):
-        make()
+        make(env=lake.env)
     with pytest.raises(ct.InputError, match="Name it again"):
         make(log=tmp_path / "log")
     policy = make(log=tmp_path / "log", abstraction=lambda state: f"cell {state}")

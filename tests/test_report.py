@@ -137,3 +137,13 @@ def test_every_result_plots(study):
 def test_results_of_another_log_are_refused(study, lake_log, tmp_path):
     with pytest.raises(ct.InputError, match="not in the log"):
         ct.report(lake_log, effects=study.effects, out=tmp_path / "report.html")
+    with pytest.raises(ct.InputError, match="measured on this log"):
+        ct.report(lake_log, curves=study.curves, out=tmp_path / "report.html")
+
+
+def test_saved_results_keep_their_checks_and_options(lake, tmp_path):
+    log = lake.collect(400, 0, abstraction=lambda state: state % 3)
+    ct.estimate(log, estimator="markov", resamples=70, seed=4).save(tmp_path / "effects.csv")
+    options = {"effects": tmp_path / "effects.csv", "ranking": ct.rank(log, method="frequency")}
+    page = ct.report(log, out=tmp_path / "report.md", **options).read_text()
+    assert "Warning: Markov assumption" in page and "--resamples 70 --seed 4" in page

@@ -45,6 +45,12 @@ def test_actions_equal_those_of_sb3s_own_evaluation(tmp_path, name, normalized):
     log = ct.collect(env_id, tmp_path / "model.zip", vec_normalize=statistics, **options)
     pd.testing.assert_frame_equal(ct.collect(env_id, model, **options).steps, log.steps)
 
+    if normalized:
+        with pytest.raises(ct.InputError, match="VecNormalize"):
+            ct.PrunedPolicy(
+                tmp_path / "model.zip", ct.rank(log, method="random"), states_fraction=1
+            )
+
     env.training = env.norm_reward = False
     actions, rewards = [], []
 

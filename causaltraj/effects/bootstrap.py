@@ -64,6 +64,7 @@ def outcome_ends(group: Array, outcome: Array, n_draws: Array) -> Array:
     np.minimum.at(own[:, 0], group, outcome)
     np.maximum.at(own[:, 1], group, outcome)
     pull = DRAWS_TO_TRUST_RANGE / np.maximum(n_draws, DRAWS_TO_TRUST_RANGE)
+    pull[own[:, 0] == own[:, 1]] = 1  # Equal outcomes say nothing of how far a rare one may lie.
     return own + pull[:, None] * ([outcome.min(), outcome.max()] - own)
 
 

@@ -4,19 +4,20 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from causaltraj.effects.coin_check import FALSE_ALARM_RATE, coin_check
 from causaltraj.effects.decisions import decisions_of
 from causaltraj.effects.fit import Diagnostic, Options
 from causaltraj.effects.ipw import decision_coins
+from causaltraj.effects.markov_check import markov_check
+from causaltraj.effects.markov_model import transitions_of
 from causaltraj.effects.paired import fork_gains, sign_coins
 from causaltraj.effects.randomization import Coins, p_values, q_values
 from causaltraj.effects.refuters import refuter_checks
-from causaltraj.logs.log import Log, column
+from causaltraj.logs.log import Log
 from causaltraj.logs.schema import Array
 
-FALSE_ALARM_RATE = 0.001
 ENOUGH_EPISODES = 10
 PLACEBOS = 19
-MOST_COINS = 1_000_000
 MOST_PLACEBO_COINS = 100_000
 
 
@@ -27,43 +28,15 @@ def diagnose(log: Log, effects: pd.DataFrame, seed: int) -> tuple[Diagnostic, ..
         coins = sign_coins(fork_gains(log, options.discount or 1)[0])
     else:
         coins = decision_coins(decisions)
-    return (
+    checks = (
         coin_check(log),
         data_check(log, effects),
         placebo_check(coins, seed),
         *refuter_checks(decisions, effects, seed),
     )
-
-
-def coin_check(log: Log) -> Diagnostic:
-    """Compare coins with their logged chances: overall, by chance, by state and by step."""
-    name, rows = "Coins match propensities", log._rows
-    heads, chance = rows.followed, rows.propensity
-    if log.design == "branch":
-        heads, chance = column(log, "forked"), column(log, "fork_probability")
-    thrown = np.flatnonzero((chance > 0) & (chance < 1))[:MOST_COINS]
-    if not thrown.size:
-        return Diagnostic(name, None, "No coin was thrown: every step was forked.")
-    heads, chance = heads[thrown], chance[thrown]
-    groupings = {
-        "overall": np.zeros(len(thrown), int),
-        "at one level of the propensity": (chance * 10).astype(int),
-        "in one state": rows.state[thrown],
-        "in one stretch of the episodes": np.log2(rows.step[thrown] + 1).astype(int),
-    }
-    for where, group in groupings.items():
-        p = p_values(Coins(group, np.ones(len(group)), chance, heads, int(group.max()) + 1))
-        if p.min() * len(np.unique(group)) * len(groupings) < FALSE_ALARM_RATE:
-            worst = group == p.argmin()
-            return Diagnostic(
-                name,
-                False,
-                f"The coins do not match the log: {where}, {heads[worst].mean():.1%} of "
-                f"{worst.sum():,} fell one way where it says {chance[worst].mean():.1%}. The "
-                "effects and p-values cannot be trusted until the propensities are right.",
-            )
-    shares = f"{heads.mean():.1%} seen, {chance.mean():.1%} expected"
-    return Diagnostic(name, True, f"{len(thrown):,} coins fell as the log says ({shares}).")
+    if effects["estimator"].iloc[0] != "markov":
+        return checks
+    return (*checks, markov_check(log._rows, transitions_of(log, None).following, seed))
 
 
 def data_check(log: Log, effects: pd.DataFrame) -> Diagnostic:

@@ -7,10 +7,11 @@ from importlib import import_module
 import numpy as np
 import pandas as pd
 
+from causaltraj.effects.coin_check import coin_check
 from causaltraj.effects.fit import Fit, Options
 from causaltraj.effects.randomization import q_values
 from causaltraj.effects.result import Effects
-from causaltraj.errors import InputError, check_choice, check_count, check_seed, check_share
+from causaltraj.errors import InputError, check_choice, check_count, check_seed, check_share, warn
 from causaltraj.logs.convert import LogSource, read_log
 from causaltraj.logs.log import Log
 from causaltraj.logs.schema import MAX_RESAMPLES
@@ -69,8 +70,18 @@ def estimate(
             "level": float(level),
         }
     ).sort_values("effect", ascending=False, kind="stable", ignore_index=True)
-    notes = (*fit.notes, *(check.verdict for check in fit.checks if check.passed is False))
-    return Effects(table, notes, log, seed, fit.checks, fit.details)
+    coins = coin_check(log)
+    if coins.passed is False:
+        warn(coins.verdict)
+    notes = (*fit.notes, *(c.verdict for c in (coins, *fit.checks) if c.passed is False))
+    asked: dict[str, object] = {
+        "estimator": estimator,
+        "discount": discount,
+        "level": level,
+        "resamples": int(resamples),
+    }
+    asked |= {"covariates": [*options.covariates], "states": [*options.states], "seed": int(seed)}
+    return Effects(table, notes, log, fit.details, _options=asked)
 
 
 def default_estimator(log: Log) -> str:

@@ -66,17 +66,24 @@ def forest(log: Log, options: Options) -> Fit:
     drivers = pd.Series(importance, names, name="importance").sort_values(ascending=False)
     leading = ", ".join(f"{name} ({share:.0%})" for name, share in drivers.head(5).items())
     details = {"importances": drivers, "predict": _scorer(predict, len(names))}
+    notes = [
+        f"The features that drive the effect most: {leading}.",
+        "A forest smooths over states, so single states get no interval.",
+    ]
     if options.resamples:
-        details["calibration"] = _calibration(decisions, test, predict(inputs(test)), options)
+        details["calibration"] = table = _calibration(
+            decisions, test, predict(inputs(test)), options
+        )
+        groups = "; ".join(
+            f"{g.predicted:.3g} against {g.observed:.3g} ({g.ci_low:.3g} to {g.ci_high:.3g})"
+            for g in table.itertuples()
+        )
+        notes.append(f"Predicted against observed effects on held-out episodes: {groups}.")
     return decisions.fit(
         effect=effect,
         status=status,
         reweighted=lambda counts: effects_of(grow(counts)[0]),
-        notes=(
-            f"The features that drive the effect most: {leading}.",
-            "A forest smooths over states, so single states get no interval. The calibration "
-            "table has intervals for groups of them, from held-out episodes.",
-        ),
+        notes=tuple(notes),
         details=details,
     )
 

@@ -37,6 +37,7 @@ def regression(log: Log, options: Options) -> Fit:
     effect = reweighted(np.ones(log._rows.n_episodes))
     status[(status == "ok") & np.isnan(effect)] = "collinear"
     std_error, residual = np.full(len(status), np.nan), np.zeros(len(frame))
+    unseen, span = np.zeros(len(status)), np.ptp(outcome)
     for code, own in members.items():
         if status[code] == "ok" and options.resamples:
             basis = _basis(regressors[own])
@@ -46,9 +47,16 @@ def regression(log: Log, options: Options) -> Fit:
             )
             effect[code] = fitted.params[0]
             std_error[code] = np.sqrt(max(fitted.cov_params()[0, 0], 0))
+            # An arm of equal outcomes shows no variance, though a rare other one may be missing.
+            for arm, n in (
+                (followed[own], decisions.n_policy),
+                (~followed[own], decisions.n_default),
+            ):
+                unseen[code] += (np.ptp(outcome[own][arm]) == 0) * (span / n[code]) ** 2
             residual[own] = outcome[own] - basis @ (basis.T @ outcome[own]) + outcome[own].mean()
 
-    margin = stats.t.ppf((1 + options.level) / 2, np.maximum(smaller_arm - 1, 1)) * std_error
+    margin = stats.t.ppf((1 + options.level) / 2, np.maximum(smaller_arm - 1, 1))
+    margin *= np.sqrt(std_error**2 + unseen)
     coins = arm_coins(state, followed, decisions["propensity"], residual, len(status))
     return decisions.fit(
         effect=effect,

@@ -24,8 +24,6 @@ class Effects(Result):
     """
 
     _log: Log | None = None
-    _seed: int = 0
-    _checks: tuple[Diagnostic, ...] = ()
     _details: Mapping[str, Any] = field(default_factory=dict)
 
     _COLUMNS: ClassVar[Mapping[str, type]] = {
@@ -70,7 +68,7 @@ class Effects(Result):
             return ()
         from causaltraj.effects.diagnostics import diagnose
 
-        return (*diagnose(self._log, self._table, self._seed), *self._checks)
+        return diagnose(self._log, self._table, self._options.get("seed", 0))
 
     def __repr__(self) -> str:
         table, first = self._table, self._table.iloc[0]

@@ -10,8 +10,7 @@ from scipy import stats
 
 from causaltraj.errors import InputError
 from causaltraj.evaluation.comparison import METHOD_COLUMNS, Comparison, as_table
-from causaltraj.evaluation.curves import SUMMARIES, Curves, summarize
-from causaltraj.evaluation.recovery import widened_tails
+from causaltraj.evaluation.curves import SUMMARIES, Curves, join_runs, summarize
 from causaltraj.logs.schema import Array
 
 SINGLE_RUN = (
@@ -23,7 +22,8 @@ SINGLE_RUN = (
 def compare_methods(
     curves: Sequence[Curves], level: float, resamples: int, seed: int
 ) -> Comparison:
-    table, notes = _pooled(curves)
+    table = join_runs(curves)._table
+    notes = _notes_on(table)
     if table["run"].nunique() > 1:
         units = _by_run(table, notes)
     else:
@@ -35,31 +35,24 @@ def compare_methods(
             described = _describe(values[method].dropna().to_numpy(), level, resamples, rng)
             rows.append({"kind": "method", "summary": summary, "method": method} | described)
         rows += _pairs(values, summary, level)
-    return Comparison(as_table(rows, METHOD_COLUMNS), tuple(notes))
+    found = as_table(rows, METHOD_COLUMNS)
+    if SINGLE_RUN in notes:  # One run has one area, so there is none to trim.
+        found[["iqm", "iqm_low", "iqm_high"]] = np.nan
+    return Comparison(found, tuple(notes))
 
 
-def _pooled(curves: Sequence[Curves]) -> tuple[pd.DataFrame, list[str]]:
-    table = pd.concat([c._table.assign(file=n) for n, c in enumerate(curves)], ignore_index=True)
-    notes = []
+def _notes_on(table: pd.DataFrame) -> list[str]:
     if table["recovered"].isna().any():
         raise InputError(
             "Some curves have no recovered share, as the policy was not clearly better than the "
             "default. There is nothing to compare."
         )
-    if {"log_id", "seed", "returns"} <= set(table) and table["log_id"].notna().all():
-        # Files from one log and the same evaluation episodes are one run.
-        episodes = table["returns"].map(len).astype(str)
-        table["run"] = table["log_id"] + " " + table["seed"] + " " + episodes
-        if table["log_id"].nunique() < table["run"].nunique():
-            notes.append(
-                "Some runs share a log, so they are not independent, and the tests leave out "
-                "part of the log's own noise."
-            )
-    for run, method in (
-        table.groupby(["run", "method"])["file"].nunique().loc[lambda n: n > 1].index
-    ):
-        raise InputError(f"The same run of {method!r} ({run}) was given twice. Give each once.")
-    return table, notes
+    if "log_id" in table and table.drop_duplicates("run")["log_id"].dropna().duplicated().any():
+        return [
+            "Some runs share a log, so they are not independent, and the tests leave out part of "
+            "the log's own noise."
+        ]
+    return []
 
 
 def _by_run(table: pd.DataFrame, notes: list[str]) -> dict[str, pd.DataFrame]:
@@ -94,13 +87,18 @@ def _by_episode(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _describe(values: Array, level: float, resamples: int, rng: Any) -> dict[str, Any]:
-    found = {"n": len(values), "mean": values.mean(), "iqm": stats.trim_mean(values, 0.25)}
-    if len(values) < 2:
+    n = len(values)
+    found = {"n": n, "mean": values.mean(), "iqm": stats.trim_mean(values, 0.25)}
+    if n < 2:
         return found
-    draws = [rng.choice(values, len(values)) for _ in range(resamples)]
-    tails = widened_tails(level, len(values))
-    found["ci_low"], found["ci_high"] = np.quantile(np.mean(draws, axis=1), tails)
-    found["iqm_low"], found["iqm_high"] = np.quantile(stats.trim_mean(draws, 0.25, axis=1), tails)
+    draws = np.array([rng.choice(values, n) for _ in range(resamples)])
+    # Percentiles cannot leave the data's range, so with few runs Student's t must widen them.
+    student = stats.t.ppf((1 + level) / 2, n - 1) * np.sqrt(n / (n - 1))
+    for name, prefix, trim in (("mean", "ci", 0), ("iqm", "iqm", 0.25)):
+        drawn = stats.trim_mean(draws, trim, axis=1)
+        low, high = np.quantile(drawn, [(1 - level) / 2, (1 + level) / 2])
+        found[f"{prefix}_low"] = min(low, found[name] - student * drawn.std())
+        found[f"{prefix}_high"] = max(high, found[name] + student * drawn.std())
     return found | {"std_error": stats.sem(values)}
 
 

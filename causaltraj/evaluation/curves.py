@@ -1,8 +1,9 @@
 """The result of `prune`, and the summaries of a pruning curve."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from itertools import chain, count
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from causaltraj.logs.results import Result
 
 TARGETS = (50, 90)
 SUMMARIES = ("area", *(f"{kind}_for_{t}" for t in TARGETS for kind in ("states", "steps")))
+SHAPE = ["states_fraction", "steps_fraction", "recovered"]
 FIGURES = ("states_fraction", "steps_fraction", "mean_return", "recovered", "ci_low", "ci_high")
 
 
@@ -45,6 +47,27 @@ class Curves(Result):
     def __repr__(self) -> str:
         methods, runs = self._table["method"].nunique(), self._table["run"].nunique()
         return f"Curves(methods: {methods}, runs: {runs}, points: {len(self._table):,})"
+
+
+def join_runs(parts: Sequence[Curves]) -> Curves:
+    """One table, in which curves of the same log and evaluation episodes are the same run.
+
+    A curve that is given twice counts once. Another curve under the same name is numbered.
+    """
+    runs: dict[Any, str] = {}
+    kept: dict[tuple[str, str], pd.DataFrame] = {}
+    for part in parts:
+        for (run, method), curve in part._table.groupby(["run", "method"], sort=False):
+            if {"log_id", "seed", "returns"} <= set(curve):
+                first = curve.iloc[0]
+                run = runs.setdefault((first["log_id"], first["seed"], len(first["returns"])), run)
+            for label in chain([method], (f"{method} ({n})" for n in count(2))):
+                other = kept.setdefault((run, label), curve.assign(run=run, method=label))
+                if np.array_equal(other[SHAPE], curve[SHAPE], equal_nan=True):
+                    break
+    notes = dict.fromkeys(note for part in parts for note in part.notes)
+    table = pd.concat(kept.values(), ignore_index=True)
+    return Curves(table, tuple(notes), _options=parts[0]._options)
 
 
 def summarize(table: pd.DataFrame) -> pd.DataFrame:

@@ -9,6 +9,7 @@ from causaltraj.logs.log import Log
 from causaltraj.rollout.abstractions import BUILT_IN, needs_edges
 from causaltraj.rollout.checks import replay_difference, setting_difference
 from causaltraj.rollout.engine import Simulator
+from causaltraj.rollout.specs import name_of
 from causaltraj.rollout.system import build_system
 
 PLAIN_DATA = ("stochastic", "default_action", "action_mask", "max_steps", "env_kwargs", "env_seed")
@@ -20,6 +21,8 @@ def logged_simulator(
     """`given` holds the system's options that the user named. The log supplies the plain rest."""
     logged = log.settings
     options = {name: logged[name] for name in PLAIN_DATA if name in logged} | dict(given)
+    if "env_kwargs" not in given and ":" in name_of(env) and ":" not in logged.get("env", ":"):
+        options.pop("env_kwargs", None)  # They were for the id; a function has its own.
     abstraction = logged.get("abstraction")
     if abstraction and options.get("abstraction", "auto") == "auto":
         if not BUILT_IN.fullmatch(abstraction):
@@ -30,7 +33,7 @@ def logged_simulator(
         options["abstraction"] = abstraction
     for option, flag in (("wrappers", "--wrapper"), ("vec_normalize", "--vec-normalize")):
         lacking = logged.get(option) and option not in given and not allow_mismatch
-        if lacking and not getattr(policy, "normalizer_sha256", None):
+        if lacking and not (option == "vec_normalize" and getattr(policy, "normalizes", False)):
             raise InputError(f"The log was made with {logged[option]}. Name that again ({flag}).")
 
     system, settings = build_system(env, policy, **options)
@@ -55,7 +58,7 @@ def logged_simulator(
 def _difference(log: Log, settings: Mapping[str, Any], simulator: Simulator) -> str | None:
     logged = dict(log.settings)
     repeats, names = logged.get("reproducible", {}), ["action_space", *PLAIN_DATA]
-    if logged.get("recorder") or ":" in logged.get("env", ":") or ":" in settings["env"]:
+    if ":" in logged.get("env", ":") or ":" in settings["env"]:
         # Code can build the same environment from other options; the replay decides.
         names = [name for name in names if name != "env_kwargs"]
     if all(":" not in name for name in (logged.get("env", ":"), settings["env"])):

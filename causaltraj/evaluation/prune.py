@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from hashlib import sha256
 from typing import Any
 
@@ -85,18 +87,23 @@ def prune(
         closing(logged_simulator(log, env, policy, named, allow_mismatch)) as simulator,
         open_executor(workers, scheduler, executor) as pool,
     ):
-        for method in names(methods) or (() if given else default_methods(log.design)):
-            made = rank(
-                log, method=method, discount=discount, pass_threshold=pass_threshold, seed=seed
-            )
-            given.append(made)
+        made = list(names(methods) or (() if given else default_methods(log.design)))
+        ranker = partial(rank, log, discount=discount, pass_threshold=pass_threshold, seed=seed)
+        given += [ranker(method=method) for method in made]
         orders = _orders(log, given, seed)
         repeatable = simulator.actor.pure and log.settings.get("reproducible", {}).get("policy")
         states = list(log._rows.keys)
         trials = Trials(Runner(simulator, pool), states, eval_episodes, seed, bool(repeatable))
         grids = _measure(trials, orders, level, seed, progress)
         thresholds = {note for r in given for note in r.notes if note.startswith("Pass threshold")}
-        return _curves(log, trials, grids, level, seed, sorted(thresholds))
+        curves = _curves(log, trials, grids, level, seed, sorted(thresholds))
+    asked: dict[str, Any] = {
+        "methods": made,
+        "discount": discount,
+        "pass_threshold": pass_threshold,
+    }
+    asked |= {"eval_episodes": int(eval_episodes), "level": level, "seed": int(seed)}
+    return replace(curves, _options=asked | {"n_rankings": len(given) - len(made)})
 
 
 def default_methods(design: str) -> tuple[str, ...]:

@@ -13,14 +13,18 @@ from causaltraj.logs.schema import AnyPath
 from causaltraj.ranking.result import Ranking
 from causaltraj.rollout.abstractions import BUILT_IN, key_function, load_abstraction
 from causaltraj.rollout.actions import ActionSpace, DefaultAction
-from causaltraj.rollout.actors import Actor, Context, actor_for
+from causaltraj.rollout.actors import Actor, Context, Network, actor_for
+from causaltraj.rollout.environments import env_maker
 from causaltraj.rollout.policies import load_policy
 from causaltraj.rollout.protocols import AbstractionLike
 from causaltraj.rollout.streams import DEFAULT_DRAW
 from causaltraj.rollout.system import study_env
 
 FORMAT_VERSION = 1
-SAVED = ("abstraction", "bin_edges", "action_space", "default_action", "action_mask", "stochastic")
+SAVED = (
+    *("abstraction", "bin_edges", "action_space", "default_action", "action_mask"),
+    *("stochastic", "sha256"),
+)
 
 
 class PrunedPolicy:
@@ -46,12 +50,12 @@ class PrunedPolicy:
         ranking = Ranking.load(ranking)
         settings = ranking._settings if log is None else read_log(log).settings
         if "action_space" not in settings:
-            if env is None:
+            if env is None or abstraction is None:
                 raise InputError(
                     "This ranking does not know its abstraction and actions. Pass log= (the log "
                     "folder that it came from), or env= and abstraction=."
                 )
-            settings = study_env(env, abstraction or "exact", "random", False)[2]
+            settings = study_env(_instance(env), abstraction, "random", False)[2]
         kept = ranking.states[: round(states_fraction * len(ranking.states))]
         self._set_up(policy, kept, settings, abstraction, env, seed)
 
@@ -76,6 +80,7 @@ class PrunedPolicy:
             raise InputError(f"The abstraction {name} is code. Name it again with abstraction=.")
         self._abstraction = name if BUILT_IN.fullmatch(name) else load_abstraction(abstraction)
         self._policy, self.states = load_policy(policy), frozenset(kept)
+        _check_files(self._policy, settings.get("sha256") or {})
         space = ActionSpace(**settings["action_space"])
         self._default = DefaultAction(space, settings["default_action"], settings["action_mask"])
         self._env, self._rng = env, np.random.default_rng(seed)
@@ -149,3 +154,22 @@ class PrunedPolicy:
 
     def __repr__(self) -> str:
         return f"PrunedPolicy({len(self.states):,} states, elsewhere {self._default.rule!r})"
+
+
+def _instance(env: Any) -> Any:
+    return env if hasattr(env, "action_space") else env_maker(env, {}, (), None)()
+
+
+def _check_files(policy: Any, logged: Mapping[str, str]) -> None:
+    if not isinstance(policy, Network):
+        return
+    if "vec_normalize" in logged and not getattr(policy, "normalizes", False):
+        raise InputError(
+            "The log's policy used VecNormalize statistics. Pass the policy as "
+            "load_policy(model, vec_normalize=FILE)."
+        )
+    for role, digest in (("policy", policy.sha256), ("vec_normalize", policy.normalizer_sha256)):
+        if digest and logged.get(role, digest) != digest:
+            raise InputError(
+                f"The {role} file is not the one that the ranking's log was made with."
+            )

@@ -52,11 +52,11 @@ class Recovery:
             return np.nan, np.nan
         gains = np.column_stack([returns - self.default, self.original - self.default])
         top, bottom = (self._weights @ gains.astype(np.float32)).T
-        low, high = np.quantile(top / bottom, widened_tails(self.level, len(returns)))
+        low, high = np.quantile(top / bottom, _widened_tails(self.level, len(returns)))
         return min(float(low), self.share(returns)), max(float(high), self.share(returns))
 
 
-def widened_tails(level: float, n: int) -> tuple[float, float]:
+def _widened_tails(level: float, n: int) -> tuple[float, float]:
     """Percentiles that make up for a bootstrap's narrowness with few units, as Student's t does."""
     tail = float(special.ndtr(np.sqrt(n / (n - 1)) * stats.t.ppf((1 - level) / 2, n - 1)))
     return tail, 1 - tail

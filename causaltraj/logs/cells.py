@@ -85,7 +85,9 @@ def keys(cells: pd.Series) -> pd.Series:
 def _key_text(value: object) -> str:
     if isinstance(value, np.ndarray):
         value = value.tolist()
-    return f"({', '.join(map(_key_text, value))})" if isinstance(value, list) else str(value)
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(_key_text, value))})"
+    return str(value)
 
 
 def numbers_if_all(cells: pd.Series, mark: str | None) -> pd.Series:

@@ -4,7 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from html import escape
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -29,10 +29,11 @@ PLAIN_NUMBER = re.compile(cells.NUMBER)
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
-    """A table with notes in plain words. The notes travel in the first row of its file."""
+    """A table with notes in plain words. Notes and options travel in its file's first row."""
 
     _table: pd.DataFrame
     notes: tuple[str, ...] = ()
+    _options: Mapping[str, Any] = field(default_factory=dict, kw_only=True)  # of the verb
 
     _COLUMNS: ClassVar[Mapping[str, type]] = {}
     _NEEDED: ClassVar[tuple[str, ...]] = ()
@@ -43,9 +44,9 @@ class Result:
 
     def save(self, out: AnyPath) -> None:
         """Write the table as .csv, .parquet or .json."""
-        notes = pd.Series("", index=self._table.index)
-        notes.iloc[:1] = "\t".join(self.notes)
-        write_table(self._table.assign(notes=notes), out)
+        blanks = [""] * (len(self._table) - 1)
+        notes, options = "\t".join(self.notes), json.dumps(self._options, default=float)
+        write_table(self._table.assign(notes=[notes, *blanks], options=[options, *blanks]), out)
 
     @classmethod
     def load(cls, source: "AnyPath | pd.DataFrame | Result") -> Self:
@@ -54,9 +55,15 @@ class Result:
             return source
         if isinstance(source, Result):
             raise InputError(f"Expected {cls.__name__}, not {type(source).__name__}.")
-        table = read_table(source, {**cls._COLUMNS, "notes": str}, cls._NEEDED, cls.__name__)
+        kinds = {**cls._COLUMNS, "notes": str, "options": str}
+        table = read_table(source, kinds, cls._NEEDED, cls.__name__)
         notes = [note for cell in table.get("notes", []) if cell for note in cell.split("\t")]
-        return cls._from_table(table.drop(columns="notes", errors="ignore"), tuple(notes))
+        try:
+            options = dict(json.loads(next(filter(None, table.get("options", [])), "{}")))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"The column 'options' is damaged ({error}). Clear it.") from error
+        table = table.drop(columns=["notes", "options"], errors="ignore")
+        return replace(cls._from_table(table, tuple(notes)), _options=options)
 
     @classmethod
     def _from_table(cls, table: pd.DataFrame, notes: tuple[str, ...]) -> Self:

@@ -64,7 +64,12 @@ def rank(
         return (stability_check(opened, list(table["state"]), order_of, seed), *checks)
 
     notes = (*scores.notes, *(check.verdict for check in checks if check.passed is False))
-    return Ranking(table, notes, opened.settings, diagnose)
+    asked: dict[str, object] = {
+        "method": method,
+        "discount": discount,
+        "pass_threshold": pass_threshold,
+    }
+    return Ranking(table, notes, opened.settings, diagnose, _options=asked | {"seed": int(seed)})
 
 
 def checked_request(

@@ -2,14 +2,16 @@
 
 import json
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from causaltraj.logs.log import Log
+from causaltraj.logs.results import Result
 
 SYSTEM = ("env", "policy", "stochastic", "abstraction", "max_steps", "env_kwargs", "env_seed")
 EXPERIMENT = ("design", "mutation_rate", "default_action", "action_mask", "seed")
-REPEATED = {"wrappers": "wrapper", "methods": "method", "covariates": "covariate"}
+REPEATED = {f"{flag}s": flag for flag in ("wrapper", "method", "covariate", "state", "ranking")}
+REPEATED["curves"] = "curves"
 
 
 def log_options(log: Log) -> dict[str, Any]:
@@ -26,23 +28,26 @@ def command(verb: str, options: Mapping[str, Any]) -> str:
         elif name in REPEATED:
             words += [word for item in value for word in (flag, str(item))]
         elif value is not None and value is not False and value != {}:
-            words += [flag, value if isinstance(value, str) else json.dumps(value)]
+            words += [flag, value if isinstance(value, str) else json.dumps(value, default=float)]
     return shlex.join(words)
 
 
-def separate_commands(log: Log, effects: Mapping[str, Any], method: str) -> list[str]:
-    """The verbs that lead to a report that was not made by `run`."""
-    made = []
-    if "policy" in log.settings:
-        made.append(
-            command("collect", log_options(log) | {"episodes": log.n_episodes, "out": "LOG"})
-        )
-    estimate = {name: effects[name] for name in ("estimator", "discount", "level")}
-    return [
-        *made,
-        command("estimate LOG", estimate | {"out": "effects.csv"}),
-        command("rank LOG", {"method": method, "out": "ranking.csv"}),
-        command(
-            "report LOG", {"effects": "effects.csv", "ranking": "ranking.csv", "out": "report.html"}
-        ),
-    ]
+def separate_commands(
+    log: Log, effects: Result, ranking: Result, curves: Sequence[Result]
+) -> list[str]:
+    """The verbs that lead to a report that was not made by `run`. Capitals are yours to fill in."""
+    logged, lines = log_options(log), []
+    if "policy" in logged:
+        lines.append(command("collect", logged | {"episodes": log.n_episodes, "out": "LOG"}))
+    lines.append(command("estimate LOG", {**effects._options, "out": "effects.csv"}))
+    lines.append(command("rank LOG", {**ranking._options, "out": "ranking.csv"}))
+    code = {name: logged.get(name) for name in ("abstraction", "vec_normalize")}
+    system = {"env": logged.get("env", "ENV"), "policy": logged.get("policy", "POLICY"), **code}
+    files = [f"curves{number or ''}.csv" for number in range(len(curves))]
+    for part, file in zip(curves, files, strict=True):
+        options = {"wrappers": logged.get("wrappers", []), **part._options}
+        given = range(options.pop("n_rankings", 0))
+        rankings = ["OTHER_RANKING" if number else "ranking.csv" for number in given]
+        lines.append(command("prune LOG", system | options | {"rankings": rankings, "out": file}))
+    inputs = {"effects": "effects.csv", "ranking": "ranking.csv", "curves": files}
+    return [*lines, command("report LOG", inputs | {"out": "report.html"})]

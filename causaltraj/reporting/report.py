@@ -5,15 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from causaltraj.effects.estimate import estimate
 from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.result import Effects
 from causaltraj.errors import InputError, check_seed, warn
 from causaltraj.evaluation.compare import compare
 from causaltraj.evaluation.comparison import Comparison
-from causaltraj.evaluation.curves import Curves
+from causaltraj.evaluation.curves import Curves, join_runs
 from causaltraj.logs.convert import LogSource, read_log
 from causaltraj.logs.files import output_path
 from causaltraj.logs.log import Log
@@ -49,7 +47,7 @@ def report(
     parts = [Curves.load(source) for source in as_list(curves)]
     effects = estimate(log, seed=seed) if effects is None else Effects.load(effects)
     ranking = rank(log, seed=seed) if ranking is None else Ranking.load(ranking)
-    commands = separate_commands(log, effects._table.iloc[0].to_dict(), ranking.method)
+    commands = separate_commands(log, effects, ranking, parts)
     write_page(gather(log, effects, ranking, parts, commands, env, wrappers, seed), path)
     return path
 
@@ -72,11 +70,16 @@ def gather(
                 f"Give the {name} that came from this log."
             )
     if effects._log is None:
-        effects = replace(effects, _log=log, _seed=seed)
+        effects = replace(effects, _log=log)
     checks = {c.name: c for c in (*effects.diagnostics, *_ranking_checks(log, ranking, seed))}
-    joined = join_curves(curves) if curves else None
+    joined = join_runs(curves) if curves else None
+    origins = set() if joined is None else set(joined._table.get("log_id", ()))
+    if origins and log._rows.digest not in origins:
+        raise InputError(
+            "None of the curves was measured on this log. Give the log that prune had."
+        )
     findings = Findings(
-        log, effects, ranking, joined, _tests(curves, seed), list(checks.values()), commands, {}
+        log, effects, ranking, joined, _tests(joined, seed), list(checks.values()), commands, {}
     )
     if env is None:
         return findings
@@ -91,21 +94,19 @@ def gather(
         return findings
 
 
-def join_curves(curves: Sequence[Curves]) -> Curves:
-    table = pd.concat([part._table for part in curves], ignore_index=True)
-    return Curves(table, tuple(dict.fromkeys(note for part in curves for note in part.notes)))
-
-
-def _tests(curves: Sequence[Curves], seed: int) -> Comparison | None:
-    if not curves or any(part._table["recovered"].isna().any() for part in curves):
+def _tests(curves: Curves | None, seed: int) -> Comparison | None:
+    if curves is None or curves._table["recovered"].isna().any():
         return None
-    return compare(curves, seed=seed)
+    return compare(curves, level=curves._options.get("level", 0.95), seed=seed)
 
 
 def _ranking_checks(log: Log, ranking: Ranking, seed: int) -> tuple[Diagnostic, ...]:
     if ranking.diagnostics:
         return ranking.diagnostics
-    try:  # A ranking from a file: its method is run again, with default options.
-        return rank(log, method=ranking.method, seed=seed).diagnostics
+    try:  # A ranking from a file: its method is run again.
+        asked = {name: ranking._options.get(name) for name in ("discount", "pass_threshold")}
+        return rank(
+            log, method=ranking.method, seed=ranking._options.get("seed", seed), **asked
+        ).diagnostics
     except InputError:
         return (Diagnostic(STABILITY, None, "The ranking's method cannot be run again."),)

@@ -70,7 +70,7 @@ def methods_table(comparison: Comparison) -> Table:
                 number(pair["p_holm"]),
                 percent(pair["prob_improvement"]),
             ]
-        own = [f"{row.mean:.3f}", interval(row.ci_low, row.ci_high), f"{row.iqm:.3f}"]
+        own = [f"{row.mean:.3f}", interval(row.ci_low, row.ci_high), number(row.iqm)]
         rows.append([row.method, *own, *test])
     against = [f"Lead of {first}", "Interval", "Holm p", f"{first} wins"]
     return Table(["Method", "Area", "Interval", "IQM", *against], rows)

@@ -10,7 +10,7 @@ from causaltraj.logs.designs import episode_coins
 from causaltraj.logs.features import feature_layout
 from causaltraj.logs.log import Log
 from causaltraj.rollout.caches import fingerprint
-from causaltraj.rollout.engine import Episode, Playing, Simulator
+from causaltraj.rollout.engine import Playing, Simulator
 from causaltraj.rollout.streams import EpisodeSeed, Purpose
 
 TRIAL_EPISODES = 2
@@ -46,31 +46,38 @@ def trial_run(simulator: Simulator, seed: int, mutation_rate: float) -> dict[str
 
 def replay_difference(simulator: Simulator, log: Log) -> str | None:
     """Replay the log's first episodes, and say how the system departs from them, if it does."""
-    repeats = log.settings.get("reproducible", {})
+    repeats, recorded = log.settings.get("reproducible", {}), log.settings.get("recorder", False)
+    if recorded:  # The recorder could try nothing out, and never saw the policy's random numbers.
+        repeats = trial_run(simulator, 0, log.settings["mutation_rate"])["reproducible"]
+        repeats["policy"] &= not simulator.actor.sampled and (
+            simulator.actor.pure or not simulator.actor.batched
+        )
     if not repeats.get("env"):
         return None
-    steps = log.steps[log.steps["episode"] < REPLAY_EPISODES]
+    resets = log.episodes.set_index("episode")["seed"].dropna().head(REPLAY_EPISODES)
+    steps = log.steps[log.steps["episode"].isin(resets.index)]
     steps = steps[steps["fork"] == 0] if "fork" in steps else steps
-    steps = steps[steps["episode"] <= steps["episode"].iloc[:REPLAY_STEPS].max()]
-    logged = list(steps.groupby("episode"))
-    jobs = (partial(replay, simulator, log, number, rows["action"]) for number, rows in logged)
+    logged = list(
+        steps[steps["episode"] <= steps["episode"].iloc[:REPLAY_STEPS].max()].groupby("episode")
+    )
+
+    def replay(number: int, actions: Any, env: Any) -> Playing:
+        seed = EpisodeSeed(log.settings["seed"], Purpose.LOG, int(number), int(resets[number]))
+        return simulator.play(
+            env, seed, script=list(map(simulator.system.default.space.coerce, actions))
+        )
+
+    jobs = (partial(replay, number, rows["action"]) for number, rows in logged)
     for (number, rows), played in zip(logged, simulator.run(jobs), strict=True):
-        culprit = _culprit(rows, played, repeats["policy"])
+        # In their own loop, users may leave an episode before it ends.
+        culprit = _culprit(rows, played.steps[: len(rows) if recorded else None], repeats["policy"])
         if culprit:
             return f"replaying episode {number} gives {culprit}"
     return None
 
 
-def replay(
-    simulator: Simulator, log: Log, number: Any, actions: Any, env: Any, observe: Any = None
-) -> Playing:
-    script = [simulator.system.default.space.coerce(action) for action in actions]
-    seed = EpisodeSeed(log.settings["seed"], Purpose.LOG, int(number))
-    return simulator.play(env, seed, script=script, observe=observe)
-
-
-def _culprit(rows: Any, played: Episode, policy_repeats: bool) -> str | None:
-    states, _, rewards, _, chosen = zip(*played.steps, strict=True)
+def _culprit(rows: Any, steps: Sequence[Any], policy_repeats: bool) -> str | None:
+    states, _, rewards, _, chosen = zip(*steps, strict=True)
     if not _close(rewards, rows["reward"]):
         return "other rewards or another length, so the environment differs"
     if list(states) != rows["state"].to_list():

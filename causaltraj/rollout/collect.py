@@ -163,8 +163,8 @@ def _fill(
             advance(len(part.episodes))
     if n_cut:
         warn(
-            f"The environment has no time limit, so {n_cut:,} episodes were cut at "
-            f"{FALLBACK_STEP_LIMIT:,} steps. Set max_steps (--max-steps) to choose the limit."
+            f"The environment has no time limit, so {n_cut:,} episodes were cut short, after "
+            f"at least {FALLBACK_STEP_LIMIT:,} steps. Choose the limit with --max-steps."
         )
     if n_steps >= 100 and n_unique > n_steps / 2:
         warn(

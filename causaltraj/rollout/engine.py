@@ -13,7 +13,7 @@ from causaltraj.logs.designs import Follows
 from causaltraj.rollout.abstractions import key_function
 from causaltraj.rollout.actors import BATCH_SIZE, Context, actor_for
 from causaltraj.rollout.caches import BoundedCache
-from causaltraj.rollout.environments import FALLBACK_STEP_LIMIT, is_minigrid, own_step_limit
+from causaltraj.rollout.environments import is_minigrid, step_cap
 from causaltraj.rollout.streams import COIN, POLICY_DRAW, EpisodeSeed
 from causaltraj.rollout.system import System
 
@@ -83,9 +83,9 @@ class Simulator:
         try:
             observation, info = env.reset(seed=reset_seed)
             actor.reset()
-            limit = system.max_steps or own_step_limit(env)
+            limit = system.max_steps or step_cap(env)
             all_draws = seed.step_draws(len(space.low))
-            for step, draws in zip(range(limit or FALLBACK_STEP_LIMIT), all_draws, strict=False):
+            for step, draws in zip(range(limit), all_draws, strict=False):
                 state = key_of(observation, env, info)
                 if observe is not None:
                     observe(state, observation, info, draws)
@@ -112,7 +112,7 @@ class Simulator:
             raise InputError(f"{error} Found in {origin}, step {len(steps)}.") from error
         except Exception as error:
             raise _failure(f"{origin}, step {len(steps)}") from error
-        return Episode(steps, False, True, reset_seed, limit is None)
+        return Episode(steps, False, True, reset_seed, system.max_steps is None)
 
     def run(self, jobs: Iterable[Job]) -> list[Any]:
         """Each job's result, in order."""

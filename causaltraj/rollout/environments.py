@@ -16,6 +16,7 @@ from causaltraj.errors import InputError
 from causaltraj.rollout.specs import load_spec
 
 FALLBACK_STEP_LIMIT = 1000
+NOT_PLAIN = "<not plain data>"
 # From Gymnasium's documentation of each environment.
 ACTION_NAMES = {
     "FrozenLakeEnv": ["left", "down", "right", "up"],
@@ -78,6 +79,27 @@ def plain_kwargs(kwargs: Any) -> dict[str, Any]:
         ) from error
 
 
+def own_kwargs(env: Any) -> dict[str, Any]:
+    """The plain arguments with which an environment departs from its registration."""
+    registered = gym.registry.get(env.spec.id) if env.spec else None
+    if registered is None:
+        return {}
+    stored, stock = (
+        json.loads(json.dumps(kwargs, default=lambda _: NOT_PLAIN))
+        for kwargs in (env.spec.kwargs, registered.kwargs)
+    )
+    changed = {name: value for name, value in stored.items() if (name, value) not in stock.items()}
+    return {n: v for n, v in changed.items() if n != "render_mode" and NOT_PLAIN not in str(v)}
+
+
+def own_max_steps(env: Any) -> int | None:
+    """The time limit, if it is not the registered one."""
+    registered = gym.registry.get(env.spec.id) if env.spec else None
+    if registered is None or registered.max_episode_steps == env.spec.max_episode_steps:
+        return None
+    return env.spec.max_episode_steps
+
+
 def _env_source(env: Any) -> EnvSpec | Callable[..., Any]:
     if isinstance(env, str):
         module, _, name = env.rpartition(":")
@@ -119,10 +141,13 @@ def layers(env: Any) -> Iterator[Any]:
     yield env
 
 
-def own_step_limit(env: Any) -> int | None:
+def step_cap(env: Any) -> int:
+    """A number of steps by which the environment should have ended the episode itself."""
     timed = (layer for layer in layers(env) if isinstance(layer, gym.wrappers.TimeLimit))
-    limit = next((t._max_episode_steps for t in timed), getattr(env.unwrapped, "max_steps", None))
-    return limit if isinstance(limit, int) and limit > 0 else None
+    # An attribute named max_steps is only a hint: what it counts is the environment's business.
+    hint = getattr(env.unwrapped, "max_steps", 0)
+    fallback = max(FALLBACK_STEP_LIMIT, 2 * hint if isinstance(hint, int) else 0)
+    return int(next((layer._max_episode_steps for layer in timed), fallback))
 
 
 def is_minigrid(env: Any) -> bool:

@@ -15,7 +15,7 @@ from causaltraj.logs.store import LogWriter
 from causaltraj.rollout.abstractions import key_function, needs_edges
 from causaltraj.rollout.collect import experiment_settings, refuse_other_settings
 from causaltraj.rollout.engine import Episode
-from causaltraj.rollout.environments import EnvMaker
+from causaltraj.rollout.environments import EnvMaker, own_kwargs, own_max_steps
 from causaltraj.rollout.parts import EPISODES_PER_PART, PartBuilder, Trajectory
 from causaltraj.rollout.pilot import pilot_edges
 from causaltraj.rollout.protocols import AbstractionLike
@@ -54,6 +54,8 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
         settings = experiment_settings(design, mutation_rate, seed) | described
         settings |= {
             "env": env.spec.id if env.spec else name_of(env.unwrapped),
+            "env_kwargs": own_kwargs(env),
+            "max_steps": own_max_steps(env),
             "recorder": True,
             "sha256": {"abstraction": digest} if digest else {},
         }

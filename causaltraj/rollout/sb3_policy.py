@@ -40,6 +40,7 @@ class Sb3Policy(Network):
             vec_normalize = vec_normalize or model.get_vec_normalize_env()
         self._space = self._loaded[0].observation_space
         self._normalizer = None if vec_normalize is None else _frozen_normalizer(vec_normalize)
+        self.normalizes = self._normalizer is not None
         self.normalizer_sha256 = file_hash(vec_normalize)
 
     @cached_property

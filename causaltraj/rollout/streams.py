@@ -23,12 +23,15 @@ class EpisodeSeed:
     seed: int
     purpose: Purpose
     episode: int
+    reset: int | None = None  # a seed that the user chose
 
     def _sequence(self, stream: int) -> np.random.SeedSequence:
         return np.random.SeedSequence(self.seed, spawn_key=(self.purpose, self.episode, stream))
 
     def reset_seed(self) -> int:
         """Odd for evaluation and even otherwise, so that evaluation never repeats a log's reset."""
+        if self.reset is not None:
+            return self.reset
         word = int(self._sequence(0).generate_state(1)[0])
         return (word >> 2 << 1) + (self.purpose == Purpose.EVALUATION)
 
