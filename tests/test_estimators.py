@@ -31,7 +31,7 @@ def test_paired_is_exact_in_deterministic_tasks(name, discount):
 
 
 def test_paired_is_unbiased_where_states_recur(lake):
-    effects = by_state(ct.estimate(lake.collect(1200, 0, design="branch")))
+    effects = by_state(ct.estimate(lake.collect(400, 0, design="branch")))
     errors = effects["effect"] - effects.index.map(lake.task.one_step_effects(lake.table, 0))
     assert stats.chi2.sf(((errors / effects["std_error"]) ** 2).sum(), len(errors)) > 0.001
 

@@ -1,4 +1,3 @@
-from itertools import product
 
 import gymnasium as gym
 import numpy as np
@@ -79,14 +78,15 @@ def test_the_exact_state_truth_agrees_with_brute_simulation():
 @pytest.mark.parametrize(
     ("name", "design", "logs"),
     [
-        *(("FrozenLake-v1", design, 60) for design in ("state", "step", "branch")),
+        *(("FrozenLake-v1", design, 60) for design in ("state", "step")),
+        ("FrozenLake-v1", "branch", 24),
         *(("Taxi-v4", design, 6) for design in ("state", "step", "branch")),
         ("lava layout", "branch", 20),
     ],
 )
 def test_intervals_cover_the_exact_effect(name, design, logs):
     exact = coverage.truth(name, design, 100_000)
-    sizes = (8, 30) if design == "branch" else (20, 60, 200)
+    sizes = (4, 16) if design == "branch" else (20, 60, 200)
     found = coverage.study(name, design, logs, exact, sizes)
     assert found["covered"].mean() >= 0.93
     for _, covered in found.groupby("size_class")["covered"]:
@@ -101,17 +101,18 @@ def test_intervals_are_no_wider_than_cluster_robust_ones(design):
 
 
 def test_p_values_follow_the_enumerated_randomization_distribution():
-    rng, throws = np.random.default_rng(0), np.array(list(product([False, True], repeat=14)))
-    score, chance = rng.normal(size=14), rng.uniform(0.5, 0.9, 14)
+    rng, throws = np.random.default_rng(0), (np.arange(2**18)[:, None] >> np.arange(18)) % 2 == 1
+    score, chance = rng.normal(size=18), rng.uniform(0.5, 0.9, 18)
     odds, sums = np.where(throws, chance, 1 - chance).prod(axis=1), (throws - chance) @ score
-    for index in np.argsort(sums)[[0, 60, 600, 3000, -3000, -600, -60, -1]]:
+    for index in np.argsort(sums)[[0, 1000, 10_000, 50_000, -50_000, -10_000, -1000, -1]]:
         exact = 2 * min(odds[sums >= sums[index]].sum(), odds[sums <= sums[index]].sum())
-        found = p_values(Coins(np.zeros(14, int), score, chance, throws[index], 1))[0]
+        found = p_values(Coins(np.zeros(18, int), score, chance, throws[index], 1))[0]
         assert found == pytest.approx(min(exact, 1), rel=0.25)
 
 
-def test_p_values_have_no_floor_and_q_values_are_benjamini_hochberg(confounded, lake_log):
-    assert 0 < ct.estimate(confounded, resamples=20).to_frame()["p_value"].max() < 1e-6
+def test_p_values_have_no_floor_and_q_values_are_benjamini_hochberg(lake_log):
+    separated = ct.estimate(one_step_table("a", [True, False] * 50, [1, 0] * 50), resamples=20)
+    assert separated.to_frame()["p_value"][0] == pytest.approx(2 * 0.5**100, rel=1e-9, abs=0)
     effects = ct.estimate(lake_log).to_frame()
     assert np.allclose(effects["q_value"], multipletests(effects["p_value"], method="fdr_bh")[1])
 

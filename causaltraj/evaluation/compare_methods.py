@@ -91,7 +91,7 @@ def _describe(values: Array, level: float, resamples: int, rng: Any) -> dict[str
     found = {"n": n, "mean": values.mean(), "iqm": stats.trim_mean(values, 0.25)}
     if n < 2:
         return found
-    draws = np.array([rng.choice(values, n) for _ in range(resamples)])
+    draws = rng.choice(values, (resamples, n))
     # Percentiles cannot leave the data's range, so with few runs Student's t must widen them.
     student = stats.t.ppf((1 + level) / 2, n - 1) * np.sqrt(n / (n - 1))
     for name, prefix, trim in (("mean", "ci", 0), ("iqm", "iqm", 0.25)):
