@@ -1,5 +1,6 @@
 """Figure 3 of "Causal policy ranking", on 20 fixed lava layouts. Writes reports/paper.md."""
 
+import warnings
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -56,6 +57,7 @@ def best_shot(log, method, layout, seed):
 
 
 def one_run(seed, layout):
+    warnings.filterwarnings("ignore", "The ranking")  # The branch log lacks some states.
     log, forked = (log_of_budget(layout, design, seed) for design in ("state", "branch"))
     ours = ct.rank(log, seed=seed).to_frame().assign(method=OURS)
     theirs = ct.rank(forked, method="effect", seed=seed).to_frame().assign(method=THEIRS)

@@ -16,7 +16,7 @@ from causaltraj.rollout.minigrid_cache import install_view_cache
 
 
 def one_id_per_family():
-    """Wave-function-collapse levels are left out: they need packages that MiniGrid does not."""
+    """Wave-function-collapse levels are left out: MiniGrid's wheel lacks their pattern files."""
     specs = [spec for spec in gym.registry.values() if str(spec.entry_point).startswith("minigrid")]
     return list(
         {s.entry_point: s.id for s in reversed(specs) if "wfc" not in s.entry_point}.values()

@@ -59,6 +59,7 @@ def methods_table(comparison: Comparison) -> Table:
     table = table[table["summary"] == "area"]
     methods, first = table[table["kind"] == "method"], table["method"].iloc[0]
     pairs = table[(table["kind"] == "pair") & (table["method"] == first)].set_index("other")
+    titles = ["Area", "Interval", *(["IQM"] if methods["iqm"].notna().any() else [])]
     rows = []
     for row in methods.sort_values("mean", ascending=False).itertuples():
         test = [number(None)] * 4
@@ -70,10 +71,10 @@ def methods_table(comparison: Comparison) -> Table:
                 number(pair["p_holm"]),
                 percent(pair["prob_improvement"]),
             ]
-        own = [f"{row.mean:.3f}", interval(row.ci_low, row.ci_high), number(row.iqm)]
-        rows.append([row.method, *own, *test])
+        own = [f"{row.mean:.3f}", interval(row.ci_low, row.ci_high), f"{row.iqm:.3f}"]
+        rows.append([row.method, *own[: len(titles)], *test])
     against = [f"Lead of {first}", "Interval", "Holm p", f"{first} wins"]
-    return Table(["Method", "Area", "Interval", "IQM", *against], rows)
+    return Table(["Method", *titles, *against], rows)
 
 
 def numbers_table(table: pd.DataFrame) -> Table:
