@@ -77,9 +77,11 @@ def test_elimination_sees_that_a_decision_needs_its_partner():
         ]
     table = pd.DataFrame(rows, columns=[*REQUIRED, "terminated"])
     model = fit_model(log := ct.read_log(table), transitions_of(log, 1))
-    keys, everything = list(log._rows.keys), np.ones(3, bool)
-    together = elimination.impacts(model, everything, everything)[keys.index("x1")]
-    alone = elimination.impacts(model, log._rows.keys != "x2", everything)[keys.index("x1")]
+    keys, everything = log._rows.keys, np.ones(3, bool)
+    together, alone = (
+        elimination.impacts(model, elimination.solve(model, kept), kept, everything)[keys == "x1"]
+        for kept in (everything, keys != "x2")
+    )
     assert together == pytest.approx(1, abs=0.02) and alone == pytest.approx(0, abs=0.02)
     assert ct.rank(table, discount=1).states[-1] == "y"
 
@@ -102,9 +104,11 @@ def test_pooling_is_exact_for_uniform_defaults_and_off_for_others():
 
 def test_the_iterative_solver_gives_the_factorized_impacts(lake_log, monkeypatch):
     direct = by_state(ct.rank(lake_log, method="impact"))["score"]
+    order = ct.rank(lake_log).states
     monkeypatch.setattr(elimination, "MOST_STATES_TO_FACTORIZE", 0)
     monkeypatch.setattr(elimination, "factorize", None)
     assert np.allclose(by_state(ct.rank(lake_log, method="impact"))["score"], direct, rtol=1e-5)
+    assert ct.rank(lake_log).states == order
 
 
 def test_auto_records_its_choice_and_branch_logs_refuse_what_makes_no_sense(lake_log, branch_log):

@@ -1,8 +1,9 @@
 """Rankings from the Markov model: `impact:markov` and `elimination`."""
 
+from typing import NamedTuple
+
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import bicgstab
 
 from causaltraj.effects.markov_model import MarkovModel, factorize, transitions_of
 from causaltraj.effects.randomization import arm_coins
@@ -16,14 +17,22 @@ DROPPED_PER_ROUND = 0.06
 # A state with this many rows in its smaller arm is trusted halfway. Without shrinking, a state
 # whose default was never drawn would look harmless to prune.
 HALF_TRUST_ROWS = 5
-# Beyond this, factorizing every round fills in too much, and an iterative solver takes over.
+# Beyond this, factorizing every round fills in too much, and sweeps take over.
 MOST_STATES_TO_FACTORIZE = 5000
+FIRST_SWEEPS, SWEEPS_PER_ROUND = 1500, 100
+LEAST_DROPPED_WHEN_SWEEPING = 0.002
+
+
+class Solution(NamedTuple):
+    values: Array
+    visits: Array  # expected and discounted
 
 
 def markov_impact(log: Log, request: Request) -> Scores:
     model, may_harm, notes = _model(log, request)
     everything = np.ones(len(model.start), bool)
-    return Scores(impacts(model, everything, may_harm), "impact:markov", notes)
+    solution = solve(model, everything)
+    return Scores(impacts(model, solution, everything, may_harm), "impact:markov", notes)
 
 
 def elimination(log: Log, request: Request) -> Scores:
@@ -36,19 +45,22 @@ def elimination(log: Log, request: Request) -> Scores:
     n_states = len(model.start)
     kept, scores = np.ones(n_states, bool), np.zeros(n_states)
     lots = np.random.default_rng(request.seed).permutation(n_states)
+    is_large, solution = n_states > MOST_STATES_TO_FACTORIZE, None
+    least = max(1, int(is_large * LEAST_DROPPED_WHEN_SWEEPING * n_states))
     while (left := np.flatnonzero(kept)).size:
-        impact = impacts(model, kept, may_harm)[left]
+        solution = solve(model, kept, solution)
+        impact = impacts(model, solution, kept, may_harm)[left]
         impact = np.round(impact / (np.abs(impact).max() or 1), 9)
-        count = max(1, int(DROPPED_PER_ROUND * len(left)))
+        count = min(len(left), max(least, int(DROPPED_PER_ROUND * len(left))))
         dropped = left[np.lexsort((lots[left], impact))[:count]]
         scores[dropped] = (n_states - len(left) + np.arange(count)) / n_states
         kept[dropped] = False
     return Scores(scores, "elimination", notes)
 
 
-def impacts(model: MarkovModel, kept: Array, may_harm: Array) -> Array:
+def impacts(model: MarkovModel, solution: Solution, kept: Array, may_harm: Array) -> Array:
     """Shrunken effect times expected visits, when the policy acts only in the `kept` states."""
-    values, visits = _solve(*model.system(kept), model.start)
+    values, visits = solution
     effects = model.effects(values)
     typical = (visits * np.abs(effects))[kept].sum() / (visits[kept].sum() or 1)
     effects = np.where(may_harm, effects, np.maximum(effects, 0))
@@ -56,21 +68,28 @@ def impacts(model: MarkovModel, kept: Array, may_harm: Array) -> Array:
     return visits * (trust * effects + (1 - trust) * typical)
 
 
-def _solve(system: sparse.csr_array, rewards: Array, start: Array) -> tuple[Array, Array]:
-    """Each state's value, and its expected discounted visits."""
-    if len(start) > MOST_STATES_TO_FACTORIZE:
-        scaling = sparse.diags_array(1 / system.diagonal())
-        # Starting from a dense guess spares BiCGSTAB the breakdowns that sparse sides cause.
-        (values, failed), (visits, failed_too) = (
-            bicgstab(
-                matrix, side, np.full(len(side), side.mean()), rtol=1e-8, M=scaling, maxiter=2000
-            )
-            for matrix, side in ((system, rewards), (system.T, start))
-        )
-        if not (failed or failed_too):
-            return values, np.maximum(visits, 0)
-    factors = factorize(system)
-    return factors.solve(rewards), factors.solve(start, trans="T")
+def solve(model: MarkovModel, kept: Array, guess: Solution | None = None) -> Solution:
+    system, rewards = model.system(kept)
+    if len(kept) <= MOST_STATES_TO_FACTORIZE:
+        factors = factorize(system)
+        return Solution(factors.solve(rewards), factors.solve(model.start, trans="T"))
+    # Each round changes the model a little, so a few sweeps from the last solution keep up.
+    sweeps = FIRST_SWEEPS if guess is None else SWEEPS_PER_ROUND
+    values, visits = guess or Solution(rewards, model.start)
+    return Solution(
+        _sweep(system, rewards, values, sweeps),
+        _sweep(system.T.tocsr(), model.start, visits, sweeps),
+    )
+
+
+def _sweep(system: sparse.csr_array, side: Array, guess: Array, sweeps: int) -> Array:
+    """Jacobi's iteration, which a diagonally dominant system cannot make diverge."""
+    diagonal = system.diagonal()
+    others = sparse.eye_array(len(side), format="csr") - sparse.diags_array(1 / diagonal) @ system
+    constant = side / diagonal
+    for _ in range(sweeps):
+        guess = constant + others @ guess
+    return guess
 
 
 def _model(log: Log, request: Request) -> tuple[MarkovModel, Array, tuple[str, ...]]:
