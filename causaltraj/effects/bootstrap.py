@@ -5,7 +5,7 @@ the outcome's range, as in Jeffreys' interval for a proportion: without them, a 
 outcomes would give an interval of no width.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -58,14 +58,20 @@ class Means:
         return totals / (self.weights @ counts + np.outer(per_episode, pseudo.sum(axis=0)))
 
 
-def outcome_ends(group: Array, outcome: Array, n_draws: Array) -> Array:
-    """[groups, 2] Each group's own range, moved toward the whole log's while its draws are few."""
+def outcome_ends(
+    group: Array, outcome: Array, n_draws: Array, reach: Sequence[float] = ()
+) -> Array:
+    """[groups, 2] Each group's own range, moved toward the whole log's while its draws are few.
+
+    The log's range is stretched to hold the values in `reach`.
+    """
+    possible = np.r_[outcome.min(), outcome.max(), reach]
     own = np.tile([outcome.max(), outcome.min()], (len(n_draws), 1))
     np.minimum.at(own[:, 0], group, outcome)
     np.maximum.at(own[:, 1], group, outcome)
     pull = DRAWS_TO_TRUST_RANGE / np.maximum(n_draws, DRAWS_TO_TRUST_RANGE)
     pull[own[:, 0] == own[:, 1]] = 1  # Equal outcomes say nothing of how far a rare one may lie.
-    return own + pull[:, None] * ([outcome.min(), outcome.max()] - own)
+    return own + pull[:, None] * ([possible.min(), possible.max()] - own)
 
 
 def intervals(

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import special
 
-from causaltraj.effects.bootstrap import Means, intervals, outcome_ends
+from causaltraj.effects.bootstrap import DRAWS_TO_TRUST_RANGE, Means, intervals, outcome_ends
 from causaltraj.effects.fit import Fit, Options
 from causaltraj.effects.randomization import Coins, p_values
 from causaltraj.errors import InputError
@@ -22,14 +22,19 @@ def paired(log: Log, options: Options) -> Fit:
     means, state, gain = fork_gains(log, discount)
     n_forked = np.diff(means.weights.indptr)
     visits = np.bincount(rows.state[rows.fork == 0], minlength=rows.n_states) / rows.n_episodes
-    varies = np.ptp(rows.returns_onward(discount)) > 0
-    status = np.full(rows.n_states, "ok" if varies else "constant_outcome", dtype=object)
+    span = np.ptp(rows.returns_onward(discount))
+    status = np.full(rows.n_states, "ok" if span else "constant_outcome", dtype=object)
     status[n_forked == 0] = "never_forked"
     status[visits == 0] = "off_policy"
 
     effect, usable, uncertainty = means.mean(), status == "ok", {}
     if options.resamples and usable.any():
-        used, ends = means.only(np.flatnonzero(usable)), outcome_ends(state, gain, n_forked)[usable]
+        # A short log has not yet shown how large a gain or a loss can be.
+        reach = span * min(1, DRAWS_TO_TRUST_RANGE / rows.n_episodes)
+        used, ends = (
+            means.only(np.flatnonzero(usable)),
+            outcome_ends(state, gain, n_forked, (-reach, reach))[usable],
+        )
         uncertainty = intervals(
             lambda counts, rng: used.draw(counts, ends, rng),
             effect,
