@@ -269,6 +269,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.simplefilter("default", CausalTrajWarning)
+        warnings.simplefilter("ignore", SyntaxWarning)  # DoWhy's, when it is first compiled
         warnings.showwarning = lambda message, *args, **kwargs: _tell("Warning", message)
         try:
             app(prog_name="causaltraj")
