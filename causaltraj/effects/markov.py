@@ -14,7 +14,7 @@ from causaltraj.effects.markov_model import (
     fit_model,
     transitions_of,
 )
-from causaltraj.effects.randomization import arm_coins, p_values
+from causaltraj.effects.randomization import p_values, row_coins
 from causaltraj.logs.designs import ESTIMANDS
 from causaltraj.logs.log import Log
 from causaltraj.logs.rows import Rows
@@ -49,9 +49,7 @@ def markov(log: Log, options: Options) -> Fit:
             return own.draw(counts, rng) + model.carried(factors.solve(shift))[usable]
 
         uncertainty = intervals(draw, effect, usable, rows.n_episodes, options)
-        columns = rows.state, rows.followed, rows.propensity, target
-        state, followed, chance, outcome = (column[rows.randomized] for column in columns)
-        uncertainty["p_value"] = p_values(arm_coins(state, followed, chance, outcome, len(effect)))
+        uncertainty["p_value"] = p_values(row_coins(rows, target))
         checks = (markov_check(rows, transitions.following, options.seed),)
     return Fit(
         effect,

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special, stats
 
+from causaltraj.logs.rows import Rows
 from causaltraj.logs.schema import Array
 
 NEWTON_STEPS = 60
@@ -40,6 +41,13 @@ def arm_coins(
     centred = outcome - (np.bincount(state, outcome, n_states) / sizes)[state]
     centred[np.abs(centred) <= 1e-11 * np.abs(outcome).max(initial=0)] = 0  # rounding, not signal
     return Coins(state, centred / (propensity * (1 - propensity)), propensity, followed, n_states)
+
+
+def row_coins(rows: Rows, outcome: Array) -> Coins:
+    """The coins of a log's randomized rows, given an outcome for every row."""
+    columns = rows.state, rows.followed, rows.propensity, outcome
+    state, followed, propensity, drawn = (column[rows.randomized] for column in columns)
+    return arm_coins(state, followed, propensity, drawn, rows.n_states)
 
 
 def p_values(coins: Coins) -> Array:

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from causaltraj.effects.markov_model import MarkovModel, factorize, transitions_of
-from causaltraj.effects.randomization import arm_coins
+from causaltraj.effects.randomization import row_coins
 from causaltraj.logs.log import Log
 from causaltraj.logs.rows import Rows
 from causaltraj.logs.schema import Array
@@ -104,7 +104,5 @@ def _default_did_better(rows: Rows, discount: float) -> Array:
     Where the state is not Markov, the model can call a vital decision harmful and prune it
     first. So it is believed about harm only where the experiment agrees.
     """
-    columns = rows.state, rows.followed, rows.propensity, rows.returns_onward(discount)
-    state, followed, chance, outcome = (column[rows.randomized] for column in columns)
-    coins = arm_coins(state, followed, chance, outcome, rows.n_states)
+    coins = row_coins(rows, rows.returns_onward(discount))
     return coins.sum(coins.score * (coins.heads - coins.chance)) < 0
