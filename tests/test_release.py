@@ -1,0 +1,116 @@
+"""The two promises, held against what release 0.1 (commit b2ae8ab) offered and stored."""
+
+import json
+import shutil
+
+import gymnasium as gym
+import numpy as np
+import pandas as pd
+import pytest
+
+import causaltraj as ct
+from tests.helpers import ROOT
+from tests.release_surface import command_line_surface, python_surface
+
+STORED = ROOT / "tests" / "fixtures" / "release-0.1"
+LAKE = "FrozenLake-v1", f"{STORED / 'lake.py'}:act"
+POLE = "CartPole-v1", f"{STORED / 'pole.py'}:act"
+BINS = {"design": "step", "abstraction": "bins:3", "max_steps": 25, "default_action": "repeat"}
+LOGS = {"state": (LAKE, {}), "step": (POLE, BINS), "branch": (LAKE, {"design": "branch"})}
+RESULTS = {
+    "effects": ct.Effects,
+    "ranking": ct.Ranking,
+    "curves": ct.Curves,
+    "comparison": ct.Comparison,
+}
+# Defaults that gave wrong results, and what they are now.
+CORRECTED = {}
+
+
+def test_every_name_keyword_and_flag_remains():
+    now = {"python": python_surface(), "command line": command_line_surface()}
+    for side, name, before in map(json.loads, (STORED / "surface.jsonl").read_text().splitlines()):
+        current = now[side][name]
+        for option, form in before.items():
+            assert current[option] == CORRECTED.get((name, option), form), (name, option)
+        added = [form for option, form in current.items() if option not in before]
+        if side == "python":
+            assert all(kind == "KEYWORD_ONLY" and default for kind, default in added), name
+            positional = [option for option in before if before[option][0].startswith("POS")]
+            assert list(current)[: len(positional)] == positional
+        else:
+            assert not any(required for required, _, _ in added), name
+
+
+@pytest.mark.parametrize("name", [*LOGS, "recorded", "converted"])
+def test_logs_open_whole(name):
+    log = ct.read_log(STORED / name)
+    for table in ("steps", "episodes", "states"):
+        pd.testing.assert_frame_equal(getattr(log, table), pd.read_parquet(STORED / name / table))
+    assert log.settings == json.loads((STORED / name / "manifest.json").read_text())["settings"]
+    assert ct.estimate(log, resamples=20).to_frame()["effect"].notna().any()
+
+
+@pytest.mark.parametrize("name", LOGS)
+def test_logs_resume_to_the_same_rows_and_pass_the_replay_check(tmp_path, name):
+    (system, options), folder = LOGS[name], shutil.copytree(STORED / name, tmp_path / name)
+    before = ct.read_log(folder)
+    log = ct.collect(*system, episodes=before.n_episodes + 3, out=folder, **options)
+    added = pd.read_parquet(STORED / f"{name}-resumed.parquet")
+    pd.testing.assert_frame_equal(log.steps, pd.concat([before.steps, added], ignore_index=True))
+    assert log.settings == before.settings
+    assert len(ct.prune(folder, *system, methods=["frequency"], eval_episodes=2).to_frame()) > 2
+    with pytest.raises(ct.InputError, match="policy differs"):
+        ct.prune(folder, system[0], lambda _: 1, methods=["frequency"], eval_episodes=2)
+
+
+def test_a_recorded_log_resumes(tmp_path):
+    folder, act = shutil.copytree(STORED / "recorded", tmp_path / "log"), ct.load_policy(LAKE[1])
+    with ct.Recorder(gym.make(LAKE[0]), folder) as env:
+        (state, _), done = env.reset(), False
+        while not done:
+            state, _, terminated, truncated, _ = env.step(act(state))
+            done = terminated or truncated
+    collected = ct.read_log(STORED / "state").steps
+    pd.testing.assert_frame_equal(ct.read_log(folder).steps, collected.query("episode < 6"))
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_results_open_whole(tmp_path, name):
+    stored = pd.read_parquet(STORED / "results" / f"{name}.parquet")
+    for path in (STORED / "study" / f"{name}.csv", *(STORED / "results").glob(f"{name}.*")):
+        result = RESULTS[name].load(path)
+        pd.testing.assert_frame_equal(result.to_frame(), stored.drop(columns=["notes", "options"]))
+        assert "\t".join(result.notes) == stored["notes"][0]
+        result.save(tmp_path / "again.csv")
+        assert set(stored) <= set(pd.read_csv(tmp_path / "again.csv"))
+
+
+def test_results_keep_their_columns_and_are_measured_on_the_same_episodes():
+    log = ct.read_log(STORED / "state")
+    curves = ct.prune(log, *LAKE, methods=["frequency", "ochiai"], eval_episodes=20)
+    stored = ct.Curves.load(STORED / "study" / "curves.csv").to_frame()
+    pd.testing.assert_frame_equal(curves.to_frame()[stored.columns], stored)
+    for name, result in zip(
+        RESULTS, (ct.estimate(log), ct.rank(log), curves, ct.compare(curves)), strict=True
+    ):
+        columns = RESULTS[name].load(STORED / "study" / f"{name}.csv").to_frame().columns
+        assert list(result.to_frame().columns[: len(columns)]) == list(columns)
+
+
+def test_stored_results_make_a_report(tmp_path):
+    files = {name: STORED / "study" / f"{name}.csv" for name in ("effects", "ranking", "curves")}
+    page = ct.report(STORED / "state", out=tmp_path / "report.md", **files).read_text()
+    assert "ochiai" in page
+
+
+def test_a_study_folder_is_run_again(tmp_path):
+    folder = shutil.copytree(STORED / "study", tmp_path / "study")
+    study = ct.run(*LAKE, episodes=45, eval_episodes=20, methods=["frequency"], out=folder)
+    assert study.log.n_episodes == 45 and "45 episodes" in (folder / "report.md").read_text()
+
+
+def test_a_pruned_policy_acts_as_it_did():
+    pruned = ct.PrunedPolicy.load(STORED / "pruned.json", POLE[1], seed=5)
+    actions = [pruned(np.array(seen)) for seen in ct.read_log(STORED / "step").states["features"]]
+    assert actions == json.loads((STORED / "pruned-actions.json").read_text())
