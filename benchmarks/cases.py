@@ -10,8 +10,8 @@ import numpy as np
 
 import causaltraj as ct
 from causaltraj.evaluation.exact import Task, minigrid_task, toy_text_task
-from causaltraj.rollout.abstractions import key_function
-from causaltraj.rollout.actors import actor_for
+from causaltraj.policies.actors import actor_for
+from causaltraj.states.catalogue import built_in
 
 LAVA = "MiniGrid-LavaCrossingS9N1-v0"
 OWN_AGENT = str(Path(ct.__file__).parent / "agents" / "lava-crossing.onnx")
@@ -65,7 +65,7 @@ def toy_case(env_id):
 @cache
 def lava_case(agent=OWN_AGENT, abstraction="minigrid-view", env_seed=None, stochastic=True):
     seeds = range(20_000) if env_seed is None else [env_seed]
-    task = minigrid_task(LAVA, seeds, key_function(abstraction))
+    task = minigrid_task(LAVA, seeds, built_in(abstraction).key_function())
     actor = actor_for(ct.load_policy(agent), None, stochastic)
     outputs = actor.outputs(task.observations, [])
     table = np.diff(outputs, prepend=0, append=1) if stochastic else np.eye(7)[outputs]

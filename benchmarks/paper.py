@@ -13,7 +13,7 @@ from loky import ProcessPoolExecutor
 
 import causaltraj as ct
 from benchmarks.cases import LAVA, OWN_AGENT, lava_case
-from causaltraj.ranking.rank import SBFL_METHODS
+from causaltraj.ranking.catalogue import SBFL_METHODS
 from causaltraj.reporting import pages, tables
 from causaltraj.reporting.figures import AXES, draw_curves
 from causaltraj.reporting.style import new_figure, png

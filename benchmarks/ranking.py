@@ -7,7 +7,7 @@ import pandas as pd
 
 import causaltraj as ct
 from benchmarks.cases import OWN_AGENT, balance_pole, lava_case, toy_case
-from causaltraj.ranking.rank import SBFL_METHODS
+from causaltraj.ranking.catalogue import SBFL_METHODS
 
 METHODS = ("auto", "impact", "effect", "frequency", "random", *SBFL_METHODS)
 SHARES = np.r_[0, 0.02, 0.05, 0.075, np.arange(0.1, 0.4, 0.05), np.arange(0.4, 1.01, 0.1)]

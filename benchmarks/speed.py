@@ -17,7 +17,7 @@ from benchmarks.cases import LAVA, OWN_AGENT, balance_pole
 from causaltraj.effects.causal_model import decision_graph, identify
 from causaltraj.effects.decisions import decisions_of
 from causaltraj.effects.fit import Options
-from causaltraj.evaluation.trials import Trials
+from causaltraj.evaluation.pruning import Pruning
 
 PEAK = "import re; print(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1])"
 
@@ -66,12 +66,12 @@ def rollouts(agent, folder):
     rate = len(log.steps) / seconds
     print(f"collect, lava: {rate:,.0f} steps/s, {rate / plain:.1f}x the plain loop's {plain:,.0f}")
 
-    trials, measure = [], Trials.measure
-    Trials.measure = lambda self, *arguments: (trials.append(self), measure(self, *arguments))
+    trials, measure = [], Pruning.measure
+    Pruning.measure = lambda self, *arguments: (trials.append(self), measure(self, *arguments))
     rankings = [ct.rank(log, method=m) for m in ("auto", "frequency", "ochiai:kept", "random")]
     seconds, _ = timed(ct.prune, log, LAVA, agent, rankings=rankings, progress=False)
     asked = sum(outcomes.steps.sum() for outcomes in trials[0].outcomes.values()) / seconds
-    stepped = trials[0].simulated_steps / seconds
+    stepped = trials[0].trials.simulated_steps / seconds
     print(
         f"prune, lava: {asked / plain:.1f}x by steps evaluated, {stepped / plain:.1f}x by steps run"
     )
@@ -99,7 +99,7 @@ def dowhy(agent, folder):
     ours, effects = timed(ct.estimate, folder / "usual")
     table, frame = (
         effects.to_frame().query("status == 'ok'"),
-        decisions_of(log, Options(), "").frame,
+        decisions_of(log, Options()).frame,
     )
     usable = table["state"][table[["n_policy", "n_default"]].min(axis=1) >= 10]
 
@@ -128,7 +128,8 @@ def scale(agent, folder):
         options = f"stochastic=True, episodes={episodes}, out={out!r}, progress=False"
         (collecting,) = in_fresh_process(f"ct.collect({LAVA!r}, {agent!r}, {options})")
         seconds, analysing = in_fresh_process(
-            "import causaltraj.effects.ipw; verbs = ct.estimate, ct.rank; start = time.time()\n"
+            "import causaltraj.effects.estimators.ipw\n"
+            "verbs = ct.estimate, ct.rank; start = time.time()\n"
             f"log = ct.read_log({out!r}); [verb(log) for verb in verbs]; print(time.time() - start)"
         )
         found.append((collecting, seconds, analysing))

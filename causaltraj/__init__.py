@@ -7,24 +7,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from causaltraj.core.errors import CausalTrajWarning, EpisodeError, InputError
     from causaltraj.effects.estimate import estimate
     from causaltraj.effects.result import Effects
-    from causaltraj.errors import CausalTrajWarning, EpisodeError, InputError
     from causaltraj.evaluation.compare import compare
     from causaltraj.evaluation.comparison import Comparison
     from causaltraj.evaluation.curves import Curves
     from causaltraj.evaluation.prune import prune
     from causaltraj.evaluation.pruned_policy import PrunedPolicy
-    from causaltraj.logs.convert import convert, read_log
     from causaltraj.logs.log import Log
+    from causaltraj.logs.tables.convert import convert, read_log
+    from causaltraj.policies.load import load_policy
+    from causaltraj.policies.protocols import Abstraction, Policy
     from causaltraj.ranking.rank import rank
     from causaltraj.ranking.result import Ranking
     from causaltraj.reporting.report import report
     from causaltraj.rollout.collect import collect
-    from causaltraj.rollout.policies import load_policy
-    from causaltraj.rollout.protocols import Abstraction, Policy
     from causaltraj.rollout.recorder import Recorder
-    from causaltraj.study import Study, demo, run
+    from causaltraj.study.demo import demo
+    from causaltraj.study.run import Study, run
 
 __version__ = "0.1.0"
 
@@ -57,12 +58,12 @@ __all__ = [
 
 # Imported on first use, which keeps `import causaltraj` and `--help` instant.
 _EXPORTS = {
-    "errors": ("CausalTrajWarning", "EpisodeError", "InputError"),
-    "logs.convert": ("convert", "read_log"),
+    "core.errors": ("CausalTrajWarning", "EpisodeError", "InputError"),
+    "logs.tables.convert": ("convert", "read_log"),
     "logs.log": ("Log",),
     "rollout.collect": ("collect",),
-    "rollout.policies": ("load_policy",),
-    "rollout.protocols": ("Abstraction", "Policy"),
+    "policies.load": ("load_policy",),
+    "policies.protocols": ("Abstraction", "Policy"),
     "rollout.recorder": ("Recorder",),
     "effects.estimate": ("estimate",),
     "effects.result": ("Effects",),
@@ -74,7 +75,8 @@ _EXPORTS = {
     "evaluation.prune": ("prune",),
     "evaluation.pruned_policy": ("PrunedPolicy",),
     "reporting.report": ("report",),
-    "study": ("Study", "demo", "run"),
+    "study.run": ("Study", "run"),
+    "study.demo": ("demo",),
 }
 
 if not TYPE_CHECKING:

@@ -1,4 +1,5 @@
 import ast
+import inspect
 import re
 import shlex
 import subprocess
@@ -12,7 +13,8 @@ from causaltraj import cli as command_line
 from tests.helpers import LAKE, ROOT, cli
 
 LOG = ROOT / "data" / "frozen-lake"
-LAYERS = ["logs", "rollout", "effects", "ranking", "evaluation", "reporting", "study", "cli"]
+LAYERS = ["core", "logs", "states", "policies", "rollout", "effects", "ranking", "evaluation"]
+LAYERS += ["reporting", "study", "cli"]
 
 
 def test_run_repeats_and_its_reported_command_reproduces_it(tmp_path):
@@ -79,8 +81,8 @@ def test_heavy_libraries_are_imported_late():
 
 
 def test_imports_point_up_the_layers():
-    for level, layer in enumerate(LAYERS[:-2]):
-        for path in (ROOT / "causaltraj" / layer).glob("*.py"):
+    for level, layer in enumerate(LAYERS):
+        for path in (ROOT / "causaltraj" / layer).rglob("*.py"):
             nodes = [
                 n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ImportFrom)
             ]
@@ -93,3 +95,11 @@ def test_imports_point_up_the_layers():
 
 def test_every_public_name_exists():
     assert [getattr(ct, name).__name__ for name in ct.__all__] == ct.__all__
+
+
+def test_every_public_parameter_is_documented():
+    for name in ct.__all__:
+        thing = getattr(ct, name)
+        if inspect.isfunction(thing) or name.endswith(("Recorder", "edPolicy")):
+            documented = re.findall(r"^    (\w+): ", inspect.getdoc(thing), re.M)
+            assert documented == list(inspect.signature(thing).parameters), name

@@ -1,3 +1,4 @@
+import json
 from functools import partial
 
 import gymnasium as gym
@@ -9,7 +10,11 @@ from scipy import stats
 
 import causaltraj as ct
 from benchmarks.cases import balance_pole, toy_case
+from causaltraj.logs.designs import DESIGNS, Coin, StepDesign
 from causaltraj.logs.keys import key_of
+from causaltraj.logs.streams import GOLDEN_RATIO, EpisodeSeed, Purpose
+from causaltraj.states.bins import Bins
+from causaltraj.states.catalogue import built_in
 from tests.helpers import Counter, Unseeded, linear_onnx
 
 collect = partial(ct.collect, progress=False)
@@ -229,7 +234,7 @@ def test_stateful_policies_see_every_observation(policy, design):
 
 def test_recorder_writes_the_log_that_collect_does(tmp_path, lake, lake_log):
     for _ in range(2):  # The second recorder extends the folder.
-        with ct.Recorder(gym.make("FrozenLake-v1"), tmp_path / "log") as env:
+        with ct.Recorder(gym.make("FrozenLake-v1"), tmp_path / "log", seed=0) as env:
             for _ in range(65):
                 (state, _), done = env.reset(), False
                 while not done:
@@ -270,3 +275,51 @@ def test_a_recorded_log_knows_its_system(tmp_path):
         ct.prune(tmp_path, "FrozenLake-v1", lambda _: 2, **options)
     with pytest.raises(ct.InputError, match="env_kwargs"):
         ct.Recorder(gym.make("FrozenLake-v1", map_name="8x8"), tmp_path)
+
+
+@pytest.mark.parametrize("levels", [2, 3, 4, 10, 64])
+def test_logs_and_evaluations_share_no_seed_and_each_reaches_every_level(levels):
+    logged, fresh = (
+        np.array([EpisodeSeed(0, purpose, n).reset_seed() for n in range(1500)])
+        for purpose in (Purpose.LOG, Purpose.EVALUATION)
+    )
+    for seeds, half in ((logged, 0), (fresh, 1)):
+        assert stats.chisquare(np.bincount(seeds % levels, minlength=levels)).pvalue > 1e-4
+        assert {(int(seed) * GOLDEN_RATIO >> 63) & 1 for seed in seeds} == {half}
+
+
+def test_a_design_sees_the_step_and_the_observation_and_gives_the_propensity(monkeypatch):
+    class Fading(StepDesign):
+        name = "fading"
+
+        def start_episode(self):
+            def toss(step, state, observation, draw):
+                propensity = 1 - self.rate / (1 + step + observation)
+                return Coin(draw < propensity, propensity)
+
+            return toss
+
+    monkeypatch.setitem(DESIGNS, "fading", Fading)
+    steps = collect(Counter, lambda _: 0, design="fading", episodes=5).steps
+    assert np.allclose(steps["propensity"], 1 - 0.2 / (1 + 2 * steps["step"]))
+
+
+def test_features_are_kept_for_every_step():
+    def lean(observation):
+        return {"angle": observation[2], "speeds": observation[[1, 3]]}
+
+    options = {"episodes": 3, "abstraction": "exact", "max_steps": 20}
+    whole, own = (
+        collect("CartPole-v1", balance_pole, features=f, **options) for f in ("observation", lean)
+    )
+    seen = np.stack(whole.steps["features"])
+    assert np.array_equal(seen, np.stack(whole.states["features"]))
+    assert np.array_equal(np.stack(own.steps["features"]), seen[:, [2, 1, 3]])
+    assert "features" not in collect("CartPole-v1", balance_pole, **options).steps
+
+
+def test_bins_describe_their_keys_and_save_as_plain_data():
+    fitted = Bins("bins:3").fit([[n, n % 2] for n in range(7)], ["speed", "gear"])
+    restored = built_in("bins:3", json.loads(json.dumps(fitted.to_data())))
+    key = restored.key_function()(np.array([3.0, 1.0]), None, {})
+    assert restored.describe(key) == "speed from 2 to 4, gear >= 0.5"

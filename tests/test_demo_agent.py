@@ -2,9 +2,9 @@ import gymnasium as gym
 import numpy as np
 
 import causaltraj as ct
-from causaltraj.rollout.caches import BoundedCache
-from causaltraj.rollout.minigrid_cache import install_view_cache
-from causaltraj.study import DEMO_AGENT, DEMO_ENV
+from causaltraj.core.caches import BoundedCache
+from causaltraj.rollout.envs.minigrid_cache import install_view_cache
+from causaltraj.study.demo import DEMO_AGENT, DEMO_ENV
 
 
 def test_the_packaged_agent_is_small_and_competent():

@@ -138,6 +138,11 @@ def test_forest_finds_the_driving_feature_and_scores_new_states(lake_log):
     assert result.to_frame()["ci_low"].isna().all()
     table = result.calibration
     assert table["ci_high"].iloc[0] < 0.5 < table["ci_low"].iloc[-1]
+    options = {"abstraction": lambda _: "all", "features": "observation", "mutation_rate": 0.4}
+    by_step = ct.estimate(
+        ct.collect(Slope, lambda _: 1, episodes=3000, **options), estimator="forest"
+    )
+    assert by_step.predict([[0, 0.6, 0], [0, -0.6, 0]]) == pytest.approx([1, 0], abs=0.25)
     with pytest.raises(ct.InputError, match="needs features"):
         ct.estimate(lake_log.steps[list(REQUIRED)], estimator="forest")
 

@@ -11,8 +11,8 @@ from minigrid.minigrid_env import MiniGridEnv
 
 import causaltraj as ct
 from benchmarks.cases import LAVA, OWN_AGENT
-from causaltraj.rollout import caches
-from causaltraj.rollout.minigrid_cache import install_view_cache
+from causaltraj.core import caches
+from causaltraj.rollout.envs.minigrid_cache import install_view_cache
 
 
 def one_id_per_family():

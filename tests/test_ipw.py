@@ -8,9 +8,9 @@ from statsmodels.stats.multitest import multipletests
 import causaltraj as ct
 from benchmarks import coverage, discoveries
 from benchmarks.cases import Case, simulated_state_truth, state_design_truth, toy_case
-from causaltraj.effects import ipw
 from causaltraj.effects.causal_model import decision_graph
-from causaltraj.effects.randomization import Coins, p_values
+from causaltraj.effects.estimators import ipw
+from causaltraj.effects.inference.randomization import Coins, p_values
 from causaltraj.evaluation.exact import toy_text_task
 from tests.helpers import by_state, one_step_table
 

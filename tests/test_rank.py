@@ -7,8 +7,8 @@ from benchmarks.cases import toy_case
 from causaltraj.effects.markov_model import DEFAULT, fit_model, transitions_of
 from causaltraj.logs.schema import REQUIRED
 from causaltraj.ranking import elimination
+from causaltraj.ranking.catalogue import SBFL_METHODS
 from causaltraj.ranking.pooling import pooled_model
-from causaltraj.ranking.rank import SBFL_METHODS
 from tests.helpers import by_state, one_step_table
 
 # Kept and passed 4, kept and failed 1, mutated and passed 2, mutated and failed 3.
@@ -77,7 +77,7 @@ def test_elimination_sees_that_a_decision_needs_its_partner():
         ]
     table = pd.DataFrame(rows, columns=[*REQUIRED, "terminated"])
     model = fit_model(log := ct.read_log(table), transitions_of(log, 1))
-    keys, everything = log._rows.keys, np.ones(3, bool)
+    keys, everything = log.rows.keys, np.ones(3, bool)
     together, alone = (
         elimination.impacts(model, elimination.solve(model, kept), kept, everything)[keys == "x1"]
         for kept in (everything, keys != "x2")
@@ -89,7 +89,7 @@ def test_elimination_sees_that_a_decision_needs_its_partner():
 def test_pooling_is_exact_for_uniform_defaults_and_off_for_others():
     case = toy_case("Taxi-v4")
     log = case.collect(600, 0, design="step", mutation_rate=0.5)
-    transitions, states = transitions_of(log, None), log._rows.keys.astype(int)
+    transitions, states = transitions_of(log, None), log.rows.keys.astype(int)
     exact = case.task.rewards.mean(axis=1)[states]
     errors = [
         np.median(np.abs(fit(log, transitions).rewards[DEFAULT] - exact))

@@ -24,7 +24,7 @@ RESULTS = {
     "comparison": ct.Comparison,
 }
 # Defaults that gave wrong results, and what they are now.
-CORRECTED = {}
+CORRECTED = {("Recorder", "seed"): ["KEYWORD_ONLY", "None"]}
 
 
 def test_every_name_keyword_and_flag_remains():

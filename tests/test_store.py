@@ -1,6 +1,8 @@
 import json
+import os
 import shutil
 import signal
+import stat
 import subprocess
 import time
 
@@ -8,7 +10,7 @@ import pandas as pd
 import pytest
 
 import causaltraj as ct
-from causaltraj.logs import files
+from causaltraj.core import files
 from causaltraj.logs.store import LogWriter
 from tests.helpers import CLI, LAKE, LAKE_POLICY, ROOT, cli
 
@@ -73,7 +75,7 @@ def test_a_full_disk_loses_no_finished_part(tmp_path, lake, lake_log, monkeypatc
     allowed = iter(range(writes))
 
     def fsync(descriptor):
-        if next(allowed, None) is None:
+        if stat.S_ISREG(os.fstat(descriptor).st_mode) and next(allowed, None) is None:
             raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
@@ -138,8 +140,94 @@ def test_damage_is_reported(folder, pattern, index, damage):
         ct.read_log(folder)
 
 
+def copy_part(source, target, index, to=None, tables=("steps", "episodes", "states")):
+    for table in tables:
+        path = sorted((source / table).iterdir())[index]
+        name = path.name if to is None else sorted((target / table).iterdir())[to].name
+        shutil.copy(path, target / table / name)
+
+
+@pytest.mark.parametrize("index", range(3))
+@pytest.mark.parametrize("tables", [["steps"], ["states"], ["steps", "episodes", "states"]])
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_part_of_another_log_is_refused(folder, tmp_path, lake, index, tables, seed):
+    # With seed 0, even the settings are the same.
+    other = type(lake.policy)([1] * 16)
+    ct.collect(lake.env, other, episodes=250, seed=seed, out=tmp_path / "other", progress=False)
+    before = contents(folder)
+    copy_part(tmp_path / "other", folder, index, tables=tables)
+    assert contents(folder) != before
+    for use in (ct.read_log, lambda out: lake.collect(300, 0, out=out)):
+        with pytest.raises(ct.InputError, match="damaged"):
+            use(folder)
+
+
+def test_a_part_copied_over_another_or_appended_is_refused(folder, tmp_path, lake):
+    short = tmp_path / "short"
+    lake.collect(200, 1, out=short)
+    copy_part(folder, short, 2)
+    copy_part(folder, folder, 0, to=1)
+    for log in (short, folder):
+        with pytest.raises(ct.InputError, match="damaged"):
+            ct.read_log(log)
+
+
+def test_a_foreign_part_is_refused_in_format_1_too(tmp_path):
+    stored = ROOT / "tests" / "fixtures" / "release-0.1"
+    for name, tables in (("a", ["steps"]), ("b", ["steps", "episodes", "states"])):
+        log = shutil.copytree(stored / "state", tmp_path / name)
+        copy_part(stored / "step", log, 0, to=0, tables=tables)
+        with pytest.raises(ct.InputError, match="damaged"):
+            ct.read_log(log)
+
+
+def test_a_rename_is_followed_by_a_sync_of_its_folder(tmp_path, monkeypatch):
+    synced = []
+
+    def fsync(descriptor):
+        synced.append((os.fstat(descriptor).st_ino, (tmp_path / "file").exists()))
+
+    monkeypatch.setattr(files.os, "fsync", fsync)
+    files.write_atomically(tmp_path / "file", b"content")
+    assert synced[-1] == (tmp_path.stat().st_ino, True)
+
+
+def test_no_output_lands_on_a_log(folder, tmp_path, lake):
+    (tmp_path / "link").symlink_to(folder / "steps")
+    ranking, before = ct.rank(folder), contents(folder)
+    pruned = ct.PrunedPolicy(lake.policy, ranking, states_fraction=0.5)
+    part = next((folder / "states").iterdir())
+    for write, out in (
+        (ranking.save, folder / "manifest.json"),
+        (ranking.save, folder / "steps" / ".." / "manifest.json"),
+        (ranking.save, part),
+        (ranking.save, tmp_path / "link" / "new.csv"),
+        (pruned.save, folder / "manifest.json"),
+        (lambda out: ct.report(folder, out=out), folder / "episodes" / "report.md"),
+        (lambda out: lake.collect(5, 0, out=out), folder / "steps" / "inner"),
+        (lambda out: ct.run(lake.env, lake.policy, out=out), folder / "steps"),
+    ):
+        with pytest.raises(ct.InputError, match="files of the log"):
+            write(out)
+    assert cli("rank", folder, "--out", folder / "manifest.json").returncode == 2
+    assert contents(folder) == before
+    ranking.save(folder / "ranking.csv")
+    assert ct.read_log(folder).n_episodes == 250
+
+
+def test_a_log_of_format_2_opens_whole():
+    stored = ROOT / "tests" / "fixtures" / "format-2"
+    log = ct.read_log(stored)
+    for table in ("steps", "episodes", "states"):
+        pd.testing.assert_frame_equal(getattr(log, table), pd.read_parquet(stored / table))
+    assert log.settings == json.loads((stored / "manifest.json").read_text())["settings"]
+    assert log.n_episodes == 6 and set(log.steps["features"].map(len)) == {4}
+    policy = f"{stored.parent / 'release-0.1' / 'pole.py'}:act"
+    assert ct.prune(log, "CartPole-v1", policy, methods=["random"], eval_episodes=2)
+
+
 def test_a_newer_format_is_reported(folder):
-    (folder / "manifest.json").write_text('{"format_version": 2}')
+    (folder / "manifest.json").write_text('{"format_version": 3}')
     with pytest.raises(ct.InputError, match="Upgrade"):
         ct.read_log(folder)
 

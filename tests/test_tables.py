@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import causaltraj as ct
-from causaltraj.logs import schema
+from causaltraj.core import limits
 from causaltraj.logs.schema import REQUIRED
 from tests.helpers import by_state, one_step_table
 
@@ -82,7 +82,7 @@ def test_bad_files_are_refused_with_the_cause(tmp_path, text, message):
 
 
 def test_size_limits(tmp_path, monkeypatch):
-    monkeypatch.setattr(schema, "MAX_ROWS", 4)
+    monkeypatch.setattr(limits, "MAX_ROWS", 4)
     with pytest.raises(ct.InputError, match="exceed the limit"):
         read_text(tmp_path, CLEAN)
 

@@ -12,15 +12,15 @@ import pandas as pd
 from dowhy import CausalModel
 from dowhy.causal_estimator import CausalEstimate, CausalEstimator
 
-from causaltraj.effects.arms import Contrast, adjusted_difference, arm_weights
+from causaltraj.core.types import Array
 from causaltraj.effects.decisions import numeric_columns
-from causaltraj.logs.schema import Array
+from causaltraj.effects.inference.arms import Contrast, adjusted_difference, arm_weights
 
 TREATMENT, OUTCOME = "followed_policy", "outcome"
 
 
 def decision_graph(covariates: Sequence[str] = ()) -> nx.DiGraph:
-    """The unlogged history shapes everything but the coin, which hears only of what is logged."""
+    """The unlogged history causes everything but the coin, whose causes are all logged."""
     graph = nx.DiGraph([(TREATMENT, OUTCOME), ("history", OUTCOME)])
     graph.add_edges_from([("history", "propensity"), ("propensity", TREATMENT)])
     for known in ("state", *covariates):
@@ -75,10 +75,10 @@ class StateEffects(CausalEstimator):
     """
 
     def __init__(
-        self, estimand: Any, listener: Callable[[float], None] | None = None, **options: Any
+        self, estimand: Any, on_refit: Callable[[float], None] | None = None, **options: Any
     ) -> None:
         super().__init__(estimand, **options)
-        self.listener = listener  # hears each refit, which DoWhy's refuters only average
+        self.on_refit = on_refit  # DoWhy's refuters report only the refits' mean
 
     def fit(self, data: pd.DataFrame, effect_modifier_names: Any = None) -> Self:
         self._set_effect_modifiers(data, [])
@@ -107,8 +107,8 @@ class StateEffects(CausalEstimator):
                 effects[code] = adjusted_difference(*columns)
         known = effects[state][np.isfinite(effects[state])]
         value = float(known.mean()) if known.size else np.nan
-        if self.listener is not None:
-            self.listener(value)
+        if self.on_refit is not None:
+            self.on_refit(value)
         by_state = pd.Series(effects, keys)
         formula = "outcome ~ followed_policy | state"
         estimate = CausalEstimate(

@@ -1,19 +1,18 @@
 """A log's randomized decisions, each with the return that followed it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from causaltraj.core.errors import InputError
+from causaltraj.core.reading.cells import refuse_first
+from causaltraj.core.reading.delimited import plain_name
+from causaltraj.core.types import Array
 from causaltraj.effects.fit import Fit, Options, arm_status
-from causaltraj.errors import InputError
-from causaltraj.logs.cells import refuse_first
-from causaltraj.logs.delimited import plain_name
-from causaltraj.logs.designs import ESTIMANDS
-from causaltraj.logs.log import Log, column, refuse_branch_log
-from causaltraj.logs.schema import Array
+from causaltraj.logs.log import Log, column
 
 NOT_COVARIATES = {
     *("episode", "state", "followed_policy", "mutated", "propensity", "action"),
@@ -43,20 +42,19 @@ class Decisions:
 
     def fit(self, **results: Any) -> Fit:
         """An estimator's results, with what all estimators of these decisions share."""
-        rows = self.log._rows
+        rows = self.log.rows
         return Fit(
             n_policy=self.n_policy,
             n_default=self.n_default,
-            estimand=ESTIMANDS[self.log.design],
+            estimand=self.log.setup.experiment.design.estimand,
             discount=self.discount,
             visits=np.bincount(self.state, minlength=rows.n_states) / rows.n_episodes,
             **results,
         )
 
 
-def decisions_of(log: Log, options: Options, who: str, covariates: Sequence[str] = ()) -> Decisions:
-    refuse_branch_log(log, f"The estimator {who!r}")
-    rows, discount = log._rows, options.discount or 1.0
+def decisions_of(log: Log, options: Options, covariates: Sequence[str] = ()) -> Decisions:
+    rows, discount = log.rows, options.discount or 1.0
     drawn = rows.randomized
     frame = pd.DataFrame(
         {
@@ -78,16 +76,20 @@ def numeric_columns(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
     return pd.get_dummies(frame[list(names)], drop_first=True).astype(float) if names else frame[[]]
 
 
-def _covariate(log: Log, name: str, drawn: Array) -> pd.Series:
+def check_covariate(name: str, columns: Collection[str]) -> None:
     if name in NOT_COVARIATES:
         raise InputError(
             f"{name!r} cannot be a covariate. Covariates are further columns whose values were "
             "known before the coin was thrown."
         )
-    if name not in log.steps:
-        known = ", ".join(c for c in log.steps.columns if c not in NOT_COVARIATES)
+    if name not in columns:
+        known = ", ".join(c for c in columns if c not in NOT_COVARIATES)
         raise InputError(f"The log has no column {name!r}. Its possible covariates are: {known}.")
-    position = pd.Index(log._rows.source[drawn] + 1, name="log row")
+
+
+def _covariate(log: Log, name: str, drawn: Array) -> pd.Series:
+    check_covariate(name, list(log.steps))
+    position = pd.Index(log.rows.source[drawn] + 1, name="log row")
     values = pd.Series(column(log, name)[drawn], position, name=name)
     if pd.api.types.is_numeric_dtype(values):
         refuse_first(values, ~np.isfinite(values), "is missing. A covariate needs every value.")

@@ -1,33 +1,21 @@
-"""The verb `estimate`, and the table of estimators."""
+"""The verb `estimate`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from importlib import import_module
 
 import numpy as np
 import pandas as pd
 
-from causaltraj.effects.coin_check import coin_check
-from causaltraj.effects.fit import Fit, Options
-from causaltraj.effects.randomization import q_values
+from causaltraj.core.errors import warn
+from causaltraj.effects.catalogue import (
+    check_estimator,
+    checked_options,
+    estimators_for,
+    fit_estimator,
+)
+from causaltraj.effects.diagnostics.coin_check import coin_check
+from causaltraj.effects.inference.randomization import q_values
 from causaltraj.effects.result import Effects
-from causaltraj.errors import InputError, check_choice, check_count, check_seed, check_share, warn
-from causaltraj.logs.convert import LogSource, read_log
-from causaltraj.logs.log import Log
-from causaltraj.logs.schema import MAX_RESAMPLES
-from causaltraj.options import names
-
-# Each is the function `(Log, Options) -> Fit` in the module of the same name, imported on use.
-ESTIMATORS = {
-    "ipw": "ipw",
-    "paired": "paired",
-    "markov": "markov",
-    "regression": "regression",
-    "forest": "forest",
-    "dowhy:METHOD": "stock_dowhy",
-}
-TAKE_COVARIATES = ("regression", "forest", "dowhy:METHOD")
-LEAST_RESAMPLES = 20
+from causaltraj.logs.tables.convert import LogSource, read_log
 
 
 def estimate(
@@ -43,13 +31,22 @@ def estimate(
 ) -> Effects:
     """Estimate each state's causal effect on the return.
 
-    The estimator defaults to `ipw`, or `paired` for a branch log. The discount defaults to 1,
-    but `markov` picks its own. `states` names the states that `dowhy:METHOD` is run on.
+    Args:
+        log: A `Log`, or anything that `read_log` opens.
+        estimator: `ipw`, `paired`, `markov`, `regression`, `forest` or `dowhy:METHOD`. The default
+            is `ipw`, or `paired` for a branch log.
+        discount: The return's discount per step. The default is 1, but `markov` picks its own.
+        level: The confidence level of the intervals.
+        resamples: The number of bootstrap resamples.
+        covariates: Columns that were known before each coin, for the estimators that adjust.
+        states: The keys of the states that `dowhy:METHOD` is run on.
+        seed: The seed of the resampling.
     """
     options = checked_options(discount, level, resamples, seed, covariates, states)
-    check_estimator(estimator, options)
+    if estimator is not None:
+        check_estimator(estimator, options)
     log = read_log(log)
-    estimator = estimator or default_estimator(log)
+    estimator = estimator or estimators_for(log.design)[0]
     fit = fit_estimator(log, estimator, options)
     columns = {"effect": fit.effect, **fit.uncertainty}
     numbers = {
@@ -58,7 +55,7 @@ def estimate(
     }
     table = pd.DataFrame(
         {
-            "state": log._rows.keys,
+            "state": log.rows.keys,
             **numbers,
             "q_value": q_values(numbers["p_value"]),
             "n_policy": fit.n_policy.astype(np.int64),
@@ -81,45 +78,4 @@ def estimate(
         "resamples": int(resamples),
     }
     asked |= {"covariates": [*options.covariates], "states": [*options.states], "seed": int(seed)}
-    return Effects(table, notes, log, fit.details, _options=asked)
-
-
-def default_estimator(log: Log) -> str:
-    return "paired" if log.design == "branch" else "ipw"
-
-
-def checked_options(
-    discount: float | None,
-    level: float,
-    resamples: int,
-    seed: int,
-    covariates: Sequence[str] = (),
-    states: Sequence[str] = (),
-) -> Options:
-    if discount is not None:
-        check_share("discount", discount, one=True)
-    check_share("level", level)
-    check_count("resamples", resamples, LEAST_RESAMPLES, MAX_RESAMPLES)
-    check_seed(seed)
-    return Options(discount, level, resamples, seed, names(covariates), names(states))
-
-
-def listed_name(estimator: str | None) -> str:
-    return "dowhy:METHOD" if str(estimator).startswith("dowhy:") else estimator or "ipw"
-
-
-def check_estimator(estimator: str | None, options: Options) -> None:
-    listed = listed_name(estimator)
-    check_choice("estimator", listed, ESTIMATORS)
-    if options.covariates and listed not in TAKE_COVARIATES:
-        raise InputError(f"Covariates need one of the estimators {', '.join(TAKE_COVARIATES)}.")
-    if options.states and listed != "dowhy:METHOD":
-        raise InputError("Only dowhy:METHOD runs on named states. The others cover all states.")
-
-
-def fit_estimator(log: Log, estimator: str, options: Options) -> Fit:
-    for key in set(options.states).difference(log._rows.keys):
-        raise InputError(f"The log has no state {key!r}. Copy the key from the effects table.")
-    name = ESTIMATORS[listed_name(estimator)]
-    function = getattr(import_module(f"{__package__}.{name}"), name)
-    return function(log, replace(options, variant=estimator.partition(":")[2]))
+    return Effects(table, log.provenance.of_result(asked, notes), log, fit.details)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from causaltraj.logs.schema import Array
+from causaltraj.core.types import Array
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Fit:
     discount: float
     # The effects when episodes count this many times each: how estimators are compared.
     reweighted: Callable[[Array], Array]
-    visits: Array  # per episode, how often the effect is had
+    visits: Array  # expected decisions per episode
     uncertainty: Mapping[str, Array] = field(default_factory=dict)  # by column name
     notes: tuple[str, ...] = ()
     checks: tuple[Diagnostic, ...] = ()

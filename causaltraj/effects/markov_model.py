@@ -12,9 +12,9 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import SuperLU, splu
 
-from causaltraj.logs.log import Log, column, refuse_branch_log
+from causaltraj.core.types import Array
+from causaltraj.logs.log import Log, column
 from causaltraj.logs.rows import Rows
-from causaltraj.logs.schema import Array
 
 DEFAULT, POLICY = 0, 1
 ENDED, UNKNOWN = -1, -2
@@ -33,8 +33,7 @@ class Transitions(NamedTuple):
 
 
 def transitions_of(log: Log, discount: float | None) -> Transitions:
-    refuse_branch_log(log, "The Markov model")
-    rows = log._rows
+    rows = log.rows
     terminated, notes = _terminations(log)
     following = np.where(rows.last, np.where(terminated, ENDED, UNKNOWN), np.roll(rows.state, -1))
     if discount == 1:
@@ -53,7 +52,7 @@ def _terminations(log: Log) -> tuple[Array, tuple[str, ...]]:
         return column(log, "terminated"), ()
     if "truncated" in log.steps:
         return ~column(log, "truncated"), ()
-    step = log._rows.step
+    step = log.rows.step
     at_longest = step == step.max()
     assumed = "The table does not say how episodes ended, so"
     if at_longest.sum() == 1:
@@ -101,7 +100,7 @@ def factorize(system: sparse.csr_array) -> SuperLU:
 
 def fit_model(log: Log, transitions: Transitions, counts: Array | None = None) -> MarkovModel:
     """Each arm from its own rows. `counts` weights the episodes."""
-    rows = log._rows
+    rows = log.rows
     weight = np.ones(len(rows.step)) if counts is None else counts[rows.episode]
     return weighted_model(rows, transitions, np.array([~rows.followed, rows.followed]), weight)
 

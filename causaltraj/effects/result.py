@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 import pandas as pd
 
+from causaltraj.core.errors import InputError
+from causaltraj.core.results import Result
+from causaltraj.core.types import Array
 from causaltraj.effects.fit import Diagnostic
-from causaltraj.errors import InputError
 from causaltraj.logs.log import Log
-from causaltraj.logs.results import Result
-from causaltraj.logs.schema import Array
 
 DISCOVERY_LEVEL = 0.05
 
@@ -20,7 +20,7 @@ DISCOVERY_LEVEL = 0.05
 class Effects(Result):
     """Each state's causal effect on the return, largest first.
 
-    A result that was loaded from a file has the table and the notes alone.
+    A result that was loaded from a file has the table and the provenance alone.
     """
 
     _log: Log | None = None
@@ -56,7 +56,10 @@ class Effects(Result):
         return self._details.get("calibration")
 
     def predict(self, observations: Sequence[Any]) -> Array:
-        """`forest` only: the effects at observations, which the log need not have seen."""
+        """`forest` only: the effects at `observations`, which the log need not have seen.
+
+        If the log keeps features per step, give those features of each observation.
+        """
         if "predict" not in self._details:
             raise InputError("Only a result of estimate(log, estimator='forest') can predict.")
         return self._details["predict"](observations)
@@ -66,9 +69,9 @@ class Effects(Result):
         """Checks with `name`, `passed` and `verdict`. They run on first use."""
         if self._log is None:
             return ()
-        from causaltraj.effects.diagnostics import diagnose
+        from causaltraj.effects.diagnostics.diagnose import diagnose
 
-        return diagnose(self._log, self._table, self._options.get("seed", 0))
+        return diagnose(self._log, self._table, self.provenance.options.get("seed", 0))
 
     def __repr__(self) -> str:
         table, first = self._table, self._table.iloc[0]

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from causaltraj.effects.estimate import check_estimator, checked_options
+from causaltraj.core.checks import as_list, names
+from causaltraj.core.errors import InputError
+from causaltraj.effects.catalogue import check_estimator, checked_options
 from causaltraj.effects.fit import Options
-from causaltraj.errors import InputError
 from causaltraj.evaluation.compare_estimators import compare_estimators
 from causaltraj.evaluation.compare_methods import compare_methods
 from causaltraj.evaluation.comparison import Comparison
 from causaltraj.evaluation.curves import Curves
-from causaltraj.logs.convert import read_log
 from causaltraj.logs.log import Log
-from causaltraj.options import as_list, names
+from causaltraj.logs.tables.convert import read_log
 
 RESAMPLES_FOR_METHODS, RESAMPLES_FOR_ESTIMATORS = 2000, 200
 
@@ -28,7 +28,18 @@ def compare(
     seed: int = 0,
     progress: bool = True,
 ) -> Comparison:
-    """Compare ranking methods, given curves; or `estimators`, given one log."""
+    """Compare ranking methods, given curves; or `estimators`, given one log.
+
+    Args:
+        sources: `Curves` or their files; or one log.
+        estimators: Two or more estimators to compare on the log.
+        covariates: Columns for those of the estimators that adjust.
+        discount: For the estimators, as in `estimate`.
+        level: The confidence level of the intervals.
+        resamples: Bootstrap resamples. The default is 2,000 for methods and 200 for estimators.
+        seed: The seed of the resampling.
+        progress: Show progress on standard error.
+    """
     given, estimators = as_list(sources), names(estimators)
     if resamples is None:
         resamples = RESAMPLES_FOR_ESTIMATORS if estimators else RESAMPLES_FOR_METHODS

@@ -9,14 +9,15 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from causaltraj.effects.estimate import TAKE_COVARIATES, fit_estimator, listed_name
+from causaltraj.core.errors import InputError
+from causaltraj.core.limits import MAX_STATE_RESAMPLES, check_size
+from causaltraj.core.progress import progress_bar
+from causaltraj.core.types import Array
+from causaltraj.effects.catalogue import estimator_named, fit_estimator
 from causaltraj.effects.fit import Fit, Options
-from causaltraj.effects.randomization import q_values
-from causaltraj.errors import InputError
+from causaltraj.effects.inference.randomization import q_values
 from causaltraj.evaluation.comparison import ESTIMATOR_COLUMNS, Comparison, as_table
 from causaltraj.logs.log import Log
-from causaltraj.logs.schema import MAX_STATE_RESAMPLES, Array, check_size
-from causaltraj.progress import progress_bar
 
 # A plain bootstrap is too narrow for states with fewer episodes than this in an arm.
 LEAST_EPISODES = 10
@@ -27,8 +28,8 @@ def compare_estimators(
     log: Log, estimators: Sequence[str], options: Options, progress: bool
 ) -> Comparison:
     fits = {name: fit_estimator(log, name, _options_for(name, options)) for name in estimators}
-    n_episodes, rng = log._rows.n_episodes, np.random.default_rng(options.seed)
-    size = log._rows.n_states * options.resamples * len(fits)
+    n_episodes, rng = log.rows.n_episodes, np.random.default_rng(options.seed)
+    size = log.rows.n_states * options.resamples * len(fits)
     check_size(size, MAX_STATE_RESAMPLES, "states x resamples", "Lower resamples.")
     for name, other in combinations(fits, 2):
         if not _testable(fits[name], fits[other]).any():
@@ -48,7 +49,7 @@ def compare_estimators(
     for name, other in combinations(fits, 2):
         left, right = fits[name], fits[other]
         gaps = np.array(draws[name]) - draws[other]
-        found = _test_pair(left, right, gaps, log._rows.keys, options.level)
+        found = _test_pair(left, right, gaps, log.rows.keys, options.level)
         rows += [{"estimator": name, "other": other} | row for row in found]
         if (left.estimand, left.discount) != (right.estimand, right.discount):
             notes.append(
@@ -56,11 +57,16 @@ def compare_estimators(
                 f"{left.discount:.6g}; {right.estimand} at discount {right.discount:.6g}), so a "
                 "difference between them is no sign that either is wrong."
             )
-    return Comparison(as_table(rows, ESTIMATOR_COLUMNS), tuple(notes))
+    asked = {
+        name: getattr(options, name)
+        for name in ("covariates", "discount", "level", "resamples", "seed")
+    }
+    provenance = log.provenance.of_result({"estimators": estimators} | asked, notes)
+    return Comparison(as_table(rows, ESTIMATOR_COLUMNS), provenance)
 
 
 def _options_for(estimator: str, options: Options) -> Options:
-    covariates = options.covariates if listed_name(estimator) in TAKE_COVARIATES else ()
+    covariates = options.covariates if "covariates" in estimator_named(estimator).takes else ()
     return replace(options, resamples=0, covariates=covariates)
 
 

@@ -1,17 +1,20 @@
 """Tests between ranking methods, from their pruning curves."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import stats
+from statsmodels.stats.multitest import multipletests
 
-from causaltraj.errors import InputError
+from causaltraj.core.errors import InputError
+from causaltraj.core.types import Array
 from causaltraj.evaluation.comparison import METHOD_COLUMNS, Comparison, as_table
 from causaltraj.evaluation.curves import SUMMARIES, Curves, join_runs, summarize
-from causaltraj.logs.schema import Array
 
 SINGLE_RUN = (
     "There is one run, so areas are paired by evaluation episode. That leaves out the log's own "
@@ -22,9 +25,10 @@ SINGLE_RUN = (
 def compare_methods(
     curves: Sequence[Curves], level: float, resamples: int, seed: int
 ) -> Comparison:
-    table = join_runs(curves)._table
-    notes = _notes_on(table)
-    if table["run"].nunique() > 1:
+    joined = join_runs(curves)
+    table = joined._table
+    notes, has_repeats = _notes_on(table), table["run"].nunique() > 1
+    if has_repeats:
         units = _by_run(table, notes)
     else:
         units = {"area": _by_episode(table)}
@@ -34,11 +38,12 @@ def compare_methods(
         for method in values:
             described = _describe(values[method].dropna().to_numpy(), level, resamples, rng)
             rows.append({"kind": "method", "summary": summary, "method": method} | described)
-        rows += _pairs(values, summary, level)
+        rows += _paired_tests(values, summary, level)
     found = as_table(rows, METHOD_COLUMNS)
-    if SINGLE_RUN in notes:  # One run has one area, so there is none to trim.
+    if not has_repeats:  # One run has one area, so there is none to trim.
         found[["iqm", "iqm_low", "iqm_high"]] = np.nan
-    return Comparison(found, tuple(notes))
+    options = {"level": level, "resamples": resamples, "seed": seed}
+    return Comparison(found, joined.provenance.of_result(options, notes))
 
 
 def _notes_on(table: pd.DataFrame) -> list[str]:
@@ -102,17 +107,20 @@ def _describe(values: Array, level: float, resamples: int, rng: Any) -> dict[str
     return found | {"std_error": stats.sem(values)}
 
 
-def _pairs(values: pd.DataFrame, summary: str, level: float) -> list[dict[str, Any]]:
+def _paired_tests(values: pd.DataFrame, summary: str, level: float) -> list[dict[str, Any]]:
     rows = []
     for method, other in combinations(values.columns, 2):
-        gaps = (values[method] - values[other]).dropna().to_numpy()
-        if len(gaps) < 2:
+        both = values[[method, other]].dropna().to_numpy()
+        if len(both) < 2:
             continue
+        gaps = both[:, 0] - both[:, 1]
         gaps = np.where(np.abs(gaps) < 1e-12, 0, gaps)
-        gap, error, student = gaps.mean(), stats.sem(gaps), stats.t(len(gaps) - 1)
-        margin = student.ppf((1 + level) / 2) * error
-        # With no spread there is no t statistic, and the sign test speaks instead.
-        constant = 0.5 ** (len(gaps) - 1) if gap else 1.0
+        gap, error = gaps.mean(), stats.sem(gaps)
+        if error > 1e-12:
+            test = stats.ttest_rel(*both.T)
+            p_value, (low, high) = test.pvalue, test.confidence_interval(level)
+        else:  # With no spread there is no t statistic, and the sign test speaks instead.
+            p_value, low, high = 0.5 ** (len(gaps) - 1) if gap else 1.0, gap, gap
         better = np.sign(gaps if summary == "area" else -gaps)
         rows.append(
             {
@@ -123,18 +131,24 @@ def _pairs(values: pd.DataFrame, summary: str, level: float) -> list[dict[str, A
                 "n": len(gaps),
                 "difference": gap,
                 "std_error": error,
-                "ci_low": gap - margin,
-                "ci_high": gap + margin,
-                "p_value": 2 * student.sf(abs(gap) / error) if error > 1e-12 else constant,
+                "ci_low": low,
+                "ci_high": high,
+                "p_value": p_value,
                 "prob_improvement": (better.mean() + 1) / 2,
             }
         )
-    adjusted = _holm(np.array([row["p_value"] for row in rows]))
+    if not rows:
+        return []
+    with _cheap_collections():
+        adjusted = multipletests([row["p_value"] for row in rows], method="holm")[1]
     return [row | {"p_holm": p} for row, p in zip(rows, adjusted, strict=True)]
 
 
-def _holm(p_values: Array) -> Array:
-    """statsmodels' version runs the garbage collector on every call, which takes far longer."""
-    order = np.argsort(p_values)
-    stepped = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1))
-    return np.minimum(stepped, 1)[np.argsort(order)]
+@contextmanager
+def _cheap_collections() -> Iterator[None]:
+    """`multipletests` calls `gc.collect()`, which takes half a second once DoWhy is loaded."""
+    with ExitStack() as stack:
+        if not gc.get_freeze_count():
+            gc.freeze()
+            stack.callback(gc.unfreeze)
+        yield

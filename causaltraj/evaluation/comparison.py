@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import pandas as pd
 
-from causaltraj.logs.results import Result
+from causaltraj.core.results import Result
 
 METHOD_COLUMNS = {
     **dict.fromkeys(("kind", "summary", "method", "other"), str),
@@ -33,7 +33,7 @@ class Comparison(Result):
     _NEEDED: ClassVar[tuple[str, ...]] = ("kind", "other", "difference", "p_value")
 
     def select(self, kind: str) -> pd.DataFrame:
-        """The rows of one kind, without the columns that they leave empty."""
+        """The rows of one `kind`, without the columns that they leave empty."""
         rows = self._table[self._table["kind"] == kind].drop(columns="kind")
         return rows.loc[:, ~(rows.isna() | rows.eq("")).all()].reset_index(drop=True)
 

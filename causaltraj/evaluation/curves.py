@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from causaltraj.logs.results import Result
+from causaltraj.core.results import Result
 
 TARGETS = (50, 90)
 SUMMARIES = ("area", *(f"{kind}_for_{t}" for t in TARGETS for kind in ("states", "steps")))
@@ -59,15 +59,15 @@ def join_runs(parts: Sequence[Curves]) -> Curves:
     for part in parts:
         for (run, method), curve in part._table.groupby(["run", "method"], sort=False):
             if {"log_id", "seed", "returns"} <= set(curve):
-                first = curve.iloc[0]
-                run = runs.setdefault((first["log_id"], first["seed"], len(first["returns"])), run)
+                row = curve.iloc[0]
+                run = runs.setdefault((row["log_id"], row["seed"], len(row["returns"])), run)
             for label in chain([method], (f"{method} ({n})" for n in count(2))):
                 other = kept.setdefault((run, label), curve.assign(run=run, method=label))
                 if np.array_equal(other[SHAPE], curve[SHAPE], equal_nan=True):
                     break
-    notes = dict.fromkeys(note for part in parts for note in part.notes)
+    notes, first = (note for part in parts for note in part.notes), parts[0].provenance
     table = pd.concat(kept.values(), ignore_index=True)
-    return Curves(table, tuple(notes), _options=parts[0]._options)
+    return Curves(table, first.of_result(first.options, notes))
 
 
 def summarize(table: pd.DataFrame) -> pd.DataFrame:

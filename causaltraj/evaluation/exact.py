@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
-from causaltraj.logs.schema import Array
+from causaltraj.core.types import Array
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,46 +4,36 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from causaltraj.errors import InputError, warn
+from causaltraj.core.errors import InputError, warn
 from causaltraj.logs.log import Log
-from causaltraj.rollout.abstractions import BUILT_IN, needs_edges
-from causaltraj.rollout.checks import replay_difference, setting_difference
+from causaltraj.logs.settings import PLAIN_OPTIONS, Reproducible, SystemOptions, SystemSettings
+from causaltraj.rollout.checks import replay_difference
 from causaltraj.rollout.engine import Simulator
-from causaltraj.rollout.specs import name_of
+from causaltraj.rollout.envs.environments import registered_id, takes_logged_kwargs
 from causaltraj.rollout.system import build_system
-
-PLAIN_DATA = ("stochastic", "default_action", "action_mask", "max_steps", "env_kwargs", "env_seed")
+from causaltraj.states.catalogue import built_in
 
 
 def logged_simulator(
     log: Log, env: Any, policy: Any, given: Mapping[str, Any], allow_mismatch: bool
 ) -> Simulator:
     """`given` holds the system's options that the user named. The log supplies the plain rest."""
-    logged = log.settings
-    options = {name: logged[name] for name in PLAIN_DATA if name in logged} | dict(given)
-    if "env_kwargs" not in given and ":" in name_of(env) and ":" not in logged.get("env", ":"):
-        options.pop("env_kwargs", None)  # They were for the id; a function has its own.
-    abstraction = logged.get("abstraction")
-    if abstraction and options.get("abstraction", "auto") == "auto":
-        if not BUILT_IN.fullmatch(abstraction):
-            raise InputError(
-                f"The log was made with the abstraction {abstraction}, which is code. "
-                "Name it again (--abstraction)."
-            )
-        options["abstraction"] = abstraction
-    for option, flag in (("wrappers", "--wrapper"), ("vec_normalize", "--vec-normalize")):
-        lacking = logged.get(option) and option not in given and not allow_mismatch
-        if lacking and not (option == "vec_normalize" and getattr(policy, "normalizes", False)):
-            raise InputError(f"The log was made with {logged[option]}. Name that again ({flag}).")
-
-    system, settings = build_system(env, policy, **options)
-    if needs_edges(system.abstraction) and system.abstraction != abstraction:
+    logged = log.setup.system
+    if logged is not None:
+        given = _completed(logged, env, policy, given, allow_mismatch)
+    system = build_system(env, policy, SystemOptions(**given))
+    if logged is not None and logged.abstraction == system.abstraction.name:
+        system = system.fitted_as(logged)
+    if not system.abstraction.is_fitted:
         raise InputError(
-            f"The log has no edges for {system.abstraction}. Name the abstraction that gave the "
-            "log's state keys (--abstraction)."
+            f"The log has no edges for {system.abstraction.name}. Name the abstraction that gave "
+            "the log's state keys (--abstraction)."
         )
-    simulator = Simulator(replace(system, bin_edges=logged.get("bin_edges")))
-    difference = _difference(log, settings, simulator)
+    simulator = Simulator(system)
+    difference = logged and (
+        _setting_difference(logged, system.settings, log.setup.reproducible)
+        or replay_difference(simulator, log)
+    )
     if difference and not allow_mismatch:
         simulator.close()
         raise InputError(
@@ -55,29 +45,49 @@ def logged_simulator(
     return simulator
 
 
-def _difference(log: Log, settings: Mapping[str, Any], simulator: Simulator) -> str | None:
-    logged = dict(log.settings)
-    repeats, names = logged.get("reproducible", {}), ["action_space", *PLAIN_DATA]
-    if ":" in logged.get("env", ":") or ":" in settings["env"]:
-        # Code can build the same environment from other options; the replay decides.
-        names = [name for name in names if name != "env_kwargs"]
-    if all(":" not in name for name in (logged.get("env", ":"), settings["env"])):
+def _completed(
+    logged: SystemSettings, env: Any, policy: Any, given: Mapping[str, Any], allow_mismatch: bool
+) -> dict[str, Any]:
+    options = {name: getattr(logged, name) for name in PLAIN_OPTIONS}
+    if not takes_logged_kwargs(env, logged.env):
+        del options["env_kwargs"]
+    options |= given
+    if options.get("abstraction", "auto") == "auto":
+        if not built_in(logged.abstraction):
+            raise InputError(
+                f"The log was made with the abstraction {logged.abstraction}, which is code. "
+                "Name it again (--abstraction)."
+            )
+        options["abstraction"] = logged.abstraction
+    for option, flag in (("wrappers", "--wrapper"), ("vec_normalize", "--vec-normalize")):
+        lacking = getattr(logged, option) and not given.get(option) and not allow_mismatch
+        if lacking and not (option == "vec_normalize" and getattr(policy, "normalizes", False)):
+            raise InputError(
+                f"The log was made with {getattr(logged, option)}. Name that again ({flag})."
+            )
+    return options
+
+
+def _setting_difference(
+    logged: SystemSettings, given: SystemSettings, repeats: Reproducible
+) -> str | None:
+    names = ["action_space", *PLAIN_OPTIONS]
+    before, now = registered_id(logged.env), registered_id(given.env)
+    if before is None or now is None:
+        names.remove("env_kwargs")  # Code can build it from other options; the replay decides.
+    elif before != now:
         names.append("env")
-    if all(BUILT_IN.fullmatch(s.get("abstraction", "")) for s in (logged, settings)):
+    if built_in(logged.abstraction) and built_in(given.abstraction):
         names.append("abstraction")
     # Where a replay cannot tell, names must.
-    if "abstraction" in logged and not repeats.get("env"):
-        names += _if_renamed(logged, settings, "abstraction")
-    if "policy" in logged and not repeats.get("policy") and "policy" not in logged["sha256"]:
-        names += _if_renamed(logged, settings, "policy")
-    logged["sha256"] = {
-        role: digest
-        for role, digest in logged.get("sha256", {}).items()
-        if role in ("policy", "vec_normalize")
-    }
-    return setting_difference(logged, settings, names) or replay_difference(simulator, log)
+    if not repeats.env and _is_renamed(logged.abstraction, given.abstraction):
+        names.append("abstraction")
+    unchecked = not repeats.policy and "policy" not in logged.sha256
+    if unchecked and _is_renamed(logged.policy or "", given.policy or ""):
+        names.append("policy")
+    weights = {r: digest for r, digest in logged.sha256.items() if r in ("policy", "vec_normalize")}
+    return replace(logged, sha256=weights).difference(given, names)
 
 
-def _if_renamed(logged: Mapping[str, Any], settings: Mapping[str, Any], role: str) -> list[str]:
-    before, now = (source[role].rpartition(":")[2] for source in (logged, settings))
-    return [role] if before != now else []
+def _is_renamed(before: str, now: str) -> bool:
+    return before.rpartition(":")[2] != now.rpartition(":")[2]

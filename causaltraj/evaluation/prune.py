@@ -12,19 +12,26 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from causaltraj.errors import InputError, check_count, check_share, warn
+from causaltraj.core.checks import as_list, check_count, check_share, names
+from causaltraj.core.errors import InputError, warn
+from causaltraj.core.progress import progress_bar
+from causaltraj.core.types import AnyPath, Array
 from causaltraj.evaluation.curves import TARGETS, Curves
 from causaltraj.evaluation.logged_system import logged_simulator
-from causaltraj.evaluation.recovery import NO_BETTER, Recovery
-from causaltraj.evaluation.trials import EVERYWHERE, NOWHERE, Trials, kept_bits
-from causaltraj.logs.convert import LogSource, read_log
+from causaltraj.evaluation.pruning import EVERYWHERE, NOWHERE, Pruning, kept_bits
+from causaltraj.evaluation.recovery import NO_BETTER
 from causaltraj.logs.log import Log
-from causaltraj.logs.schema import AnyPath, Array
-from causaltraj.options import as_list, names
-from causaltraj.progress import progress_bar
-from causaltraj.ranking.rank import SBFL_METHODS, checked_request, rank
+from causaltraj.logs.settings import given_options
+from causaltraj.logs.tables.convert import LogSource, read_log
+from causaltraj.policies.protocols import AbstractionLike, PolicyLike
+from causaltraj.ranking.catalogue import (
+    SBFL_METHODS,
+    check_method,
+    checked_rank_options,
+    default_methods,
+)
+from causaltraj.ranking.rank import rank
 from causaltraj.ranking.result import Ranking
-from causaltraj.rollout.protocols import AbstractionLike, PolicyLike
 from causaltraj.rollout.workers import Runner, open_executor
 
 MAX_EVAL_EPISODES = 100_000
@@ -64,50 +71,77 @@ def prune(
 ) -> Curves:
     """Measure the reward that the policy recovers when it acts only in a ranking's top states.
 
-    With neither `methods` nor `rankings`, `auto` is measured beside every baseline. Options of
-    the system that are plain data come from the log; code must be named again.
+    Options of the system that are plain data come from the log; code must be named again.
+
+    Args:
+        log: A `Log`, or anything that `read_log` opens.
+        env: The log's environment, as in `collect`.
+        policy: The log's policy, as in `collect`.
+        methods: Ranking methods to measure. With no `rankings` either: `auto` and every baseline.
+        rankings: Rankings to measure: results, their files, or tables with `rank` and `state`.
+        eval_episodes: New episodes for each pruned policy.
+        level: The confidence level of the intervals.
+        discount: For `methods`, as in `rank`.
+        pass_threshold: For `methods`, as in `rank`.
+        allow_mismatch: Go on, with a warning, if this is not the system that made the log.
+        abstraction: As in `collect`. Needed if it was your own code.
+        default_action: As in `collect`, for a log that does not record it.
+        action_mask: As in `collect`, for a log that does not record it.
+        stochastic: As in `collect`, for a log that does not record it.
+        max_steps: As in `collect`, for a log that does not record it.
+        env_kwargs: As in `collect`, for a log that does not record them.
+        env_seed: As in `collect`, for a log that does not record it.
+        wrappers: As in `collect`. Needed if the log had any.
+        vec_normalize: As in `collect`. Needed if the log had it.
+        fast_path: Remember MiniGrid's views. No result depends on it.
+        seed: The seed of the new episodes, and of ties.
+        workers: The number of local processes.
+        scheduler: The address of a Dask cluster to run on instead.
+        executor: Any `concurrent.futures.Executor` to run on instead.
+        progress: Show progress on standard error.
     """
+    named = given_options(locals())
     check_evaluation(methods, eval_episodes, level, discount, pass_threshold, seed)
     log = read_log(log)
     given = [Ranking.load(ranking) for ranking in as_list(rankings)]
-    options = {
-        "abstraction": abstraction,
-        "default_action": default_action,
-        "action_mask": action_mask,
-        "stochastic": stochastic,
-        "max_steps": max_steps,
-        "env_kwargs": env_kwargs,
-        "env_seed": env_seed,
-        "wrappers": wrappers or None,
-        "vec_normalize": vec_normalize,
-        "fast_path": fast_path,
-    }
-    named = {name: value for name, value in options.items() if value is not None}
+    made = list(names(methods) or (() if given else default_methods(log.design)))
+    for method in made:
+        check_method(method, log.design)
+    notes = notes_on_origin(log, given)
     with (
         closing(logged_simulator(log, env, policy, named, allow_mismatch)) as simulator,
         open_executor(workers, scheduler, executor) as pool,
     ):
-        made = list(names(methods) or (() if given else default_methods(log.design)))
         ranker = partial(rank, log, discount=discount, pass_threshold=pass_threshold, seed=seed)
-        given += [ranker(method=method) for method in made]
-        orders = _orders(log, given, seed)
-        repeatable = simulator.actor.pure and log.settings.get("reproducible", {}).get("policy")
-        states = list(log._rows.keys)
-        trials = Trials(Runner(simulator, pool), states, eval_episodes, seed, bool(repeatable))
-        grids = _measure(trials, orders, level, seed, progress)
-        thresholds = {note for r in given for note in r.notes if note.startswith("Pass threshold")}
-        curves = _curves(log, trials, grids, level, seed, sorted(thresholds))
-    asked: dict[str, Any] = {
-        "methods": made,
-        "discount": discount,
-        "pass_threshold": pass_threshold,
-    }
-    asked |= {"eval_episodes": int(eval_episodes), "level": level, "seed": int(seed)}
-    return replace(curves, _options=asked | {"n_rankings": len(given) - len(made)})
+        ranked = [*given, *(ranker(method=method) for method in made)]
+        pruning = Pruning(log, Runner(simulator, pool), eval_episodes, seed)
+        curves = measure_curves(log, pruning, ranked, level, seed, progress)
+    asked = {"methods": made, "discount": discount, "pass_threshold": pass_threshold}
+    options = {**asked, **curves.provenance.options, "n_rankings": len(given)}
+    return replace(curves, provenance=log.provenance.of_result(options, [*notes, *curves.notes]))
 
 
-def default_methods(design: str) -> tuple[str, ...]:
-    return ("auto", "effect", "frequency", "random", *(() if design == "branch" else SBFL_METHODS))
+def notes_on_origin(log: Log, rankings: Sequence[Ranking]) -> list[str]:
+    """Warn of rankings that are not known to be this log's, and refuse those that cannot fit."""
+    notes = []
+    for ranking in rankings:
+        ranking._refuse_clashing_keys(log.provenance)
+        if (log_id := ranking.provenance.log_id) != log.provenance.log_id:
+            origin = "comes from another log" if log_id else "does not name its log"
+            notes.append(f"The ranking {ranking.method!r} {origin}. Its states are matched by key.")
+            warn(notes[-1])
+    return notes
+
+
+def measure_curves(
+    log: Log, pruning: Pruning, rankings: Sequence[Ranking], level: float, seed: int, progress: bool
+) -> Curves:
+    grids = _measure(pruning, _orders(log, rankings, seed), level, seed, progress)
+    # An SBFL curve cannot be read without the threshold that its ranking used.
+    notes = sorted({note for r in rankings if r.method in SBFL_METHODS for note in r.notes})
+    table = _curves(log, pruning, grids, level, seed, notes)
+    options = {"eval_episodes": pruning.episodes, "level": level, "seed": seed}
+    return Curves(table, log.provenance.of_result(options, notes))
 
 
 def check_evaluation(
@@ -121,12 +155,12 @@ def check_evaluation(
     check_count("eval_episodes", eval_episodes, 2, MAX_EVAL_EPISODES)
     check_share("level", level)
     for method in names(methods) or ["auto"]:
-        checked_request(method, discount, pass_threshold, seed)
+        checked_rank_options(method, discount, pass_threshold, seed)
 
 
 def _orders(log: Log, rankings: Sequence[Ranking], seed: int) -> dict[str, Array]:
     """By label, all the log's states as positions from 1, so every method has one denominator."""
-    keys = pd.Index(log._rows.keys)
+    keys = pd.Index(log.rows.keys)
     orders: dict[str, Array] = {}
     for ranking in rankings:
         found = keys.get_indexer(ranking.states)
@@ -149,24 +183,26 @@ def _orders(log: Log, rankings: Sequence[Ranking], seed: int) -> dict[str, Array
 
 
 def _measure(
-    trials: Trials, orders: Mapping[str, Array], level: float, seed: int, progress: bool
+    pruning: Pruning, orders: Mapping[str, Array], level: float, seed: int, progress: bool
 ) -> dict[str, dict[int, int]]:
     """Per method, the pruned policy at each measured count of states."""
-    n_states = len(trials.position)
+    n_states = len(pruning.position)
     counts = (
         range(n_states + 1) if n_states <= FEW_STATES else [round(f * n_states) for f in FIRST_GRID]
     )
     grids: dict[str, dict[int, int]] = {method: {} for method in orders}
     wanted = {method: sorted(set(counts)) for method in orders}
-    total = trials.episodes * (1 + REFINEMENTS)
+    total = pruning.episodes * (1 + REFINEMENTS)
     with progress_bar("Evaluating pruned policies", total, show=progress) as advance:
         for _ in range(1 + REFINEMENTS):
             for method, order in orders.items():
                 grids[method] |= {k: kept_bits(order[:k], n_states) for k in wanted[method]}
-            trials.measure([EVERYWHERE, *(k for g in grids.values() for k in g.values())], advance)
-            recovery = Recovery.of(trials, level, seed)
+            pruning.measure([EVERYWHERE, *(k for g in grids.values() for k in g.values())], advance)
+            recovery = pruning.recovery(level, seed)
             for method, grid in grids.items():
-                shares = {k: recovery.share(trials.outcomes[grid[k]].returns) for k in sorted(grid)}
+                shares = {
+                    k: recovery.share(pruning.outcomes[grid[k]].returns) for k in sorted(grid)
+                }
                 wanted[method] = _midpoints(shares)
     return {method: dict(sorted(grid.items())) for method, grid in grids.items()}
 
@@ -183,16 +219,15 @@ def _midpoints(recovered: Mapping[int, float]) -> list[int]:
 
 def _curves(
     log: Log,
-    trials: Trials,
+    pruning: Pruning,
     grids: Mapping[str, Mapping[int, int]],
     level: float,
     seed: int,
     notes: list[str],
-) -> Curves:
-    recovery, rows = Recovery.of(trials, level, seed), []
-    if not np.isfinite([outcomes.returns for outcomes in trials.outcomes.values()]).all():
-        raise InputError("The environment gave a reward that is not finite during evaluation.")
-    if not any(outcomes.policy_steps.any() for k, outcomes in trials.outcomes.items() if k > 0):
+) -> pd.DataFrame:
+    """Adds to `notes` whatever keeps the curves from being read as usual."""
+    recovery, rows = pruning.recovery(level, seed), []
+    if not any(outcomes.policy_steps.any() for k, outcomes in pruning.outcomes.items() if k > 0):
         notes.append(
             "The evaluation episodes met none of the log's states, so every pruned policy is the "
             "default. Use the abstraction that gave the log's keys, or a coarser one."
@@ -203,12 +238,12 @@ def _curves(
         warn(notes[-1])
     for method, grid in grids.items():
         for count, kept in grid.items():
-            returns, steps, policy_steps = trials.outcomes[kept]
+            returns, steps, policy_steps = pruning.outcomes[kept]
             low, high = recovery.interval(returns)
             rows.append(
                 {
                     "method": method,
-                    "states_fraction": count / len(trials.position),
+                    "states_fraction": count / len(pruning.position),
                     "steps_fraction": policy_steps.sum() / steps.sum(),
                     "mean_return": returns.mean(),
                     "recovered": recovery.share(returns),
@@ -218,7 +253,7 @@ def _curves(
                     "default_return": recovery.default.mean(),
                     "level": float(level),
                     "states_kept": count,
-                    "log_id": log._rows.digest,
+                    "log_id": log.rows.digest,
                     "seed": str(seed),
                     "returns": returns,
                     # The same for a whole curve, so only its first row has them.
@@ -230,11 +265,11 @@ def _curves(
     first = table[table["method"] == next(iter(grids))]
     enough = first.index[first["recovered"] >= max(TARGETS) / 100]
     shown = enough[0] if len(enough) else first.index[-1]
-    example = trials.example(next(iter(grids.values()))[table.loc[shown, "states_kept"]])
+    example = pruning.example(next(iter(grids.values()))[table.loc[shown, "states_kept"]])
     if example:
         table.loc[shown, "example"] = json.dumps(example, separators=(",", ":"))
     content = (
-        f"{log._rows.digest} {seed} {list(grids)}".encode() + np.stack(table["returns"]).tobytes()
+        f"{log.rows.digest} {seed} {list(grids)}".encode() + np.stack(table["returns"]).tobytes()
     )
     table.insert(0, "run", "run-" + sha256(content).hexdigest()[:10])
-    return Curves(table, tuple(notes))
+    return table

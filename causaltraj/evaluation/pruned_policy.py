@@ -2,37 +2,50 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
-from causaltraj.errors import InputError, check_seed, check_share
-from causaltraj.logs.convert import LogSource, read_log
-from causaltraj.logs.files import existing_file, output_path, write_atomically
-from causaltraj.logs.schema import AnyPath
+from causaltraj.core.checks import check_seed, check_share
+from causaltraj.core.errors import InputError, warn
+from causaltraj.core.files import existing_file, output_path, write_atomically
+from causaltraj.core.provenance import Provenance
+from causaltraj.core.types import AnyPath
+from causaltraj.logs.settings import SystemOptions, given_options
+from causaltraj.logs.streams import DEFAULT_DRAW
+from causaltraj.logs.tables.convert import LogSource, read_log
+from causaltraj.policies.actions import ActionSpace
+from causaltraj.policies.actors import Actor, Context, Network, actor_for
+from causaltraj.policies.load import load_policy
+from causaltraj.policies.protocols import AbstractionLike
 from causaltraj.ranking.result import Ranking
-from causaltraj.rollout.abstractions import BUILT_IN, key_function, load_abstraction
-from causaltraj.rollout.actions import ActionSpace, DefaultAction
-from causaltraj.rollout.actors import Actor, Context, Network, actor_for
-from causaltraj.rollout.environments import env_maker
-from causaltraj.rollout.policies import load_policy
-from causaltraj.rollout.protocols import AbstractionLike
-from causaltraj.rollout.streams import DEFAULT_DRAW
-from causaltraj.rollout.system import study_env
+from causaltraj.rollout.defaults import DefaultAction
+from causaltraj.rollout.envs.environments import env_maker
+from causaltraj.rollout.system import inspect_env
+from causaltraj.states.abstractions import StateAbstraction
+from causaltraj.states.catalogue import built_in, load_abstraction
 
-FORMAT_VERSION = 1
-SAVED = (
-    *("abstraction", "bin_edges", "action_space", "default_action", "action_mask"),
-    *("stochastic", "sha256"),
-)
+FORMAT_VERSION = 2
+SAVED = ("abstraction", "action_space", "default_action", "action_mask", "stochastic", "sha256")
 
 
 class PrunedPolicy:
-    """Follows `policy` in the top `states_fraction` of ranked states, and the default elsewhere.
+    """Follows a policy in the top-ranked states, and takes the default action elsewhere.
 
-    The abstraction and the default action are those of the ranking's log. A ranking that was read
-    from a file needs `log`. An abstraction that is your own code must be named again, and one
-    that reads the environment needs `env`. Call `reset()` between episodes.
+    The abstraction and the default action are those of the ranking's log. Call `reset()` between
+    episodes.
+
+    Args:
+        policy: The policy that was ranked, as `load_policy` takes it.
+        ranking: A `Ranking`, or its file.
+        states_fraction: The share of the ranked states to keep.
+        log: The ranking's log, for a ranking that does not record its settings.
+        abstraction: The log's abstraction, if that was your own code or is not recorded.
+        env: The environment, if the abstraction reads it or the actions are not recorded.
+        default_action: In place of the recorded one: `random`, `repeat`, or a fixed action.
+        seed: The seed of random default actions and of the policy's sampling.
     """
 
     def __init__(
@@ -44,52 +57,57 @@ class PrunedPolicy:
         log: LogSource | None = None,
         abstraction: AbstractionLike | None = None,
         env: Any = None,
+        default_action: Any = None,
         seed: int = 0,
     ) -> None:
         check_share("states_fraction", states_fraction, zero=True, one=True)
+        stands_alone = log is None and not isinstance(ranking, Ranking)
         ranking = Ranking.load(ranking)
-        settings = ranking._settings if log is None else read_log(log).settings
-        if "action_space" not in settings:
-            if env is None or abstraction is None:
-                raise InputError(
-                    "This ranking does not know its abstraction and actions. Pass log= (the log "
-                    "folder that it came from), or env= and abstraction=."
-                )
-            settings = study_env(_instance(env), abstraction, "random", False)[2]
+        origin = ranking.provenance
+        if log is not None and (logged := read_log(log).provenance).action_space is not None:
+            ranking._refuse_clashing_keys(logged)
+            origin = logged
+        if origin.action_space is None:
+            origin = _assumed_origin(env, abstraction, default_action)
+        elif default_action is not None:
+            rule = DefaultAction.parse(
+                ActionSpace(**origin.action_space), default_action, False, []
+            )
+            origin = replace(origin, default_action=rule.rule)
+        policy = load_policy(policy)
+        if stands_alone and env is not None and abstraction is not None:
+            # The caller has described a system in full, which may differ from the log's.
+            if difference := _file_difference(policy, origin.sha256):
+                warn(difference)
+                origin = replace(origin, sha256={})
+            if not origin.fitted_abstraction and not _is_auto(abstraction):
+                origin = replace(origin, abstraction=load_abstraction(abstraction).name)
         kept = ranking.states[: round(states_fraction * len(ranking.states))]
-        self._set_up(policy, kept, settings, abstraction, env, seed)
+        self._set_up(policy, kept, origin, abstraction, env, seed)
 
     def _set_up(
         self,
         policy: Any,
         kept: Sequence[str],
-        settings: Mapping[str, Any],
+        origin: Provenance,
         abstraction: Any,
         env: Any,
         seed: int,
     ) -> None:
         check_seed(seed)
-        self._settings = {name: settings.get(name) for name in SAVED}
-        name = settings["abstraction"]
-        if BUILT_IN.fullmatch(name):
-            if abstraction not in (None, name) or (
-                "bins" in name and not settings.get("bin_edges")
-            ):
-                raise InputError(f"The states are keys of {name}, which needs the log's settings.")
-        elif abstraction is None:
-            raise InputError(f"The abstraction {name} is code. Name it again with abstraction=.")
-        self._abstraction = name if BUILT_IN.fullmatch(name) else load_abstraction(abstraction)
+        self._origin, self._abstraction = origin, _abstraction_of(origin, abstraction)
         self._policy, self.states = load_policy(policy), frozenset(kept)
-        _check_files(self._policy, settings.get("sha256") or {})
-        space = ActionSpace(**settings["action_space"])
-        self._default = DefaultAction(space, settings["default_action"], settings["action_mask"])
+        if difference := _file_difference(self._policy, origin.sha256):
+            raise InputError(difference)
+        space = ActionSpace(**(origin.action_space or {}))
+        self._default = DefaultAction(space, origin.default_action, origin.action_mask)
         self._env, self._rng = env, np.random.default_rng(seed)
         self._bind()
 
     def _bind(self) -> None:
-        samples = self._settings["stochastic"] or getattr(self._policy, "stochastic", False)
+        samples = self._origin.stochastic or getattr(self._policy, "stochastic", False)
         self._inner = actor_for(self._policy, self._default.space, bool(samples))
-        self._key = key_function(self._abstraction, self._settings["bin_edges"])
+        self._key = self._abstraction.key_function()
         self._context = Context(lambda: self._rng, self._env)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -124,8 +142,9 @@ class PrunedPolicy:
         return Actor(lambda seen, contexts: list(map(self._act, seen, contexts)), reset=self.reset)
 
     def save(self, out: AnyPath) -> None:
-        """Write the kept states, the abstraction and the default action, but not the policy."""
-        saved = {"format_version": FORMAT_VERSION, **self._settings, "states": sorted(self.states)}
+        """Write to `out`, a .json file, all that this holds but the policy itself."""
+        origin = {name: getattr(self._origin, name) for name in (*SAVED, "fitted_abstraction")}
+        saved = {"format_version": FORMAT_VERSION, **origin, "states": sorted(self.states)}
         write_atomically(output_path(out, [".json"]), json.dumps(saved, indent=1).encode())
 
     @classmethod
@@ -138,38 +157,87 @@ class PrunedPolicy:
         env: Any = None,
         seed: int = 0,
     ) -> Self:
-        """Read what `save` wrote. Nothing that the file names is imported or run."""
+        """Read what `save` wrote. Nothing that the file names is imported or run.
+
+        Args:
+            path: The .json file.
+            policy: The policy that was ranked, as `load_policy` takes it.
+            abstraction: The abstraction, if that was your own code.
+            env: The environment, if the abstraction reads it.
+            seed: The seed of random default actions and of the policy's sampling.
+        """
         content = existing_file(path).read_bytes()
         try:
             saved = json.loads(content)
             is_newer = saved["format_version"] > FORMAT_VERSION
-            settings = {} if is_newer else {name: saved[name] for name in (*SAVED, "states")}
+            if not is_newer:
+                origin, states = _saved_origin(saved), list(saved["states"])
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{path} is not a saved PrunedPolicy ({error!r}).") from error
         if is_newer:
             raise InputError(f"{path} was saved by a newer causaltraj. Upgrade causaltraj.")
         pruned = cls.__new__(cls)
-        pruned._set_up(policy, settings["states"], settings, abstraction, env, seed)
+        pruned._set_up(policy, states, origin, abstraction, env, seed)
         return pruned
 
     def __repr__(self) -> str:
         return f"PrunedPolicy({len(self.states):,} states, elsewhere {self._default.rule!r})"
 
 
-def _instance(env: Any) -> Any:
-    return env if hasattr(env, "action_space") else env_maker(env, {}, (), None)()
+def _saved_origin(saved: Mapping[str, Any]) -> Provenance:
+    if saved["format_version"] == 1:
+        fitted = {"bin_edges": saved["bin_edges"]} if saved["bin_edges"] else {}
+    else:
+        fitted = saved["fitted_abstraction"]
+    return Provenance.from_origin({n: saved[n] for n in SAVED} | {"fitted_abstraction": fitted})
 
 
-def _check_files(policy: Any, logged: Mapping[str, str]) -> None:
-    if not isinstance(policy, Network):
-        return
-    if "vec_normalize" in logged and not getattr(policy, "normalizes", False):
+def _assumed_origin(env: Any, abstraction: Any, default_action: Any) -> Provenance:
+    """For a ranking that was made by hand, or from a user's table."""
+    if env is None or abstraction is None:
         raise InputError(
+            "This ranking does not know its abstraction and actions. Pass log= (the log "
+            "folder that it came from), or env= and abstraction=."
+        )
+    if default_action is None:
+        warn(
+            "The ranking does not record its default action, so random actions are taken. "
+            "Pass log= or default_action= to settle it."
+        )
+    options = SystemOptions(**given_options(locals()))
+    with ExitStack() as stack:
+        if not hasattr(env, "action_space") or isinstance(env, type):
+            env = stack.enter_context(closing(env_maker(env, {}, (), None)()))
+        return Provenance.from_origin(vars(inspect_env(env, "", options)[1]))
+
+
+def _is_auto(abstraction: Any) -> bool:
+    return isinstance(abstraction, str) and abstraction == "auto"
+
+
+def _abstraction_of(origin: Provenance, given: Any) -> StateAbstraction:
+    name = origin.abstraction
+    if (found := built_in(name, origin.fitted_abstraction)) is None:
+        if given is None:
+            raise InputError(
+                f"The abstraction {name} is code, which neither a file nor log= can hold. "
+                "Name it again with abstraction=."
+            )
+        return load_abstraction(given)
+    if given not in (None, "auto", name) or not found.is_fitted:
+        raise InputError(f"The states are keys of {name}, which needs the log's settings.")
+    return found
+
+
+def _file_difference(policy: Any, logged: Mapping[str, str]) -> str | None:
+    if not isinstance(policy, Network):
+        return None
+    if "vec_normalize" in logged and not getattr(policy, "normalizes", False):
+        return (
             "The log's policy used VecNormalize statistics. Pass the policy as "
             "load_policy(model, vec_normalize=FILE)."
         )
     for role, digest in (("policy", policy.sha256), ("vec_normalize", policy.normalizer_sha256)):
         if digest and logged.get(role, digest) != digest:
-            raise InputError(
-                f"The {role} file is not the one that the ranking's log was made with."
-            )
+            return f"The {role} file is not the one that the ranking's log was made with."
+    return None

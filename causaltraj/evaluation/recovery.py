@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
 
 import numpy as np
 from scipy import special, stats
 
-from causaltraj.evaluation.trials import EVERYWHERE, NOWHERE, Trials
-from causaltraj.logs.schema import Array
+from causaltraj.core.types import Array
 
 RESAMPLES = 1000
 NO_BETTER = (
@@ -24,12 +22,6 @@ class Recovery:
     default: Array
     level: float
     seed: int
-
-    @classmethod
-    def of(cls, trials: Trials, level: float, seed: int) -> Self:
-        return cls(
-            trials.outcomes[EVERYWHERE].returns, trials.outcomes[NOWHERE].returns, level, seed
-        )
 
     @cached_property
     def is_defined(self) -> bool:

@@ -1,137 +1,96 @@
-"""Playing pruned policies on shared evaluation episodes, each policy at most once."""
+"""Playing several controllers on the same fresh episodes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from causaltraj.logs.schema import Array
-from causaltraj.rollout.engine import Playing, Simulator
-from causaltraj.rollout.grids import grid_world
-from causaltraj.rollout.streams import EpisodeSeed, Purpose
+from causaltraj.core.errors import InputError
+from causaltraj.core.types import Array
+from causaltraj.logs.designs import Controller
+from causaltraj.logs.streams import EpisodeSeed
+from causaltraj.rollout.engine import Playing, Simulator, Step
 from causaltraj.rollout.workers import Runner
 
-# A pruned policy is an integer with one bit per state of the log, set where the policy acts.
-# Bit 0 stands for all states that the log never saw.
-UNSEEN = 0
-EVERYWHERE, NOWHERE = -1, 0
 EPISODES_PER_TASK = 10
 
 
+class Outcome(NamedTuple):
+    total_reward: float
+    steps: int
+    policy_steps: int
+
+
 class Outcomes(NamedTuple):
-    """Each has one entry per evaluation episode."""
+    """Of one controller. Each has one entry per episode."""
 
     returns: Array
     steps: Array
     policy_steps: Array
 
 
-def kept_bits(positions: Array, n_states: int) -> int:
-    flags = np.zeros(n_states + 1, bool)
-    flags[positions] = True
-    return int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
+class Memo:
+    """What the controllers before showed of one episode. This one assumes nothing."""
+
+    def recall(self, controller: Any) -> Outcome | None:
+        return None
+
+    def note(self, controller: Any, steps: Sequence[Step], outcome: Outcome) -> None:
+        pass
 
 
 class Trials:
-    def __init__(
-        self, runner: Runner, states: Sequence[str], episodes: int, seed: int, repeatable: bool
-    ) -> None:
-        """If `repeatable`, an episode depends only on its seed and on where the policy acts."""
-        self.runner, self.episodes = runner, episodes
-        self.position = {state: index for index, state in enumerate(states, 1)}
-        self._play = partial(_play_all, self.position, seed, repeatable)
-        self._seed = seed
-        self.outcomes: dict[int, Outcomes] = {}
+    """Episodes with the same number share their reset, and each step's random numbers."""
+
+    def __init__(self, runner: Runner, first: EpisodeSeed, memo: Callable[[], Memo] = Memo) -> None:
+        self.runner, self.first, self._memo = runner, first, memo
         self.simulated_steps = 0
 
-    def measure(self, policies: Sequence[int], advance: Callable[[int], None]) -> None:
-        new = [kept for kept in dict.fromkeys(policies) if kept not in self.outcomes]
-        starts = range(0, self.episodes, EPISODES_PER_TASK)
-        spans = [range(start, min(start + EPISODES_PER_TASK, self.episodes)) for start in starts]
+    def play(
+        self,
+        controllers: Sequence[Controller],
+        episodes: range,
+        advance: Callable[[int], None] = lambda amount: None,
+    ) -> list[Outcomes]:
+        starts = range(0, len(episodes), EPISODES_PER_TASK)
+        task = partial(_play_all, controllers, self.first, self._memo)
         blocks = []
-        for block, steps in self.runner.map(partial(self._play, new, span) for span in spans):
+        for block, steps in self.runner.map(
+            partial(task, episodes[s : s + EPISODES_PER_TASK]) for s in starts
+        ):
             blocks.append(block)
             self.simulated_steps += steps
             advance(len(block))
-        for index, kept in enumerate(new):
-            self.outcomes[kept] = Outcomes(*np.concatenate([b[:, index] for b in blocks]).T)
-
-    def example(self, kept: int) -> dict[str, Any] | None:
-        """In a grid world, one episode played by the original and by the pruned policy.
-
-        Of the episodes with a default step, it is the one with the median return.
-        """
-        returns, steps, policy_steps = self.outcomes[kept]
-        order = np.argsort(returns, kind="stable")
-        if (policy_steps < steps).any():
-            order = order[(policy_steps < steps)[order]]
-        number = int(order[len(order) // 2])
-        seed, simulator = EpisodeSeed(self._seed, Purpose.EVALUATION, number), self.runner.simulator
-        jobs = (
-            partial(_path, simulator, seed, _rule(self.position, k)) for k in (EVERYWHERE, kept)
-        )
-        original, pruned = simulator.run(jobs)
-        return original and {"original": original, "pruned": pruned}
-
-
-def _rule(position: Mapping[str, int], kept: int) -> Callable[[str, float], bool]:
-    bits = (kept & ((2 << len(position)) - 1)).to_bytes(len(position) // 8 + 1, "little")
-    flags = np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little").tobytes()
-    return lambda state, draw: flags[position.get(state, UNSEEN)] == 1
+        found = np.concatenate(blocks)
+        if not np.isfinite(found).all():
+            raise InputError("The environment gave a reward that is not finite during evaluation.")
+        return [Outcomes(*found[:, index].T) for index in range(len(controllers))]
 
 
 def _play_all(
-    position: Mapping[str, int],
-    seed: int,
-    repeatable: bool,
-    policies: Sequence[int],
+    controllers: Sequence[Controller],
+    first: EpisodeSeed,
+    new_memo: Callable[[], Memo],
     numbers: range,
     simulator: Simulator,
 ) -> tuple[Array, int]:
-    """[episodes, policies, 3] outcomes, and the steps that were simulated for them."""
-    rules, simulated = [_rule(position, kept) for kept in policies], 0
+    """[episodes, controllers, 3] outcomes, and the steps that were simulated for them."""
+    simulated = 0
 
-    def play(start: EpisodeSeed, env: Any) -> Playing:
+    def play(seed: EpisodeSeed, env: Any) -> Playing:
         nonlocal simulated
-        outcomes = []
-        earlier: list[tuple[int, int, tuple[float, int, int]]] = []
-        for kept, rule in zip(policies, rules, strict=True):
-            # Two policies that agree on every state of an episode play the very same episode.
-            same = (found for other, visited, found in earlier if not (kept ^ other) & visited)
-            outcome = next(same, None)
-            if outcome is None:
-                steps = (yield from simulator.play(env, start, rule, lazy=True)).steps
-                states, followed, rewards, _, _ = zip(*steps, strict=True)
-                outcome = sum(rewards), len(steps), sum(followed)
+        outcomes, memo = [], new_memo()
+        for controller in controllers:
+            if (outcome := memo.recall(controller)) is None:
+                toss = controller.start_episode()
+                steps = (yield from simulator.play(env, seed, toss, lazy=True)).steps
+                _, followed, _, rewards, *_ = zip(*steps, strict=True)
+                outcome = Outcome(sum(rewards), len(steps), sum(followed))
                 simulated += len(steps)
-                if repeatable:
-                    bits = {position.get(state, UNSEEN) for state in set(states)}
-                    earlier.append((kept, sum(1 << bit for bit in bits), outcome))
+                memo.note(controller, steps, outcome)
             outcomes.append(outcome)
         return outcomes
 
-    jobs = (partial(play, EpisodeSeed(seed, Purpose.EVALUATION, number)) for number in numbers)
-    return np.array(simulator.run(jobs), float), simulated
-
-
-def _path(simulator: Simulator, seed: EpisodeSeed, rule: Any, env: Any) -> Playing:
-    grid, core = grid_world(env), env.unwrapped
-    if grid is None:
-        return None
-    layouts: list[str] = []
-    cells: list[list[int]] = []
-
-    def observe(*_: Any) -> None:
-        if not cells:
-            layouts.append(grid.layout(core))
-        cells.append([int(value) for value in grid.pose(core)[:2]])
-
-    steps = (yield from simulator.play(env, seed, rule, observe=observe, lazy=True)).steps
-    observe()
-    return {
-        "layout": layouts[0],
-        "cells": cells,
-        "followed": [int(step[1]) for step in steps],
-        "return": sum(step[2] for step in steps),
-    }
+    found = simulator.run(partial(play, first.numbered(number)) for number in numbers)
+    return np.array(found, float).reshape(len(numbers), len(controllers), 3), simulated

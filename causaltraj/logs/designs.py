@@ -1,16 +1,17 @@
 """The randomized designs: how their coins fall, and what each contrast means."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from causaltraj.logs.schema import Array
+from causaltraj.core.checks import check_choice, check_share
+from causaltraj.core.errors import InputError
+from causaltraj.core.types import Array
 
-# By design, the estimand's name in tables.
-ESTIMANDS = {"state": "rest_of_episode", "step": "one_step_mutated", "branch": "one_step_on_policy"}
-DESIGNS = tuple(ESTIMANDS)
-
-MEANINGS = {
+ESTIMAND_MEANINGS = {
     "rest_of_episode": (
         "the return gained by following the policy in a state for the rest of the episode, "
         "against the default action there, while other states are mutated at the logged rate"
@@ -25,15 +26,117 @@ MEANINGS = {
     ),
 }
 
-Follows = Callable[[str, float], bool]
+
+class Coin(NamedTuple):
+    followed: bool
+    propensity: float  # of following the policy, given the episode so far
 
 
-def episode_coins(design: str, mutation_rate: float) -> Follows:
-    """One episode's rule: given the state and a uniform draw, does the policy act?"""
-    if design == "step":
-        return lambda state, draw: draw >= mutation_rate
-    coins: dict[str, bool] = {}
-    return lambda state, draw: coins.setdefault(state, draw >= mutation_rate)
+FOLLOW, MUTATE = Coin(True, 1.0), Coin(False, 0.0)
+# Takes the step's number, the state, the observation and a uniform draw.
+Toss = Callable[[int, str, Any, float], Coin]
+
+
+class Controller(Protocol):
+    """Decides at each step whether the policy acts."""
+
+    def start_episode(self) -> Toss: ...
+
+
+def always_follow(step: int, state: str, observation: Any, draw: float) -> Coin:
+    return FOLLOW
+
+
+@dataclass(frozen=True)
+class Design(ABC):
+    """A controller whose episodes make a log. A user's table need not have one mutation rate."""
+
+    mutation_rate: float | None = None
+
+    name: ClassVar[str]
+    estimand: ClassVar[str]
+    has_forks: ClassVar[bool] = False
+    # The log's columns that say how each coin fell, and with what probability.
+    coin_columns: ClassVar[tuple[str, str]] = ("followed_policy", "propensity")
+
+    @abstractmethod
+    def start_episode(self) -> Toss: ...
+
+    def is_tossed(self, episode: Array, state: Array) -> Array:
+        """Per row of a user's table, whether this design throws a coin there."""
+        return np.ones(len(state), bool)
+
+    @property
+    def rate(self) -> float:
+        if self.mutation_rate is None:
+            raise InputError("The log has no single mutation rate.")
+        return self.mutation_rate
+
+
+class StepDesign(Design):
+    """A coin at every step."""
+
+    name, estimand = "step", "one_step_mutated"
+
+    def start_episode(self) -> Toss:
+        rate = self.rate
+        heads, tails = Coin(True, 1 - rate), Coin(False, 1 - rate)
+        return lambda step, state, observation, draw: heads if draw >= rate else tails
+
+
+class StateDesign(Design):
+    """A coin at an episode's first visit to a state, which holds for its later visits."""
+
+    name, estimand = "state", "rest_of_episode"
+
+    def start_episode(self) -> Toss:
+        rate = self.rate
+        heads, tails = Coin(True, 1 - rate), Coin(False, 1 - rate)
+        settled: dict[str, Coin] = {}
+
+        def toss(step: int, state: str, observation: Any, draw: float) -> Coin:
+            if (coin := settled.get(state)) is not None:
+                return coin
+            coin, settled[state] = (heads, FOLLOW) if draw >= rate else (tails, MUTATE)
+            return coin
+
+        return toss
+
+    def is_tossed(self, episode: Array, state: Array) -> Array:
+        return first_visits(episode, state) == np.arange(len(state))
+
+
+class BranchDesign(Design):
+    """On-policy episodes, of whose steps the share `mutation_rate` is forked."""
+
+    name, estimand, has_forks = "branch", "one_step_on_policy", True
+    coin_columns = ("forked", "fork_probability")
+
+    def start_episode(self) -> Toss:
+        return always_follow
+
+
+DESIGNS: dict[str, type[Design]] = {
+    kind.name: kind for kind in (StateDesign, StepDesign, BranchDesign)
+}
+FORKING = tuple(name for name, kind in DESIGNS.items() if kind.has_forks)
+MUTATING = tuple(name for name in DESIGNS if name not in FORKING)
+
+
+def design_named(name: str, mutation_rate: float) -> Design:
+    check_choice("design", name, DESIGNS)
+    check_share("mutation_rate", mutation_rate, one=DESIGNS[name].has_forks)
+    return DESIGNS[name](float(mutation_rate))
+
+
+def require_design(what: str, design: str, suitable: Sequence[str], others: Iterable[str]) -> None:
+    """Refuse an estimator or a method that does not suit the design, and name `others` that do."""
+    if design not in suitable:
+        needed = "forks" if set(suitable) <= set(FORKING) else "episodes with mutated steps"
+        raise InputError(
+            f"{what} needs {needed}, which a {design} log lacks: it needs the design "
+            f"{' or '.join(suitable)}. Collect with that, or use one of: {', '.join(others)}."
+        )
 
 
 def first_visits(episode: Array, state: Array) -> Array:
@@ -41,17 +144,3 @@ def first_visits(episode: Array, state: Array) -> Array:
     pair = episode.astype(np.int64) * (int(state.max()) + 1) + state
     _, first, inverse = np.unique(pair, return_index=True, return_inverse=True)
     return first[inverse]
-
-
-def propensities(
-    design: str, chance: float | Array, episode: Array, state: Array, followed: Array
-) -> Array:
-    """Per row, the probability of following the policy given the episode so far.
-
-    `chance` is that probability where a coin is thrown.
-    """
-    thrown = np.full(len(state), chance, dtype=float)
-    if design == "step":
-        return thrown
-    is_first = first_visits(episode, state) == np.arange(len(state))
-    return np.where(is_first, thrown, followed.astype(float))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from causaltraj.errors import InputError
+from causaltraj.core.errors import InputError
 
 LONGEST_READABLE_KEY = 64
 LARGEST_READABLE_ARRAY = 16

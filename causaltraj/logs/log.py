@@ -1,17 +1,21 @@
 """The log of a randomized experiment."""
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from causaltraj.errors import InputError
+from causaltraj.core.errors import InputError
+from causaltraj.core.provenance import Provenance
+from causaltraj.core.types import Array
 from causaltraj.logs.rows import Rows, rows_of
-from causaltraj.logs.schema import Array
+from causaltraj.logs.schema import STEP_FEATURES
+from causaltraj.logs.settings import Setup
 
 
 class Tables(NamedTuple):
@@ -24,10 +28,11 @@ class Tables(NamedTuple):
 class Log:
     """Episodes in which coins decided whether the policy acted.
 
-    Make one with `collect`, `convert` or `read_log`. Treat its tables as read-only.
+    Make one with `collect`, `convert` or `read_log`. Treat its tables as read-only. `setup`,
+    `rows` and `provenance` are the package's own views of it, and not part of the interface.
     """
 
-    settings: Mapping[str, Any]
+    setup: Setup
     n_episodes: int
     _read: Callable[[], Tables]
     path: Path | None = None
@@ -35,6 +40,11 @@ class Log:
     @cached_property
     def _tables(self) -> Tables:
         return self._read()
+
+    @cached_property
+    def settings(self) -> Mapping[str, Any]:
+        """How the log was made, as plain data."""
+        return json.loads(json.dumps(self.setup.to_mapping()))
 
     @property
     def steps(self) -> pd.DataFrame:
@@ -53,7 +63,7 @@ class Log:
 
     @property
     def design(self) -> str:
-        return str(self.settings["design"])
+        return self.setup.experiment.design.name
 
     @property
     def n_states(self) -> int:
@@ -64,10 +74,21 @@ class Log:
         return self.steps.copy()
 
     @cached_property
-    def _rows(self) -> Rows:
+    def rows(self) -> Rows:
         if self.steps.empty:
             raise InputError("The log holds no finished episode. Run collect again to resume it.")
         return rows_of(self.steps)
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        """What a result of this log says about it."""
+        system = vars(self.setup.system) if self.setup.system else {}
+        return Provenance.from_origin({**system, "log_id": self.rows.digest})
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the tables, since the folder may be gone when it is read."""
+        own = {"setup": self.setup, "n_episodes": self.n_episodes, "path": self.path}
+        return own | {"_read": partial(Tables, *self._tables)}
 
     def __repr__(self) -> str:
         return (
@@ -78,14 +99,26 @@ class Log:
 
 def column(log: Log, name: str) -> Array:
     """A column of the steps table, in the order of the log's rows."""
-    return log.steps[name].to_numpy()[log._rows.source]
+    return log.steps[name].to_numpy()[log.rows.source]
+
+
+def parent_steps(log: Log) -> pd.DataFrame:
+    """The steps table without the rows of forks."""
+    return log.steps[log.steps["fork"] == 0] if "fork" in log.steps else log.steps
+
+
+def step_features(log: Log) -> Array | None:
+    """[rows, features] in the order of the log's rows, or None if it keeps none per step."""
+    if log.setup.provenance.step_feature_layout is None:
+        return None
+    return np.stack(list(column(log, STEP_FEATURES)))
 
 
 def state_features(log: Log) -> Array | None:
     """[states, features] by state number, or None if the log keeps no features of one length."""
     if log.states.empty:
         return None
-    features = log.states.set_index("state")["features"].reindex(log._rows.keys)
+    features = log.states.set_index("state")["features"].reindex(log.rows.keys)
     if features.isna().any() or features.map(len).nunique() > 1:
         return None
     matrix = np.stack(features.to_list())
@@ -94,7 +127,7 @@ def state_features(log: Log) -> Array | None:
 
 def resample(log: Log, rng: np.random.Generator, most_rows: int) -> Log:
     """Draw episodes with replacement: as many as the log has, or about `most_rows` rows' worth."""
-    rows = log._rows
+    rows = log.rows
     count = min(rows.n_episodes, max(2, rows.n_episodes * most_rows // len(rows.step)))
     drawn = rng.integers(rows.n_episodes, size=count)
     members = np.split(rows.source, np.flatnonzero(np.diff(rows.episode)) + 1)
@@ -102,13 +135,4 @@ def resample(log: Log, rng: np.random.Generator, most_rows: int) -> Log:
     steps = log.steps.iloc[np.concatenate(chosen)].reset_index(drop=True)
     numbers = np.repeat(np.arange(count), [len(positions) for positions in chosen])
     tables = Tables(steps.assign(episode=numbers), pd.DataFrame(), log.states)
-    return Log(log.settings, count, lambda: tables)
-
-
-def refuse_branch_log(log: Log, what: str) -> None:
-    if log.design == "branch":
-        raise InputError(
-            f"{what} needs episodes with mutated steps, and a branch log has forks instead. "
-            "Collect with design 'state' or 'step', or use estimator 'paired' and the methods "
-            "auto, effect, impact, frequency or random."
-        )
+    return Log(log.setup, count, lambda: tables)

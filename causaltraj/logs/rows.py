@@ -11,7 +11,8 @@ from hashlib import sha256
 import numpy as np
 import pandas as pd
 
-from causaltraj.logs.schema import MAX_STATES, Array, check_size
+from causaltraj.core.limits import MAX_STATES, check_size
+from causaltraj.core.types import Array
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,38 +1,93 @@
 """The log folder: a manifest, and Parquet parts that each appear whole or not at all."""
 
 import json
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from hashlib import sha256
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Self
 
-import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from causaltraj import __version__
-from causaltraj.errors import InputError
-from causaltraj.logs.designs import DESIGNS
-from causaltraj.logs.files import DRAFT_SUFFIX, check_folder, write_atomically
+from causaltraj.core.checks import check_count
+from causaltraj.core.errors import InputError
+from causaltraj.core.files import (
+    DRAFT_SUFFIX,
+    MANIFEST,
+    check_folder,
+    lock_folder,
+    write_atomically,
+)
+from causaltraj.core.limits import check_rows
 from causaltraj.logs.log import Log, Tables
-from causaltraj.logs.schema import REQUIRED, check_rows
+from causaltraj.logs.parts import (
+    Part,
+    check_content,
+    damaged,
+    joined,
+    part_name,
+    part_span,
+    read_part,
+    write_part,
+)
+from causaltraj.logs.settings import FORMAT_VERSION, Setup
 
-FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
-LOCK = ".lock"
-PART_NAME = re.compile(r"(\d{9})-(\d{9})\.parquet")
 LIBRARIES = {"numpy", "pyarrow", "gymnasium", "minigrid", "onnxruntime", "stable_baselines3"}
 
 
-class Part(NamedTuple):
-    """The tables of consecutive episodes."""
+@dataclass(frozen=True)
+class Manifest:
+    setup: Setup
+    versions: Mapping[str, str]
+    episodes: int = 0
+    # The stamps before the first part and after the last. Format 1 has none.
+    first_stamp: str | None = None
+    last_stamp: str | None = None
 
-    steps: pa.Table
-    episodes: pa.Table
-    states: pa.Table
+    @classmethod
+    def new(cls, setup: Setup) -> Self:
+        found = (dist for name in sorted(LIBRARIES) for dist in metadata.distributions(name=name))
+        versions = {"causaltraj": __version__} | {dist.name: dist.version for dist in found}
+        stamp = sha256(json.dumps(setup.to_mapping()).encode()).hexdigest()[:32]
+        return cls(setup, versions, 0, stamp, stamp)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / MANIFEST
+        if not path.is_file():
+            hint = (
+                f" Did you mean {folder / 'log'}?" if (folder / "log" / MANIFEST).exists() else ""
+            )
+            raise InputError(f"{folder} is not a log folder: it has no {MANIFEST}.{hint}")
+        try:
+            stored = json.loads(path.read_bytes())
+            version = stored["format_version"]
+            if version <= FORMAT_VERSION:
+                check_count("its count of episodes", stored["episodes"], 0, 2**63)
+                first, last = stored["stamps"] if version > 1 else (None, None)
+                setup = Setup.from_mapping(stored["settings"], version)
+                return cls(setup, stored.get("versions", {}), stored["episodes"], first, last)
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path} is damaged ({error}). Restore it from a copy.") from error
+        raise InputError(
+            f"{folder} has log format version {version}, and this causaltraj reads up to "
+            f"{FORMAT_VERSION}. Upgrade causaltraj."
+        )
+
+    def write(self, folder: Path) -> None:
+        stored = {
+            "format_version": self.setup.provenance.format_version,
+            "settings": self.setup.to_mapping(),
+            "versions": self.versions,
+            "episodes": self.episodes,
+        }
+        if self.first_stamp is not None:
+            stored["stamps"] = [self.first_stamp, self.last_stamp]
+        write_atomically(folder / MANIFEST, (json.dumps(stored, indent=1) + "\n").encode())
 
 
 class LogWriter:
@@ -40,18 +95,30 @@ class LogWriter:
 
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
-        self.settings: Mapping[str, Any] | None = None
-        self.n_episodes = 0
-        self._manifest: dict[str, Any] = {}
+        self._manifest: Manifest | None = None
         self._parts: list[Part] = []
         self._known_states: set[str] = set()
         self._lock: FileLock | None = None
 
+    @property
+    def setup(self) -> Setup | None:
+        """None until a log is started or resumed."""
+        return self._manifest.setup if self._manifest else None
+
+    @property
+    def n_episodes(self) -> int:
+        return self._manifest.episodes if self._manifest else 0
+
     def __enter__(self) -> Self:
-        if self.folder is not None:
-            self._lock = _take_folder(self.folder)
+        if (folder := self.folder) is not None:
+            check_folder(folder)
+            if any(folder.glob("[!.]*")) and not (folder / MANIFEST).exists():
+                raise InputError(
+                    f"{folder} holds other files and no log. Name a new or empty folder."
+                )
+            self._lock = lock_folder(folder)
             try:
-                self._resume(self.folder)
+                self._resume(folder)
             except BaseException:
                 self.close()
                 raise
@@ -67,171 +134,114 @@ class LogWriter:
     def _resume(self, folder: Path) -> None:
         if not (folder / MANIFEST).exists():
             return
-        self._manifest = read_manifest(folder)
-        names, self.n_episodes = _finished_parts(folder, self._manifest)
+        manifest = Manifest.read(folder)
+        names, n_episodes = _finished_parts(folder, manifest)
+        # With no part there are no settings to protect, and the manifest stays None.
+        for part, stamp in _checked_parts(folder, manifest, names):
+            self._known_states.update(part.states["state"].to_pylist())
+            self._manifest = replace(manifest, episodes=n_episodes, last_stamp=stamp)
         _remove_unfinished(folder)
-        if not names:
-            return  # Nothing was logged, so there are no settings to protect.
-        self.settings = self._manifest["settings"]
-        for name in names:
-            self._known_states.update(_read_part(folder, name).states["state"].to_pylist())
 
-    def start(self, settings: Mapping[str, Any]) -> None:
+    def start(self, setup: Setup) -> None:
         """Begin a new log, or carry on the one that is there under its own settings."""
-        if self.settings is None:
-            self.settings = settings
-            self._manifest = {
-                "format_version": FORMAT_VERSION,
-                "settings": settings,
-                "versions": _library_versions(),
-            }
-            self._write_manifest()
+        if self._manifest is None:
+            self._manifest = Manifest.new(setup)
+            if self.folder is not None:
+                self._manifest.write(self.folder)
 
     def append(self, part: Part) -> int:
         """Add the next episodes. Returns how many of their states are new."""
-        keys = part.states["state"].to_pylist()
+        manifest, keys = self._started(), part.states["state"].to_pylist()
         is_new = pa.array([key not in self._known_states for key in keys], pa.bool_())
         part = part._replace(states=part.states.filter(is_new))
-        end = self.n_episodes + len(part.episodes)
+        end, stamp = manifest.episodes + len(part.episodes), manifest.last_stamp
         if self.folder is None:
             self._parts.append(part)
         else:
-            name = f"{self.n_episodes:09d}-{end:09d}.parquet"
-            # The steps go last: their file's arrival is what finishes a part.
-            for table in reversed(Part._fields):
-                write_atomically(self.folder / table / name, _parquet(getattr(part, table)))
+            stamp = write_part(self.folder, part_name(manifest.episodes, end), part, stamp)
         self._known_states.update(keys)
-        self.n_episodes = end
-        self._write_manifest()
-        return len(part.states)
-
-    def _write_manifest(self) -> None:
+        self._manifest = replace(manifest, episodes=end, last_stamp=stamp)
         if self.folder is not None:
-            text = json.dumps(self._manifest | {"episodes": self.n_episodes}, indent=1)
-            write_atomically(self.folder / MANIFEST, (text + "\n").encode())
+            self._manifest.write(self.folder)
+        return len(part.states)
 
     def log(self, *, most_parts: int | None = None) -> Log:
         """The log so far. A folder's parts are not read until they are needed."""
         if self.folder is not None:
             return open_folder(self.folder, most_parts=most_parts)
-        return Log(self.settings or {}, self.n_episodes, partial(_joined, self._parts[:most_parts]))
+        return Log(
+            self._started().setup, self.n_episodes, partial(joined, self._parts[:most_parts])
+        )
+
+    def _started(self) -> Manifest:
+        if self._manifest is None:
+            raise RuntimeError("The log has not been started.")
+        return self._manifest
 
 
 def open_folder(folder: Path, *, most_parts: int | None = None) -> Log:
-    manifest = read_manifest(folder)
+    manifest = Manifest.read(folder)
     names, n_episodes = _finished_parts(folder, manifest)
-    read = partial(_read_parts, folder.absolute(), names[:most_parts])
-    return Log(manifest["settings"], n_episodes, read, folder)
+    read = partial(_read_parts, folder.absolute(), manifest, names[:most_parts])
+    return Log(manifest.setup, n_episodes, read, folder)
 
 
-def _read_parts(folder: Path, names: Sequence[str]) -> Tables:
+def _read_parts(folder: Path, manifest: Manifest, names: Sequence[str]) -> Tables:
     parts, n_rows = [], 0
-    for name in names:
-        parts.append(_read_part(folder, name))
-        n_rows += len(parts[-1].steps)
+    for part, _ in _checked_parts(folder, manifest, names):
+        parts.append(part)
+        n_rows += len(part.steps)
         check_rows(n_rows)
     try:
-        return _joined(parts)
-    except pa.ArrowInvalid as error:
-        raise InputError(f"{folder} is damaged: its parts have different columns.") from error
+        tables = joined(parts)
+    except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+        raise damaged(str(folder), "its parts have different columns") from error
+    if parts and manifest.first_stamp is None:
+        listed = tables.states["state"]
+        if listed.duplicated().any() or set(listed) != set(tables.steps["state"].unique()):
+            raise damaged(str(folder), "states/ does not list the states of steps/")
+    return tables
 
 
-def _joined(parts: Sequence[Part]) -> Tables:
-    if not parts:
-        return Tables(pd.DataFrame(columns=REQUIRED), pd.DataFrame(), pd.DataFrame())
-    return Tables(*(pa.concat_tables(tables).to_pandas() for tables in zip(*parts, strict=True)))
+def _checked_parts(
+    folder: Path, manifest: Manifest, names: Sequence[str]
+) -> Iterator[tuple[Part, str | None]]:
+    stamp, n_episodes = manifest.first_stamp, 0
+    for name in names:
+        part, stamp = read_part(folder, name, stamp)
+        path = folder / "steps" / name
+        check_content(part, path, manifest.setup)
+        n_episodes += len(part.episodes)
+        if n_episodes == manifest.episodes and stamp != manifest.last_stamp:
+            raise damaged(f"The log part {path}", "it is not the one that this log wrote")
+        if n_episodes - len(part.episodes) < manifest.episodes < n_episodes:
+            raise damaged(f"The log part {path}", "this log's own part ended at another episode")
+        yield part, stamp
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
-    path = folder / MANIFEST
-    if not path.is_file():
-        hint = f" Did you mean {folder / 'log'}?" if (folder / "log" / MANIFEST).exists() else ""
-        raise InputError(f"{folder} is not a log folder: it has no {MANIFEST}.{hint}")
-    try:
-        manifest = json.loads(path.read_bytes())
-        version = manifest["format_version"]
-        if version <= FORMAT_VERSION and not (
-            manifest["settings"]["design"] in DESIGNS and manifest["episodes"] >= 0
-        ):
-            raise ValueError("its design or its count of episodes is not valid")
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged ({error}). Restore it from a copy.") from error
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{folder} has log format version {version}, and this causaltraj reads up to "
-            f"{FORMAT_VERSION}. Upgrade causaltraj."
-        )
-    return dict(manifest)
-
-
-def _take_folder(folder: Path) -> FileLock:
-    check_folder(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    if any(folder.glob("[!.]*")) and not (folder / MANIFEST).exists():
-        raise InputError(f"{folder} holds other files and no log. Name a new or empty folder.")
-    lock = FileLock(folder / LOCK, thread_local=False)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise InputError(
-            f"Another writer is using {folder}. Wait for it to end, or name another folder."
-        ) from None
-    return lock
-
-
-def _finished_parts(folder: Path, manifest: Mapping[str, Any]) -> tuple[list[str], int]:
+def _finished_parts(folder: Path, manifest: Manifest) -> tuple[list[str], int]:
     """The parts' file names in order, and the number of episodes in them."""
     names, end = [], 0
     for path in sorted((folder / "steps").glob("[!._]*")):
-        span = PART_NAME.fullmatch(path.name)
-        if span is None or int(span[1]) < end:
+        span = part_span(path.name)
+        if not span or span.start < end:
             raise InputError(f"{path} is not a part of this log. Move it out of the folder.")
-        if int(span[1]) > end:
+        if span.start > end:
             raise _missing_part(folder, end)
         names.append(path.name)
-        end = int(span[2])
-    if end < manifest["episodes"]:
+        end = span.stop
+    if end < manifest.episodes:
         raise _missing_part(folder, end)
     return names, end
 
 
 def _missing_part(folder: Path, episode: int) -> InputError:
-    return InputError(
-        f"{folder} is damaged: the part that starts at episode {episode} is missing from steps/. "
-        "Restore it from a copy, or collect into a new folder."
-    )
+    return damaged(str(folder), f"the part that starts at episode {episode} is missing from steps/")
 
 
 def _remove_unfinished(folder: Path) -> None:
     for table in Part._fields:
         for path in (folder / table).glob("*"):
-            orphan = PART_NAME.fullmatch(path.name) and not (folder / "steps" / path.name).exists()
+            orphan = part_span(path.name) and not (folder / "steps" / path.name).exists()
             if orphan or path.name.endswith(DRAFT_SUFFIX):
                 path.unlink()
-
-
-def _read_part(folder: Path, name: str) -> Part:
-    tables = []
-    for table, needed in zip(Part._fields, (REQUIRED, ["episode"], ["state"]), strict=True):
-        path = folder / table / name
-        try:
-            with pq.ParquetFile(path, page_checksum_verification=True) as file:
-                tables.append(file.read(use_threads=False))
-            tables[-1].select(list(needed))
-        except (OSError, KeyError, ValueError, pa.ArrowException) as error:
-            raise InputError(
-                f"The log part {path} is damaged ({str(error).strip()}). "
-                "Restore it from a copy, or collect into a new folder."
-            ) from error
-    return Part(*tables)
-
-
-def _parquet(table: pa.Table) -> bytes:
-    sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, compression="zstd", write_page_checksum=True)
-    return bytes(sink.getvalue())
-
-
-def _library_versions() -> dict[str, str]:
-    found = (dist for name in sorted(LIBRARIES) for dist in metadata.distributions(name=name))
-    return {"causaltraj": __version__} | {dist.name: dist.version for dist in found}

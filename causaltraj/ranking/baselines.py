@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from causaltraj.errors import check_choice, warn
-from causaltraj.logs.log import Log, refuse_branch_log
+from causaltraj.core.errors import warn
+from causaltraj.core.types import Array
+from causaltraj.logs.log import Log
 from causaltraj.logs.rows import Rows
-from causaltraj.logs.schema import Array
-from causaltraj.ranking.scores import Request, Scores
+from causaltraj.ranking.scores import RankOptions, Scores
 
 ORIENTATIONS = ("mutated", "kept")
 
@@ -65,24 +65,22 @@ def even_threshold(returns: Array) -> float:
     return float(values[np.abs(2 * failing - len(returns)).argmin()])
 
 
-def sbfl(formula: Callable[[Spectrum], Array], log: Log, request: Request) -> Scores:
-    orientation = request.variant or "mutated"
-    check_choice("SBFL orientation", orientation, ORIENTATIONS)
-    refuse_branch_log(log, f"The method {formula.__name__!r}")
-    returns, threshold = log._rows.episode_returns(), request.pass_threshold
+def sbfl(formula: Callable[[Spectrum], Array], log: Log, options: RankOptions) -> Scores:
+    orientation = options.variant or "mutated"
+    returns, threshold = log.rows.episode_returns(), options.pass_threshold
     threshold = even_threshold(returns) if threshold is None else threshold
     # A printed threshold, typed back in, must pass the episodes whose sum rounds just below it.
     passed = returns >= threshold - 1e-9 * abs(threshold)
     note = f"Pass threshold {threshold:.10g}: {passed.sum():,} of {len(passed):,} episodes pass."
     if passed.all() or not passed.any():
         warn(f"{note} SBFL needs both passing and failing episodes to say anything.")
-    scores = formula(spectrum(log._rows, passed, orientation))
+    scores = formula(spectrum(log.rows, passed, orientation))
     return Scores(scores, f"{formula.__name__}:{orientation}", (note,))
 
 
-def frequency(log: Log, request: Request) -> Scores:
-    return Scores(1.0 * log._rows.episodes_per_state(log._rows.fork == 0), "frequency")
+def frequency(log: Log, options: RankOptions) -> Scores:
+    return Scores(1.0 * log.rows.episodes_per_state(log.rows.fork == 0), "frequency")
 
 
-def random(log: Log, request: Request) -> Scores:
-    return Scores(np.random.default_rng([request.seed, 1]).random(log._rows.n_states), "random")
+def random(log: Log, options: RankOptions) -> Scores:
+    return Scores(np.random.default_rng([options.seed, 1]).random(log.rows.n_states), "random")

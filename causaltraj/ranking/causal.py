@@ -2,38 +2,47 @@
 
 import numpy as np
 
-from causaltraj.effects.estimate import check_estimator, default_estimator, fit_estimator
+from causaltraj.core.types import Array
+from causaltraj.effects.catalogue import (
+    ESTIMATORS,
+    estimator_named,
+    estimators_for,
+    fit_estimator,
+)
 from causaltraj.effects.fit import Fit, Options
+from causaltraj.logs.designs import FORKING
 from causaltraj.logs.log import Log
-from causaltraj.logs.schema import Array
 from causaltraj.ranking.elimination import elimination, markov_impact
-from causaltraj.ranking.scores import Request, Scores
+from causaltraj.ranking.scores import RankOptions, Scores
 
 
-def auto(log: Log, request: Request) -> Scores:
-    chosen = impact(log, request) if log.design == "branch" else elimination(log, request)
+def auto(log: Log, options: RankOptions) -> Scores:
+    chosen = impact(log, options) if log.design in FORKING else elimination(log, options)
     return chosen._replace(notes=(f"auto chose {chosen.method}.", *chosen.notes))
 
 
-def effect(log: Log, request: Request) -> Scores:
-    estimator = request.variant or default_estimator(log)
-    fit = _fit(log, estimator, request)
+def effect(log: Log, options: RankOptions) -> Scores:
+    estimator = options.variant or estimators_for(log.design)[0]
+    fit = _fit(log, estimator, options)
     return _scores(fit, fit.effect, f"effect:{estimator}")
 
 
-def impact(log: Log, request: Request) -> Scores:
-    """The effect times how often an episode has it."""
-    estimator = request.variant or ("paired" if log.design == "branch" else "markov")
-    if estimator == "markov":
-        return markov_impact(log, request)
-    fit = _fit(log, estimator, request)
+def impact(log: Log, options: RankOptions) -> Scores:
+    """The effect times the expected number of such decisions in an episode."""
+    estimator = options.variant or impact_estimator(log.design)
+    if estimator_named(estimator).is_markov:
+        return markov_impact(log, options)
+    fit = _fit(log, estimator, options)
     return _scores(fit, fit.effect * fit.visits, f"impact:{estimator}")
 
 
-def _fit(log: Log, estimator: str, request: Request) -> Fit:
-    options = Options(discount=request.discount, seed=request.seed)
-    check_estimator(estimator, options)
-    return fit_estimator(log, estimator, options)
+def impact_estimator(design: str) -> str:
+    """The Markov model where the design allows it, since it has the least noise."""
+    return max(estimators_for(design), key=lambda name: ESTIMATORS[name].is_markov)
+
+
+def _fit(log: Log, estimator: str, options: RankOptions) -> Fit:
+    return fit_estimator(log, estimator, Options(discount=options.discount, seed=options.seed))
 
 
 def _scores(fit: Fit, values: Array, method: str) -> Scores:

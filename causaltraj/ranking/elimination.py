@@ -5,13 +5,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from causaltraj.core.types import Array
+from causaltraj.effects.inference.randomization import row_coins
 from causaltraj.effects.markov_model import MarkovModel, factorize, transitions_of
-from causaltraj.effects.randomization import row_coins
 from causaltraj.logs.log import Log
 from causaltraj.logs.rows import Rows
-from causaltraj.logs.schema import Array
 from causaltraj.ranking.pooling import pooled_model
-from causaltraj.ranking.scores import Request, Scores
+from causaltraj.ranking.scores import RankOptions, Scores
 
 DROPPED_PER_ROUND = 0.06
 # A state with this many rows in its smaller arm is trusted halfway. Without shrinking, a state
@@ -28,23 +28,25 @@ class Solution(NamedTuple):
     visits: Array  # expected and discounted
 
 
-def markov_impact(log: Log, request: Request) -> Scores:
-    model, may_harm, notes = _model(log, request)
+def markov_impact(log: Log, options: RankOptions) -> Scores:
+    model, may_harm, notes = _model(log, options)
     everything = np.ones(len(model.start), bool)
     solution = solve(model, everything)
-    return Scores(impacts(model, solution, everything, may_harm), "impact:markov", notes)
+    return Scores(
+        impacts(model, solution, everything, may_harm), "impact:markov", notes, is_markov=True
+    )
 
 
-def elimination(log: Log, request: Request) -> Scores:
+def elimination(log: Log, options: RankOptions) -> Scores:
     """Prune the least important states, solve the model again, and repeat.
 
     A decision that only matters together with another loses its impact when that one goes. A
     state's score is the share of all states that went before it.
     """
-    model, may_harm, notes = _model(log, request)
+    model, may_harm, notes = _model(log, options)
     n_states = len(model.start)
     kept, scores = np.ones(n_states, bool), np.zeros(n_states)
-    lots = np.random.default_rng(request.seed).permutation(n_states)
+    tie_break = np.random.default_rng(options.seed).permutation(n_states)
     is_large, solution = n_states > MOST_STATES_TO_FACTORIZE, None
     least = max(1, int(is_large * LEAST_DROPPED_WHEN_SWEEPING * n_states))
     while (left := np.flatnonzero(kept)).size:
@@ -52,10 +54,10 @@ def elimination(log: Log, request: Request) -> Scores:
         impact = impacts(model, solution, kept, may_harm)[left]
         impact = np.round(impact / (np.abs(impact).max() or 1), 9)
         count = min(len(left), max(least, int(DROPPED_PER_ROUND * len(left))))
-        dropped = left[np.lexsort((lots[left], impact))[:count]]
+        dropped = left[np.lexsort((tie_break[left], impact))[:count]]
         scores[dropped] = (n_states - len(left) + np.arange(count)) / n_states
         kept[dropped] = False
-    return Scores(scores, "elimination", notes)
+    return Scores(scores, "elimination", notes, is_markov=True)
 
 
 def impacts(model: MarkovModel, solution: Solution, kept: Array, may_harm: Array) -> Array:
@@ -92,9 +94,9 @@ def _sweep(system: sparse.csr_array, side: Array, guess: Array, sweeps: int) -> 
     return guess
 
 
-def _model(log: Log, request: Request) -> tuple[MarkovModel, Array, tuple[str, ...]]:
-    transitions = transitions_of(log, request.discount)
-    may_harm = _default_did_better(log._rows, transitions.discount)
+def _model(log: Log, options: RankOptions) -> tuple[MarkovModel, Array, tuple[str, ...]]:
+    transitions = transitions_of(log, options.discount)
+    may_harm = _default_did_better(log.rows, transitions.discount)
     return pooled_model(log, transitions), may_harm, transitions.notes
 
 

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from causaltraj.core.types import Array
 from causaltraj.effects.markov_model import MarkovModel, Transitions, fit_model, weighted_model
 from causaltraj.logs.log import Log, column
-from causaltraj.logs.schema import Array
 
 MOST_ACTIONS = 32
 SIGNIFICANCE = 1e-4
@@ -19,7 +19,7 @@ SIGNIFICANCE = 1e-4
 
 def pooled_model(log: Log, transitions: Transitions) -> MarkovModel:
     """The pooled model where the log allows it, and the plain one elsewhere."""
-    rows, actions = log._rows, _uniform_actions(log)
+    rows, actions = log.rows, _uniform_actions(log)
     if actions is None:
         return fit_model(log, transitions)
     taken, chosen, n_actions = actions
@@ -52,7 +52,7 @@ def _uniform_actions(log: Log) -> tuple[Array, Array, int] | None:
         return None
     both = np.r_[column(log, "action"), column(log, "policy_action")]
     codes, values = pd.factorize(both, sort=True, use_na_sentinel=False)
-    (taken, chosen), n, mutated = np.split(codes, 2), len(values), ~log._rows.followed
+    (taken, chosen), n, mutated = np.split(codes, 2), len(values), ~log.rows.followed
     if not 1 < n <= MOST_ACTIONS or not mutated.any() or (taken != chosen)[~mutated].any():
         return None
     # A fixed, repeated or masked default shows as a pattern given the choice or the last action.

@@ -1,23 +1,23 @@
 """The result of `rank`."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
 
+from causaltraj.core.errors import InputError
+from causaltraj.core.provenance import Provenance
+from causaltraj.core.results import Result
 from causaltraj.effects.fit import Diagnostic
-from causaltraj.errors import InputError
-from causaltraj.logs.results import Result
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Ranking(Result):
     """States from the most important to the least."""
 
-    _settings: Mapping[str, Any] = field(default_factory=dict)  # the log's
     _diagnose: Callable[[], tuple[Diagnostic, ...]] = tuple
 
     _COLUMNS: ClassVar[Mapping[str, type]] = {
@@ -43,11 +43,19 @@ class Ranking(Result):
         return self._diagnose()
 
     @classmethod
-    def _from_table(cls, table: pd.DataFrame, notes: tuple[str, ...]) -> Self:
+    def _checked(cls, table: pd.DataFrame) -> pd.DataFrame:
         for state in table["state"][table["state"].duplicated()].head(1):
             raise InputError(f"The ranking lists the state {state!r} twice. Keep one row.")
         table = table.assign(score=table.get("score", np.nan), method=table.get("method", "custom"))
-        return cls(table.sort_values("rank", kind="stable", ignore_index=True), notes)
+        return table.sort_values("rank", kind="stable", ignore_index=True)
+
+    def _refuse_clashing_keys(self, log: Provenance) -> None:
+        if self.provenance.keys_clash_with(log):
+            raise InputError(
+                f"The ranking {self.method!r} was made under other bin edges or another fitted "
+                f"abstraction than this log's ({self.provenance.abstraction} against "
+                f"{log.abstraction}), so the same key names another state. Rank this log itself."
+            )
 
     def __repr__(self) -> str:
         return f"Ranking({self.method}, {len(self._table):,} states)"

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from causaltraj.logs.schema import Array
+from causaltraj.core.types import Array
 
 
 @dataclass(frozen=True)
-class Request:
+class RankOptions:
     variant: str = ""  # what follows the colon in the method's name
     discount: float | None = None
     pass_threshold: float | None = None
@@ -18,3 +18,4 @@ class Scores(NamedTuple):
     values: Array  # [states] higher is more important
     method: str  # the full name, with any choice that the method made
     notes: tuple[str, ...] = ()
+    is_markov: bool = False  # if so, that assumption is checked

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.image import imsave
 
-from causaltraj.logs.features import feature_names, unflatten
+from causaltraj.core.types import Array
 from causaltraj.logs.log import Log
-from causaltraj.logs.schema import Array
+from causaltraj.logs.observations import feature_names, unflatten
 from causaltraj.reporting.maps import is_view, view_figure
 from causaltraj.reporting.style import png
 from causaltraj.reporting.text import number, short
@@ -32,8 +32,8 @@ def policy_actions(log: Log) -> pd.Series:
     if seen["action"].dtype == object or pd.api.types.is_float_dtype(seen["action"]):
         return seen.drop_duplicates("state").set_index("state")["action"].map(_vector_text)
     usual = seen.value_counts().reset_index().drop_duplicates("state").set_index("state")["action"]
-    first = log.settings.get("action_space", {}).get("low", [0])[0]
-    names = dict(enumerate(log.settings.get("action_names", []), first))
+    system = log.setup.system
+    names = dict(enumerate(system.action_names, system.action_space["low"][0])) if system else {}
     return usual.map(lambda action: names.get(action, str(action)))
 
 
@@ -46,7 +46,7 @@ def describe_state(
     log: Log, state: str, frames: Mapping[str, Array]
 ) -> tuple[bytes | None, list[Any]]:
     """A picture if there is one, and the (name, value) pairs of the state's small features."""
-    layout = log.settings.get("features", [])
+    layout = log.setup.provenance.observation_layout
     found = log.states["features"][log.states["state"] == state]
     picture = _image(frames[state]) if state in frames else None
     if not layout or len(found.iloc[0]) != sum(int(np.prod(part["shape"])) for part in layout):

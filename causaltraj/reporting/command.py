@@ -5,18 +5,19 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from causaltraj.core.results import Result
 from causaltraj.logs.log import Log
-from causaltraj.logs.results import Result
+from causaltraj.logs.settings import SYSTEM_OPTIONS
 
-SYSTEM = ("env", "policy", "stochastic", "abstraction", "max_steps", "env_kwargs", "env_seed")
-EXPERIMENT = ("design", "mutation_rate", "default_action", "action_mask", "seed")
 REPEATED = {f"{flag}s": flag for flag in ("wrapper", "method", "covariate", "state", "ranking")}
 REPEATED["curves"] = "curves"
 
 
 def log_options(log: Log) -> dict[str, Any]:
-    names = (*SYSTEM, "wrappers", "vec_normalize", *EXPERIMENT)
-    return {name: log.settings[name] for name in names if log.settings.get(name) is not None}
+    """The options of `collect` that the log records."""
+    system = log.setup.system.known() if log.setup.system else {}
+    options = {n: system[n] for n in ("env", "policy", *SYSTEM_OPTIONS) if n in system}
+    return {n: v for n, v in (options | log.setup.experiment.known()).items() if v is not None}
 
 
 def command(verb: str, options: Mapping[str, Any]) -> str:
@@ -39,13 +40,13 @@ def separate_commands(
     logged, lines = log_options(log), []
     if "policy" in logged:
         lines.append(command("collect", logged | {"episodes": log.n_episodes, "out": "LOG"}))
-    lines.append(command("estimate LOG", {**effects._options, "out": "effects.csv"}))
-    lines.append(command("rank LOG", {**ranking._options, "out": "ranking.csv"}))
+    lines.append(command("estimate LOG", {**effects.provenance.options, "out": "effects.csv"}))
+    lines.append(command("rank LOG", {**ranking.provenance.options, "out": "ranking.csv"}))
     code = {name: logged.get(name) for name in ("abstraction", "vec_normalize")}
     system = {"env": logged.get("env", "ENV"), "policy": logged.get("policy", "POLICY"), **code}
     files = [f"curves{number or ''}.csv" for number in range(len(curves))]
     for part, file in zip(curves, files, strict=True):
-        options = {"wrappers": logged.get("wrappers", []), **part._options}
+        options = {"wrappers": logged.get("wrappers", []), **part.provenance.options}
         given = range(options.pop("n_rankings", 0))
         rankings = ["OTHER_RANKING" if number else "ranking.csv" for number in given]
         lines.append(command("prune LOG", system | options | {"rankings": rankings, "out": file}))

@@ -7,11 +7,11 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from causaltraj.core.results import Result
 from causaltraj.effects.result import DISCOVERY_LEVEL, Effects
 from causaltraj.evaluation.comparison import Comparison
 from causaltraj.evaluation.curves import Curves, summarize
-from causaltraj.logs.results import Result
-from causaltraj.ranking.rank import SBFL_METHODS
+from causaltraj.ranking.catalogue import SBFL_METHODS
 from causaltraj.reporting import style
 from causaltraj.reporting.style import LITERAL, new_figure, tidy
 from causaltraj.reporting.text import short

@@ -8,14 +8,14 @@ from typing import Any
 
 import pandas as pd
 
+from causaltraj.core.errors import InputError
+from causaltraj.core.types import Array
 from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.result import DISCOVERY_LEVEL, Effects
-from causaltraj.errors import InputError
 from causaltraj.evaluation.comparison import Comparison
 from causaltraj.evaluation.curves import Curves
-from causaltraj.logs.designs import MEANINGS
+from causaltraj.logs.designs import ESTIMAND_MEANINGS
 from causaltraj.logs.log import Log
-from causaltraj.logs.schema import Array
 from causaltraj.ranking.result import Ranking
 from causaltraj.reporting import tables
 from causaltraj.reporting.cards import describe_state, policy_actions
@@ -23,6 +23,7 @@ from causaltraj.reporting.command import log_options
 from causaltraj.reporting.figures import AXES, curve_figure, effects_figure
 from causaltraj.reporting.maps import effect_map, episodes_figure
 from causaltraj.reporting.style import png
+from causaltraj.states.catalogue import logged_abstraction
 
 TOP_CARDS, TOP_ROWS, BUG_CARDS = 8, 20, 4
 
@@ -81,7 +82,7 @@ class Findings:
             "log": self.log,
             "n_steps": len(self.log.steps),
             "estimate": first,
-            "meaning": MEANINGS.get(first["estimand"], first["estimand"]),
+            "meaning": ESTIMAND_MEANINGS.get(first["estimand"], first["estimand"]),
             "method": self.ranking.method,
             "n_estimated": int((self.states["status"] == "ok").sum()),
             "n_tested": int(self.states["q_value"].notna().sum()),
@@ -96,7 +97,7 @@ class Findings:
             "diagnostics": self.diagnostics,
             "failed": [check.name for check in self.diagnostics if check.passed is False],
             "settings": settings | {"episodes": self.log.n_episodes},
-            "hashes": self.log.settings.get("sha256", {}),
+            "hashes": self.log.provenance.sha256,
             "commands": self.commands,
             "pruning": self._pruning(images),
             "images": images,
@@ -105,16 +106,20 @@ class Findings:
     def _notes(self) -> list[str]:
         verdicts = {check.verdict for check in self.diagnostics}
         notes = dict.fromkeys((*self.effects.notes, *self.ranking.notes))
+        if self.ranking.provenance.log_id is None:
+            notes["The ranking does not name its log, and is taken to be of this one."] = None
         return [note for note in notes if note not in verdicts]
 
     def _cards(self, states: pd.DataFrame, images: dict[str, bytes]) -> list[dict[str, Any]]:
         cards: list[dict[str, Any]] = []
+        abstraction = logged_abstraction(self.log)
         for row in states.to_dict("records"):
             picture, features = describe_state(self.log, row["state"], self.frames)
             name = f"state-{states.index[len(cards)]}"
             if picture:
                 images[name] = picture
-            cards.append(row | {"image": picture and name, "features": features})
+            words = abstraction.describe(row["state"]) if abstraction else ""
+            cards.append(row | {"image": picture and name, "features": features, "words": words})
         return cards
 
     def _pruning(self, images: dict[str, bytes]) -> dict[str, Any] | None:

@@ -11,8 +11,8 @@ from matplotlib.colors import Normalize, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Polygon
 
+from causaltraj.core.types import Array
 from causaltraj.logs.log import Log
-from causaltraj.logs.schema import Array
 from causaltraj.reporting import style
 from causaltraj.reporting.style import new_figure
 from causaltraj.reporting.text import number

@@ -9,7 +9,7 @@ import jinja2
 import pandas as pd
 
 from causaltraj import __version__
-from causaltraj.logs.files import write_atomically
+from causaltraj.core.files import write_atomically
 from causaltraj.reporting import text
 from causaltraj.reporting.findings import Findings
 

@@ -5,23 +5,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from causaltraj.core.checks import as_list, check_seed
+from causaltraj.core.errors import InputError, warn
+from causaltraj.core.files import output_path
+from causaltraj.core.types import AnyPath
 from causaltraj.effects.estimate import estimate
 from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.result import Effects
-from causaltraj.errors import InputError, check_seed, warn
 from causaltraj.evaluation.compare import compare
 from causaltraj.evaluation.comparison import Comparison
 from causaltraj.evaluation.curves import Curves, join_runs
-from causaltraj.logs.convert import LogSource, read_log
-from causaltraj.logs.files import output_path
 from causaltraj.logs.log import Log
-from causaltraj.logs.schema import AnyPath
-from causaltraj.options import as_list
+from causaltraj.logs.tables.convert import LogSource, read_log
 from causaltraj.ranking.rank import rank
 from causaltraj.ranking.result import Ranking
 from causaltraj.ranking.stability import NAME as STABILITY
 from causaltraj.reporting.command import separate_commands
 from causaltraj.reporting.findings import Findings
+from causaltraj.reporting.origins import refuse_foreign_results
 from causaltraj.reporting.pages import PAGE_SUFFIXES, write_page
 
 
@@ -38,8 +39,15 @@ def report(
 ) -> Path:
     """Write one self-contained `.html` file, or a `.md` file with a folder of figures.
 
-    Missing effects and ranking are computed with their defaults. Given `env`, the top states
-    are shown as rendered frames.
+    Args:
+        log: A `Log`, or anything that `read_log` opens.
+        out: The file to write.
+        effects: This log's `Effects`, or their file. By default they are estimated.
+        ranking: This log's `Ranking`, or its file. By default it is made.
+        curves: `Curves` or their files, of which some must be of this log.
+        env: The log's environment, to show the top states as rendered frames.
+        wrappers: The log's wrappers, for those frames.
+        seed: The seed of whatever is computed here.
     """
     path = output_path(out, PAGE_SUFFIXES)
     check_seed(seed)
@@ -62,28 +70,17 @@ def gather(
     wrappers: Sequence[Any],
     seed: int,
 ) -> Findings:
-    for name, result in (("effects", effects), ("ranking", ranking)):
-        states = result._table["state"]
-        for state in states[~states.isin(log._rows.keys) | states.duplicated()].head(1):
-            raise InputError(
-                f"The state {state!r} of the {name} is listed twice or is not in the log. "
-                f"Give the {name} that came from this log."
-            )
+    refuse_foreign_results(log, effects, ranking, curves)
     if effects._log is None:
         effects = replace(effects, _log=log)
     checks = {c.name: c for c in (*effects.diagnostics, *_ranking_checks(log, ranking, seed))}
     joined = join_runs(curves) if curves else None
-    origins = set() if joined is None else set(joined._table.get("log_id", ()))
-    if origins and log._rows.digest not in origins:
-        raise InputError(
-            "None of the curves was measured on this log. Give the log that prune had."
-        )
     findings = Findings(
         log, effects, ranking, joined, _tests(joined, seed), list(checks.values()), commands, {}
     )
     if env is None:
         return findings
-    from causaltraj.rollout.frames import render_states
+    from causaltraj.rollout.envs.frames import render_states
 
     try:
         return findings.with_frames(render_states(log, findings.pictured_states(), env, wrappers))
@@ -97,16 +94,18 @@ def gather(
 def _tests(curves: Curves | None, seed: int) -> Comparison | None:
     if curves is None or curves._table["recovered"].isna().any():
         return None
-    return compare(curves, level=curves._options.get("level", 0.95), seed=seed)
+    return compare(curves, level=curves.provenance.options.get("level", 0.95), seed=seed)
 
 
 def _ranking_checks(log: Log, ranking: Ranking, seed: int) -> tuple[Diagnostic, ...]:
     if ranking.diagnostics:
         return ranking.diagnostics
     try:  # A ranking from a file: its method is run again.
-        asked = {name: ranking._options.get(name) for name in ("discount", "pass_threshold")}
+        asked = {
+            name: ranking.provenance.options.get(name) for name in ("discount", "pass_threshold")
+        }
         return rank(
-            log, method=ranking.method, seed=ranking._options.get("seed", seed), **asked
+            log, method=ranking.method, seed=ranking.provenance.options.get("seed", seed), **asked
         ).diagnostics
     except InputError:
         return (Diagnostic(STABILITY, None, "The ranking's method cannot be run again."),)

@@ -8,12 +8,12 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from causaltraj.core.results import Result
 from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.result import Effects
 from causaltraj.evaluation.comparison import Comparison
 from causaltraj.evaluation.curves import Curves
-from causaltraj.logs.designs import MEANINGS
-from causaltraj.logs.results import Result
+from causaltraj.logs.designs import ESTIMAND_MEANINGS
 from causaltraj.reporting import tables
 from causaltraj.reporting.text import number, visible
 
@@ -63,7 +63,7 @@ def show(result: Result) -> None:
 
 def show_estimand(effects: Effects) -> None:
     first = effects._table.iloc[0]
-    say(f"An effect is {MEANINGS[first['estimand']]} (discount {first['discount']:.6g}).")
+    say(f"An effect is {ESTIMAND_MEANINGS[first['estimand']]} (discount {first['discount']:.6g}).")
 
 
 def show_diagnostics(checks: Iterable[Diagnostic]) -> None:

@@ -8,21 +8,34 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from causaltraj.errors import InputError, check_choice, check_count, check_seed, check_share, warn
-from causaltraj.logs.designs import DESIGNS, episode_coins
+from causaltraj.core.checks import check_count
+from causaltraj.core.errors import InputError, warn
+from causaltraj.core.limits import MAX_EPISODES
+from causaltraj.core.progress import progress_bar
+from causaltraj.core.types import AnyPath
 from causaltraj.logs.log import Log
-from causaltraj.logs.schema import MAX_EPISODES, AnyPath
-from causaltraj.logs.store import LogWriter, Part
-from causaltraj.progress import progress_bar
+from causaltraj.logs.parts import Part
+from causaltraj.logs.settings import (
+    Experiment,
+    Setup,
+    SystemOptions,
+    checked_experiment,
+    given_options,
+)
+from causaltraj.logs.store import LogWriter
+from causaltraj.logs.streams import EpisodeSeed
+from causaltraj.policies.protocols import AbstractionLike, PolicyLike
 from causaltraj.rollout import forks
-from causaltraj.rollout.abstractions import needs_edges
-from causaltraj.rollout.checks import replay_difference, setting_difference, trial_run
+from causaltraj.rollout.checks import (
+    other_settings,
+    refuse_other_setup,
+    replay_difference,
+    trial_run,
+)
 from causaltraj.rollout.engine import Playing, Simulator
-from causaltraj.rollout.environments import FALLBACK_STEP_LIMIT
+from causaltraj.rollout.envs.environments import FALLBACK_STEP_LIMIT
 from causaltraj.rollout.parts import EPISODES_PER_PART, PartBuilder, Trajectory
-from causaltraj.rollout.pilot import pilot_edges
-from causaltraj.rollout.protocols import AbstractionLike, PolicyLike
-from causaltraj.rollout.streams import EpisodeSeed, Purpose
+from causaltraj.rollout.pilot import fitted_on_pilot
 from causaltraj.rollout.system import System, build_system
 from causaltraj.rollout.workers import Runner, open_executor
 
@@ -44,6 +57,7 @@ def collect(
     env_seed: int | None = None,
     wrappers: Sequence[Any] = (),
     vec_normalize: Any = None,
+    features: Any = None,
     fast_path: bool = True,
     seed: int = 0,
     workers: int = 1,
@@ -53,110 +67,98 @@ def collect(
 ) -> Log:
     """Log episodes in which coins replace some of the policy's actions by the default action.
 
-    `env` is a Gymnasium id or a function that makes the environment. With `out`, the log is
-    written to that folder in parts, and the same call resumes or extends it. Under the `branch`
-    design, `mutation_rate` is the share of steps that are forked.
+    Args:
+        env: A Gymnasium id, `module:id`, a function that makes the environment, or its spec.
+        policy: A function, an object with `act_batch`, or anything that `load_policy` takes.
+        out: The folder to write the log to, in parts. The same call resumes or extends it.
+        episodes: How many episodes the log should hold.
+        design: `state` (a coin per state and episode), `step` (a coin per step) or `branch`.
+        mutation_rate: The probability of the default action; for `branch`, of a fork.
+        default_action: `random`, `repeat`, or a fixed action.
+        action_mask: Keep random actions to those that `info["action_mask"]` allows.
+        abstraction: What makes two observations the same state: a built-in's name, or your code.
+        stochastic: Sample the actions of an ONNX or SB3 policy, instead of taking the top one.
+        max_steps: End episodes after this many steps.
+        env_kwargs: Arguments for the environment, as plain data.
+        env_seed: Start every episode from this one reset.
+        wrappers: Functions, classes or specs that wrap the environment, innermost first.
+        vec_normalize: An SB3 policy's `VecNormalize` statistics, or their file.
+        features: Numbers to keep for every step: `observation`, or your function of it.
+        fast_path: Remember MiniGrid's views. No result depends on it.
+        seed: The seed of every random draw.
+        workers: The number of local processes.
+        scheduler: The address of a Dask cluster to run on instead.
+        executor: Any `concurrent.futures.Executor` to run on instead.
+        progress: Show progress on standard error.
     """
+    options = SystemOptions(**given_options(locals()))
     check_count("episodes", episodes, 1, MAX_EPISODES)
-    plan = experiment_settings(design, mutation_rate, seed)
-    system, described = build_system(
-        env,
-        policy,
-        stochastic=stochastic,
-        abstraction=abstraction,
-        default_action=default_action,
-        action_mask=action_mask,
-        max_steps=max_steps,
-        env_kwargs=env_kwargs,
-        env_seed=env_seed,
-        wrappers=wrappers,
-        vec_normalize=vec_normalize,
-        fast_path=fast_path,
-    )
-    with (
-        open_executor(workers, scheduler, executor) as pool,
-        LogWriter(None if out is None else Path(out)) as writer,
-    ):
+    experiment = checked_experiment(design, mutation_rate, seed)
+    system = build_system(env, policy, options)
+    with open_executor(workers, scheduler, executor) as pool:
+        return collect_log(system, experiment, episodes, out, pool, progress)
+
+
+def collect_log(
+    system: System,
+    experiment: Experiment,
+    episodes: int,
+    out: AnyPath | None,
+    pool: Executor | None,
+    progress: bool,
+) -> Log:
+    with LogWriter(None if out is None else Path(out)) as writer:
         if writer.n_episodes > episodes:
             raise InputError(
                 f"{out} already holds {writer.n_episodes:,} episodes, more than the {episodes:,} "
                 "asked for. Ask for at least as many, or name a new folder."
             )
-        simulator, settings = _prepare(system, plan | described, writer)
-        with closing(simulator):
+        refuse_other_setup(writer, system.settings, experiment)
+        if (setup := writer.setup) is None:
+            system = fitted_on_pilot(system, experiment.seed or 0, experiment.design.rate)
+        else:
+            system = system.fitted_as(setup.system)
+        with closing(Simulator(system)) as simulator:
+            if setup is None:
+                setup = _new_setup(simulator, experiment)
+            elif difference := replay_difference(simulator, writer.log(most_parts=1)):
+                raise other_settings(writer, difference)
             runner = Runner(simulator, pool)
-            writer.start(settings)
-            _fill(writer, runner, settings, episodes, progress)
+            writer.start(setup)
+            _fill(writer, runner, setup, episodes, progress)
         return writer.log()
 
 
-def experiment_settings(design: str, mutation_rate: float, seed: int) -> dict[str, Any]:
-    check_choice("design", design, DESIGNS)
-    check_share("mutation_rate", mutation_rate, one=design == "branch")
-    check_seed(seed)
-    return {"design": design, "mutation_rate": float(mutation_rate), "seed": int(seed)}
-
-
-def refuse_other_settings(writer: LogWriter, settings: Mapping[str, Any]) -> None:
-    logged = writer.settings or {}
-    hashed = logged.get("sha256", {}).keys() & settings["sha256"].keys()
-    names = [name for name in settings if name != "sha256" and name not in hashed]
-    if not set(names) <= set(logged):
-        _refuse(writer, "it was made in another way")
-    _refuse(writer, setting_difference(logged, settings, names))
-
-
-def _refuse(writer: LogWriter, difference: str | None) -> None:
-    if difference:
-        raise InputError(
-            f"{writer.folder} holds a log with other settings: {difference}. Nothing was changed. "
-            "Use the same settings to resume it, or name a new folder."
-        )
-
-
-def _prepare(
-    system: System, settings: dict[str, Any], writer: LogWriter
-) -> tuple[Simulator, Mapping[str, Any]]:
-    """Run the pilots and checks of a new log, or check that this is the old log's system."""
-    if writer.settings is not None:
-        refuse_other_settings(writer, settings)
-        simulator = Simulator(replace(system, bin_edges=writer.settings.get("bin_edges")))
-        _refuse(writer, replay_difference(simulator, writer.log(most_parts=1)))
-        return simulator, writer.settings
-
-    seed, rate = settings["seed"], settings["mutation_rate"]
-    if needs_edges(system.abstraction):
-        settings["bin_edges"] = pilot_edges(system, seed, rate)
-    simulator = Simulator(replace(system, bin_edges=settings.get("bin_edges")))
-    settings |= trial_run(simulator, seed, rate)
-    repeats = settings["reproducible"]
-    if settings["design"] == "branch":
-        if not repeats["env"]:
+def _new_setup(simulator: Simulator, experiment: Experiment) -> Setup:
+    """Try the system out, and plan what the design needs planned."""
+    seed, rate = experiment.seed or 0, experiment.design.rate
+    setup = Setup(simulator.system.settings, experiment, trial_run(simulator, seed, rate))
+    if experiment.design.has_forks:
+        if not setup.reproducible.env:
             raise forks.irreproducible("a trial episode went another way the second time")
-        settings["fork_plan"] = forks.plan_forks(simulator, seed, rate)
-    if not repeats["policy"]:
-        culprit, remedy = (
+        plan = forks.plan_forks(simulator, seed, rate)
+        setup = replace(setup, experiment=replace(experiment, fork_plan=plan))
+    if not setup.reproducible.policy:
+        source, remedy = (
             ("policy", "draw from the generators that act_batch receives, and forget at reset()")
-            if repeats["env"]
+            if setup.reproducible.env
             else ("environment", "draw only from self.np_random, and keep nothing across resets")
         )
         warn(
-            f"The same seed does not reproduce an episode: the {culprit} has randomness or memory "
+            f"The same seed does not reproduce an episode: the {source} has randomness or memory "
             f"of its own. A second run will give another log. To mend it, {remedy}."
         )
-    return simulator, settings
+    return setup
 
 
-def _fill(
-    writer: LogWriter, runner: Runner, settings: Mapping[str, Any], episodes: int, progress: bool
-) -> None:
-    size = forks.FORKED_EPISODES_PER_PART if settings["design"] == "branch" else EPISODES_PER_PART
+def _fill(writer: LogWriter, runner: Runner, setup: Setup, episodes: int, progress: bool) -> None:
+    size = forks.FORKED_EPISODES_PER_PART if setup.experiment.fork_plan else EPISODES_PER_PART
     done = writer.n_episodes
     starts = range(done - done % size, episodes, size) if done < episodes else ()
     spans = (range(max(start, done), min(start + size, episodes)) for start in starts)
     n_steps = n_cut = n_unique = 0
     with progress_bar("Collecting episodes", episodes, done=done, show=progress) as advance:
-        for part in runner.map(partial(_play_part, settings, span) for span in spans):
+        for part in runner.map(partial(_play_part, setup, span) for span in spans):
             n_unique += writer.append(part)
             n_steps += len(part.steps)
             n_cut += sum(part.episodes["cut_short"].to_pylist())
@@ -174,17 +176,17 @@ def _fill(
         )
 
 
-def _play_part(settings: Mapping[str, Any], numbers: range, simulator: Simulator) -> Part:
-    design, rate = settings["design"], settings["mutation_rate"]
-    builder = PartBuilder(simulator.system.default.space)
+def _play_part(setup: Setup, numbers: range, simulator: Simulator) -> Part:
+    builder, experiment = PartBuilder(simulator.system), setup.experiment
 
     def play(seed: EpisodeSeed, env: Any) -> Playing:
-        trajectory, coins = Trajectory(seed.episode), episode_coins(design, rate)
-        played = yield from simulator.play(env, seed, coins, observe=builder.watch(env, trajectory))
+        trajectory, toss = Trajectory(seed.episode), experiment.design.start_episode()
+        played = yield from simulator.play(env, seed, toss, observe=builder.watch(env, trajectory))
         builder.add(trajectory, played)
 
     job: Any = play
-    if design == "branch":
-        job = partial(forks.play_with_forks, simulator, builder, settings["fork_plan"])
-    simulator.run(partial(job, EpisodeSeed(settings["seed"], Purpose.LOG, n)) for n in numbers)
-    return builder.build(design, rate)
+    if experiment.fork_plan:
+        job = partial(forks.play_with_forks, simulator, builder, experiment.fork_plan)
+    first = setup.episode_seed(0)
+    simulator.run(partial(job, first.numbered(number)) for number in numbers)
+    return builder.build()

@@ -8,18 +8,26 @@ import traceback
 from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from causaltraj.errors import EpisodeError, InputError
-from causaltraj.logs.designs import Follows
-from causaltraj.rollout.abstractions import key_function
-from causaltraj.rollout.actors import BATCH_SIZE, Context, actor_for
-from causaltraj.rollout.caches import BoundedCache
-from causaltraj.rollout.environments import is_minigrid, step_cap
-from causaltraj.rollout.streams import COIN, POLICY_DRAW, EpisodeSeed
+from causaltraj.core.caches import BoundedCache
+from causaltraj.core.errors import EpisodeError, InputError
+from causaltraj.logs.designs import Toss, always_follow
+from causaltraj.logs.streams import COIN, POLICY_DRAW, EpisodeSeed
+from causaltraj.policies.actors import BATCH_SIZE, Context, actor_for
+from causaltraj.rollout.envs.environments import is_minigrid, step_cap
 from causaltraj.rollout.system import System
 
 
+class Step(NamedTuple):
+    state: str
+    followed: bool
+    propensity: float
+    reward: float
+    action: Any
+    policy_action: Any  # None where a lazy episode did not ask for it
+
+
 class Episode(NamedTuple):
-    steps: list[tuple[str, bool, float, Any, Any]]  # state, followed, reward, action, policy's
+    steps: list[Step]
     terminated: bool
     truncated: bool
     reset_seed: int | None
@@ -38,15 +46,11 @@ Job = Callable[[Any], Playing]  # given an environment to itself, plays one or m
 Observer = Callable[[str, Any, dict[str, Any], list[float]], None]  # state, obs, info, draws
 
 
-def always(state: str, draw: float) -> bool:
-    return True
-
-
 class Simulator:
     def __init__(self, system: System) -> None:
         self.system = system
-        self.actor = actor_for(system.policy, system.default.space, system.stochastic)
-        self._key = key_function(system.abstraction, system.bin_edges)
+        self.actor = actor_for(system.policy, system.default.space, system.settings.stochastic)
+        self._key = system.abstraction.key_function()
         self._answers, self._views = BoundedCache(), BoundedCache()
         self._envs: list[Any] = []
         self._most_envs = BATCH_SIZE if self.actor.batched else 1
@@ -59,7 +63,7 @@ class Simulator:
         self,
         env: Any,
         seed: EpisodeSeed,
-        follows: Follows = always,
+        toss: Toss = always_follow,
         *,
         observe: Observer | None = None,
         script: Sequence[Any] = (),
@@ -75,21 +79,23 @@ class Simulator:
         space, draw_default = system.default.space, system.default.draw
         coerce, is_discrete, scripted = space.coerce, space.is_discrete, len(script)
         must_ask = not (lazy and pure)
-        reset_seed = seed.reset_seed() if system.env_seed is None else system.env_seed
+        max_steps, env_seed = system.settings.max_steps, system.settings.env_seed
+        reset_seed = seed.reset_seed() if env_seed is None else env_seed
         origin = f"{seed.purpose.name.lower()} episode {seed.episode} (reset seed {reset_seed})"
         context = Context(seed.policy_rng, env)
-        steps: list[tuple[str, bool, float, Any, Any]] = []
+        steps: list[Step] = []
+        pack = tuple.__new__  # Step(...) takes three times as long.
         action = identity = None
         try:
             observation, info = env.reset(seed=reset_seed)
             actor.reset()
-            limit = system.max_steps or step_cap(env)
+            limit = max_steps or step_cap(env)
             all_draws = seed.step_draws(len(space.low))
             for step, draws in zip(range(limit), all_draws, strict=False):
                 state = key_of(observation, env, info)
                 if observe is not None:
                     observe(state, observation, info, draws)
-                followed = follows(state, draws[COIN])
+                followed, propensity = toss(step, state, observation, draws[COIN])
                 chosen = None
                 if function is not None:
                     chosen = coerce(function(observation))
@@ -105,14 +111,16 @@ class Simulator:
                     action = chosen if followed else draw_default(draws, action, info)
                 sent = action if is_discrete else action.copy()  # type: ignore[union-attr]
                 observation, reward, terminated, truncated, info = env.step(sent)
-                steps.append((state, followed, float(reward), action, chosen))
+                steps.append(
+                    pack(Step, (state, followed, propensity, float(reward), action, chosen))
+                )
                 if terminated or truncated:
                     return Episode(steps, bool(terminated), bool(truncated), reset_seed, False)
         except InputError as error:
             raise InputError(f"{error} Found in {origin}, step {len(steps)}.") from error
         except Exception as error:
             raise _failure(f"{origin}, step {len(steps)}") from error
-        return Episode(steps, False, True, reset_seed, system.max_steps is None)
+        return Episode(steps, False, True, reset_seed, max_steps is None)
 
     def run(self, jobs: Iterable[Job]) -> list[Any]:
         """Each job's result, in order."""
@@ -149,8 +157,8 @@ class Simulator:
         if any(env.unwrapped is other.unwrapped for other in self._envs):
             self._most_envs = len(self._envs)  # The user's function hands out one shared object.
             return False
-        if self.system.fast_path and is_minigrid(env):
-            from causaltraj.rollout.minigrid_cache import install_view_cache
+        if self.system.settings.fast_path and is_minigrid(env):
+            from causaltraj.rollout.envs.minigrid_cache import install_view_cache
 
             install_view_cache(env, self._views)
         self._envs.append(env)

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from causaltraj.errors import InputError
+from causaltraj.core.errors import InputError
+from causaltraj.logs.designs import MUTATE
+from causaltraj.logs.streams import COIN, EpisodeSeed, Purpose
 from causaltraj.rollout.engine import Episode, Playing, Simulator
 from causaltraj.rollout.parts import PartBuilder, Trajectory
-from causaltraj.rollout.streams import COIN, EpisodeSeed, Purpose
 
 PILOT_EPISODES = 200
 FORKED_EPISODES_PER_PART = 25
@@ -25,7 +26,7 @@ def plan_forks(simulator: Simulator, seed: int, share: float) -> dict[str, Any]:
     """Fork chances that fall with a state's visits in a pilot run, and average `share`."""
     seeds = [EpisodeSeed(seed, Purpose.PILOT, number) for number in range(PILOT_EPISODES)]
     played = simulator.run(partial(simulator.play, seed=start) for start in seeds)
-    visits = Counter(step[0] for episode in played for step in episode.steps)
+    visits = Counter(step.state for episode in played for step in episode.steps)
     # Each state gets min(its visits, quota) forks. Find the quota that spends the budget.
     counts = np.sort(list(visits.values()))
     spent = np.cumsum(counts) + counts * np.arange(len(counts))[::-1]
@@ -62,7 +63,7 @@ def play_with_forks(
     }
     builder.add(parent, played)
 
-    actions, n_forks = [step[3] for step in played.steps], 0
+    actions, n_forks = [step.action for step in played.steps], 0
     for start, (draws, info) in selected.items():
         options = simulator.system.default.options(
             draws, actions[start - 1] if start else None, info
@@ -74,8 +75,7 @@ def play_with_forks(
             script, watch_fork = [*actions[:start], option], builder.watch(env, fork)
             forked = yield from simulator.play(env, seed, observe=watch_fork, script=script)
             _check_replay(played, forked, start, seed.episode)
-            state, _, *rest = forked.steps[start]
-            forked.steps[start] = (state, False, *rest)
+            forked.steps[start] = forked.steps[start]._replace(**MUTATE._asdict())
             fork.extra = _fork_columns(n_forks, len(forked.steps) - start)
             fork.extra["fork_weight"][0] = 1 / len(options)
             builder.add(fork, forked)
@@ -92,7 +92,8 @@ def _fork_columns(number: int, length: int) -> dict[str, Any]:
 
 def _check_replay(parent: Episode, fork: Episode, start: int, number: int) -> None:
     def history(episode: Episode) -> tuple[list[str], list[float]]:
-        return [s[0] for s in episode.steps[: start + 1]], [s[2] for s in episode.steps[:start]]
+        steps = episode.steps
+        return [s.state for s in steps[: start + 1]], [s.reward for s in steps[:start]]
 
     if history(parent) != history(fork):
         raise irreproducible(f"episode {number} went another way when it was replayed")

@@ -2,19 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from causaltraj.errors import InputError
-from causaltraj.logs.designs import propensities
-from causaltraj.logs.features import flatten
-from causaltraj.logs.schema import Array
-from causaltraj.logs.store import Part
-from causaltraj.rollout.actions import ActionSpace
-from causaltraj.rollout.engine import Episode, Observer
-from causaltraj.rollout.grids import grid_world
+from causaltraj.core.errors import InputError
+from causaltraj.core.types import Array
+from causaltraj.logs.observations import feature_layout, flatten
+from causaltraj.logs.parts import Part, seed_columns
+from causaltraj.logs.schema import POSE_COLUMNS, REQUIRED, STEP_FEATURES
+from causaltraj.logs.settings import LogProvenance
+from causaltraj.rollout.engine import Episode, Observer, Step
+from causaltraj.rollout.envs.grids import grid_world
+from causaltraj.rollout.system import Interface
 
 EPISODES_PER_PART = 100
 
@@ -28,20 +30,21 @@ class Trajectory:
     start: int = 0  # a fork's earlier steps are its parent's, and are not logged again
     layout: str | None = None
     poses: list[tuple[int, int, int]] = field(default_factory=list)
+    features: list[Array] = field(default_factory=list)
     extra: Mapping[str, Array] = field(default_factory=dict)  # further columns, from `start` on
     played: Episode = field(init=False)
 
 
 class PartBuilder:
-    def __init__(self, space: ActionSpace) -> None:
-        self.space = space
+    def __init__(self, interface: Interface) -> None:
+        self.space, self._features = interface.default.space, interface.features
         self.trajectories: list[Trajectory] = []
         self._samples: dict[str, tuple[int, Array]] = {}
 
     def watch(self, env: Any, trajectory: Trajectory) -> Observer:
-        """An observer that notes poses, and each state's first observation."""
+        """An observer that notes poses, features and each state's first observation."""
         samples, number, poses = self._samples, trajectory.episode, trajectory.poses
-        grid, core = grid_world(env), env.unwrapped
+        grid, core, features = grid_world(env), env.unwrapped, self._features
 
         def observe(state: str, observation: Any, info: Any, draws: Any) -> None:
             # Batched episodes interleave, so "first" goes by episode number and not by time.
@@ -52,6 +55,8 @@ class PartBuilder:
                 if not poses:
                     trajectory.layout = grid.layout(core)
                 poses.append(grid.pose(core))
+            if features is not None:
+                trajectory.features.append(flatten(features(observation)))
 
         return observe
 
@@ -59,13 +64,13 @@ class PartBuilder:
         trajectory.played = played
         self.trajectories.append(trajectory)
 
-    def build(self, design: str, mutation_rate: float) -> Part:
+    def build(self) -> Part:
         ordered = sorted(self.trajectories, key=lambda t: (t.episode, t.fork))
-        steps = self._steps(ordered, design, mutation_rate)
+        steps = self._steps(ordered)
         parents = [trajectory for trajectory in ordered if not trajectory.fork]
         episodes = {
             "episode": pa.array([t.episode for t in parents], pa.int64()),
-            "seed": pa.array([t.played.reset_seed for t in parents], pa.int64()),
+            **seed_columns([t.played.reset_seed for t in parents]),
             "layout": pa.array([t.layout for t in parents], pa.string()),
             "cut_short": [t.played.cut_short for t in parents],
         }
@@ -74,9 +79,11 @@ class PartBuilder:
         described = {"state": states, "features": _lists(features, np.float32)}
         return Part(steps, pa.table(episodes), pa.table(described))
 
-    def _steps(self, ordered: list[Trajectory], design: str, mutation_rate: float) -> pa.Table:
+    def _steps(self, ordered: list[Trajectory]) -> pa.Table:
         rows = [row for t in ordered for row in t.played.steps[t.start :]]
-        states, flags, rewards, actions, chosen = ([row[i] for row in rows] for i in range(5))
+        states, flags, propensities, rewards, actions, chosen = (
+            list(map(itemgetter(index), rows)) for index in range(len(Step._fields))
+        )
         lengths = [len(t.played.steps) - t.start for t in ordered]
         is_last = np.isin(np.arange(len(rows)), np.cumsum(lengths) - 1)
         episode = np.repeat([t.episode for t in ordered], lengths)
@@ -87,17 +94,12 @@ class PartBuilder:
                 f"The environment gave the reward {reward[row]} in episode {episode[row]}, "
                 f"step {step[row]}. Rewards must be finite."
             )
-        if design == "branch":
-            propensity = followed.astype(float)
-        else:
-            codes = np.asarray(state.dictionary_encode().indices)
-            propensity = propensities(design, 1 - mutation_rate, episode, codes, followed)
         columns = {
             "episode": episode,
             "step": step,
             "state": state,
             "followed_policy": followed,
-            "propensity": propensity,
+            "propensity": np.array(propensities),
             "reward": reward,
             "action": self._actions(actions),
             "policy_action": self._actions(chosen),
@@ -108,14 +110,35 @@ class PartBuilder:
             columns[name] = np.concatenate([t.extra[name] for t in ordered])
         if ordered[0].poses:
             poses = [pose for t in ordered for pose in t.poses[t.start : len(t.played.steps)]]
-            for axis, name in enumerate(("x", "y", "direction")):
+            for axis, name in enumerate(POSE_COLUMNS):
                 columns[name] = np.array([pose[axis] for pose in poses], np.int16)
+        if self._features is not None:
+            kept = [row for t in ordered for row in t.features[t.start : len(t.played.steps)]]
+            if len(set(map(len, kept))) > 1:
+                raise InputError("The features must be equally many at every step.")
+            columns[STEP_FEATURES] = _lists(kept, np.float32)
         return pa.table(columns)
 
     def _actions(self, actions: list[Any]) -> Any:
         if self.space.is_discrete:
             return np.array(actions, np.int64)
         return _lists([action.ravel() for action in actions], self.space.dtype)
+
+
+def scalar_columns(interface: Interface) -> list[str]:
+    """The columns with one number a step that a log of this system will have."""
+    actions = ("action", "policy_action") if interface.default.space.is_discrete else ()
+    return [*REQUIRED, *actions, *(POSE_COLUMNS if interface.is_grid else ())]
+
+
+def observation_layouts(interface: Interface, observation: Any) -> LogProvenance:
+    """The names and shapes of the numbers that a log keeps, from one observation."""
+    if interface.features is None:
+        return LogProvenance(feature_layout(observation))
+    per_step = feature_layout(interface.features(observation))
+    if not per_step:
+        raise InputError("The features hold no number. Return numbers, an array or a dict of them.")
+    return LogProvenance(feature_layout(observation), per_step)
 
 
 def _lists(vectors: list[Array], dtype: Any) -> pa.Array:

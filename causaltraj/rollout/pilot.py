@@ -1,32 +1,38 @@
-"""The pilot run on which the `bins` abstraction is fitted."""
+"""The pilot run on which an abstraction is fitted."""
 
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from causaltraj.logs.designs import episode_coins
-from causaltraj.rollout.abstractions import fit_edges, split_continuous
+from causaltraj.logs.designs import StepDesign
+from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.rollout.engine import Playing, Simulator
-from causaltraj.rollout.streams import EpisodeSeed, Purpose
 from causaltraj.rollout.system import System
+from causaltraj.states.abstractions import UserCode
+from causaltraj.states.bins import Bins, continuous_names, split_continuous
 
 PILOT_EPISODES = 40
 
 
-def pilot_edges(system: System, seed: int, mutation_rate: float) -> list[list[float]]:
-    """Bin edges from mutated episodes, so that they cover where mutations lead."""
+def fitted_on_pilot(system: System, seed: int, mutation_rate: float) -> System:
+    """The pilot's episodes are mutated, so that the fit covers where mutations lead."""
+    bins, design, names = system.abstraction, StepDesign(mutation_rate), list[str]()
+    if not isinstance(bins, Bins):
+        return system
 
     def sample(number: int, env: Any) -> Playing:
         seen: list[list[float]] = []
-        yield from simulator.play(
-            env,
-            EpisodeSeed(seed, Purpose.PILOT, number),
-            episode_coins("step", mutation_rate),
-            observe=lambda state, observation, *_: seen.append(split_continuous(observation)[0]),
-        )
+
+        def observe(state: str, observation: Any, info: Any, draws: Any) -> None:
+            if not names:
+                names.extend(continuous_names(observation))
+            seen.append(split_continuous(observation)[0])
+
+        start = EpisodeSeed(seed, Purpose.PILOT, number)
+        yield from simulator.play(env, start, design.start_episode(), observe=observe)
         return seen
 
-    with closing(Simulator(replace(system, abstraction=lambda observation: "pilot"))) as simulator:
+    one_state = UserCode("pilot", lambda observation: "pilot")
+    with closing(Simulator(system.with_abstraction(one_state))) as simulator:
         episodes = simulator.run(partial(sample, number) for number in range(PILOT_EPISODES))
-    return fit_edges([floats for episode in episodes for floats in episode], system.abstraction)
+    return system.with_abstraction(bins.fit([row for seen in episodes for row in seen], names))

@@ -1,35 +1,60 @@
 """A Gymnasium wrapper that randomizes and logs inside the user's own loop."""
 
+import math
+import secrets
+import time
+from contextlib import ExitStack, closing
 from copy import copy
 from dataclasses import replace
+from functools import partial
+from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
 
-from causaltraj.errors import InputError
-from causaltraj.logs.designs import episode_coins
-from causaltraj.logs.features import feature_layout
-from causaltraj.logs.schema import AnyPath
+from causaltraj.core.errors import InputError
+from causaltraj.core.specs import name_of
+from causaltraj.core.types import AnyPath
+from causaltraj.logs.designs import FORKING
+from causaltraj.logs.settings import (
+    Setup,
+    SystemOptions,
+    SystemSettings,
+    checked_experiment,
+    given_options,
+)
 from causaltraj.logs.store import LogWriter
-from causaltraj.rollout.abstractions import key_function, needs_edges
-from causaltraj.rollout.collect import experiment_settings, refuse_other_settings
-from causaltraj.rollout.engine import Episode
-from causaltraj.rollout.environments import EnvMaker, own_kwargs, own_max_steps
-from causaltraj.rollout.parts import EPISODES_PER_PART, PartBuilder, Trajectory
-from causaltraj.rollout.pilot import pilot_edges
-from causaltraj.rollout.protocols import AbstractionLike
-from causaltraj.rollout.specs import file_hash, name_of
-from causaltraj.rollout.streams import COIN, EpisodeSeed, Purpose
-from causaltraj.rollout.system import System, study_env
+from causaltraj.logs.streams import COIN
+from causaltraj.policies.protocols import AbstractionLike
+from causaltraj.rollout.checks import refuse_other_setup
+from causaltraj.rollout.engine import Episode, Step
+from causaltraj.rollout.envs.environments import EnvMaker, own_kwargs, own_max_steps
+from causaltraj.rollout.parts import EPISODES_PER_PART, PartBuilder, Trajectory, observation_layouts
+from causaltraj.rollout.pilot import fitted_on_pilot
+from causaltraj.rollout.system import Interface, System, inspect_env
+
+# A process that is killed loses at most the episodes that ended in this time.
+SECONDS_BETWEEN_PARTS = 30
 
 
 class Recorder(gym.Wrapper[Any, Any, Any, Any]):
-    """Replaces some of the actions that you pass to `step`, and writes a log to `out`.
+    """Replaces some of the actions that you pass to `step`, and writes a log.
 
     Each step's `info` gains `followed_policy`, `propensity`, `state` and `action` (the one
-    taken). Close the recorder, or use it in a `with` block, to write the last part. A folder
-    that was recorded with the same settings is extended.
+    taken). Finished episodes are written when the recorder is closed or the script ends.
+
+    Args:
+        env: The environment to wrap.
+        out: The log's folder. One that was recorded with the same settings is extended.
+        design: `state` (a coin per state and episode) or `step` (a coin per step).
+        mutation_rate: The probability of the default action.
+        default_action: `random`, `repeat`, or a fixed action.
+        action_mask: Keep random actions to those that `info["action_mask"]` allows.
+        abstraction: What makes two observations the same state: a built-in's name, or your code.
+        features: Numbers to keep for every step: `observation`, or your function of it.
+        seed: The seed of the coins. By default each new log draws its own and records it, so
+            that recorders which run side by side are independent.
     """
 
     def __init__(
@@ -42,108 +67,142 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
         default_action: Any = "random",
         action_mask: bool = False,
         abstraction: AbstractionLike = "auto",
-        seed: int = 0,
+        features: Any = None,
+        seed: int | None = None,
     ) -> None:
-        super().__init__(env)
-        if design == "branch":
-            raise InputError("Forks need the policy itself. Use collect, or design state or step.")
-        resolved, self._default, described = study_env(
-            env, abstraction, default_action, action_mask
+        options = SystemOptions(
+            **given_options(locals()), env_kwargs=own_kwargs(env), max_steps=own_max_steps(env)
         )
-        digest = file_hash(abstraction)
-        settings = experiment_settings(design, mutation_rate, seed) | described
-        settings |= {
-            "env": env.spec.id if env.spec else name_of(env.unwrapped),
-            "env_kwargs": own_kwargs(env),
-            "max_steps": own_max_steps(env),
-            "recorder": True,
-            "sha256": {"abstraction": digest} if digest else {},
-        }
-        self._writer = LogWriter(Path(out)).__enter__()
-        try:
-            if self._writer.settings is not None:
-                refuse_other_settings(self._writer, settings)
-            elif needs_edges(resolved):
-                settings["bin_edges"] = self._edges_from_random_play(resolved, seed)
-        except BaseException:
-            self._writer.close()
-            raise
-        self._settings = dict(self._writer.settings or settings)
-        self._key = key_function(resolved, self._settings.get("bin_edges"))
-        self._builder = PartBuilder(self._default.space)
-        self._steps: list[tuple[str, bool, float, Any, Any]] | None = None
-        self._was_seeded = False
-
-    def _edges_from_random_play(self, abstraction: str, seed: int) -> list[list[float]]:
-        default = replace(self._default, rule="random")
-        unused = default.space.coerce(default.space.low)
-        maker = EnvMaker(lambda: _KeptOpen(self.env), {}, ())
-        system = System(maker, lambda _: unused, False, abstraction, default, None, None, False)
-        return pilot_edges(system, seed, mutation_rate=1)
+        super().__init__(env)
+        if design in FORKING:
+            raise InputError("Forks need the policy itself. Use collect, or design state or step.")
+        experiment = checked_experiment(
+            design, mutation_rate, secrets.randbits(48) if seed is None else seed
+        )
+        name = env.spec.id if env.spec else name_of(env.unwrapped)
+        interface, settings = inspect_env(env, name, options)
+        system = _random_play(env, interface, settings)
+        with ExitStack() as stack:
+            writer = stack.enter_context(LogWriter(Path(out)))
+            if writer.setup is None:
+                system = fitted_on_pilot(system, experiment.seed or 0, mutation_rate=1)
+            else:
+                if seed is None:
+                    experiment = replace(experiment, seed=writer.setup.experiment.seed)
+                refuse_other_setup(writer, settings, experiment)
+                system = system.fitted_as(writer.setup.system)
+            stack.pop_all()
+        self._setup = writer.setup or Setup(system.settings, experiment)
+        self._interface, self._key = interface, system.abstraction.key_function()
+        self._buffer = _EpisodeBuffer(writer, interface)
+        # Unlike atexit, this also runs when the recorder is dropped, and in a worker process.
+        self._finish = Finalize(self, self._buffer.close, exitpriority=0)
+        self._steps: list[Step] | None = None
+        self._was_seeded, self._discarded = False, 0
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        if not self._finish.still_active():
+            raise InputError("The recorder is closed. Make a new one to extend its log.")
         self._end_episode(terminated=False, truncated=True)
-        number = self._writer.n_episodes + len(self._builder.trajectories)
-        streams = EpisodeSeed(self._settings["seed"], Purpose.LOG, number)
+        number = self._buffer.n_episodes
+        streams = replace(self._setup.episode_seed(number), attempt=self._discarded)
         # Once the user has seeded the environment, its generator is theirs to run on.
         self._was_seeded |= seed is not None
         self._reset_seed = seed if self._was_seeded else streams.reset_seed()
         observation, info = self.env.reset(seed=self._reset_seed, options=options)
-        self._writer.start(self._settings | {"features": feature_layout(observation)})
-        self._trajectory, self._steps, self._visited = Trajectory(number), [], set[str]()
-        self._watch = self._builder.watch(self.env, self._trajectory)
-        self._coins = episode_coins(self._settings["design"], self._settings["mutation_rate"])
-        self._draws = streams.step_draws(len(self._default.space.low))
+        if self._buffer.writer.setup is None:
+            layouts = observation_layouts(self._interface, observation)
+            self._buffer.writer.start(replace(self._setup, provenance=layouts))
+        self._trajectory = Trajectory(number)
+        self._watch = self._buffer.builder.watch(self.env, self._trajectory)
+        self._toss = self._setup.experiment.design.start_episode()
+        self._draws = streams.step_draws(len(self._interface.default.space.low))
         self._see(observation, info)
+        self._steps = []
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        if self._steps is None:
+        if (steps := self._steps) is None:
             raise InputError("No episode is under way. Call reset() before step().")
-        chosen, state, draws = self._default.space.coerce(action), self._state, next(self._draws)
-        followed = self._coins(state, draws[COIN])
-        last = self._steps[-1][3] if self._steps else None
-        taken = chosen if followed else self._default.draw(draws, last, self._info)
-        is_known = self._settings["design"] == "state" and state in self._visited
-        self._visited.add(state)
+        default, state = self._interface.default, self._state
+        chosen, draws = default.space.coerce(action), next(self._draws)
+        coin = self._toss(len(steps), state, self._observation, draws[COIN])
+        last = steps[-1].action if steps else None
+        taken = chosen if coin.followed else default.draw(draws, last, self._info)
         observation, reward, terminated, truncated, info = self.env.step(copy(taken))
-        self._steps.append((state, followed, float(reward), taken, chosen))
+        if not math.isfinite(float(reward)):
+            self._discard(f"The environment gave the reward {reward}. Rewards must be finite")
+        steps.append(Step(state, *coin, float(reward), taken, chosen))
         if terminated or truncated:
             self._end_episode(bool(terminated), bool(truncated))
         else:
             self._see(observation, info)
-        propensity = float(followed) if is_known else 1 - self._settings["mutation_rate"]
-        told = {"followed_policy": followed, "propensity": propensity, "state": state}
+        told = {"followed_policy": coin.followed, "propensity": coin.propensity, "state": state}
         return observation, reward, terminated, truncated, info | told | {"action": taken}
 
     def close(self) -> None:
         """Write what is left. An unfinished episode is logged as truncated."""
         try:
             self._end_episode(terminated=False, truncated=True)
-            self._write_part()
         finally:
-            self._writer.close()
+            self._finish()
             super().close()
 
     def _see(self, observation: Any, info: dict[str, Any]) -> None:
-        self._state, self._info = self._key(observation, self.env, info), info
+        self._state = self._key(observation, self.env, info)
+        self._observation, self._info = observation, info
         self._watch(self._state, observation, info, [])
+        if kept := self._trajectory.features:
+            layout = (self._buffer.writer.setup or self._setup).provenance.step_feature_layout
+            if len(kept[-1]) != sum(math.prod(part["shape"]) for part in layout or ()):
+                self._discard("The features must be equally many at every step")
+
+    def _discard(self, cause: str) -> None:
+        """A bad step ends its own episode, and must not take the finished ones with it."""
+        where = f"episode {self._trajectory.episode}, step {len(self._steps or ())}"
+        self._steps, self._discarded = None, self._discarded + 1
+        self._buffer.write()
+        raise InputError(f"{cause} ({where}). That episode is left out; all before it are saved.")
 
     def _end_episode(self, terminated: bool, truncated: bool) -> None:
-        if self._steps:
-            played = Episode(self._steps, terminated, truncated, self._reset_seed, False)
-            self._builder.add(self._trajectory, played)
-        self._steps = None
-        if len(self._builder.trajectories) >= EPISODES_PER_PART:
-            self._write_part()
+        steps, self._steps = self._steps, None
+        if steps:
+            played = Episode(steps, terminated, truncated, self._reset_seed, False)
+            self._buffer.add(self._trajectory, played)
 
-    def _write_part(self) -> None:
-        if self._builder.trajectories:
-            design, rate = self._settings["design"], self._settings["mutation_rate"]
-            self._writer.append(self._builder.build(design, rate))
-            self._builder = PartBuilder(self._default.space)
+
+class _EpisodeBuffer:
+    """Finished episodes on their way to the folder. It outlives a recorder that is not closed."""
+
+    def __init__(self, writer: LogWriter, interface: Interface) -> None:
+        self.writer, self._interface = writer, interface
+        self.builder, self._written_at = PartBuilder(interface), time.monotonic()
+
+    @property
+    def n_episodes(self) -> int:
+        return self.writer.n_episodes + len(self.builder.trajectories)
+
+    def add(self, trajectory: Trajectory, played: Episode) -> None:
+        self.builder.add(trajectory, played)
+        is_due = time.monotonic() - self._written_at > SECONDS_BETWEEN_PARTS
+        if is_due or len(self.builder.trajectories) >= EPISODES_PER_PART:
+            self.write()
+
+    def write(self) -> None:
+        before = self.writer.n_episodes
+        try:
+            if self.builder.trajectories:
+                self.writer.append(self.builder.build())
+        finally:
+            # A part can be finished though its manifest is not, and must not be written twice.
+            if self.writer.n_episodes > before or not self.builder.trajectories:
+                self.builder, self._written_at = PartBuilder(self._interface), time.monotonic()
+
+    def close(self) -> None:
+        with closing(self.writer):
+            self.write()
 
 
 class _KeptOpen(gym.Wrapper[Any, Any, Any, Any]):
@@ -151,3 +210,15 @@ class _KeptOpen(gym.Wrapper[Any, Any, Any, Any]):
 
     def close(self) -> None:
         pass
+
+
+def _random_play(env: Any, interface: Interface, settings: SystemSettings) -> System:
+    """A system for a pilot run, in which the policy is never followed."""
+    default = replace(interface.default, rule="random")
+    unused = default.space.coerce(default.space.low)
+    return System(
+        **vars(replace(interface, default=default)),
+        make_env=EnvMaker(partial(_KeptOpen, env), {}, ()),
+        policy=lambda observation: unused,
+        settings=replace(settings, fast_path=False),
+    )

@@ -13,7 +13,8 @@ from uuid import uuid4
 
 import cloudpickle
 
-from causaltraj.errors import EpisodeError, InputError, check_count, import_extra
+from causaltraj.core.checks import check_count
+from causaltraj.core.errors import EpisodeError, InputError, import_extra
 from causaltraj.rollout.engine import Simulator
 
 Task = Callable[[Simulator], Any]

@@ -1,0 +1,226 @@
+"""One command for each verb."""
+
+import io
+import json
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import typer
+
+import causaltraj as ct
+from causaltraj.cli import flags as f
+from causaltraj.core.errors import CausalTrajWarning, EpisodeError, InputError
+
+WRONG_INPUT, FAILURE = 2, 1
+
+app = typer.Typer(
+    help="Find the decisions of a trained RL policy that earn its reward.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.command()
+def demo(out: f.OutFolder = Path("causaltraj-demo"), seed: f.Seed = 0) -> None:
+    """Study the lava-crossing agent that ships in the package."""
+    _show_study(ct.demo(out=out, seed=seed))
+
+
+@app.command()
+@f.with_flags(f.system, f.experiment, f.pruning, f.execution)
+def run(
+    env: f.Env,
+    policy: f.Policy,
+    out: f.OutFolder,
+    repeats: f.Repeats = 1,
+    estimator: f.Estimator = None,
+    covariates: f.Covariates = None,
+    resamples: f.Resamples = 1000,
+    **flags: Any,
+) -> None:
+    """Collect, estimate, rank, prune, compare and report, into one folder."""
+    _show_study(ct.run(**_given(locals())))
+
+
+@app.command()
+@f.with_flags(f.system, f.experiment, f.execution)
+def collect(env: f.Env, policy: f.Policy, out: f.OutFolder, **flags: Any) -> None:
+    """Log episodes with randomized actions. The same command resumes or extends a log."""
+    log = ct.collect(**_given(locals()))
+    print(f"{out} holds {log.n_episodes:,} episodes of the {log.design} design.")
+
+
+@app.command()
+def convert(
+    table: f.Table,
+    out: f.OutFolder,
+    columns: f.Columns = None,
+    design: f.Design = None,
+    mutation_rate: f.MutationRate = None,
+) -> None:
+    """Check your own recorded episodes, and store them as a log."""
+    print(f"{out} holds a {ct.convert(**_given(locals()))}.")
+
+
+@app.command()
+def estimate(
+    log: f.Log,
+    estimator: f.Estimator = None,
+    covariates: f.Covariates = None,
+    states: f.States = None,
+    discount: f.Discount = None,
+    level: f.Level = 0.95,
+    resamples: f.Resamples = 1000,
+    diagnostics: f.Diagnostics = False,
+    seed: f.Seed = 0,
+    out: f.OutTable = None,
+) -> None:
+    """Estimate each state's causal effect on the return."""
+    _make_table(ct.estimate, locals())
+
+
+@app.command()
+def rank(
+    log: f.Log,
+    method: f.Method = "auto",
+    discount: f.Discount = None,
+    pass_threshold: f.PassThreshold = None,
+    diagnostics: f.Diagnostics = False,
+    seed: f.Seed = 0,
+    out: f.OutTable = None,
+) -> None:
+    """Order the states by how much the policy's decision matters."""
+    _make_table(ct.rank, locals())
+
+
+@app.command()
+@f.with_flags(f.system, f.pruning, f.execution)
+def prune(
+    log: f.Log,
+    env: f.Env,
+    policy: f.Policy,
+    allow_mismatch: f.AllowMismatch = False,
+    out: f.OutTable = None,
+    **flags: Any,
+) -> None:
+    """Measure the reward that remains when the policy acts only in the top states."""
+    _make_table(ct.prune, locals())
+
+
+@app.command()
+def compare(
+    sources: f.Sources,
+    estimators: f.Estimators = None,
+    covariates: f.Covariates = None,
+    discount: f.Discount = None,
+    level: f.Level = 0.95,
+    resamples: f.Resamples = None,
+    seed: f.Seed = 0,
+    out: f.OutTable = None,
+) -> None:
+    """Test ranking methods (given curve files) or estimators (given a log) against each other."""
+    _make_table(lambda sources, **options: ct.compare(*sources, **options), locals())
+
+
+@app.command()
+def report(
+    log: f.Log,
+    out: f.OutPage,
+    effects: f.EffectsFile = None,
+    ranking: f.RankingFile = None,
+    curves: f.CurveFiles = None,
+    env: f.EnvForFrames = None,
+    wrappers: f.Wrappers = None,
+    seed: f.Seed = 0,
+) -> None:
+    """Write a report, as one HTML file or as Markdown with figures."""
+    print(f"Wrote {ct.report(**_given(locals()))}")
+
+
+def _given(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The flags as keyword arguments. What was left out keeps the function's own default."""
+    flat = arguments | arguments.get("flags", {})
+    given = {name: value for name, value in flat.items() if value is not None and name != "flags"}
+    for switch in ("stochastic", "action_mask"):
+        if given.get(switch) is False:
+            del given[switch]
+    if "env_kwargs" in given:
+        try:
+            given["env_kwargs"] = json.loads(given["env_kwargs"])
+        except ValueError as error:
+            example = """'{"is_slippery": false}'"""
+            raise InputError(
+                f"--env-kwargs is not JSON ({error}). Write it as {example}."
+            ) from None
+    if "columns" in given:
+        given["columns"] = _column_map(given["columns"])
+    return given
+
+
+def _column_map(pairs: list[str]) -> dict[str, list[str]]:
+    columns: dict[str, list[str]] = {}
+    for pair in pairs:
+        ours, _, theirs = pair.partition("=")
+        if not theirs:
+            raise InputError(f"--column takes OURS=THEIRS, such as state=obs_id, not {pair!r}.")
+        columns.setdefault(ours.strip(), []).extend(theirs.split(","))
+    return columns
+
+
+def _make_table(verb: Any, arguments: dict[str, Any]) -> None:
+    from causaltraj.core.files import output_path
+    from causaltraj.core.result_files import TABLE_SUFFIXES
+    from causaltraj.reporting import terminal
+
+    options = _given(arguments)
+    out, diagnostics = options.pop("out", None), options.pop("diagnostics", False)
+    if out is not None:
+        inputs = [options.get("log"), *options.get("sources", []), *options.get("rankings", [])]
+        if output_path(out, TABLE_SUFFIXES).resolve() in {p.resolve() for p in inputs if p}:
+            raise InputError(f"{out} is also an input. Name another file for --out.")
+    result = verb(**options)
+    if out is not None:
+        result.save(out)
+    terminal.show(result)
+    if diagnostics:
+        terminal.show_diagnostics(result.diagnostics)
+
+
+def _show_study(study: Any) -> None:
+    from causaltraj.reporting import tables, terminal
+
+    for result in (study.log, study.effects):
+        terminal.say(result)
+    terminal.show_estimand(study.effects)
+    terminal.say(f"The top decisions by {study.ranking.method}, those with a clear gain first:")
+    terminal.show_table(tables.states_table(study._findings.leading.head(10)))
+    terminal.show(study.curves)
+    terminal.show_diagnostics(study.diagnostics)
+    terminal.say(f"Report: {study.report}")
+
+
+def _tell(kind: str, message: object) -> None:
+    from causaltraj.reporting.text import visible
+
+    print(f"{kind}: " + "\n".join(map(visible, str(message).split("\n"))), file=sys.stderr)
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show every key.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", CausalTrajWarning)
+        warnings.simplefilter("ignore", SyntaxWarning)  # DoWhy's, when it is first compiled
+        warnings.showwarning = lambda message, *args, **kwargs: _tell("Warning", message)
+        try:
+            app(prog_name="causaltraj")
+        except (InputError, EpisodeError) as error:
+            _tell("Error", error)
+            sys.exit(WRONG_INPUT if isinstance(error, InputError) else FAILURE)
+        except OSError as error:
+            _tell("Error", f"{error}. Mend that and repeat the command: finished log parts stay.")
+            sys.exit(WRONG_INPUT if isinstance(error, PermissionError) else FAILURE)

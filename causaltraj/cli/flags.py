@@ -1,0 +1,182 @@
+"""The command line's arguments and flags, with their help."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+Log = Annotated[Path, Argument(metavar="LOG", help="A log folder, or a table of steps.")]
+Table = Annotated[
+    Path, Argument(metavar="TABLE", help="A CSV, Parquet or JSON Lines file, or a Minari dataset.")
+]
+Sources = Annotated[list[Path], Argument(metavar="CURVES...|LOG", help="Curve files, or one log.")]
+
+OutFolder = Annotated[Path, Option(metavar="DIR", help="The folder to write.")]
+OutTable = Annotated[Path | None, Option(metavar="FILE", help="A .csv, .parquet or .json file.")]
+OutPage = Annotated[Path, Option(metavar="FILE", help="An .html or .md file.")]
+Seed = Annotated[int, Option(help="The seed of every random draw.")]
+
+Env = Annotated[str, Option(metavar="ID|SPEC", help="A Gymnasium id, or file.py:make_env.")]
+Policy = Annotated[
+    str,
+    Option(metavar="SPEC", help="An .onnx file, an SB3 .zip, file.py:name or module:name."),
+]
+Stochastic = Annotated[
+    bool, Option("--stochastic", help="Sample the policy's actions instead of taking the top one.")
+]
+Abstraction = Annotated[
+    str | None,
+    Option(
+        metavar="NAME|SPEC",
+        help="auto (the default), exact, round:DIGITS, bins:N, minigrid-view, minigrid-pose, "
+        "or file.py:name.",
+    ),
+]
+MaxSteps = Annotated[int | None, Option(help="End episodes after this many steps.")]
+EnvKwargs = Annotated[str | None, Option(metavar="JSON", help="Arguments for the environment.")]
+EnvSeed = Annotated[int | None, Option(help="Start every episode from this one reset.")]
+Wrappers = Annotated[
+    list[str] | None,
+    Option("--wrapper", metavar="SPEC", help="Wrap the environment. Repeat it, innermost first."),
+]
+VecNormalize = Annotated[
+    Path | None, Option(metavar="FILE", help="The VecNormalize statistics of an SB3 policy.")
+]
+FastPath = Annotated[bool, Option(help="Remember MiniGrid's views. No result depends on it.")]
+
+Episodes = Annotated[int, Option(help="How many episodes the log should hold.")]
+Design = Annotated[
+    str | None,
+    Option(metavar="NAME", help="state (a coin per state), step (a coin per step) or branch."),
+]
+MutationRate = Annotated[
+    float | None,
+    Option(help="The chance of the default action; for branch, the share of steps forked."),
+]
+DefaultAction = Annotated[
+    str | None, Option(metavar="ACTION", help="random (the default), repeat, or a fixed action.")
+]
+ActionMask = Annotated[
+    bool, Option("--action-mask", help="Keep random actions to those in info['action_mask'].")
+]
+Workers = Annotated[int, Option(help="The number of local processes.")]
+Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")]
+Repeats = Annotated[int, Option(help="Independent runs, each with a log of its own.")]
+Columns = Annotated[
+    list[str] | None,
+    Option(
+        "--column",
+        metavar="OURS=THEIRS",
+        help="Map a column: state=obs_id, state=x,y or mutated=was_random. Repeatable.",
+    ),
+]
+
+ESTIMATORS = "ipw, paired, markov, regression, forest or dowhy:METHOD"
+Estimator = Annotated[
+    str | None, Option(metavar="NAME", help=f"{ESTIMATORS}. Default: ipw; paired for branch logs.")
+]
+Estimators = Annotated[
+    list[str] | None, Option("--estimator", metavar="NAME", help=f"Two or more of {ESTIMATORS}.")
+]
+Covariates = Annotated[
+    list[str] | None,
+    Option("--covariate", metavar="COLUMN", help="A column known before the decision. Repeatable."),
+]
+States = Annotated[
+    list[str] | None,
+    Option("--state", metavar="KEY", help="A state for dowhy:METHOD to check. Repeatable."),
+]
+Discount = Annotated[float | None, Option(help="Default: 1; the Markov model picks its own.")]
+Level = Annotated[float, Option(help="The level of the intervals.")]
+Resamples = Annotated[int | None, Option(help="The number of bootstrap resamples.")]
+Diagnostics = Annotated[bool, Option("--diagnostics", help="Also run and print the diagnostics.")]
+
+METHODS = (
+    "auto, elimination, effect[:ESTIMATOR], impact[:ESTIMATOR], frequency, random, or ochiai, "
+    "tarantula, zoltar or wong2, each [:mutated|:kept]."
+)
+Method = Annotated[str, Option(metavar="NAME", help=METHODS)]
+Methods = Annotated[
+    list[str] | None,
+    Option("--method", metavar="NAME", help=f"{METHODS} Repeatable. Default: auto and baselines."),
+]
+Rankings = Annotated[
+    list[Path] | None, Option("--ranking", metavar="FILE", help="A saved ranking. Repeatable.")
+]
+PassThreshold = Annotated[
+    float | None, Option(help="SBFL's least passing return. Default: the most even split.")
+]
+EvalEpisodes = Annotated[int, Option(help="New episodes per pruned policy.")]
+AllowMismatch = Annotated[
+    bool, Option("--allow-mismatch", help="Go on even if this is not the system that made the log.")
+]
+
+EffectsFile = Annotated[Path | None, Option(metavar="FILE", help="What estimate wrote.")]
+RankingFile = Annotated[Path | None, Option(metavar="FILE", help="What rank wrote.")]
+CurveFiles = Annotated[
+    list[Path] | None, Option(metavar="FILE", help="What prune wrote. Repeatable.")
+]
+EnvForFrames = Annotated[
+    str | None, Option(metavar="ID|SPEC", help="The log's environment, to render the top states.")
+]
+
+
+Features = Annotated[
+    str | None,
+    Option(metavar="SPEC", help="Numbers to keep for every step: observation, or file.py:name."),
+]
+
+
+# Flags that several commands share, written as signatures.
+def system(
+    stochastic: Stochastic = False,
+    abstraction: Abstraction = None,
+    max_steps: MaxSteps = None,
+    env_kwargs: EnvKwargs = None,
+    env_seed: EnvSeed = None,
+    wrappers: Wrappers = None,
+    vec_normalize: VecNormalize = None,
+    default_action: DefaultAction = None,
+    action_mask: ActionMask = False,
+    fast_path: FastPath = True,
+) -> None: ...
+
+
+def experiment(
+    episodes: Episodes = 1000,
+    design: Design = "state",
+    mutation_rate: MutationRate = 0.2,
+    features: Features = None,
+) -> None: ...
+
+
+def pruning(
+    methods: Methods = None,
+    rankings: Rankings = None,
+    discount: Discount = None,
+    pass_threshold: PassThreshold = None,
+    eval_episodes: EvalEpisodes = 200,
+    level: Level = 0.95,
+) -> None: ...
+
+
+def execution(workers: Workers = 1, scheduler: Scheduler = None, seed: Seed = 0) -> None: ...
+
+
+def with_flags(*groups: Callable[..., None]) -> Callable[[Any], Any]:
+    """Show Typer the groups' flags in place of a command's `**flags`."""
+
+    def extend(command: Any) -> Any:
+        parameters = [
+            parameter.replace(kind=parameter.KEYWORD_ONLY)
+            for source in (command, *groups)
+            for parameter in inspect.signature(source).parameters.values()
+            if parameter.kind is not parameter.VAR_KEYWORD
+        ]
+        command.__signature__ = inspect.Signature(parameters)
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return extend

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, argument checks, progress, files and the base of results."""

@@ -1,0 +1,45 @@
+"""Checks of the verbs' arguments."""
+
+from collections.abc import Iterable
+from numbers import Integral, Real
+from typing import Any
+
+from causaltraj.core.errors import InputError
+
+
+def check_count(name: str, value: object, least: int, most: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise InputError(f"{name} must be a whole number, not {value!r}.")
+    if not least <= int(value) <= most:
+        raise InputError(f"{name} must be from {least:,} to {most:,}, not {value}.")
+
+
+def check_seed(seed: object, name: str = "seed") -> None:
+    check_count(name, seed, 0, 2**63 - 1)
+
+
+def check_share(name: str, value: object, *, zero: bool = False, one: bool = False) -> None:
+    """Require a number between 0 and 1; `zero` and `one` admit the ends."""
+    if isinstance(value, Real):
+        share = float(value)
+        if 0 < share < 1 or (zero and share == 0) or (one and share == 1):
+            return
+    low, high = "at least 0" if zero else "above 0", "at most 1" if one else "below 1"
+    raise InputError(f"{name} must be {low} and {high}, not {value!r}.")
+
+
+def check_choice(kind: str, value: object, choices: Iterable[str]) -> None:
+    names = list(choices)
+    if value not in names:
+        raise InputError(f"Unknown {kind} {value!r}. Choose one of: {', '.join(names)}.")
+
+
+def as_list(given: Any) -> list[Any]:
+    """One thing or several, however nested, as a flat list."""
+    if isinstance(given, list | tuple):
+        return [item for part in given for item in as_list(part)]
+    return [] if given is None else [given]
+
+
+def names(given: Any) -> tuple[str, ...]:
+    return tuple(map(str, as_list(given if isinstance(given, str) else list(given))))

@@ -1,0 +1,31 @@
+"""The package's exceptions and warnings."""
+
+import warnings
+from importlib import import_module
+from types import ModuleType
+
+
+class InputError(ValueError):
+    """Wrong input. The message names the cause and the remedy."""
+
+
+class EpisodeError(RuntimeError):
+    """The user's policy, environment or abstraction raised during an episode."""
+
+
+class CausalTrajWarning(UserWarning):
+    """The work went on, but its result needs a second look."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, CausalTrajWarning, stacklevel=3)
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"This needs the '{extra}' extra ({error}). "
+            f'In the causaltraj folder, run: pip install ".[{extra}]"'
+        ) from error

@@ -1,0 +1,18 @@
+"""Sizes beyond which a verb refuses at once."""
+
+from causaltraj.core.errors import InputError
+
+MAX_ROWS = 50_000_000
+MAX_STATES = 5_000_000
+MAX_EPISODES = 10_000_000
+MAX_RESAMPLES = 100_000
+MAX_STATE_RESAMPLES = 500_000_000
+
+
+def check_size(count: int, limit: int, what: str, remedy: str) -> None:
+    if count > limit:
+        raise InputError(f"{count:,} {what} exceed the limit of {limit:,}. {remedy}")
+
+
+def check_rows(count: int) -> None:
+    check_size(count, MAX_ROWS, "rows", "Analyse fewer episodes.")

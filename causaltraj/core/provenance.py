@@ -1,0 +1,42 @@
+"""Where a result came from."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Self
+
+
+@dataclass(frozen=True, kw_only=True)
+class Provenance:
+    """All plain data. A field is None where it is unknown, as in a table that was made by hand."""
+
+    log_id: str | None = None
+    abstraction: str | None = None
+    fitted_abstraction: Mapping[str, Any] = field(default_factory=dict)  # bin edges and the like
+    default_action: Any = None
+    action_mask: bool = False
+    action_space: Mapping[str, Any] | None = None
+    stochastic: bool = False
+    sha256: Mapping[str, str] = field(default_factory=dict)  # of the system's files, by role
+    options: Mapping[str, Any] = field(default_factory=dict)  # of the verb
+    notes: tuple[str, ...] = ()
+
+    def of_result(self, options: Mapping[str, Any], notes: Iterable[str]) -> Self:
+        plain = json.loads(json.dumps(dict(options), default=lambda number: number.item()))
+        return replace(self, options=plain, notes=tuple(dict.fromkeys(notes)))
+
+    def origin(self) -> dict[str, Any]:
+        """The fields that describe the log."""
+        return {k: v for k, v in asdict(self).items() if k not in ("options", "notes")}
+
+    @classmethod
+    def from_origin(cls, stored: Mapping[str, Any]) -> Self:
+        known = {name: stored[name] for name in cls().origin() if stored.get(name) is not None}
+        for name in known.keys() & {"fitted_abstraction", "action_space", "sha256"}:
+            known[name] = dict(known[name])
+        return cls(**known)
+
+    def keys_clash_with(self, other: "Provenance") -> bool:
+        """Do equal keys name different states, because the abstractions were fitted apart?"""
+        known = self.abstraction is not None and other.abstraction is not None
+        return known and self.fitted_abstraction != other.fitted_abstraction

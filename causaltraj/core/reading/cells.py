@@ -1,0 +1,104 @@
+"""A column's cells as numbers, flags or keys, with errors that name the first bad row."""
+
+import numpy as np
+import pandas as pd
+
+from causaltraj.core.errors import InputError
+from causaltraj.core.types import Array
+
+FLAG_WORDS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "1,0"), True) | dict.fromkeys(
+    ("false", "f", "no", "n", "0", "0.0", "0,0"), False
+)
+NUMBER = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
+# 1,234 and 1.234 are each a thousand in one convention and a little over one in the other.
+MAYBE_GROUPED = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
+
+
+def refuse_first(cells: pd.Series, bad: "pd.Series | Array", problem: str) -> None:
+    """Raise for the bad cell that comes first in the file. The index holds the row numbers."""
+    culprits = cells[np.asarray(bad, dtype=bool)]
+    if len(culprits):
+        first = int(np.argmin(culprits.index))
+        place = f"{cells.index.name or 'row'} {culprits.index[first]}"
+        value = str(culprits.iloc[first])[:60]
+        raise InputError(f"Column {cells.name!r}, {place}: {value!r} {problem}")
+
+
+def decimal_mark(columns: list[pd.Series]) -> str | None:
+    """The mark that the table's unambiguous numbers use; None if they show none, or both."""
+    marks = set()
+    for cells in columns:
+        if not pd.api.types.is_numeric_dtype(cells):
+            text = pd.Series(cells.astype(str).unique()).str.strip()
+            clear = text[~text.str.fullmatch(MAYBE_GROUPED)]
+            marks |= {m for m in ".," if clear.str.fullmatch(rf"[+-]?\d*[{m}]\d+([eE].*)?").any()}
+    return marks.pop() if len(marks) == 1 else None
+
+
+def numbers(cells: pd.Series, mark: str | None) -> pd.Series:
+    """Floats, with NaN for whatever is no number."""
+    if pd.api.types.is_numeric_dtype(cells):
+        return cells.astype(float)
+    text = cells.astype(str).str.strip().str.replace("\N{MINUS SIGN}", "-")
+    doubtful = text.str.contains("." if mark == "," else ",", regex=False)
+    refuse_first(
+        cells,
+        doubtful & text.str.fullmatch(MAYBE_GROUPED),
+        "may have a decimal mark or a thousands separator. Save the numbers with one decimal "
+        "mark throughout and no thousands separators.",
+    )
+    text = text.str.replace(",", ".", regex=False)
+    return text.where(text.str.fullmatch(NUMBER)).astype(float)
+
+
+def finite_numbers(cells: pd.Series, mark: str | None) -> pd.Series:
+    values = numbers(cells, mark)
+    refuse_first(
+        cells, ~np.isfinite(values), "is not a finite number. Every row needs a plain one."
+    )
+    return values
+
+
+def whole_numbers(cells: pd.Series, mark: str | None) -> pd.Series:
+    values = finite_numbers(cells, mark)
+    bad = (values % 1 != 0) | (values < 0) | (values > 2**53)
+    refuse_first(cells, bad, "is not a whole number from 0 up.")
+    return values.astype(np.int64)
+
+
+def flags(cells: pd.Series) -> pd.Series:
+    if cells.dtype == bool:
+        return cells
+    values = cells.astype(str).str.strip().str.lower().map(FLAG_WORDS)
+    refuse_first(cells, values.isna(), "is not a flag. Write true or false, yes or no, 1 or 0.")
+    return values.astype(bool)
+
+
+def keys(cells: pd.Series) -> pd.Series:
+    """Text as it was typed."""
+    text = cells.map(_key_text, na_action="ignore") if cells.dtype == object else cells
+    text = text.astype(str)
+    refuse_first(cells, text.isna() | (text == ""), "is empty. Every row needs one.")
+    return text
+
+
+def _key_text(value: object) -> str:
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(_key_text, value))})"
+    return str(value)
+
+
+def numbers_if_all(cells: pd.Series, mark: str | None) -> pd.Series:
+    """A column of unknown kind: numbers if every filled cell is one, else as it is."""
+    if not pd.api.types.is_string_dtype(cells):
+        return cells
+    try:
+        values = numbers(cells, mark)
+    except InputError:
+        return cells
+    if (values.isna() & cells.notna() & (cells.str.strip() != "")).any():
+        return cells
+    is_whole = ((values % 1 == 0) & (values.abs() < 2**53)).all()
+    return values.astype(np.int64) if is_whole else values

@@ -1,0 +1,74 @@
+"""DataFrames and CSV, Parquet and JSON files as raw tables."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from causaltraj.core.errors import InputError
+from causaltraj.core.limits import check_rows
+from causaltraj.core.reading.delimited import ENCODING, read_delimited
+
+TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
+
+
+def read_source(source: Any, expected: Collection[str]) -> pd.DataFrame:
+    """The table, indexed by the row numbers that error messages give."""
+    if isinstance(source, pd.DataFrame):
+        named_index = any(name and name not in source.columns for name in source.index.names)
+        return numbered(source.reset_index() if named_index else source)
+    if not isinstance(source, str | Path):
+        raise InputError(f"Expected a path or a DataFrame, not {type(source).__name__}.")
+    path = Path(source)
+    if not path.exists():
+        raise InputError(f"There is no file or folder {path}. Check the path.")
+    suffix = path.suffix.lower()
+    if suffix in TEXT_SUFFIXES:
+        return read_delimited(path, expected)
+    if suffix in (".parquet", ".pq"):
+        return read_source(_read_parquet(path), expected)
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        return _read_json(path)
+    raise InputError(f"Cannot read {path.name}. Save the table as .csv, .parquet or .jsonl.")
+
+
+def numbered(table: pd.DataFrame) -> pd.DataFrame:
+    check_rows(len(table))
+    return table.set_axis(pd.RangeIndex(1, len(table) + 1, name="row"))
+
+
+def _read_parquet(path: Path) -> pd.DataFrame:
+    try:
+        check_rows(pq.read_metadata(path).num_rows)
+        return pd.read_parquet(path)
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"{path} is not a readable Parquet file ({error}).") from error
+
+
+def _read_json(path: Path) -> pd.DataFrame:
+    """One object per line, or one array of objects. pandas' reader would turn "007" into 7."""
+    try:
+        text = path.read_text(ENCODING)
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    is_array = text.lstrip().startswith("[")
+    records = {}
+    for number, line in enumerate([text] if is_array else text.split("\n"), 1):
+        if line.strip():
+            try:
+                records[number] = json.loads(line)
+            except json.JSONDecodeError as error:
+                place = error.lineno if is_array else number
+                raise InputError(f"{path}, line {place}: not JSON ({error.msg}).") from error
+    if is_array:
+        records = dict(enumerate(records[1], 1))
+    check_rows(len(records))
+    index = pd.Index(list(records), name="row" if is_array else "line")
+    for number, record in records.items():
+        if not isinstance(record, dict):
+            raise InputError(f"{path}, {index.name} {number}: expected one JSON object per row.")
+    return pd.DataFrame(list(records.values()), index=index, dtype=object).infer_objects()

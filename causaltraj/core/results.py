@@ -1,0 +1,88 @@
+"""Result tables: frozen objects that read back from their files unchanged."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from html import escape
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import pandas as pd
+
+from causaltraj.core.errors import InputError
+from causaltraj.core.provenance import Provenance
+from causaltraj.core.result_files import read_table, write_table
+from causaltraj.core.types import AnyPath
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+PROVENANCE_COLUMNS = ("notes", "options", "provenance")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """A table and its provenance, which travels in the first row of its file."""
+
+    _table: pd.DataFrame
+    provenance: Provenance = field(default_factory=Provenance)
+
+    _COLUMNS: ClassVar[Mapping[str, type]] = {}
+    _NEEDED: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What to know when reading the table, in plain words."""
+        return self.provenance.notes
+
+    def to_frame(self) -> pd.DataFrame:
+        """A copy of the table."""
+        return self._table.copy()
+
+    def save(self, out: AnyPath) -> None:
+        """Write the table to `out`, a .csv, .parquet or .json file."""
+        blanks, provenance = [""] * (len(self._table) - 1), self.provenance
+        first = ("\t".join(self.notes), *map(json.dumps, (provenance.options, provenance.origin())))
+        columns = {n: [cell, *blanks] for n, cell in zip(PROVENANCE_COLUMNS, first, strict=True)}
+        write_table(self._table.assign(**columns), out)
+
+    @classmethod
+    def load(cls, source: "AnyPath | pd.DataFrame | Result") -> Self:
+        """Read `source`: a file that `save` wrote, or any table with the same columns."""
+        if isinstance(source, cls):
+            return source
+        if isinstance(source, Result):
+            raise InputError(f"Expected {cls.__name__}, not {type(source).__name__}.")
+        kinds = {**cls._COLUMNS, **dict.fromkeys(PROVENANCE_COLUMNS, str)}
+        table = read_table(source, kinds, cls._NEEDED, cls.__name__)
+        notes = [note for cell in table.get("notes", []) if cell for note in cell.split("\t")]
+        origin = _parsed(table, "provenance", Provenance.from_origin)
+        provenance = origin.of_result(_parsed(table, "options", dict), notes)
+        table = table.drop(columns=list(PROVENANCE_COLUMNS), errors="ignore")
+        return cls(cls._checked(table), provenance)
+
+    @classmethod
+    def _checked(cls, table: pd.DataFrame) -> pd.DataFrame:
+        return table
+
+    def plot(self) -> "Figure":
+        """The result as a Matplotlib figure."""
+        from causaltraj.reporting.figures import plot_result
+
+        return plot_result(self)
+
+    def _preview(self) -> pd.DataFrame:
+        return self._table.head(10)
+
+    def _repr_html_(self) -> str:
+        table = self._preview().to_html(index=False, float_format="{:.3g}".format, na_rep="")
+        notes = "".join(f"<p>{escape(note)}</p>" for note in self.notes)
+        return f"<p><b>{escape(repr(self))}</b></p>{table}{notes}"
+
+
+def _parsed(table: pd.DataFrame, name: str, build: Callable[[Any], Any]) -> Any:
+    """The JSON object in a column, whichever row a sort has moved it to."""
+    cells = list(dict.fromkeys(filter(None, table.get(name, []))))
+    try:
+        return build(dict(json.loads(cells[0] if cells else "{}")))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"The column {name!r} is damaged ({error}). Clear it.") from error

@@ -1,0 +1,84 @@
+"""Code that the user names as `module:name` or `file.py:name`."""
+
+import sys
+from functools import reduce
+from hashlib import sha256
+from importlib import import_module, util
+from os import PathLike, fspath
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from causaltraj.core.errors import InputError
+from causaltraj.core.files import existing_file
+
+_loaded_files: dict[tuple[Path, bytes], ModuleType] = {}
+
+
+def load_spec(spec: str) -> Any:
+    source, _, name = spec.rpartition(":")
+    if not source or not name or spec.endswith(".py"):
+        raise InputError(f"{spec!r} does not name code. Write module:name or file.py:name.")
+    try:
+        module = _load_file(existing_file(source)) if source.endswith(".py") else _import(source)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"Cannot import {source}: {type(error).__name__}: {error}") from error
+    try:
+        return reduce(getattr, name.split("."), module)
+    except AttributeError:
+        raise InputError(f"{source} defines nothing named {name!r}. Check the spelling.") from None
+
+
+def name_of(thing: Any) -> str:
+    """How a log's settings refer to a file, a spec or a piece of code."""
+    if isinstance(thing, str | PathLike):
+        return str(fspath(thing))
+    named = thing if hasattr(thing, "__qualname__") else type(thing)
+    return f"{named.__module__}:{named.__qualname__}"
+
+
+def file_hash(thing: Any) -> str | None:
+    """The SHA-256 of the file that a path or a `file.py:name` spec points to, if it does."""
+    if not isinstance(thing, str | PathLike):
+        return None
+    text = name_of(thing)
+    path = Path(text.rpartition(":")[0] if ".py:" in text else text)
+    return sha256(path.read_bytes()).hexdigest() if path.is_file() else None
+
+
+def _import(name: str) -> ModuleType:
+    _search_also(Path.cwd())
+    return import_module(name)
+
+
+def _load_file(path: Path) -> ModuleType:
+    """Run the file once per content, however many specs name it."""
+    path, source = path.resolve(), path.read_bytes()
+    if (path, source) not in _loaded_files:
+        _search_also(path.parent)
+        # Under its own name a worker can import it too, unless another module has that name.
+        name = path.stem
+        if not name.isidentifier() or name in sys.modules or _origin(name) != str(path):
+            name = f"_causaltraj_spec_{len(_loaded_files)}"
+        module = ModuleType(name)
+        module.__file__ = str(path)
+        sys.modules[name] = module
+        try:
+            exec(compile(source, path, "exec"), module.__dict__)
+        except BaseException:
+            del sys.modules[name]
+            raise
+        _loaded_files[path, source] = module
+    return _loaded_files[path, source]
+
+
+def _origin(name: str) -> str | None:
+    found = util.find_spec(name)
+    return found.origin if found else None
+
+
+def _search_also(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))

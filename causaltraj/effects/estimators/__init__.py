@@ -1,0 +1,1 @@
+"""One estimator a file. Each turns a log and options into a `Fit`."""

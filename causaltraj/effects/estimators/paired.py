@@ -1,0 +1,71 @@
+"""`paired`: each forked step's return, less the returns of its forks."""
+
+import numpy as np
+from scipy import special
+
+from causaltraj.core.types import Array
+from causaltraj.effects.fit import Fit, Options
+from causaltraj.effects.inference.bootstrap import (
+    DRAWS_TO_TRUST_RANGE,
+    Means,
+    intervals,
+    outcome_ends,
+)
+from causaltraj.effects.inference.randomization import Coins, p_values
+from causaltraj.logs.log import Log, column
+
+
+def paired(log: Log, options: Options) -> Fit:
+    rows, discount = log.rows, options.discount or 1.0
+    means, state, gain = fork_gains(log, discount)
+    n_forked = np.diff(means.weights.indptr)
+    visits = np.bincount(rows.state[rows.fork == 0], minlength=rows.n_states) / rows.n_episodes
+    span = np.ptp(rows.returns_onward(discount))
+    status = np.full(rows.n_states, "ok" if span else "constant_outcome", dtype=object)
+    status[n_forked == 0] = "never_forked"
+    status[visits == 0] = "off_policy"
+
+    effect, usable, uncertainty = means.mean(), status == "ok", {}
+    if options.resamples and usable.any():
+        # A short log has not yet shown how large a gain or a loss can be.
+        reach = span * min(1, DRAWS_TO_TRUST_RANGE / rows.n_episodes)
+        used, ends = (
+            means.only(np.flatnonzero(usable)),
+            outcome_ends(state, gain, n_forked, (-reach, reach))[usable],
+        )
+        uncertainty = intervals(
+            lambda counts, rng: used.draw(counts, ends, rng),
+            effect,
+            usable,
+            rows.n_episodes,
+            options,
+        )
+        # Sign flips take gains to be symmetric, and the normal tail takes them to be many.
+        with np.errstate(invalid="ignore", divide="ignore"):
+            normal = 2 * special.ndtr(-np.abs(effect) / uncertainty["std_error"])
+        uncertainty["p_value"] = np.fmax(p_values(sign_coins(means)), normal)
+    estimand = log.setup.experiment.design.estimand
+    return Fit(
+        effect, status, n_forked, n_forked, estimand, discount, means.mean, visits, uncertainty
+    )
+
+
+def fork_gains(log: Log, discount: float) -> tuple[Means, Array, Array]:
+    """The states' weighted mean gains, and each forked visit's state and gain."""
+    rows = log.rows
+    returns = rows.returns_onward(discount)
+    starts = np.flatnonzero(rows.first & (rows.fork > 0))
+    parents = (
+        np.flatnonzero(rows.first & (rows.fork == 0))[rows.episode[starts]] + rows.step[starts]
+    )
+    gains = column(log, "fork_weight")[starts] * (returns[parents] - returns[starts])
+    forked = column(log, "forked")
+    state, gain = rows.state[forked], np.bincount(parents, gains, len(returns))[forked]
+    weight, shape = 1 / column(log, "fork_probability")[forked], (rows.n_states, rows.n_episodes)
+    return Means.of(state, rows.episode[forked], weight, gain, shape), state, gain
+
+
+def sign_coins(means: Means) -> Coins:
+    """One fair coin per state and episode, for the sign of that episode's gain."""
+    sums = means.totals.tocoo()
+    return Coins(sums.row, np.abs(sums.data), np.full(sums.nnz, 0.5), sums.data > 0, sums.shape[0])

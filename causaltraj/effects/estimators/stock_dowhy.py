@@ -1,0 +1,146 @@
+"""`dowhy:METHOD`: a stock DoWhy backdoor estimator on a few states, as a cross-check."""
+
+from pkgutil import iter_modules
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import statsmodels.api as sm
+from dowhy import causal_estimators
+from dowhy.causal_estimator import estimate_effect
+from scipy import stats
+
+from causaltraj.core.checks import check_choice
+from causaltraj.core.types import Array
+from causaltraj.effects.causal_model import (
+    OUTCOME,
+    TREATMENT,
+    decision_graph,
+    identify,
+    quiet_dowhy,
+)
+from causaltraj.effects.decisions import decisions_of
+from causaltraj.effects.estimators.ipw import decision_coins
+from causaltraj.effects.estimators.regression import LEAST_EPISODES
+from causaltraj.effects.fit import Fit, Options
+from causaltraj.effects.inference.randomization import p_values
+from causaltraj.logs.log import Log
+
+TOP_STATES = 10
+MOST_RESAMPLES = 50
+# Base classes, and estimators of other estimands than the backdoor's.
+NOT_BACKDOOR = {
+    *("propensity_score", "regression"),
+    *("instrumental_variable", "regression_discontinuity", "two_stage_regression"),
+}
+PARAMETERS: dict[str, dict[str, Any]] = {
+    "generalized_linear_model": {"glm_family": sm.families.Gaussian()},
+    # DoWhy's default clips at 0.05, which would bias known propensities beyond it.
+    "propensity_score_weighting": {
+        "weighting_scheme": "ips_normalized_weight",
+        "min_ps_score": 0,
+        "max_ps_score": 1,
+    },
+}
+
+
+def check_variant(variant: str) -> None:
+    check_choice("DoWhy method", variant.removeprefix("backdoor."), _methods())
+
+
+def stock_dowhy(log: Log, options: Options) -> Fit:
+    method = options.variant.removeprefix("backdoor.")
+    decisions = decisions_of(log, options, options.covariates)
+    status, keys, state = decisions.status(), log.rows.keys, decisions.state
+    smaller_arm = np.minimum(decisions.n_policy, decisions.n_default)
+    chosen = np.isin(keys, options.states)
+    if not options.states:
+        evidence = np.where(status == "ok", p_values(decision_coins(decisions)), np.inf)
+        chosen[np.argsort(evidence, kind="stable")[:TOP_STATES]] = True
+    status[(status == "ok") & ~chosen] = "not_selected"
+
+    frame = _prepared(decisions.frame, method, options.seed)
+    frames = {code: frame[state == code] for code in np.flatnonzero(status == "ok")}
+    covariates = list(decisions.frame.columns[frame.columns.get_loc("outcome") + 1 :])
+    model, estimand = identify(decisions.frame, decision_graph(covariates))
+    failures: list[str] = []
+
+    def reweighted(counts: Array) -> Array:
+        effects = np.full(len(keys), np.nan)
+        for code, own in frames.items():
+            repeated = own.iloc[np.repeat(np.arange(len(own)), counts[own["episode"]].astype(int))]
+            effects[code] = _estimate(method, repeated, estimand, failures)
+        return effects
+
+    effect = reweighted(np.ones(log.rows.n_episodes))
+    status[(status == "ok") & ~np.isfinite(effect)] = "estimator_failed"
+    notes = [f"DoWhy's {method} failed on some states: {failures[0]}"] if failures else []
+    frames = {c: f for c, f in frames.items() if smaller_arm[c] >= LEAST_EPISODES}
+    uncertainty = {}
+    if options.resamples:
+        # DoWhy's own bootstrap resamples rows, from the global generator.
+        rng, n, resamples = (
+            np.random.default_rng(options.seed),
+            log.rows.n_episodes,
+            MOST_RESAMPLES,
+        )
+        draws = [reweighted(rng.multinomial(n, np.full(n, 1 / n))) for _ in range(resamples)]
+        std_error = pd.DataFrame(draws).std().replace(0, np.nan).to_numpy()
+        student = stats.t(np.clip(smaller_arm, 2, resamples) - 1)
+        margin = student.ppf((1 + options.level) / 2) * std_error
+        uncertainty = {
+            "std_error": std_error,
+            "ci_low": effect - margin,
+            "ci_high": effect + margin,
+        }
+        uncertainty["p_value"] = 2 * student.sf(np.abs(effect) / std_error)
+        notes.append(
+            f"Intervals rest on {resamples} episode resamples, and need {LEAST_EPISODES} episodes "
+            "in each arm."
+        )
+        if not options.states:
+            del uncertainty["p_value"]
+            notes.append("These states were picked for their evidence, so they get no p-value.")
+    return decisions.fit(
+        effect=effect,
+        status=status,
+        reweighted=reweighted,
+        uncertainty=uncertainty,
+        notes=tuple(notes),
+        details={"model": model, "estimand": estimand},
+    )
+
+
+def _prepared(frame: pd.DataFrame, method: str, seed: int) -> pd.DataFrame:
+    """The state becomes a constant, and DoWhy gets the known propensities."""
+    frame = frame.assign(state=0.0)
+    if method.endswith("matching"):
+        # All rows of a state tie, and DoWhy would match every one of them to the same row.
+        frame["propensity"] += 1e-6 * np.random.default_rng(seed).random(len(frame))
+    # The doubly robust estimator insists on fitting its own propensity model.
+    return (
+        frame if method == "doubly_robust" else frame.assign(propensity_score=frame["propensity"])
+    )
+
+
+def _methods() -> list[str]:
+    modules = (module.name for module in iter_modules(causal_estimators.__path__))
+    names = {name.removesuffix("_estimator") for name in modules if name.endswith("_estimator")}
+    return sorted(names - NOT_BACKDOOR)
+
+
+def _estimate(method: str, rows: pd.DataFrame, estimand: Any, failures: list[str]) -> float:
+    if rows[TREATMENT].nunique() < 2:
+        return np.nan
+    kind = causal_estimators.get_class_object(f"{method}_estimator")
+    try:
+        with quiet_dowhy():
+            estimator = kind(estimand, **PARAMETERS.get(method, {}))
+            rows = rows.reset_index(drop=True)
+            found = estimate_effect(
+                rows, TREATMENT, OUTCOME, "backdoor", estimator, method_params={}
+            )
+        return float(found.value)
+    except Exception as error:  # DoWhy raises bare Exceptions where a method does not suit.
+        failures.append(" ".join(str(error).split()))
+        return np.nan

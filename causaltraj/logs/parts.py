@@ -1,0 +1,133 @@
+"""A log's parts as Parquet files, each tied to its log and to its place in it.
+
+Every file names the stamp of the parts before it, and the manifest names the stamp of them all.
+A stamp hashes the one before and the part's bytes, so equal logs have equal files.
+"""
+
+import re
+from collections.abc import Sequence
+from hashlib import sha256
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from causaltraj.core.errors import InputError
+from causaltraj.core.files import write_atomically
+from causaltraj.logs.log import Tables
+from causaltraj.logs.schema import REQUIRED
+from causaltraj.logs.settings import Setup
+
+PART_NAME = re.compile(r"(\d{9})-(\d{9})\.parquet")
+FOLLOWS = b"causaltraj.follows"
+LARGE_SEED = "large_seed"  # as text, where a reset seed does not fit 63 bits
+
+
+class Part(NamedTuple):
+    """The tables of consecutive episodes."""
+
+    steps: pa.Table
+    episodes: pa.Table
+    states: pa.Table
+
+
+def part_name(start: int, end: int) -> str:
+    return f"{start:09d}-{end:09d}.parquet"
+
+
+def part_span(name: str) -> range | None:
+    found = PART_NAME.fullmatch(name)
+    return found and range(int(found[1]), int(found[2]))
+
+
+def write_part(folder: Path, name: str, part: Part, stamp: str | None) -> str | None:
+    """Gives the next stamp. Logs of format 1 have none."""
+    contents = [_parquet(table, stamp) for table in part]
+    # The steps go last: their file's arrival is what finishes a part.
+    for table, content in reversed(list(zip(Part._fields, contents, strict=True))):
+        write_atomically(folder / table / name, content)
+    return stamp and _next_stamp(stamp, contents)
+
+
+def read_part(folder: Path, name: str, stamp: str | None) -> tuple[Part, str | None]:
+    """The part that must follow `stamp`, and the next stamp."""
+    tables, contents = [], []
+    for table, needed in zip(Part._fields, (REQUIRED, ["episode"], ["state"]), strict=True):
+        path = folder / table / name
+        try:
+            contents.append(path.read_bytes())
+            with pq.ParquetFile(
+                pa.BufferReader(contents[-1]), page_checksum_verification=True
+            ) as f:
+                tables.append(f.read(use_threads=False))
+                follows = (f.metadata.metadata or {}).get(FOLLOWS)
+            tables[-1].select(list(needed))
+        except (OSError, KeyError, ValueError, pa.ArrowException) as error:
+            raise damaged(f"The log part {path}", str(error).strip()) from error
+        if follows != (stamp and stamp.encode()):
+            cause = "it, or the part before it, comes from another log or another place in this one"
+            raise damaged(f"The log part {path}", cause)
+    part = Part(*(table.replace_schema_metadata() for table in tables))
+    return part, stamp and _next_stamp(stamp, contents)
+
+
+def check_content(part: Part, path: Path, setup: Setup) -> None:
+    """Does the part hold the episodes that its name promises? Format 1 has no other guard."""
+    span, numbers = part_span(path.name) or range(0), part.episodes["episode"].to_pylist()
+    fits = len(numbers) == len(span) and part.steps["episode"].unique().to_pylist() == numbers
+    if fits and setup.system is not None:
+        fits = numbers == list(span)
+        if not setup.is_recorded:
+            seed, fixed = part.episodes["seed"][0].as_py(), setup.system.env_seed
+            fits &= seed == (setup.episode_seed(span[0]).reset_seed() if fixed is None else fixed)
+    if not fits:
+        raise damaged(f"The log part {path}", "it holds other episodes than this log has there")
+
+
+def damaged(what: str, cause: str) -> InputError:
+    return InputError(
+        f"{what} is damaged ({cause}). Restore it from a copy, or collect into a new folder."
+    )
+
+
+def seed_columns(seeds: Sequence[int | None]) -> dict[str, pa.Array]:
+    large = [None if seed is None or seed < 2**63 else str(seed) for seed in seeds]
+    small = [None if text else seed for seed, text in zip(seeds, large, strict=True)]
+    columns = {"seed": pa.array(small, pa.int64())}
+    return columns | ({LARGE_SEED: pa.array(large, pa.string())} if any(large) else {})
+
+
+def joined(parts: Sequence[Part]) -> Tables:
+    if not parts:
+        return Tables(pd.DataFrame(columns=REQUIRED), pd.DataFrame(), pd.DataFrame())
+    steps, episodes, states = zip(*parts, strict=True)
+    return Tables(
+        pa.concat_tables(steps).to_pandas(),
+        _with_exact_seeds(pa.concat_tables(episodes, promote_options="default")),
+        pa.concat_tables(states).to_pandas(),
+    )
+
+
+def _with_exact_seeds(episodes: pa.Table) -> pd.DataFrame:
+    """Seeds become Python's integers where a column of NumPy's would round them."""
+    table = episodes.to_pandas()
+    if LARGE_SEED in table or (
+        "seed" in table and table["seed"].hasnans and table["seed"].max() >= 2**53
+    ):
+        large = episodes[LARGE_SEED].to_pylist() if LARGE_SEED in table else [None] * len(table)
+        pairs = zip(episodes["seed"].to_pylist(), large, strict=True)
+        table["seed"] = pd.Series([int(text) if text else s for s, text in pairs], dtype=object)
+    return table.drop(columns=LARGE_SEED, errors="ignore")
+
+
+def _next_stamp(stamp: str, contents: Sequence[bytes]) -> str:
+    return sha256(stamp.encode() + b"".join(sha256(c).digest() for c in contents)).hexdigest()[:32]
+
+
+def _parquet(table: pa.Table, stamp: str | None) -> bytes:
+    sink = pa.BufferOutputStream()
+    stamped = table.replace_schema_metadata(None if stamp is None else {FOLLOWS: stamp})
+    pq.write_table(stamped, sink, compression="zstd", write_page_checksum=True)
+    return bytes(sink.getvalue())

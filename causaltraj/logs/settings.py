@@ -1,0 +1,166 @@
+"""What a log records about its making: the system, the experiment and the provenance."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple, Self
+
+from causaltraj.core.checks import check_seed
+from causaltraj.core.errors import InputError
+from causaltraj.logs.designs import DESIGNS, Design, design_named
+from causaltraj.logs.streams import EpisodeSeed, Purpose
+
+FORMAT_VERSION = 2
+Layout = Sequence[Mapping[str, Any]]  # the name and shape of each part of a row of features
+# An option is plain data, which a log can hand back, unless it may be code.
+CODE, NOT_LOGGED = {"code": True}, {"logged": False}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SystemOptions:
+    """The keywords that, with an environment and a policy, make a system."""
+
+    stochastic: bool = False
+    abstraction: Any = field(default="auto", metadata=CODE)
+    max_steps: int | None = None
+    env_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    env_seed: int | None = None
+    wrappers: Sequence[Any] = field(default_factory=list, metadata=CODE)
+    vec_normalize: Any = field(default=None, metadata=CODE)
+    features: Any = field(default=None, metadata=CODE)
+    default_action: Any = "random"
+    action_mask: bool = False
+    fast_path: bool = field(default=True, metadata=NOT_LOGGED)
+
+
+SYSTEM_OPTIONS = tuple(option.name for option in fields(SystemOptions))
+PLAIN_OPTIONS = tuple(option.name for option in fields(SystemOptions) if not option.metadata)
+CODE_OPTIONS = tuple(option.name for option in fields(SystemOptions) if option.metadata == CODE)
+# A Recorder sees only the finished environment and the actions.
+HIDDEN_FROM_RECORDER = ("policy", "stochastic", "env_seed", "wrappers", "vec_normalize")
+
+
+def given_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The system's options among a verb's arguments, without those left as None."""
+    return {name: arguments[name] for name in SYSTEM_OPTIONS if arguments.get(name) is not None}
+
+
+def system_options(verb: str, keywords: Mapping[str, Any]) -> SystemOptions:
+    for name in keywords.keys() - set(SYSTEM_OPTIONS):
+        raise InputError(f"{verb} has no option {name!r}.")
+    return SystemOptions(**given_options(keywords))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SystemSettings(SystemOptions):
+    """A system as plain data. Code stands here by its name."""
+
+    env: str
+    policy: str | None = None  # None in a Recorder's log
+    action_space: Mapping[str, Any]
+    action_names: Sequence[str]
+    sha256: Mapping[str, str]  # of its files, by role
+    fitted_abstraction: Mapping[str, Any] = field(default_factory=dict)
+
+    def known(self) -> dict[str, Any]:
+        """What tells this system from another, by name."""
+        names = ("env", "policy", *PLAIN_OPTIONS, *CODE_OPTIONS, "action_space", "action_names")
+        hidden = HIDDEN_FROM_RECORDER if self.policy is None else ()
+        return {name: getattr(self, name) for name in names if name not in hidden}
+
+    def difference(self, other: "SystemSettings", names: Iterable[str]) -> str | None:
+        """The first of `names` in which `other` departs from this, or a file that has changed."""
+        known = self.known()
+        for name in names:
+            if name in known and known[name] != getattr(other, name):
+                return f"its {name} is {known[name]!r}, not {getattr(other, name)!r}"
+        for role, digest in self.sha256.items():
+            if other.sha256.get(role, digest) != digest:
+                return f"its {role} file had other content"
+        return None
+
+
+@dataclass(frozen=True)
+class Experiment:
+    design: Design
+    seed: int | None = None  # unknown for a user's table
+    fork_plan: Mapping[str, Any] | None = None
+
+    def known(self) -> dict[str, Any]:
+        seeded = {} if self.seed is None else {"seed": self.seed}
+        return {"design": self.design.name, "mutation_rate": self.design.mutation_rate} | seeded
+
+
+def checked_experiment(design: str, mutation_rate: float, seed: int) -> Experiment:
+    check_seed(seed)
+    return Experiment(design_named(design, mutation_rate), int(seed))
+
+
+class Reproducible(NamedTuple):
+    """Did the same seed give the same episode, in a trial before the log was collected?"""
+
+    env: bool
+    policy: bool
+
+
+@dataclass(frozen=True)
+class LogProvenance:
+    observation_layout: Layout = ()
+    step_feature_layout: Layout | None = None
+    reproducible: Reproducible | None = None  # None where no trial could be run
+    format_version: int = FORMAT_VERSION
+
+
+@dataclass(frozen=True)
+class Setup:
+    system: SystemSettings | None  # None for a user's table
+    experiment: Experiment
+    provenance: LogProvenance = LogProvenance()
+
+    @property
+    def is_recorded(self) -> bool:
+        return self.system is not None and self.system.policy is None
+
+    @property
+    def reproducible(self) -> Reproducible:
+        return self.provenance.reproducible or Reproducible(False, False)
+
+    def episode_seed(self, number: int) -> EpisodeSeed:
+        """The randomness of one of the log's own episodes."""
+        seed = self.experiment.seed or 0
+        return EpisodeSeed(seed, Purpose.LOG, number, by_parity=self.provenance.format_version == 1)
+
+    def evaluation_seed(self, seed: int) -> EpisodeSeed:
+        """That of the first fresh episode, whose reset the log cannot have used."""
+        return replace(self.episode_seed(0), seed=seed, purpose=Purpose.EVALUATION)
+
+    def to_mapping(self) -> dict[str, Any]:
+        """The form that the manifest stores and `Log.settings` shows."""
+        system, provenance = self.system, self.provenance
+        stored = self.experiment.known() | (system.known() if system else {})
+        optional = {
+            "step_features": stored.get("features"),
+            "step_feature_layout": provenance.step_feature_layout,
+            "sha256": system and system.sha256,
+            "recorder": self.is_recorded or None,
+            "reproducible": provenance.reproducible and provenance.reproducible._asdict(),
+            "fork_plan": self.experiment.fork_plan,
+        }
+        stored |= {"features": list(provenance.observation_layout)}
+        stored |= {name: value for name, value in optional.items() if value is not None}
+        return stored | dict(system.fitted_abstraction if system else {})
+
+    @classmethod
+    def from_mapping(cls, stored: Mapping[str, Any], format_version: int) -> Self:
+        rest = dict(stored)
+        design = DESIGNS[rest.pop("design")](rest.pop("mutation_rate"))
+        experiment = Experiment(design, rest.pop("seed", None), rest.pop("fork_plan", None))
+        trial = rest.pop("reproducible", None)
+        layouts = rest.pop("features", []), rest.pop("step_feature_layout", None)
+        provenance = LogProvenance(*layouts, trial and Reproducible(**trial), format_version)
+        if "action_space" not in rest:
+            return cls(None, experiment, provenance)
+        rest.pop("recorder", None)
+        rest["features"] = rest.pop("step_features", None)
+        named = {f.name: rest.pop(f.name) for f in fields(SystemSettings) if f.name in rest}
+        # What remains is what fitting the abstraction found, under names of its own choosing.
+        return cls(SystemSettings(**named, fitted_abstraction=rest), experiment, provenance)

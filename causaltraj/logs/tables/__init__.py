@@ -1,0 +1,1 @@
+"""Users' own recordings, checked and turned into logs."""

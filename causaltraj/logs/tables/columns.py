@@ -1,0 +1,109 @@
+"""Matching a user's columns to ours, and giving each its type."""
+
+from collections.abc import Mapping, Sequence
+
+import pandas as pd
+
+from causaltraj.core.checks import check_choice
+from causaltraj.core.errors import InputError
+from causaltraj.core.reading import cells
+from causaltraj.core.reading.delimited import plain_name, with_plain_names
+from causaltraj.logs.schema import FORK_COLUMNS, OPTIONAL, REQUIRED
+
+OUR_NAMES = (*REQUIRED, "mutated", *OPTIONAL, *FORK_COLUMNS)
+ColumnMap = Mapping[str, str | Sequence[str]]
+
+
+def their_names(columns: ColumnMap) -> dict[str, list[str]]:
+    """By our name, the user's columns that hold it."""
+    names = {}
+    for ours, theirs in columns.items():
+        check_choice("column", ours, OUR_NAMES)
+        names[ours] = [theirs] if isinstance(theirs, str) else list(theirs)
+        if not names[ours] or (len(names[ours]) > 1 and ours not in ("state", "episode")):
+            raise InputError(f"Name one column for {ours!r}. Only state and episode take several.")
+    return names
+
+
+def typed_steps(table: pd.DataFrame, names: Mapping[str, list[str]]) -> pd.DataFrame:
+    """Our columns with their types, then the user's others. `propensity` may be absent."""
+    table = with_plain_names(table)
+    found = _locate(table, names)
+    one = {ours: table[theirs[0]] for ours, theirs in found.items()}
+    mark = cells.decimal_mark([one[name] for name in ("propensity", "reward") if name in one])
+
+    steps = pd.DataFrame(index=table.index)
+    steps["episode"] = _episode_ids(_joined_keys(table[found["episode"]]))
+    steps["step"] = cells.whole_numbers(one["step"], mark)
+    steps["state"] = _joined_keys(table[found["state"]])
+    steps["followed_policy"] = _followed(one)
+    for name in ("propensity", "reward", "fork_probability", "fork_weight"):
+        if name in one:
+            steps[name] = cells.finite_numbers(one[name], mark)
+    for name in ("terminated", "truncated", "forked"):
+        if name in one:
+            steps[name] = cells.flags(one[name])
+    if "fork" in one:
+        steps["fork"] = cells.whole_numbers(one["fork"], mark)
+
+    # The parts of a composite state stay, since they can serve as covariates.
+    used = {theirs[0] for theirs in found.values() if len(theirs) == 1}
+    others: dict[str, pd.Series] = {
+        name: one[name] for name in ("action", "policy_action") if name in one
+    }
+    for name in table.columns.difference(list(used), sort=False):
+        others[f"their_{name}" if name in OUR_NAMES else name] = table[name]
+    return steps.assign(**{name: cells.numbers_if_all(c, mark) for name, c in others.items()})
+
+
+def _locate(table: pd.DataFrame, names: Mapping[str, list[str]]) -> dict[str, list[str]]:
+    present = f"The table's columns are: {', '.join(table.columns[:40]) or 'none'}."
+    found = {ours: [plain_name(name) for name in theirs] for ours, theirs in names.items()}
+    taken = [name for theirs in found.values() for name in theirs]
+    for name in taken:
+        if name not in table:
+            raise InputError(f"There is no column {name!r}. {present}")
+    found = {n: [n] for n in OUR_NAMES if n in table and n not in taken} | found
+    for name in ("episode", "step", "state", "reward"):
+        if name not in found:
+            raise InputError(
+                f"There is no column {name!r}. {present} "
+                f"Name yours with: convert --column {name}=NAME"
+            )
+    if "followed_policy" not in found and "mutated" not in found:
+        raise InputError(
+            f"There is no column 'followed_policy' or 'mutated'. {present} Name yours with: "
+            "convert --column followed_policy=NAME, or mutated=NAME for the opposite flag."
+        )
+    return found
+
+
+def _joined_keys(parts: pd.DataFrame) -> pd.Series:
+    texts = [cells.keys(values) for _, values in parts.items()]
+    if len(texts) == 1:
+        return texts[0]
+    # Quoting keeps ("a, b", "c") and ("a", "b, c") apart.
+    quoted = [
+        text.mask(needs := text.str.contains('[,"]'), text[needs].map(_quoted)) for text in texts
+    ]
+    return "(" + quoted[0].str.cat(quoted[1:], sep=", ") + ")"
+
+
+def _quoted(text: str) -> str:
+    return '"' + text.replace('"', '""') + '"'
+
+
+def _episode_ids(text: pd.Series) -> pd.Series:
+    """Integers where that loses nothing, so that episodes sort as people expect."""
+    digits = text.str.removesuffix(".0") if text.str.endswith(".0").all() else text
+    return digits.astype("int64") if digits.str.fullmatch(r"0|[1-9][0-9]{0,17}").all() else text
+
+
+def _followed(columns: Mapping[str, pd.Series]) -> pd.Series:
+    if "followed_policy" not in columns:
+        return ~cells.flags(columns["mutated"])
+    followed = cells.flags(columns["followed_policy"])
+    if "mutated" in columns:
+        clash = cells.flags(columns["mutated"]) == followed
+        cells.refuse_first(columns["mutated"], clash, "contradicts followed_policy. Keep one.")
+    return followed

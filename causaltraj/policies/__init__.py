@@ -1,0 +1,1 @@
+"""Functions, ONNX and Stable-Baselines3 models, and how each is asked for actions."""

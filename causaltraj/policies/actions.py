@@ -1,0 +1,88 @@
+"""Action spaces as plain data."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+import numpy as np
+from gymnasium import spaces
+
+from causaltraj.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class ActionSpace:
+    """Flat bounds, both included. An action is an int if the kind is Discrete, else an array."""
+
+    kind: str
+    low: list[Any]
+    high: list[Any]
+    shape: list[int]
+    dtype: str
+
+    @classmethod
+    def of(cls, space: Any) -> Self:
+        low: Any
+        if isinstance(space, spaces.Discrete):
+            kind, low, high = "Discrete", space.start, space.start + space.n - 1
+        elif isinstance(space, spaces.MultiDiscrete):
+            kind, low, high = "MultiDiscrete", space.start, space.start + space.nvec - 1
+        elif isinstance(space, spaces.MultiBinary):
+            kind, low, high = "MultiBinary", np.zeros(space.shape, int), np.ones(space.shape, int)
+        elif isinstance(space, spaces.Box) and space.is_bounded():
+            kind, low, high = "Box", space.low, space.high
+        elif isinstance(space, spaces.Box):
+            raise InputError(
+                f"The action space {space} is unbounded, so no action is uniformly random in it. "
+                "Wrap the environment to give its actions bounds."
+            )
+        else:
+            raise InputError(
+                f"The action space {space} is not supported. "
+                "Wrap it as Discrete, Box, MultiDiscrete or MultiBinary."
+            )
+        bounds = np.ravel(low).tolist(), np.ravel(high).tolist()
+        return cls(kind, *bounds, list(space.shape or ()), str(space.dtype))
+
+    def to_settings(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @property
+    def is_discrete(self) -> bool:
+        return self.kind == "Discrete"
+
+    @property
+    def is_continuous(self) -> bool:
+        return self.dtype.startswith("float")
+
+    def __str__(self) -> str:
+        if self.is_discrete:
+            return f"Discrete({self.low[0]} to {self.high[0]})"
+        return f"{self.kind}(shape {tuple(self.shape)}, {min(self.low):g} to {max(self.high):g})"
+
+    def coerce(self, action: Any, source: str = "The policy's action") -> Any:
+        """The action in the form that is logged and handed to the environment."""
+        if type(action) is int and self.low[0] <= action <= self.high[0] and self.is_discrete:
+            return action
+        try:
+            values = np.asarray(action, dtype=float).reshape(self.shape)
+        except (TypeError, ValueError):
+            values = np.array(np.nan)
+        flat = values.ravel().tolist()
+        # Continuous actions may overshoot: environments clip them, and agents rely on that.
+        if all(map(math.isfinite, flat)) and (self.is_continuous or self._holds(flat)):
+            return int(values) if self.is_discrete else values.astype(self.dtype)
+        raise InputError(
+            f"{source} {str(action)[:80]} does not fit the action space {self}. "
+            "It must be one action of this environment."
+        )
+
+    def _holds(self, flat: Sequence[float]) -> bool:
+        bounded = zip(self.low, flat, self.high, strict=True)
+        return all(low <= value <= high and value % 1 == 0 for low, value, high in bounded)
+
+    def uniform(self, draws: Sequence[float]) -> Any:
+        span = np.subtract(self.high, self.low)
+        offset = span * draws if self.is_continuous else np.floor((span + 1) * draws)
+        return (self.low + offset).astype(self.dtype).reshape(self.shape)

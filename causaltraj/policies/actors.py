@@ -1,0 +1,109 @@
+"""The one interface through which the engine asks every kind of policy."""
+
+from abc import ABC, abstractmethod
+from bisect import bisect
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from causaltraj.core.caches import fingerprint
+from causaltraj.core.errors import InputError
+from causaltraj.core.types import Array
+from causaltraj.policies.actions import ActionSpace
+
+BATCH_SIZE = 32
+
+
+class Context:
+    """One episode's generator, memory, environment and latest info."""
+
+    def __init__(self, make_rng: Callable[[], np.random.Generator], env: Any = None) -> None:
+        self._make_rng = make_rng
+        self.memory: dict[str, Any] = {}
+        self.env = env
+        self.info: dict[str, Any] = {}
+
+    @cached_property
+    def rng(self) -> np.random.Generator:
+        return self._make_rng()
+
+
+@dataclass(frozen=True)
+class Actor:
+    """`outputs` gives an action per observation, or if `sampled` cumulative probabilities."""
+
+    outputs: Callable[[Sequence[Any], Sequence[Context]], Sequence[Any]]
+    pure: bool = False
+    batched: bool = False
+    sampled: bool = False
+    first_action: int = 0
+    function: Callable[[Any], Any] | None = None  # the same as `outputs`, without the wrapping
+    reset: Callable[[], Any] = lambda: None
+    identify: Callable[[Any], Hashable] = fingerprint
+
+    def pick(self, cumulative: Sequence[float], draw: float) -> int:
+        return self.first_action + bisect(cumulative, draw)
+
+    def act(self, observation: Any, context: Context) -> Any:
+        output = self.outputs([observation], [context])[0]
+        return self.pick(output, context.rng.random()) if self.sampled else output
+
+
+class Network(ABC):
+    """A loaded policy, which can be told to sample or not and learns the action space late."""
+
+    def __init__(self, name: str, sha256: str | None, stochastic: bool, seed: int) -> None:
+        self.name, self.sha256, self.stochastic = name, sha256, stochastic
+        self.normalizer_sha256: str | None = None
+        self._rng = np.random.default_rng(seed)
+        self._memory: dict[str, Any] = {}
+
+    @abstractmethod
+    def _actor(self, space: ActionSpace | None, stochastic: bool) -> Actor: ...
+
+    def reset(self) -> None:
+        """Forget the episode so far. Only recurrent policies remember anything."""
+        self._memory = {}
+
+    def __call__(self, observation: Any) -> Any:
+        context = Context(lambda: self._rng)
+        context.memory = self._memory
+        return self._actor(None, self.stochastic).act(observation, context)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r}, stochastic={self.stochastic})"
+
+
+def cumulative_probabilities(probabilities: Array) -> list[list[float]]:
+    """[batch, actions] to the cuts that `Actor.pick` takes."""
+    totals = np.cumsum(probabilities, axis=1, dtype=float)
+    if not (np.isfinite(totals).all() and (probabilities >= 0).all() and totals[:, -1].all()):
+        raise InputError("The policy gave action probabilities that are NaN, negative or all zero.")
+    return list((totals[:, :-1] / totals[:, -1:]).tolist())
+
+
+def actor_for(policy: Any, space: ActionSpace | None, stochastic: bool) -> Actor:
+    if hasattr(policy, "_actor"):
+        return policy._actor(space, stochastic)
+    pure = getattr(policy, "pure", False) is True
+    if hasattr(policy, "act_batch"):
+        return Actor(lambda *batch: _ask_batch(policy, *batch), pure, batched=True)
+    return Actor(
+        lambda observations, contexts: list(map(policy, observations)),
+        pure,
+        function=None if pure else policy,
+        reset=getattr(policy, "reset", lambda: None),
+    )
+
+
+def _ask_batch(policy: Any, observations: Sequence[Any], contexts: Sequence[Context]) -> list[Any]:
+    rngs, memories = [c.rng for c in contexts], [c.memory for c in contexts]
+    actions = list(policy.act_batch(observations, rngs=rngs, memories=memories))
+    if len(actions) != len(observations):
+        raise InputError(
+            f"act_batch returned {len(actions)} actions for {len(observations)} observations."
+        )
+    return actions

@@ -1,0 +1,183 @@
+"""Stable-Baselines3 and sb3-contrib models."""
+
+import copy
+import io
+import pickle
+import threading
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from causaltraj.core.errors import InputError, import_extra
+from causaltraj.core.files import existing_file
+from causaltraj.core.specs import file_hash, name_of
+from causaltraj.policies.actions import ActionSpace
+from causaltraj.policies.actors import BATCH_SIZE, Actor, Context, Network, cumulative_probabilities
+
+# torch samples from one generator per process, which is borrowed and put back under this lock.
+_sampling = threading.Lock()
+
+
+def is_sb3_model(thing: Any) -> bool:
+    return any(kind.__name__ == "BaseAlgorithm" for kind in type(thing).__mro__)
+
+
+class Sb3Policy(Network):
+    """A snapshot of the model's weights and statistics: later training does not change it."""
+
+    def __init__(self, model: Any, stochastic: bool, seed: int, vec_normalize: Any) -> None:
+        super().__init__(name_of(model), file_hash(model), stochastic, seed)
+        if isinstance(model, Path):
+            self._archive = model.read_bytes()
+        else:
+            model.save(buffer := io.BytesIO())
+            self._archive = buffer.getvalue()
+            vec_normalize = vec_normalize or model.get_vec_normalize_env()
+        self._space = self._loaded[0].observation_space
+        self._normalizer = None if vec_normalize is None else _frozen_normalizer(vec_normalize)
+        self.normalizes = self._normalizer is not None
+        self.normalizer_sha256 = file_hash(vec_normalize)
+
+    @cached_property
+    def _loaded(self) -> tuple[Any, dict[str, Any]]:
+        """The policy network and the saved attributes. Any algorithm's archive holds both."""
+        if not zipfile.is_zipfile(io.BytesIO(self._archive)):
+            raise InputError(f"{self.name} is not a zip file. Save the model with model.save().")
+        saving = import_extra("stable_baselines3.common.save_util", "sb3")
+        torch = import_extra("torch", "sb3")
+        try:
+            data, weights, _ = saving.load_from_zip_file(io.BytesIO(self._archive), device="cpu")
+            options = data["policy_kwargs"] | ({"use_sde": True} if data.get("use_sde") else {})
+            with _sampling, torch.random.fork_rng(devices=[]):
+                spaces = data["observation_space"], data["action_space"]
+                network = data["policy_class"](*spaces, lambda _: 0.0, **options)
+            network.load_state_dict(weights["policy"])
+        except Exception as error:
+            raise InputError(f"{self.name} is not a Stable-Baselines3 model ({error}).") from error
+        return network.eval(), data
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_loaded"}
+
+    def _actor(self, space: ActionSpace | None, stochastic: bool) -> Actor:
+        network, data = self._loaded
+        own = ActionSpace.of(network.action_space)
+        if space is not None and (own.kind, own.shape, own.high) != (
+            space.kind,
+            space.shape,
+            space.high,
+        ):
+            raise InputError(f"{self.name} acts in {own}, but the environment takes {space}.")
+        recurrent = hasattr(network, "lstm_actor")
+        if not stochastic:
+            return Actor(self._top_actions, pure=not recurrent, batched=True)
+        if own.is_discrete and not recurrent:
+            return Actor(self._probabilities, pure=True, batched=True, sampled=True)
+        if data.get("use_sde"):
+            raise InputError(f"{self.name} explores with gSDE. Leave out stochastic.")
+        return Actor(self._sampled_actions, batched=True)
+
+    def _batch(self, observations: Sequence[Any]) -> Any:
+        batch: Any
+        if hasattr(self._space, "spaces"):
+            missing = [name for name in self._space if name not in _keys(observations[0])]
+            if missing:
+                raise InputError(f"{self.name} needs the observation key {missing[0]!r}.")
+            batch = {name: np.array([o[name] for o in observations]) for name in self._space}
+            shapes = [(batch[name].shape[1:], part.shape) for name, part in self._space.items()]
+        else:
+            batch = np.array(observations)
+            shapes = [(batch.shape[1:], self._space.shape)]
+        for given, wanted in shapes:
+            if sorted(given) != sorted(wanted):  # SB3 moves an image's channels itself.
+                raise InputError(
+                    f"{self.name} takes observations of shape {wanted}, but the environment's "
+                    f"have the shape {given}. Use the wrappers that it was trained with."
+                )
+        return batch if self._normalizer is None else self._normalizer(batch)
+
+    def _predict(
+        self, observations: Sequence[Any], memories: Sequence[dict[str, Any]], deterministic: bool
+    ) -> list[Any]:
+        network, state = self._loaded[0], None
+        if hasattr(network, "lstm_actor"):
+            blank = np.zeros((2, *network.lstm_hidden_state_shape), np.float32)
+            state = tuple(np.concatenate([m.get("lstm", blank) for m in memories], axis=2))
+        actions, state = network.predict(self._batch(observations), state, None, deterministic)
+        if state is not None:
+            for index, memory in enumerate(memories):
+                memory["lstm"] = np.array(state)[:, :, index : index + 1]
+        return list(actions)
+
+    def _top_actions(self, observations: Sequence[Any], contexts: Sequence[Context]) -> list[Any]:
+        memories = [c.memory for c in contexts] + [{}] * (BATCH_SIZE - len(contexts))
+        return self._predict(_padded(observations), memories, True)[: len(observations)]
+
+    def _probabilities(self, observations: Sequence[Any], contexts: Any) -> list[Any]:
+        network, data = self._loaded
+        batch = self._batch(_padded(observations))
+        if hasattr(network, "get_distribution"):
+            with import_extra("torch", "sb3").no_grad():
+                choice = network.get_distribution(network.obs_to_tensor(batch)[0])
+            chances = choice.distribution.probs.numpy()
+        else:  # Q-learning samples as it did at the end of training: epsilon-greedily.
+            n_actions, epsilon = network.action_space.n, data["exploration_rate"]
+            greedy = np.eye(n_actions)[network.predict(batch, deterministic=True)[0]]
+            chances = (1 - epsilon) * greedy + epsilon / n_actions
+        return cumulative_probabilities(chances[: len(observations)])
+
+    def _sampled_actions(self, observations: Sequence[Any], contexts: Sequence[Context]) -> Any:
+        torch, actions = import_extra("torch", "sb3"), []
+        with _sampling, torch.random.fork_rng(devices=[]):
+            for observation, context in zip(observations, contexts, strict=True):
+                torch.default_generator.manual_seed(int(context.rng.integers(2**63)))
+                actions += self._predict([observation], [context.memory], False)
+        return actions
+
+
+def _keys(observation: Any) -> Any:
+    return observation if isinstance(observation, dict) else ()
+
+
+def _padded(observations: Sequence[Any]) -> list[Any]:
+    """torch's last bits depend on the batch size, and a log must not depend on its batching."""
+    return [*observations, *[observations[0]] * (BATCH_SIZE - len(observations))]
+
+
+@dataclass(frozen=True)
+class Normalizer:
+    """VecNormalize's observation scaling, with statistics that no longer move."""
+
+    statistics: Any
+    clip: float
+    epsilon: float
+
+    def __call__(self, batch: Any) -> Any:
+        if isinstance(self.statistics, dict):
+            return batch | {key: self._scale(batch[key], s) for key, s in self.statistics.items()}
+        return batch if self.statistics is None else self._scale(batch, self.statistics)
+
+    def _scale(self, values: Any, moments: Any) -> Any:
+        if values.shape[1:] != moments.mean.shape:
+            raise InputError("The VecNormalize statistics are of another observation shape.")
+        scaled = (values - moments.mean) / np.sqrt(moments.var + self.epsilon)
+        return scaled.clip(-self.clip, self.clip).astype(np.float32)
+
+
+def _frozen_normalizer(source: Any) -> Normalizer:
+    if isinstance(source, str | Path):
+        content = existing_file(source).read_bytes()
+        try:
+            source = pickle.loads(content)
+        except Exception as error:
+            raise InputError(f"{source} was not written by VecNormalize.save ({error}).") from error
+    if not hasattr(type(source), "normalize_obs"):
+        raise InputError("vec_normalize must be a VecNormalize, or a file that one saved.")
+    # The wrapper itself cannot be pickled twice, so keep only what normalizing takes.
+    statistics = copy.deepcopy(source.obs_rms) if source.norm_obs else None
+    return Normalizer(statistics, source.clip_obs, source.epsilon)

@@ -1,0 +1,74 @@
+"""The table of ranking methods, and what each takes."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from causaltraj.core.checks import check_choice, check_seed, check_share
+from causaltraj.core.errors import InputError
+from causaltraj.effects.catalogue import check_estimator
+from causaltraj.effects.fit import Options
+from causaltraj.logs.designs import DESIGNS, MUTATING, require_design
+from causaltraj.logs.log import Log
+from causaltraj.ranking import baselines, causal
+from causaltraj.ranking.elimination import elimination
+from causaltraj.ranking.scores import RankOptions, Scores
+
+
+class Method(NamedTuple):
+    score: Callable[[Log, RankOptions], Scores]
+    designs: tuple[str, ...] = tuple(DESIGNS)
+    takes: tuple[str, ...] = ()  # "estimator" or "orientation" after a colon, and `pass_threshold`
+
+
+FORMULAS = (baselines.ochiai, baselines.tarantula, baselines.zoltar, baselines.wong2)
+METHODS = {
+    "auto": Method(causal.auto),
+    "effect": Method(causal.effect, takes=("estimator",)),
+    "impact": Method(causal.impact, takes=("estimator",)),
+    "elimination": Method(elimination, MUTATING),
+    "frequency": Method(baselines.frequency),
+    "random": Method(baselines.random),
+    **{
+        f.__name__: Method(partial(baselines.sbfl, f), MUTATING, ("orientation", "pass_threshold"))
+        for f in FORMULAS
+    },
+}
+SBFL_METHODS = tuple(f"{f.__name__}:{side}" for f in FORMULAS for side in baselines.ORIENTATIONS)
+
+
+def method_named(method: str) -> Method:
+    name = str(method).partition(":")[0]
+    check_choice("ranking method", name, METHODS)
+    return METHODS[name]
+
+
+def default_methods(design: str) -> tuple[str, ...]:
+    """`auto`, and every baseline that suits the design."""
+    wanted = ("auto", "effect", "frequency", "random", *SBFL_METHODS)
+    return tuple(method for method in wanted if design in method_named(method).designs)
+
+
+def check_method(method: str, design: str | None = None) -> None:
+    """Refuse what the method cannot do, before any work. The design may not be known yet."""
+    listed, variant = method_named(method), method.partition(":")[2]
+    if variant and "estimator" in listed.takes:
+        check_estimator(variant, Options(), design)
+    elif variant and not ("orientation" in listed.takes and variant in baselines.ORIENTATIONS):
+        check_choice("ranking method", method, [*METHODS, *SBFL_METHODS])
+    if design is not None:
+        others = (name for name, other in METHODS.items() if design in other.designs)
+        require_design(f"The method {method!r}", design, listed.designs, others)
+
+
+def checked_rank_options(
+    method: str, discount: float | None, pass_threshold: float | None, seed: int
+) -> RankOptions:
+    check_method(method)
+    if discount is not None:
+        check_share("discount", discount, one=True)
+    if pass_threshold is not None and not math.isfinite(pass_threshold):
+        raise InputError(f"pass_threshold must be a finite number, not {pass_threshold}.")
+    check_seed(seed)
+    return RankOptions(method.partition(":")[2], discount, pass_threshold, seed)

@@ -1,0 +1,1 @@
+"""Making Gymnasium environments, and what is known about particular ones."""

@@ -1,0 +1,182 @@
+"""Making environments, here or on a worker, and reading facts off them."""
+
+import inspect
+import json
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import EnumType
+from importlib import import_module
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from causaltraj.core.errors import InputError
+from causaltraj.core.specs import load_spec, name_of
+
+FALLBACK_STEP_LIMIT = 1000
+NOT_PLAIN = "<not plain data>"
+# From Gymnasium's documentation of each environment.
+ACTION_NAMES = {
+    "FrozenLakeEnv": ["left", "down", "right", "up"],
+    "CliffWalkingEnv": ["up", "right", "down", "left"],
+    "TaxiEnv": ["south", "north", "east", "west", "pickup", "dropoff"],
+    "BlackjackEnv": ["stick", "hit"],
+    "CartPoleEnv": ["push left", "push right"],
+    "MountainCarEnv": ["accelerate left", "coast", "accelerate right"],
+    "LunarLander": ["nothing", "left engine", "main engine", "right engine"],
+}
+
+
+@dataclass(frozen=True)
+class EnvMaker:
+    source: EnvSpec | Callable[..., Any]
+    kwargs: Mapping[str, Any]
+    wrappers: Sequence[Callable[[Any], Any]]
+
+    @property
+    def can_render(self) -> bool:
+        if isinstance(self.source, EnvSpec):
+            metadata = getattr(self.source.entry_point, "metadata", {})
+            return "rgb_array" in metadata.get("render_modes", ())
+        return "render_mode" in inspect.signature(self.source).parameters
+
+    def __call__(self, **extra: Any) -> Any:
+        options = {**self.kwargs, **extra}
+        try:
+            if isinstance(self.source, EnvSpec):
+                env = gym.make(self.source, disable_env_checker=True, **options)
+            else:
+                env = self.source(**options)
+            for wrap in self.wrappers:
+                env = wrap(env)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise InputError(f"Cannot make the environment. {cause}") from error
+        if not isinstance(env, gym.Env):
+            raise InputError(f"Expected one Gymnasium environment, but got {type(env).__name__}.")
+        return env
+
+
+def env_maker(
+    env: Any, kwargs: Mapping[str, Any], wrappers: Sequence[Any], max_steps: int | None
+) -> EnvMaker:
+    source = _env_source(env)
+    if isinstance(source, EnvSpec) and source.max_episode_steps and max_steps:
+        source = replace(source, max_episode_steps=max_steps)
+    return EnvMaker(source, kwargs, [load_spec(w) if isinstance(w, str) else w for w in wrappers])
+
+
+def plain_kwargs(kwargs: Any) -> dict[str, Any]:
+    """The keyword arguments as a log stores them."""
+    try:
+        return dict(json.loads(json.dumps({**(kwargs or {})})))
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"env_kwargs must be a JSON object of plain data ({error}). "
+            "For other arguments, pass a function that makes the environment."
+        ) from error
+
+
+def own_kwargs(env: Any) -> dict[str, Any]:
+    """The plain arguments with which an environment departs from its registration."""
+    registered = gym.registry.get(env.spec.id) if env.spec else None
+    if registered is None:
+        return {}
+    stored, stock = (
+        json.loads(json.dumps(kwargs, default=lambda _: NOT_PLAIN))
+        for kwargs in (env.spec.kwargs, registered.kwargs)
+    )
+    changed = {name: value for name, value in stored.items() if (name, value) not in stock.items()}
+    return {n: v for n, v in changed.items() if n != "render_mode" and NOT_PLAIN not in str(v)}
+
+
+def own_max_steps(env: Any) -> int | None:
+    """The time limit, if it is not the registered one."""
+    registered = gym.registry.get(env.spec.id) if env.spec else None
+    if registered is None or registered.max_episode_steps == env.spec.max_episode_steps:
+        return None
+    return env.spec.max_episode_steps
+
+
+def registered_id(name: str) -> str | None:
+    """The Gymnasium id in `id` or `module:id`; None if the name is that of code."""
+    module, _, rest = name.rpartition(":")
+    is_code = module and all(
+        part.isidentifier() or part.startswith("<") for part in rest.split(".")
+    )
+    return None if is_code else rest
+
+
+def takes_logged_kwargs(env: Any, logged: str) -> bool:
+    """Arguments that were for an id do not suit a function, which has its own."""
+    return registered_id(logged) is None or registered_id(name_of(env)) is not None
+
+
+def _env_source(env: Any) -> EnvSpec | Callable[..., Any]:
+    if isinstance(env, str):
+        module, name = env.rpartition(":")[0], registered_id(env)
+        if name is None:
+            return _env_source(load_spec(env))
+        if module:
+            load_spec(f"{module}:__name__")  # Gymnasium's form: import a module, then use its id.
+        return _registered(name)
+    if not callable(env):
+        raise InputError(
+            f"env must be an id or a function that makes the environment, not "
+            f"{type(env).__name__}: episodes need fresh copies. Try lambda: gym.make(...)."
+        )
+    return env
+
+
+def _registered(env_id: str) -> EnvSpec:
+    if env_id.startswith(("MiniGrid-", "BabyAI-")):
+        import_module("minigrid")
+    try:
+        spec = gym.spec(env_id)
+        # The class itself can travel to a worker that lacks the module which registered it.
+        if isinstance(spec.entry_point, str):
+            creator: Any = load_env_creator(spec.entry_point)
+            spec = replace(spec, entry_point=creator)
+    except (gym.error.Error, ImportError) as error:
+        raise InputError(
+            f"Cannot use the environment {env_id!r}: {error} "
+            "Give a registered id, module:id, or file.py:function."
+        ) from error
+    return spec
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """The wrappers from the outside in, then the environment itself."""
+    while isinstance(env, gym.Wrapper):
+        yield env
+        env = env.env
+    yield env
+
+
+def step_cap(env: Any) -> int:
+    """A number of steps by which the environment should have ended the episode itself."""
+    timed = (layer for layer in layers(env) if isinstance(layer, gym.wrappers.TimeLimit))
+    # An attribute named max_steps is only a hint: what it counts is the environment's business.
+    hint = getattr(env.unwrapped, "max_steps", 0)
+    fallback = max(FALLBACK_STEP_LIMIT, 2 * hint if isinstance(hint, int) else 0)
+    return int(next((layer._max_episode_steps for layer in timed), fallback))
+
+
+def is_minigrid(env: Any) -> bool:
+    module = sys.modules.get("minigrid.minigrid_env")
+    return module is not None and isinstance(env.unwrapped, module.MiniGridEnv)
+
+
+def action_names(env: Any) -> list[str]:
+    core, space = env.unwrapped, env.action_space
+    if not isinstance(space, gym.spaces.Discrete) or space != core.action_space:
+        return []
+    if isinstance(getattr(core, "actions", None), EnumType):
+        names = [action.name for action in core.actions]
+    elif hasattr(core, "get_action_meanings"):
+        names = list(map(str, core.get_action_meanings()))
+    else:
+        names = ACTION_NAMES.get(type(core).__name__, [])
+    return names[: space.n] if len(names) >= space.n else []

@@ -1,0 +1,59 @@
+"""Abstractions by name: the built-in ones, and the user's code."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from causaltraj.core.errors import InputError
+from causaltraj.core.specs import load_spec, name_of
+from causaltraj.logs.log import Log
+from causaltraj.states.abstractions import (
+    Exact,
+    MiniGridPose,
+    MiniGridView,
+    Rounded,
+    StateAbstraction,
+    UserCode,
+)
+from causaltraj.states.bins import Bins
+
+BUILT_IN: dict[str, type[StateAbstraction]] = {
+    "exact": Exact,
+    "minigrid-view": MiniGridView,
+    "minigrid-pose": MiniGridPose,
+    r"round:-?\d{1,2}": Rounded,
+    r"bins:[1-9]\d{0,3}": Bins,
+}
+
+
+def built_in(name: Any, fitted: Mapping[str, Any] | None = None) -> StateAbstraction | None:
+    """None if `name` is not a built-in's. This never imports or runs anything."""
+    for pattern, kind in BUILT_IN.items():
+        if isinstance(name, str) and re.fullmatch(pattern, name):
+            return kind(name).with_data(fitted or {})
+    return None
+
+
+def load_abstraction(given: Any) -> StateAbstraction:
+    """A built-in's name, a spec, a function, or a class or object with a key method."""
+    if found := built_in(given):
+        return found
+    code = given
+    if isinstance(code, str):
+        if ":" not in code or code.startswith(("round:", "bins:")):
+            raise InputError(
+                f"Unknown abstraction {code!r}. Choose auto, exact, round:DIGITS, bins:N, "
+                "minigrid-view or minigrid-pose, or name a function as file.py:name."
+            )
+        code = load_spec(code)
+    if isinstance(code, type) and hasattr(code, "key"):
+        code = code()
+    if not callable(code) and not hasattr(code, "key"):
+        raise InputError("An abstraction is a function of the observation, or has a key method.")
+    return UserCode(name_of(given), code)
+
+
+def logged_abstraction(log: Log) -> StateAbstraction | None:
+    """The log's abstraction, if it is known and built in."""
+    system = log.setup.system
+    return built_in(system.abstraction, system.fitted_abstraction) if system else None

@@ -1,0 +1,1 @@
+"""The whole pipeline into one folder: `run` and `demo`."""

@@ -1,0 +1,133 @@
+"""The study folder, whose results belong together and never replace a user's file.
+
+A record lists the hash of each file that `run` wrote. New results are made in a hidden folder and
+moved in at the end. While the old ones may not match the log, a note in the folder says so.
+"""
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from hashlib import sha256
+from pathlib import Path
+
+from causaltraj.core.errors import InputError
+from causaltraj.core.files import MANIFEST, check_folder, lock_folder, write_atomically
+from causaltraj.core.types import AnyPath
+from causaltraj.logs.store import Manifest
+
+TABLES = ("effects.csv", "ranking.csv", "curves.csv", "comparison.csv")
+PAGES = ("report.html", "report.md")
+FIGURES = "report_figures"
+RECORD, STALE, STAGING = "study.json", "STALE.txt", ".staging"
+RECORD_KEY = "written_by_causaltraj"
+STALE_NOTE = (
+    b"A run in this folder has not finished. The tables and reports here are stale: they may be\n"
+    b"missing, or describe an earlier state of the logs. Repeat the run to replace them.\n"
+)
+
+
+def check_study_folder(folder: Path, inputs: Sequence[AnyPath] = ()) -> None:
+    """Refuse if a run would replace an input, or a file that is not an earlier run's own."""
+    check_folder(folder)
+    check_folder(folder / FIGURES)
+    for path in _results(folder):
+        if any(Path(given).exists() and path.samefile(given) for given in inputs):
+            raise InputError(f"{path} is an input, and run would replace it. Use a copy of it.")
+    record, stale = _record(folder), folder / STALE
+    theirs = [stale] if stale.exists() and _hash(stale) != sha256(STALE_NOTE).hexdigest() else []
+    theirs += [p for p in _results(folder) if _hash(p) not in record.get(_name(p, folder), ())]
+    if theirs:
+        raise _in_the_way(theirs[0])
+
+
+@contextmanager
+def replacing_results(folder: Path) -> Iterator[Path]:
+    """Yield a folder for the new results, which replace the old ones if the block ends well."""
+    lock, staging, stale = lock_folder(folder), folder / STAGING, folder / STALE
+    try:
+        before, was_stale = _log_state(folder), stale.exists()
+        if _results(folder):
+            write_atomically(stale, STALE_NOTE)
+        shutil.rmtree(staging, ignore_errors=True)
+        try:
+            yield staging
+        except BaseException:
+            shutil.rmtree(staging, ignore_errors=True)
+            if not was_stale and _log_state(folder) == before:
+                stale.unlink(missing_ok=True)
+            raise
+        try:
+            check_study_folder(folder)  # The user may have written something meanwhile.
+        except InputError as error:
+            raise InputError(f"{error} The new results are in {staging}.") from None
+        _move_in(staging, folder)
+    finally:
+        lock.release()
+
+
+def _move_in(staging: Path, folder: Path) -> None:
+    old = {_name(path, folder): [_hash(path)] for path in _results(folder)}
+    new = {_name(path, staging): [_hash(path)] for path in _results(staging)}
+    write_atomically(folder / STALE, STALE_NOTE)
+    _write_record(folder, {name: old.get(name, []) + new.get(name, []) for name in old | new})
+    for name in old:  # All go first, so that old and new never stand side by side.
+        (folder / name).unlink()
+    for name in new:
+        write_atomically(folder / name, (staging / name).read_bytes())
+    _write_record(folder, new)
+    (folder / STALE).unlink()
+    shutil.rmtree(staging)
+
+
+def _results(folder: Path) -> list[Path]:
+    """What stands under the names that a run writes."""
+    named = (folder / name for name in (*TABLES, *PAGES))
+    return [*filter(Path.exists, named), *sorted((folder / FIGURES).glob("*.png"))]
+
+
+def _name(path: Path, folder: Path) -> str:
+    return path.relative_to(folder).as_posix()
+
+
+def _hash(path: Path) -> str:
+    return sha256(path.read_bytes()).hexdigest() if path.is_file() else ""
+
+
+def _log_state(folder: Path) -> list[str]:
+    return [_hash(folder / "log" / MANIFEST), *sorted(map(str, folder.glob("log/steps/[!.]*")))]
+
+
+def _record(folder: Path) -> Mapping[str, Sequence[str]]:
+    """By file name, the hashes that are a run's own."""
+    path = folder / RECORD
+    if not path.exists():
+        return {_name(p, folder): [_hash(p)] for p in _results(folder) if _is_released(p, folder)}
+    try:
+        return dict(json.loads(path.read_bytes())[RECORD_KEY])
+    except (ValueError, KeyError, TypeError, IsADirectoryError):
+        raise _in_the_way(path) from None
+
+
+def _write_record(folder: Path, hashes: Mapping[str, Sequence[str]]) -> None:
+    write_atomically(folder / RECORD, json.dumps({RECORD_KEY: hashes}, indent=1).encode())
+
+
+def _is_released(path: Path, folder: Path) -> bool:
+    """Release 0.1 kept no record. Its files are known by their form, beside a log of format 1."""
+    log = folder / "log"
+    if not (path.is_file() and (log / MANIFEST).is_file()):
+        return False
+    if Manifest.read(log).setup.provenance.format_version > 1:
+        return False
+    if path.name in TABLES:
+        return path.read_bytes().partition(b"\n")[0].rstrip().endswith(b',"notes","options"')
+    page = path if path.name in PAGES else folder / "report.md"
+    return page.is_file() and b"causaltraj run --env" in page.read_bytes()
+
+
+def _in_the_way(path: Path) -> InputError:
+    return InputError(
+        f"{path} was not written by run, or has been changed since, and run would replace it. "
+        "Move it away, or name another folder."
+    )

@@ -1,0 +1,192 @@
+"""The verb `run`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from causaltraj.core.checks import as_list, check_count, names
+from causaltraj.core.limits import MAX_EPISODES
+from causaltraj.core.reading.delimited import plain_name
+from causaltraj.core.types import AnyPath
+from causaltraj.effects.catalogue import check_estimator, checked_options, estimators_for
+from causaltraj.effects.decisions import check_covariate
+from causaltraj.effects.estimate import estimate
+from causaltraj.effects.fit import Diagnostic
+from causaltraj.effects.result import Effects
+from causaltraj.evaluation.comparison import Comparison
+from causaltraj.evaluation.curves import Curves, join_runs
+from causaltraj.evaluation.prune import check_evaluation, measure_curves, notes_on_origin
+from causaltraj.evaluation.pruning import Pruning
+from causaltraj.logs.log import Log
+from causaltraj.logs.settings import checked_experiment, system_options
+from causaltraj.policies.protocols import PolicyLike
+from causaltraj.ranking.catalogue import check_method, default_methods
+from causaltraj.ranking.rank import rank
+from causaltraj.ranking.result import Ranking
+from causaltraj.reporting.command import command, log_options
+from causaltraj.reporting.findings import Findings
+from causaltraj.reporting.pages import write_page
+from causaltraj.reporting.report import gather
+from causaltraj.rollout.collect import collect_log
+from causaltraj.rollout.engine import Simulator
+from causaltraj.rollout.parts import scalar_columns
+from causaltraj.rollout.system import build_system
+from causaltraj.rollout.workers import Runner, open_executor
+from causaltraj.study.folder import PAGES, TABLES, check_study_folder, replacing_results
+
+MAX_REPEATS = 1000
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Study:
+    """What `run` made. `log`, `effects` and `ranking` are the first repeat's."""
+
+    log: Log
+    effects: Effects
+    ranking: Ranking
+    curves: Curves
+    comparison: Comparison | None
+    diagnostics: tuple[Diagnostic, ...]
+    report: Path
+    _findings: Findings
+
+    def __repr__(self) -> str:
+        return f"Study({self.log}, report at {self.report})"
+
+
+def run(
+    env: Any,
+    policy: PolicyLike | AnyPath,
+    *,
+    out: AnyPath,
+    episodes: int = 1000,
+    design: str = "state",
+    mutation_rate: float = 0.2,
+    repeats: int = 1,
+    estimator: str | None = None,
+    covariates: Sequence[str] = (),
+    discount: float | None = None,
+    level: float = 0.95,
+    resamples: int = 1000,
+    methods: Sequence[str] = (),
+    rankings: Sequence[Ranking | AnyPath] = (),
+    pass_threshold: float | None = None,
+    eval_episodes: int = 200,
+    seed: int = 0,
+    workers: int = 1,
+    scheduler: str | None = None,
+    executor: Executor | None = None,
+    progress: bool = True,
+    **collecting: Any,
+) -> Study:
+    """Collect, estimate, rank, prune, compare and report, into one folder.
+
+    The same call resumes unfinished logs. Results are replaced all together at the end, and only
+    if `run` wrote them.
+
+    Args:
+        env: The environment, as in `collect`.
+        policy: The policy, as in `collect`.
+        out: The folder to write.
+        episodes: How many episodes each log should hold.
+        design: As in `collect`.
+        mutation_rate: As in `collect`.
+        repeats: Independent runs, each with a log and evaluation episodes of its own.
+        estimator: As in `estimate`.
+        covariates: As in `estimate`.
+        discount: As in `estimate` and `rank`.
+        level: The confidence level of the intervals.
+        resamples: As in `estimate`.
+        methods: As in `prune`. The first gives the saved ranking.
+        rankings: Further rankings to measure, as in `prune`.
+        pass_threshold: As in `rank`.
+        eval_episodes: New episodes for each pruned policy.
+        seed: The seed of every random draw.
+        workers: The number of local processes.
+        scheduler: The address of a Dask cluster to run on instead.
+        executor: Any `concurrent.futures.Executor` to run on instead.
+        progress: Show progress on standard error.
+        collecting: The other options of `collect`, such as `abstraction` or `max_steps`.
+    """
+    folder, options = Path(out), system_options("run", collecting)
+    check_count("episodes", episodes, 1, MAX_EPISODES)
+    check_count("repeats", repeats, 1, MAX_REPEATS)
+    experiment = checked_experiment(design, mutation_rate, seed)
+    estimating = checked_options(discount, level, resamples, seed, covariates)
+    check_estimator(estimator or estimators_for(design)[0], estimating, design)
+    check_evaluation(methods, eval_episodes, level, discount, pass_threshold, seed)
+    made = names(methods) or default_methods(design)
+    for method in made:
+        check_method(method, design)
+    files = [r for r in as_list(rankings) if isinstance(r, str | os.PathLike)]
+    check_study_folder(folder, files)
+    given = [Ranking.load(ranking) for ranking in as_list(rankings)]
+    system = build_system(env, policy, options)
+    for covariate in estimating.covariates:
+        check_covariate(plain_name(covariate), scalar_columns(system))
+
+    def one_repeat(repeat: int) -> tuple[Log, Ranking, Curves]:
+        own_seed = repeat_seed(seed, repeat)
+        place = (folder / "repeats" / str(repeat + 1) if repeat else folder) / "log"
+        log = collect_log(
+            system, replace(experiment, seed=own_seed), episodes, place, pool, progress
+        )
+        notes = notes_on_origin(log, given)
+        ranker = partial(rank, log, discount=discount, pass_threshold=pass_threshold, seed=own_seed)
+        ranked = [ranker(method=method) for method in made]
+        with closing(Simulator(system.fitted_as(log.setup.system))) as simulator:
+            pruning = Pruning(log, Runner(simulator, pool), eval_episodes, own_seed)
+            curves = measure_curves(log, pruning, [*ranked, *given], level, own_seed, progress)
+        used = {"methods": made, "discount": discount, "pass_threshold": pass_threshold}
+        used |= {**curves.provenance.options, "n_rankings": len(given)}
+        provenance = log.provenance.of_result(used, [*notes, *curves.notes])
+        return log, ranked[0], replace(curves, provenance=provenance)
+
+    asked: dict[str, Any] = {
+        "estimator": estimator,
+        "covariates": estimating.covariates,
+        "discount": discount,
+        "level": level,
+        "resamples": resamples,
+    }
+    with replacing_results(folder) as staging:
+        with open_executor(workers, scheduler, executor) as pool:
+            log, ranking, first_curves = one_repeat(0)
+            effects = estimate(log, seed=seed, **asked)
+            curves = [first_curves, *(one_repeat(repeat)[2] for repeat in range(1, repeats))]
+        asked |= {
+            "pass_threshold": pass_threshold,
+            "eval_episodes": eval_episodes,
+            "methods": names(methods),
+            "repeats": repeats,
+            "rankings": (*map(str, files), *["RANKING"] * (len(given) - len(files))),
+        }
+        commands, wrappers = [_command(log, asked)], as_list(options.wrappers)
+        findings = gather(log, effects, ranking, curves, commands, env, wrappers, seed)
+        results = log, effects, ranking, join_runs(curves), findings.comparison
+        for name, result in zip(TABLES, results[1:], strict=True):
+            if result is not None:
+                result.save(staging / name)
+        for name in PAGES:
+            write_page(findings, staging / name)
+    return Study(*results, tuple(findings.diagnostics), folder / PAGES[0], findings)
+
+
+def repeat_seed(seed: int, repeat: int) -> int:
+    """Hashed, so that studies with neighbouring seeds share no repeat."""
+    return int(np.random.SeedSequence([seed, repeat]).generate_state(1)[0]) if repeat else seed
+
+
+def _command(log: Log, asked: Mapping[str, Any]) -> str:
+    defaults = run.__kwdefaults__ or {}
+    changed = {name: value for name, value in asked.items() if value != defaults[name]}
+    return command(
+        "run", log_options(log) | {"episodes": log.n_episodes} | changed | {"out": "DIR"}
+    )
