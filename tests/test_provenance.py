@@ -59,7 +59,7 @@ def test_long_cells_survive_a_spreadsheet(tmp_path):
     assert np.array_equal(
         *(np.stack(t) for t in (loaded.to_frame()["returns"][::-1], curves.to_frame()["returns"]))
     )
-    assert loaded.provenance == curves.provenance
+    assert loaded.provenance == curves.provenance == ct.Curves.load(pd.read_csv(path)).provenance
 
     ranking = ct.rank(pole_log(0, abstraction="bins:2000"), method="frequency")
     ranking.save(path)

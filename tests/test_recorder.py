@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import subprocess
 import sys
 
@@ -86,3 +87,15 @@ def test_any_reset_seed_is_kept_exactly(tmp_path, seed):
                 env.step(0)
     assert list(ct.read_log(tmp_path).episodes["seed"]) == [5, seed, None]
     assert ct.prune(tmp_path, "FrozenLake-v1", lambda _: 0, methods=["random"], eval_episodes=2)
+
+
+def test_a_recorder_goes_on_after_close_and_in_a_fork(tmp_path):
+    env = ct.Recorder(Counter(), tmp_path)
+    play(env)
+    env.close()
+    child = multiprocessing.get_context("fork").Process(target=play, args=[env])
+    child.start()
+    child.join()
+    play(env)
+    env.close()
+    assert ct.read_log(tmp_path).n_episodes == 3

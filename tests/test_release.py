@@ -106,8 +106,11 @@ def test_stored_results_make_a_report(tmp_path):
 
 def test_a_study_folder_is_run_again(tmp_path):
     folder = shutil.copytree(STORED / "study", tmp_path / "study")
+    with (folder / "report.md").open("a") as page:
+        page.write("My notes")
     study = ct.run(*LAKE, episodes=45, eval_episodes=20, methods=["frequency"], out=folder)
     assert study.log.n_episodes == 45 and "45 episodes" in (folder / "report.md").read_text()
+    assert (folder / "earlier-results" / "report.md").read_text().endswith("My notes")
 
 
 def test_a_pruned_policy_acts_as_it_did():

@@ -4,8 +4,8 @@ from importlib import import_module
 import pytest
 
 import causaltraj as ct
+from causaltraj.core.files import STALE_NOTE
 from causaltraj.evaluation.recovery import Recovery
-from causaltraj.study.folder import STALE_NOTE
 from tests.helpers import LAKE_POLICY
 
 OPTIONS = {"episodes": 40, "eval_episodes": 20, "methods": ["frequency", "random"]}
@@ -99,3 +99,9 @@ def test_a_refused_rerun_changes_nothing(folder):
     with pytest.raises(ct.InputError, match="other settings"):
         run(folder, mutation_rate=0.3)
     assert contents(folder) == before
+
+
+def test_extending_the_log_marks_the_study_stale(folder):
+    for episodes in (40, 41):
+        ct.collect("FrozenLake-v1", LAKE_POLICY, episodes=episodes, out=folder / "log")
+        assert (folder / "STALE.txt").exists() == (episodes > 40)

@@ -13,6 +13,20 @@ from causaltraj.core.types import AnyPath
 DRAFT_SUFFIX = ".draft"
 # What a log folder consists of. No other output may land there.
 MANIFEST, LOCK, LOG_TABLES = "manifest.json", ".lock", ("steps", "episodes", "states")
+# A study folder has a record, and a note while its results may not match its log.
+STUDY_RECORD, STALE = "study.json", "STALE.txt"
+STALE_NOTE = (
+    b"The tables and reports here are stale: a run has not finished, or the log has grown since.\n"
+    b"They may be missing, or describe an earlier state of the log. Run the study again.\n"
+)
+
+
+def mark_study_stale(log_folder: Path) -> None:
+    """Called before a log grows, in case it is a study's."""
+    folder = log_folder.resolve()
+    study = folder.parent
+    if folder.name == "log" and (study / STUDY_RECORD).exists() and not (study / STALE).exists():
+        write_atomically(study / STALE, STALE_NOTE)
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -68,7 +68,9 @@ def _join_long_cells(table: pd.DataFrame) -> pd.DataFrame:
     for name in list(table):
         number = 1
         while (further := CONTINUED.format(name, number)) in table:
-            table[name] += table.pop(further).str.removeprefix(CONTINUATION_MARK)
+            table[name] += (
+                table.pop(further).astype(str).fillna("").str.removeprefix(CONTINUATION_MARK)
+            )
             number += 1
     return table
 
@@ -84,8 +86,7 @@ def read_table(
     origin = "The table" if isinstance(source, pd.DataFrame) else existing_file(source)
     from_text = not isinstance(origin, str) and origin.suffix.lower() in TEXT_SUFFIXES
     table = with_plain_names(read_source(source if isinstance(origin, str) else origin, kinds))
-    if from_text:
-        table = _join_long_cells(table)
+    table = _join_long_cells(table)
     missing = [name for name in needed if name not in table]
     if missing or table.empty:
         lack = f"the column {missing[0]!r}" if missing else "rows"

@@ -66,6 +66,11 @@ class PrunedPolicy:
         origin = ranking.provenance
         if log is not None and (logged := read_log(log).provenance).action_space is not None:
             ranking._refuse_clashing_keys(logged)
+            if origin.log_id is not None and origin.default_action != logged.default_action:
+                warn(
+                    f"The ranking was made with the default action {origin.default_action!r}, but "
+                    f"log= has {logged.default_action!r}, which is used."
+                )
             origin = logged
         if origin.action_space is None:
             origin = _assumed_origin(env, abstraction, default_action)

@@ -78,7 +78,11 @@ def check_content(part: Part, path: Path, setup: Setup) -> None:
     span, numbers = part_span(path.name) or range(0), part.episodes["episode"].to_pylist()
     fits = len(numbers) == len(span) and part.steps["episode"].unique().to_pylist() == numbers
     if fits and setup.system is not None:
-        fits = numbers == list(span)
+        propensities = set(part.steps["propensity"].unique().to_pylist()) - {0.0, 1.0}
+        is_stamped = setup.provenance.format_version > 1
+        fits = numbers == list(span) and (
+            is_stamped or propensities <= {1 - setup.experiment.design.rate}
+        )
         if not setup.is_recorded:
             seed, fixed = part.episodes["seed"][0].as_py(), setup.system.env_seed
             fits &= seed == (setup.episode_seed(span[0]).reset_seed() if fixed is None else fixed)

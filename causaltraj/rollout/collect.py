@@ -10,6 +10,7 @@ from typing import Any
 
 from causaltraj.core.checks import check_count
 from causaltraj.core.errors import InputError, warn
+from causaltraj.core.files import mark_study_stale
 from causaltraj.core.limits import MAX_EPISODES
 from causaltraj.core.progress import progress_bar
 from causaltraj.core.types import AnyPath
@@ -124,6 +125,8 @@ def collect_log(
             elif difference := replay_difference(simulator, writer.log(most_parts=1)):
                 raise other_settings(writer, difference)
             runner = Runner(simulator, pool)
+            if out is not None and writer.n_episodes < episodes:
+                mark_study_stale(Path(out))
             writer.start(setup)
             _fill(writer, runner, setup, episodes, progress)
         return writer.log()

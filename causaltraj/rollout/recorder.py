@@ -103,8 +103,9 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        if not self._finish.still_active():
-            raise InputError("The recorder is closed. Make a new one to extend its log.")
+        if not self._finish.still_active():  # It was closed, or this process is a fork.
+            self._buffer.reopen()
+            self._finish = Finalize(self, self._buffer.close, exitpriority=0)
         self._end_episode(terminated=False, truncated=True)
         number = self._buffer.n_episodes
         streams = replace(self._setup.episode_seed(number), attempt=self._discarded)
@@ -147,7 +148,8 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
         try:
             self._end_episode(terminated=False, truncated=True)
         finally:
-            self._finish()
+            self._finish.cancel()
+            self._buffer.close()
             super().close()
 
     def _see(self, observation: Any, info: dict[str, Any]) -> None:
@@ -177,7 +179,7 @@ class _EpisodeBuffer:
     """Finished episodes on their way to the folder. It outlives a recorder that is not closed."""
 
     def __init__(self, writer: LogWriter, interface: Interface) -> None:
-        self.writer, self._interface = writer, interface
+        self.writer, self._interface, self._is_closed = writer, interface, False
         self.builder, self._written_at = PartBuilder(interface), time.monotonic()
 
     @property
@@ -201,8 +203,13 @@ class _EpisodeBuffer:
                 self.builder, self._written_at = PartBuilder(self._interface), time.monotonic()
 
     def close(self) -> None:
+        self._is_closed = True
         with closing(self.writer):
             self.write()
+
+    def reopen(self) -> None:
+        if self._is_closed:
+            self.writer, self._is_closed = LogWriter(self.writer.folder).__enter__(), False
 
 
 class _KeptOpen(gym.Wrapper[Any, Any, Any, Any]):

@@ -12,19 +12,23 @@ from hashlib import sha256
 from pathlib import Path
 
 from causaltraj.core.errors import InputError
-from causaltraj.core.files import MANIFEST, check_folder, lock_folder, write_atomically
+from causaltraj.core.files import (
+    MANIFEST,
+    STALE,
+    STALE_NOTE,
+    STUDY_RECORD,
+    check_folder,
+    lock_folder,
+    write_atomically,
+)
 from causaltraj.core.types import AnyPath
 from causaltraj.logs.store import Manifest
 
 TABLES = ("effects.csv", "ranking.csv", "curves.csv", "comparison.csv")
 PAGES = ("report.html", "report.md")
 FIGURES = "report_figures"
-RECORD, STALE, STAGING = "study.json", "STALE.txt", ".staging"
+STAGING, EARLIER = ".causaltraj-staging", "earlier-results"
 RECORD_KEY = "written_by_causaltraj"
-STALE_NOTE = (
-    b"A run in this folder has not finished. The tables and reports here are stale: they may be\n"
-    b"missing, or describe an earlier state of the logs. Repeat the run to replace them.\n"
-)
 
 
 def check_study_folder(folder: Path, inputs: Sequence[AnyPath] = ()) -> None:
@@ -37,6 +41,12 @@ def check_study_folder(folder: Path, inputs: Sequence[AnyPath] = ()) -> None:
     record, stale = _record(folder), folder / STALE
     theirs = [stale] if stale.exists() and _hash(stale) != sha256(STALE_NOTE).hexdigest() else []
     theirs += [p for p in _results(folder) if _hash(p) not in record.get(_name(p, folder), ())]
+    if not (folder / STUDY_RECORD).exists() and record and (folder / EARLIER).exists():
+        theirs += [
+            p
+            for p in _results(folder / EARLIER)
+            if [_hash(p)] != record.get(_name(p, folder / EARLIER))
+        ]
     if theirs:
         raise _in_the_way(theirs[0])
 
@@ -70,6 +80,9 @@ def _move_in(staging: Path, folder: Path) -> None:
     old = {_name(path, folder): [_hash(path)] for path in _results(folder)}
     new = {_name(path, staging): [_hash(path)] for path in _results(staging)}
     write_atomically(folder / STALE, STALE_NOTE)
+    if not (folder / STUDY_RECORD).exists():  # With no hashes, a user's edits cannot be ruled out.
+        for name in old:
+            write_atomically(folder / EARLIER / name, (folder / name).read_bytes())
     _write_record(folder, {name: old.get(name, []) + new.get(name, []) for name in old | new})
     for name in old:  # All go first, so that old and new never stand side by side.
         (folder / name).unlink()
@@ -100,7 +113,7 @@ def _log_state(folder: Path) -> list[str]:
 
 def _record(folder: Path) -> Mapping[str, Sequence[str]]:
     """By file name, the hashes that are a run's own."""
-    path = folder / RECORD
+    path = folder / STUDY_RECORD
     if not path.exists():
         return {_name(p, folder): [_hash(p)] for p in _results(folder) if _is_released(p, folder)}
     try:
@@ -110,7 +123,7 @@ def _record(folder: Path) -> Mapping[str, Sequence[str]]:
 
 
 def _write_record(folder: Path, hashes: Mapping[str, Sequence[str]]) -> None:
-    write_atomically(folder / RECORD, json.dumps({RECORD_KEY: hashes}, indent=1).encode())
+    write_atomically(folder / STUDY_RECORD, json.dumps({RECORD_KEY: hashes}, indent=1).encode())
 
 
 def _is_released(path: Path, folder: Path) -> bool:

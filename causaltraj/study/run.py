@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from causaltraj.core.checks import as_list, check_count, names
+from causaltraj.core.errors import InputError
 from causaltraj.core.limits import MAX_EPISODES
 from causaltraj.core.reading.delimited import plain_name
 from causaltraj.core.types import AnyPath
@@ -129,6 +130,15 @@ def run(
     check_study_folder(folder, files)
     given = [Ranking.load(ranking) for ranking in as_list(rankings)]
     system = build_system(env, policy, options)
+    if (
+        repeats > 1
+        and not system.abstraction.is_fitted
+        and any(r.provenance.abstraction for r in given)
+    ):
+        raise InputError(
+            f"Each repeat fits {system.abstraction.name} anew, so no given ranking can suit them "
+            "all. Leave out the rankings or the repeats."
+        )
     for covariate in estimating.covariates:
         check_covariate(plain_name(covariate), scalar_columns(system))
 
