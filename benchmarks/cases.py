@@ -7,6 +7,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 
 import causaltraj as ct
 from causaltraj.evaluation.exact import Task, minigrid_task, toy_text_task
@@ -114,26 +115,49 @@ def state_design_truth(case, mutation_rate):
 def simulated_state_truth(case, mutation_rate, episodes, seed):
     """The same by simulation, for tasks with deterministic moves and too many states."""
     task, rng, batch = case.task, np.random.default_rng(seed), 20_000
-    n_states, n_actions = case.table.shape
-    following = np.full(task.rewards.size, -1)
-    following[task.moves.tocoo().row] = task.moves.tocoo().col
-    best, sums, counts = case.table.argmax(axis=1), 0, 0
+    n_actions, (names, key_of_state) = (
+        case.table.shape[1],
+        np.unique(task.keys, return_inverse=True),
+    )
+    next_state = np.full(task.rewards.size, -1)
+    next_state[task.moves.tocoo().row] = task.moves.tocoo().col
+    cuts, sums, counts = case.table.cumsum(axis=1)[:, :-1], 0, 0
     for _ in range(episodes // batch):
-        coins = rng.random((batch, n_states)) >= mutation_rate
-        before = np.full((batch, n_states), np.nan)  # the return so far, at the first visit
-        alive, total = np.arange(batch), np.zeros(batch)
-        state = rng.choice(n_states, batch, p=task.start)
-        for _ in task.reward_scale:
-            new = np.isnan(before[alive, state])
-            before[alive[new], state[new]] = total[alive[new]]
-            random = rng.integers(n_actions, size=len(alive))
-            action = np.where(coins[alive, state], best[state], random)
-            total[alive] += task.rewards[state, action]
-            state = following[state * n_actions + action]
+        arm = np.zeros((batch, len(names)), np.int8)  # 1 for the policy, 2 for the default
+        alive, total, first_visits = np.arange(batch), np.zeros(batch), []
+        state = rng.choice(len(task.start), batch, p=task.start)
+        for scale in task.reward_scale:
+            key = key_of_state[state]
+            new = arm[alive, key] == 0
+            where = alive[new], key[new]
+            arm[where] = 1 + (rng.random(new.sum()) < mutation_rate)
+            first_visits.append((alive[new], 2 * key[new] + arm[where] - 1, total[alive[new]]))
+            draw = rng.random(len(alive))
+            chosen = (cuts[state] < draw[:, None]).sum(axis=1)
+            action = np.where(arm[alive, key] == 1, chosen, (draw * n_actions).astype(int))
+            total[alive] += scale * task.rewards[state, action]
+            state = next_state[state * n_actions + action]
             alive, state = alive[state >= 0], state[state >= 0]
-        arms = np.array([coins, ~coins]) & ~np.isnan(before)
-        sums = sums + (arms * np.nan_to_num(total[:, None] - before)).sum(axis=1)
-        counts = counts + arms.sum(axis=1)
-    seen = counts.min(axis=0) > 0
-    means = sums[:, seen] / counts[:, seen]
-    return dict(zip(task.keys[seen].tolist(), means[0] - means[1], strict=True))
+        episode, cell, before = map(np.concatenate, zip(*first_visits, strict=True))
+        sums = sums + np.bincount(cell, total[episode] - before, 2 * len(names)).reshape(-1, 2)
+        counts = counts + np.bincount(cell, minlength=2 * len(names)).reshape(-1, 2)
+    seen = counts.min(axis=1) > 0
+    means = sums[seen] / counts[seen]
+    return dict(zip(names[seen].tolist(), means[:, 0] - means[:, 1], strict=True))
+
+
+def grid_walk(side, episodes=1500, length=200):
+    """A log of random walks on a 4-D grid, whose Markov model fills in badly when factorized."""
+    rng, places = np.random.default_rng(0), []
+    place = rng.integers(side, size=(episodes, 4))
+    for _ in range(length):
+        places.append(np.ravel_multi_index(place.T, [side] * 4))
+        move = np.eye(4, dtype=int)[rng.integers(4, size=episodes)]
+        place = np.clip(place + move * rng.choice([-1, 1], (episodes, 1)), 0, side - 1)
+    state = np.transpose(places).ravel()
+    followed = rng.random(len(state)) < 0.8
+    episode, step = np.divmod(np.arange(len(state)), length)
+    table = pd.DataFrame({"episode": episode, "step": step, "state": state, "propensity": 0.8})
+    return ct.convert(
+        table.assign(followed_policy=followed, reward=followed * (state % 7 == 0) * 1.0)
+    )

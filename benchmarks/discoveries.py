@@ -9,6 +9,8 @@ import causaltraj as ct
 from benchmarks.cases import LAVA, OWN_AGENT, toy_case
 from causaltraj.logs.designs import first_visits
 
+ESTIMATORS = ("ipw", "aipw", "markov")
+
 
 class Autopilot(gym.Wrapper):
     """Takes the competent policy's action whatever it is told, so both arms are that policy."""
@@ -22,7 +24,11 @@ class Autopilot(gym.Wrapper):
 
 
 def discoveries(log, **options):
-    return int((ct.estimate(log, resamples=20, **options).to_frame()["q_value"] < 0.05).sum())
+    return int(
+        (
+            ct.estimate(log, resamples=100, progress=False, **options).to_frame()["q_value"] < 0.05
+        ).sum()
+    )
 
 
 def autopilot_log(env_id, design, episodes, seed):
@@ -47,17 +53,18 @@ def main():
     seeds = range(arguments.logs)
 
     def tell(name, logs):
-        found = [[discoveries(log, estimator=e) > 0 for e in ("ipw", "markov")] for log in logs]
-        print(f"{name}: any q < 0.05 (ipw, markov): {np.mean(found, axis=0)}", flush=True)
+        found = [[discoveries(log, estimator=e) > 0 for e in ESTIMATORS] for log in logs]
+        print(f"{name}: any q < 0.05 {ESTIMATORS}: {np.mean(found, axis=0)}", flush=True)
 
     for env_id in ("FrozenLake-v1", "Taxi-v4"):
         for design in ("state", "step"):
             tell(f"{env_id}, {design}", (autopilot_log(env_id, design, 300, s) for s in seeds))
     options = {"stochastic": True, "progress": False}
     lava = ct.collect(LAVA, arguments.agent, episodes=2000, **options)
-    tell("lava, coins redrawn", (redrawn(lava, seed) for seed in seeds))
+    tell("lava, coins redrawn", (redrawn(lava, seed) for seed in seeds[::4]))
     real = ct.collect(LAVA, arguments.agent, episodes=5000, **options)
-    print(f"lava, 5,000 real episodes: {discoveries(real)} discoveries")
+    found = {estimator: discoveries(real, estimator=estimator) for estimator in ESTIMATORS}
+    print(f"lava, 5,000 real episodes: {found} discoveries")
 
 
 if __name__ == "__main__":

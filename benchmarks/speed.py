@@ -11,10 +11,10 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import onnxruntime
+import statsmodels.api as sm
 
 import causaltraj as ct
-from benchmarks.cases import LAVA, OWN_AGENT, balance_pole
-from causaltraj.effects.causal_model import decision_graph, identify
+from benchmarks.cases import LAVA, OWN_AGENT, balance_pole, grid_walk
 from causaltraj.effects.decisions import decisions_of
 from causaltraj.effects.fit import Options
 from causaltraj.evaluation.pruning import Pruning
@@ -94,31 +94,42 @@ def workers(agent, folder):
     print(f"collect, 2 workers: {one / two:.2f}x ({one:.0f} s with 1)")
 
 
-def dowhy(agent, folder):
+def estimation(agent, folder):
     log = ct.collect(LAVA, agent, stochastic=True, episodes=5000, out=folder / "usual")
-    ours, effects = timed(ct.estimate, folder / "usual")
-    table, frame = (
-        effects.to_frame().query("status == 'ok'"),
-        decisions_of(log, Options()).frame,
-    )
-    usable = table["state"][table[["n_policy", "n_default"]].min(axis=1) >= 10]
+    ct.estimate(log, resamples=20)  # imports
+    seconds = {e: timed(ct.estimate, folder / "usual", estimator=e)[0] for e in ("ipw", "aipw")}
 
-    def theirs(state):
-        rows = frame[frame["state"] == state].assign(state=0.0)
-        model, estimand = identify(rows, decision_graph())
-        method = "backdoor.propensity_score_weighting"
-        model.estimate_effect(
-            estimand,
-            method,
-            confidence_intervals="bootstrap",
-            effect_modifiers=[],
-            method_params={"num_simulations": 1000},
+    def statsmodels_loop():
+        frame = decisions_of(ct.read_log(folder / "usual"), Options()).frame
+        for _, rows in frame.groupby("state", observed=True):
+            if rows["followed_policy"].nunique() == 2 and len(rows) > 2:
+                model = sm.OLS(rows["outcome"], sm.add_constant(rows["followed_policy"] * 1.0))
+                model.fit(cov_type="cluster", cov_kwds={"groups": rows["episode"]}).conf_int()
+
+    theirs, _ = timed(statsmodels_loop)
+    for name, ours in seconds.items():
+        print(f"{name}: {ours:.1f} s, {theirs / ours:.1f}x a statsmodels loop ({theirs:.1f} s)")
+
+
+def grids(agent, folder):
+    for side in (5, 8, 9, 12):
+        log = grid_walk(side)
+        ranking, markov = timed(ct.rank, log)[0], timed(ct.estimate, log, estimator="markov")[0]
+        print(
+            f"4-D grid, {log.n_states:,} states: rank {ranking:.1f} s, markov {markov:.0f} s",
+            flush=True,
         )
 
-    scaled = np.mean([timed(theirs, s)[0] for s in usable.sample(5, random_state=0)]) * len(table)
-    print(
-        f"estimate: {ours:.2f} s, {scaled / ours:,.0f}x DoWhy (5 states scaled to {len(table):,})"
+
+def limit(agent, folder):
+    code = (
+        "import numpy as np, pandas as pd; n = np.arange(999_000)\n"
+        "table = pd.DataFrame(dict(episode=n // 100, step=n % 100, state=n % 499_500, reward=n % 7,"
+        " followed_policy=n < 499_500, propensity=0.5))\n"
+        "log = ct.convert(table); start = time.time(); ct.estimate(log); print(time.time() - start)"
     )
+    seconds, peak = in_fresh_process(code)
+    print(f"estimate, 499,500 states x 1,000 resamples: {seconds:.0f} s, {peak:.0f} MB")
 
 
 def scale(agent, folder):
@@ -139,7 +150,7 @@ def scale(agent, folder):
 
 
 def main():
-    parts = {part.__name__: part for part in (rollouts, workers, dowhy, scale)}
+    parts = {part.__name__: part for part in (rollouts, workers, estimation, grids, limit, scale)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of {', '.join(parts)}")
     parser.add_argument("--agent", default=OWN_AGENT, help="an ONNX agent for the lava crossing")

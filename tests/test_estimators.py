@@ -49,7 +49,7 @@ def test_paired_samples_continuous_defaults():
     assert (abs(effects["effect"] - 0.5) < 4 * effects["std_error"]).all()
 
 
-@pytest.mark.parametrize("estimator", ["ipw", "markov", "regression", "forest"])
+@pytest.mark.parametrize("estimator", ["ipw", "aipw", "markov", "regression", "forest"])
 def test_estimators_of_arms_refuse_forks(branch_log, estimator):
     with pytest.raises(ct.InputError, match="branch log"):
         ct.estimate(branch_log, estimator=estimator)

@@ -1,3 +1,5 @@
+import math
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -111,7 +113,9 @@ def test_p_values_follow_the_enumerated_randomization_distribution():
 
 def test_p_values_have_no_floor_and_q_values_are_benjamini_hochberg(lake_log):
     separated = ct.estimate(one_step_table("a", [True, False] * 50, [1, 0] * 50), resamples=20)
-    assert separated.to_frame()["p_value"][0] == pytest.approx(2 * 0.5**100, rel=1e-9, abs=0)
+    assert separated.to_frame()["p_value"][0] == pytest.approx(
+        2 / math.comb(100, 50), rel=1e-9, abs=0
+    )
     effects = ct.estimate(lake_log).to_frame()
     assert np.allclose(effects["q_value"], multipletests(effects["p_value"], method="fdr_bh")[1])
 
@@ -126,14 +130,15 @@ def test_redrawn_lava_coins_give_no_discoveries_and_real_ones_do(layout):
     log = layout.collect(400, 0)
     alarms = sum(discoveries.discoveries(discoveries.redrawn(log, seed)) > 0 for seed in range(40))
     assert alarms <= stats.binom.isf(0.001, 40, 0.05)
-    assert discoveries.discoveries(log) >= 3
+    assert discoveries.discoveries(log, estimator="aipw") >= 3
+    assert discoveries.discoveries(layout.collect(800, 0)) >= 3
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"level": 95}, "level"),
-        ({"discount": 0}, "discount"),
+        ({"discount": -0.1}, "discount"),
         ({"resamples": 10**9}, "resamples"),
         ({"estimator": "ols"}, "Unknown estimator"),
         ({"estimator": "dowhy:magic"}, "Unknown DoWhy method"),

@@ -1,15 +1,21 @@
+from functools import partial
+
+import gymnasium as gym
+import networkx as nx
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
+from scipy.sparse.linalg import spsolve
 
 import causaltraj as ct
 from benchmarks.cases import toy_case
+from causaltraj.effects import solver
 from causaltraj.effects.markov_model import DEFAULT, fit_model, transitions_of
 from causaltraj.logs.schema import REQUIRED
-from causaltraj.ranking import elimination
 from causaltraj.ranking.catalogue import SBFL_METHODS
 from causaltraj.ranking.pooling import pooled_model
-from tests.helpers import by_state, one_step_table
+from tests.helpers import Counter, by_state, one_step_table
 
 # Kept and passed 4, kept and failed 1, mutated and passed 2, mutated and failed 3.
 SPECTRUM = one_step_table("s", [True] * 5 + [False] * 5, [1, 1, 1, 1, 0, 1, 1, 0, 0, 0])
@@ -66,24 +72,61 @@ def test_auto_beats_every_baseline_by_exact_value(env_id):
 
 
 def test_elimination_sees_that_a_decision_needs_its_partner():
-    # The policy earns 1 by acting in both "x1" and "x2", and 0.8 by acting in "y" alone. While
-    # both are kept each is worth 1, but one without the other is worth far less than "y".
+    # Acting in "x1" leads to "x2", where the policy earns 1 and the default 0.5. Acting in "y"
+    # earns 0.8. So "x1" is worth more than "y" only while "x2" is kept, and "x2" goes first.
     rng, rows = np.random.default_rng(0), []
     for episode in range(1500):
         x1, x2, y = rng.random(3) < 0.5
-        steps = [("y", y, 0.8 * y), ("x1", x1, 0), *[("x2", x2, 1.0 * x2)] * int(x1)]
+        steps = [("y", y, 0.8 * y), ("x1", x1, 0), *[("x2", x2, 0.5 + 0.5 * x2)] * int(x1)]
         rows += [
             (episode, t, s, f, 0.5, r, t == len(steps) - 1) for t, (s, f, r) in enumerate(steps)
         ]
-    table = pd.DataFrame(rows, columns=[*REQUIRED, "terminated"])
-    model = fit_model(log := ct.read_log(table), transitions_of(log, 1))
-    keys, everything = log.rows.keys, np.ones(3, bool)
-    together, alone = (
-        elimination.impacts(model, elimination.solve(model, kept), kept, everything)[keys == "x1"]
-        for kept in (everything, keys != "x2")
-    )
-    assert together == pytest.approx(1, abs=0.02) and alone == pytest.approx(0, abs=0.02)
-    assert ct.rank(table, discount=1).states[-1] == "y"
+    log = ct.read_log(pd.DataFrame(rows, columns=[*REQUIRED, "terminated"]))
+    assert ct.rank(log, method="impact", discount=1).states == ["x1", "y", "x2"]
+    assert ct.rank(log, discount=1).states == ["y", "x1", "x2"]
+
+
+@pytest.mark.parametrize("design", ["state", "step"])
+def test_decisions_that_back_each_other_up_are_found_though_the_model_misses_them(design):
+    class EitherOr(Counter):
+        """Pays at the end if action 0 was taken at step 1 or step 3."""
+
+        def step(self, action):
+            self.armed = (self.time > 0 and self.armed) or (self.time in (1, 3) and action == 0)
+            observation, _, ended, *rest = super().step(action)
+            return observation, float(ended and self.armed), ended, *rest
+
+    env = partial(EitherOr, gym.spaces.Discrete(10), 6)
+    for seed in range(4):
+        ranking = ct.rank(ct.collect(env, lambda _: 0, episodes=800, design=design, seed=seed))
+        assert set(ranking.states[:2]) == {"1", "3"}
+        assert any("not Markov" in note for note in ranking.notes)
+
+
+def test_a_reward_is_traced_back_through_thousands_of_states():
+    rng, episodes = np.random.default_rng(0), []
+    for episode in range(30):
+        followed = rng.random(3000) < 0.7
+        step = np.arange(3000 if followed[7] else 8)
+        last, state = step == step[-1], 3000 * (episode % 2) + step
+        table = one_step_table(state, followed[step], 1.0 * last * followed[7], 0.7)
+        episodes.append(table.assign(episode=episode, step=step, terminated=last))
+    log = ct.convert(pd.concat(episodes))
+    for method in ("impact", "auto"):
+        assert set(ct.rank(log, method=method).states[:2]) == {"7", "3007"}
+
+
+@pytest.mark.parametrize("discount", [0, 0.99, 1 - 1e-6])
+@pytest.mark.parametrize("shape", [(3000,), (40, 40), (6, 6, 6, 6)])
+def test_the_solver_agrees_with_a_direct_one(shape, discount):
+    moves = nx.to_scipy_sparse_array(nx.grid_graph(shape), dtype=float)
+    moves = sparse.diags_array(1 / moves.sum(axis=1)) @ moves
+    system = sparse.eye_array(moves.shape[0], format="csr") - discount * moves
+    side = 1e-12 * np.eye(1, moves.shape[0], 5)[0]
+    for transposed in (False, True):
+        exact = spsolve((system.T if transposed else system).tocsc(), side)
+        found = solver.Solver(system).solve(side, transposed=transposed)
+        assert np.abs(found - exact).max() < 1e-6 * exact.max()
 
 
 def test_pooling_is_exact_for_uniform_defaults_and_off_for_others():
@@ -105,8 +148,8 @@ def test_pooling_is_exact_for_uniform_defaults_and_off_for_others():
 def test_the_iterative_solver_gives_the_factorized_impacts(lake_log, monkeypatch):
     direct = by_state(ct.rank(lake_log, method="impact"))["score"]
     order = ct.rank(lake_log).states
-    monkeypatch.setattr(elimination, "MOST_STATES_TO_FACTORIZE", 0)
-    monkeypatch.setattr(elimination, "factorize", None)
+    monkeypatch.setattr(solver, "MOST_STATES_TO_FACTORIZE", 0)
+    monkeypatch.setattr(solver, "splu", None)
     assert np.allclose(by_state(ct.rank(lake_log, method="impact"))["score"], direct, rtol=1e-5)
     assert ct.rank(lake_log).states == order
 

@@ -73,9 +73,12 @@ Columns = Annotated[
     ),
 ]
 
-ESTIMATORS = "ipw, paired, markov, regression, forest or dowhy:METHOD"
+ESTIMATORS = "ipw, aipw, paired, markov, regression, forest or dowhy:METHOD"
 Estimator = Annotated[
-    str | None, Option(metavar="NAME", help=f"{ESTIMATORS}. Default: ipw; paired for branch logs.")
+    str | None,
+    Option(
+        metavar="NAME", help=f"{ESTIMATORS}. Default: ipw (aipw in run); paired for branch logs."
+    ),
 ]
 Estimators = Annotated[
     list[str] | None, Option("--estimator", metavar="NAME", help=f"Two or more of {ESTIMATORS}.")

@@ -3,12 +3,13 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 SECONDS_BETWEEN_LINES = 10
+SECONDS_BEFORE_LATE_BAR = 2
 
 
 @contextmanager
@@ -40,3 +41,20 @@ def _line_printer(label: str, total: int, done: int) -> Callable[[int], None]:
             last_line = time.monotonic()
 
     return advance
+
+
+@contextmanager
+def late_progress_bar(label: str, total: int, *, show: bool) -> Iterator[Callable[[int], None]]:
+    """For work that is usually quick: nothing shows unless it has taken a few seconds."""
+    start, done, shown = time.monotonic(), 0, None
+
+    def advance(amount: int) -> None:
+        nonlocal done, shown
+        if shown is None and time.monotonic() - start > SECONDS_BEFORE_LATE_BAR:
+            shown = stack.enter_context(progress_bar(label, total, done=done, show=show))
+        done += amount
+        if shown is not None:
+            shown(amount)
+
+    with ExitStack() as stack:
+        yield advance

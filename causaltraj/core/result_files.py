@@ -82,7 +82,7 @@ def _unescaped(text: str) -> str:
 def read_table(
     source: AnyPath | pd.DataFrame, kinds: Mapping[str, type], needed: tuple[str, ...], what: str
 ) -> pd.DataFrame:
-    """Read the columns in `kinds` as str, int, float or list (of floats); keep others as is."""
+    """Read the columns in `kinds` as str, bool, int, float or list (of floats). Others stay."""
     origin = "The table" if isinstance(source, pd.DataFrame) else existing_file(source)
     from_text = not isinstance(origin, str) and origin.suffix.lower() in TEXT_SUFFIXES
     table = with_plain_names(read_source(source if isinstance(origin, str) else origin, kinds))
@@ -103,6 +103,8 @@ def read_table(
 def _typed(values: pd.Series, kind: type, mark: str | None) -> pd.Series:
     if kind is str:
         return values.astype(str).fillna("")
+    if kind is bool:
+        return cells.flags(values)
     if kind is int:
         return cells.whole_numbers(values, mark)
     if kind is list:

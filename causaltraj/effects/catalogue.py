@@ -20,16 +20,18 @@ class Estimator(NamedTuple):
     designs: tuple[str, ...]
     takes: tuple[str, ...] = ()  # of the options that not all take
     is_markov: bool = False
+    has_test: bool = True  # a randomization test of its own
 
 
 # A design's default estimator is the first that suits it.
 ESTIMATORS = {
     "ipw": Estimator("ipw", MUTATING),
+    "aipw": Estimator("aipw", MUTATING),
     "paired": Estimator("paired", FORKING),
     "markov": Estimator("markov", MUTATING, is_markov=True),
     "regression": Estimator("regression", MUTATING, ("covariates",)),
-    "forest": Estimator("forest", MUTATING, ("covariates",)),
-    "dowhy:METHOD": Estimator("stock_dowhy", MUTATING, ("covariates", "states")),
+    "forest": Estimator("forest", MUTATING, ("covariates",), has_test=False),
+    "dowhy:METHOD": Estimator("stock_dowhy", MUTATING, ("covariates", "states"), has_test=False),
 }
 
 
@@ -41,6 +43,11 @@ def estimator_named(name: str) -> Estimator:
 
 def estimators_for(design: str) -> list[str]:
     return [name for name, estimator in ESTIMATORS.items() if design in estimator.designs]
+
+
+def study_estimator(design: str) -> str:
+    """What `run` uses: the most precise estimator that assumes no more than the default does."""
+    return "aipw" if design in ESTIMATORS["aipw"].designs else estimators_for(design)[0]
 
 
 def check_estimator(name: str, options: Options, design: str | None = None) -> None:
@@ -78,7 +85,7 @@ def checked_options(
     states: Sequence[str] = (),
 ) -> Options:
     if discount is not None:
-        check_share("discount", discount, one=True)
+        check_share("discount", discount, zero=True, one=True)
     check_share("level", level)
     check_count("resamples", resamples, LEAST_RESAMPLES, MAX_RESAMPLES)
     check_seed(seed)

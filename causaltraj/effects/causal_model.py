@@ -45,7 +45,8 @@ def identify(frame: pd.DataFrame, graph: nx.DiGraph) -> tuple[CausalModel, Any]:
     """The model and its identified estimand."""
     with quiet_dowhy():  # The history is unobserved on purpose, and the episode is no variable.
         model = CausalModel(frame.copy(deep=False), TREATMENT, OUTCOME, graph=graph)
-    estimand = model.identify_effect()
+    # DoWhy's default also looks for a smaller set, among all subsets. No smaller one is valid.
+    estimand = model.identify_effect(method_name="maximal-adjustment")
     estimand.set_identifier_method("backdoor")
     return model, estimand
 

@@ -1,8 +1,8 @@
 """A log's randomized decisions, each with the return that followed it."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,8 @@ from causaltraj.core.reading.cells import refuse_first
 from causaltraj.core.reading.delimited import plain_name
 from causaltraj.core.types import Array
 from causaltraj.effects.fit import Fit, Options, arm_status
+from causaltraj.effects.inference.arms import Contrast, arm_weights
+from causaltraj.effects.inference.randomization import Coins, arm_coins
 from causaltraj.logs.log import Log, column
 
 NOT_COVARIATES = {
@@ -40,9 +42,24 @@ class Decisions:
     def status(self) -> Array:
         return arm_status(self.n_policy, self.n_default, self["outcome"])
 
+    def with_outcome(self, outcome: Array) -> Self:
+        return replace(self, frame=self.frame.assign(outcome=outcome))
+
+    def coins(self) -> Coins:
+        columns = self["followed_policy"], self["propensity"], self["outcome"]
+        return arm_coins(self.state, *columns, len(self.n_policy))
+
+    def contrast(self) -> Contrast:
+        followed = self["followed_policy"]
+        weighted = followed, arm_weights(followed, self["propensity"]), self["outcome"]
+        return Contrast.of(self["episode"], self.state, *weighted, len(self.n_policy))
+
     def fit(self, **results: Any) -> Fit:
         """An estimator's results, with what all estimators of these decisions share."""
         rows = self.log.rows
+        if "means" not in results:  # The weighted means, moved equally to differ by the effect.
+            middle, half = np.mean(self.contrast().means(), axis=0), results["effect"] / 2
+            results["means"] = middle + half, middle - half
         return Fit(
             n_policy=self.n_policy,
             n_default=self.n_default,
@@ -54,7 +71,7 @@ class Decisions:
 
 
 def decisions_of(log: Log, options: Options, covariates: Sequence[str] = ()) -> Decisions:
-    rows, discount = log.rows, options.discount or 1.0
+    rows, discount = log.rows, options.return_discount
     drawn = rows.randomized
     frame = pd.DataFrame(
         {

@@ -1,11 +1,13 @@
 """The verb `estimate`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from causaltraj.core.errors import warn
+from causaltraj.core.types import Array
 from causaltraj.effects.catalogue import (
     check_estimator,
     checked_options,
@@ -14,7 +16,8 @@ from causaltraj.effects.catalogue import (
 )
 from causaltraj.effects.diagnostics.coin_check import coin_check
 from causaltraj.effects.inference.randomization import q_values
-from causaltraj.effects.result import Effects
+from causaltraj.effects.inference.testing import randomization_p_values
+from causaltraj.effects.result import Effects, is_supported
 from causaltraj.logs.tables.convert import LogSource, read_log
 
 
@@ -28,31 +31,38 @@ def estimate(
     covariates: Sequence[str] = (),
     states: Sequence[str] = (),
     seed: int = 0,
+    progress: bool = True,
 ) -> Effects:
     """Estimate each state's causal effect on the return.
 
     Args:
         log: A `Log`, or anything that `read_log` opens.
-        estimator: `ipw`, `paired`, `markov`, `regression`, `forest` or `dowhy:METHOD`. The default
-            is `ipw`, or `paired` for a branch log.
-        discount: The return's discount per step. The default is 1, but `markov` picks its own.
+        estimator: `ipw`, `aipw`, `paired`, `markov`, `regression`, `forest` or `dowhy:METHOD`. The
+            default is `ipw`, or `paired` for a branch log.
+        discount: The return's discount per step; 0 gives the effect on the step's own reward. The
+            default is 1, but `markov` picks its own.
         level: The confidence level of the intervals.
         resamples: The number of bootstrap resamples.
         covariates: Columns that were known before each coin, for the estimators that adjust.
         states: The keys of the states that `dowhy:METHOD` is run on.
         seed: The seed of the resampling.
+        progress: Show progress on standard error, if the work takes long.
     """
     options = checked_options(discount, level, resamples, seed, covariates, states)
     if estimator is not None:
         check_estimator(estimator, options)
     log = read_log(log)
     estimator = estimator or estimators_for(log.design)[0]
-    fit = fit_estimator(log, estimator, options)
+    fit = fit_estimator(log, estimator, replace(options, progress=progress))
     columns = {"effect": fit.effect, **fit.uncertainty}
-    numbers = {
-        name: np.where(fit.status == "ok", columns.get(name, np.nan), np.nan)
-        for name in ("effect", "std_error", "ci_low", "ci_high", "p_value")
-    }
+    columns["mean_policy"], columns["mean_default"] = fit.means
+    if fit.coins is not None and fit.uncertainty:
+        columns["p_value"] = np.fmax(columns["p_value"], randomization_p_values(fit.coins))
+
+    def where_ok(*names: str) -> dict[str, Array]:
+        return {n: np.where(fit.status == "ok", columns.get(n, np.nan), np.nan) for n in names}
+
+    numbers = where_ok("effect", "std_error", "ci_low", "ci_high", "p_value")
     table = pd.DataFrame(
         {
             "state": log.rows.keys,
@@ -65,17 +75,20 @@ def estimate(
             "estimand": fit.estimand,
             "discount": float(fit.discount),
             "level": float(level),
+            **where_ok("mean_policy", "mean_default"),
         }
     ).sort_values("effect", ascending=False, kind="stable", ignore_index=True)
     coins = coin_check(log)
     if coins.passed is False:
         warn(coins.verdict)
-    notes = (*fit.notes, *(c.verdict for c in (coins, *fit.checks) if c.passed is False))
+    failed = [check.verdict for check in (coins, *fit.checks) if check.passed is False]
+    table["clear"] = is_supported(table) & (not failed)
+    notes = (*fit.notes, *failed)
     asked: dict[str, object] = {
         "estimator": estimator,
         "discount": discount,
         "level": level,
-        "resamples": int(resamples),
+        "resamples": fit.resamples or resamples,
     }
     asked |= {"covariates": [*options.covariates], "states": [*options.states], "seed": int(seed)}
-    return Effects(table, log.provenance.of_result(asked, notes), log, fit.details)
+    return Effects(table, log.provenance.of_result(asked, notes), log, fit.details, fit.coins)

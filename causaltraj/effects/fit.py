@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from causaltraj.core.types import Array
+from causaltraj.effects.inference.randomization import Coins
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,11 @@ class Options:
     covariates: tuple[str, ...] = ()
     states: tuple[str, ...] = ()
     variant: str = ""  # what follows the colon in the estimator's name
+    progress: bool = False
+
+    @property
+    def return_discount(self) -> float:
+        return 1.0 if self.discount is None else self.discount
 
 
 class Diagnostic(NamedTuple):
@@ -41,6 +47,10 @@ class Fit:
     # The effects when episodes count this many times each: how estimators are compared.
     reweighted: Callable[[Array], Array]
     visits: Array  # expected decisions per episode
+    means: tuple[Array, Array]  # of the outcome in the policy's arm and in the default's
+    # What the estimator's randomization test redraws, if it has one.
+    coins: Coins | None = None
+    resamples: int | None = None  # if it used another number than was asked for
     uncertainty: Mapping[str, Array] = field(default_factory=dict)  # by column name
     notes: tuple[str, ...] = ()
     checks: tuple[Diagnostic, ...] = ()

@@ -1,7 +1,8 @@
 """A sparse Markov model of a log: per state and arm, the next states and the mean reward.
 
 The arms are kept apart. Pooling them by the action taken would be confounded wherever the
-abstraction hides something that the policy sees.
+abstraction hides something that the policy sees. Rows are weighted by their inverse propensity,
+since where that varies the arms meet different episodes.
 """
 
 from collections.abc import Iterator
@@ -10,9 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import SuperLU, splu
 
 from causaltraj.core.types import Array
+from causaltraj.effects.solver import Solver
+from causaltraj.logs.designs import first_visits
 from causaltraj.logs.log import Log, column
 from causaltraj.logs.rows import Rows
 
@@ -27,7 +29,7 @@ HORIZONS_PER_LONGEST_EPISODE = 3
 
 
 class Transitions(NamedTuple):
-    following: Array  # per row: the next state, ENDED, or UNKNOWN after a time-out
+    next_state: Array  # per row: the next state, ENDED, or UNKNOWN after a time-out
     discount: float
     notes: tuple[str, ...]
 
@@ -35,16 +37,16 @@ class Transitions(NamedTuple):
 def transitions_of(log: Log, discount: float | None) -> Transitions:
     rows = log.rows
     terminated, notes = _terminations(log)
-    following = np.where(rows.last, np.where(terminated, ENDED, UNKNOWN), np.roll(rows.state, -1))
+    next_state = np.where(rows.last, np.where(terminated, ENDED, UNKNOWN), np.roll(rows.state, -1))
     if discount == 1:
         discount = ALMOST_ONE
     elif discount is None:
         longest = int(rows.step.max()) + 1
         # Without a time-out in the log, the limit lies somewhere beyond its longest episode.
-        reach = 1 if (following == UNKNOWN).any() else HORIZONS_PER_LONGEST_EPISODE
+        reach = 1 if (next_state == UNKNOWN).any() else HORIZONS_PER_LONGEST_EPISODE
         discount = round(1 - DECAYS_PER_HORIZON / max(reach * longest, LEAST_HORIZON), 8)
     stated = f"The Markov model discounts by {discount:.6g} a step."
-    return Transitions(following, discount, (stated, *notes))
+    return Transitions(next_state, discount, (stated, *notes))
 
 
 def _terminations(log: Log) -> tuple[Array, tuple[str, ...]]:
@@ -78,11 +80,11 @@ class MarkovModel:
         rewards = kept * self.rewards[POLICY] + (1.0 - kept) * self.rewards[DEFAULT]
         return sparse.eye_array(len(kept), format="csr") - self.discount * mixed, rewards
 
-    def on_policy(self) -> tuple[SuperLU, Array]:
-        """The factorized system of the unpruned policy, and its values."""
+    def on_policy(self) -> tuple[Solver, Array]:
+        """The system of the unpruned policy, and its values."""
         system, rewards = self.system(np.ones(len(self.start)))
-        factors = factorize(system)
-        return factors, factors.solve(rewards)
+        solver = Solver(system)
+        return solver, solver.solve(rewards)
 
     def carried(self, values: Array) -> Array:
         """The part of each state's effect that comes through the next state's `values`."""
@@ -92,16 +94,33 @@ class MarkovModel:
         return self.rewards[POLICY] - self.rewards[DEFAULT] + self.carried(values)
 
 
-def factorize(system: sparse.csr_array) -> SuperLU:
-    # The system is diagonally dominant, so it needs no pivoting.
-    options = {"SymmetricMode": True}
-    return splu(system.tocsc(), "MMD_AT_PLUS_A", diag_pivot_thresh=0, options=options)
+def row_weights(log: Log) -> Array:
+    """Per row, its arm's overall probability over that of the coin which put it there.
+
+    All are 1 if the propensity never varies. A row that no coin decided counts only in a state
+    and arm that has no other.
+    """
+    rows, design = log.rows, log.setup.experiment.design
+    drawn = rows.propensity[rows.randomized]
+    tossed = design.is_tossed(rows.episode, rows.state)
+    if not drawn.size or (np.ptp(drawn) == 0 and rows.randomized[tossed].all()):
+        return np.ones(len(tossed))
+    propensity = np.where(
+        tossed, rows.propensity, rows.propensity[first_visits(rows.episode, rows.state)]
+    )
+    by_coin, mean = (propensity > 0) & (propensity < 1), drawn.mean()
+    ratio = np.where(rows.followed, mean, 1 - mean) / np.where(
+        rows.followed, propensity, 1 - propensity
+    )
+    cell = 2 * rows.state + rows.followed
+    return np.where(by_coin, ratio, np.bincount(cell, by_coin)[cell] == 0)
 
 
 def fit_model(log: Log, transitions: Transitions, counts: Array | None = None) -> MarkovModel:
     """Each arm from its own rows. `counts` weights the episodes."""
-    rows = log.rows
-    weight = np.ones(len(rows.step)) if counts is None else counts[rows.episode]
+    rows, weight = log.rows, row_weights(log)
+    if counts is not None:
+        weight = weight * counts[rows.episode]
     return weighted_model(rows, transitions, np.array([~rows.followed, rows.followed]), weight)
 
 
@@ -112,7 +131,7 @@ def weighted_model(
 
     An arm that has no row in a state borrows the other arm's.
     """
-    n_states, state, following = rows.n_states, rows.state, transitions.following
+    n_states, state, next_state = rows.n_states, rows.state, transitions.next_state
 
     def averaging(weights: Array) -> Iterator[Array]:
         for arm in (DEFAULT, POLICY):
@@ -121,14 +140,27 @@ def weighted_model(
             totals = np.bincount(state, used, n_states)
             yield used / np.where(totals > 0, totals, 1)[state]
 
-    rewards = [np.bincount(state, w * rows.reward, n_states) for w in averaging(shares * weight)]
-    moves = []
-    # A time-out hides the next state, so its row informs the reward alone.
-    for chance in averaging(shares * (weight * (following != UNKNOWN))):
-        linked = (following >= 0) & (chance > 0)
-        links = (chance[linked], (state[linked], following[linked]))
+    rewards, moves = [], []
+    # A time-out hides the next state, but shows that the episode did not terminate. So all rows
+    # tell how often the episode goes on, and those with a known next state tell where to.
+    linked, weights = next_state >= 0, shares * weight
+    for share, where_to in zip(averaging(weights), averaging(weights * linked), strict=True):
+        rewards.append(np.bincount(state, share * rows.reward, n_states))
+        chance = np.bincount(state, share * (next_state != ENDED), n_states)[state] * where_to
+        links = (chance[chance > 0], (state[chance > 0], next_state[chance > 0]))
         moves.append(sparse.csr_array(links, (n_states, n_states)))
-    start = np.bincount(state[rows.first], weight[rows.first], n_states)
+    start = np.bincount(state[rows.first], minlength=n_states) * 1.0
     sizes = np.bincount(rows.followed * n_states + state, weight, 2 * n_states).reshape(2, -1)
     discount = transitions.discount
     return MarkovModel(tuple(moves), np.array(rewards), start / start.sum(), sizes, discount)
+
+
+def one_step_targets(
+    rows: Rows, transitions: Transitions, model: MarkovModel, values: Array
+) -> Array:
+    """Per row, the reward and the next state's value. Their mean is the arm's action value."""
+    next_state = transitions.next_state
+    if_it_goes_on = [m @ values / np.maximum(m.sum(axis=1), 1e-300) for m in model.moves]
+    expected = np.array(if_it_goes_on)[rows.followed * 1, rows.state]
+    onward = np.where(next_state == ENDED, 0, values[np.maximum(next_state, 0)])
+    return rows.reward + model.discount * np.where(next_state == UNKNOWN, expected, onward)

@@ -11,9 +11,20 @@ from causaltraj.core.errors import InputError
 from causaltraj.core.results import Result
 from causaltraj.core.types import Array
 from causaltraj.effects.fit import Diagnostic
+from causaltraj.effects.inference.randomization import Coins
 from causaltraj.logs.log import Log
 
 DISCOVERY_LEVEL = 0.05
+
+
+def is_supported(effects: pd.DataFrame) -> pd.Series:
+    """Do both the test and the interval say that the effect is not zero?"""
+    excludes_zero = (effects["ci_low"] > 0) | (effects["ci_high"] < 0)
+    return (effects["q_value"] < DISCOVERY_LEVEL) & excludes_zero
+
+
+def is_clear(effects: pd.DataFrame) -> pd.Series:
+    return effects["clear"] if "clear" in effects else is_supported(effects)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -25,6 +36,7 @@ class Effects(Result):
 
     _log: Log | None = None
     _details: Mapping[str, Any] = field(default_factory=dict)
+    _coins: Coins | None = None
 
     _COLUMNS: ClassVar[Mapping[str, type]] = {
         "state": str,
@@ -32,8 +44,10 @@ class Effects(Result):
         **dict.fromkeys(("n_policy", "n_default"), int),
         **dict.fromkeys(("status", "estimator", "estimand"), str),
         **dict.fromkeys(("discount", "level"), float),
+        **dict.fromkeys(("mean_policy", "mean_default"), float),
+        "clear": bool,
     }
-    _NEEDED: ClassVar[tuple[str, ...]] = tuple(_COLUMNS)
+    _NEEDED: ClassVar[tuple[str, ...]] = tuple(_COLUMNS)[:-3]  # Release 0.1 lacked the last.
 
     @property
     def model(self) -> Any:
@@ -71,12 +85,13 @@ class Effects(Result):
             return ()
         from causaltraj.effects.diagnostics.diagnose import diagnose
 
-        return diagnose(self._log, self._table, self.provenance.options.get("seed", 0))
+        return diagnose(self._log, self)
 
     def __repr__(self) -> str:
         table, first = self._table, self._table.iloc[0]
         return (
             f"Effects({first['estimator']}, {first['estimand']}: "
             f"{(table['status'] == 'ok').sum():,} of {len(table):,} states estimated, "
-            f"{(table['q_value'] < DISCOVERY_LEVEL).sum():,} with q < {DISCOVERY_LEVEL})"
+            f"{(table['q_value'] < DISCOVERY_LEVEL).sum():,} with q < {DISCOVERY_LEVEL}, "
+            f"{is_clear(table).sum():,} clear)"
         )

@@ -112,7 +112,14 @@ def prune(
         closing(logged_simulator(log, env, policy, named, allow_mismatch)) as simulator,
         open_executor(workers, scheduler, executor) as pool,
     ):
-        ranker = partial(rank, log, discount=discount, pass_threshold=pass_threshold, seed=seed)
+        ranker = partial(
+            rank,
+            log,
+            discount=discount,
+            pass_threshold=pass_threshold,
+            seed=seed,
+            progress=progress,
+        )
         ranked = [*given, *(ranker(method=method) for method in made)]
         pruning = Pruning(log, Runner(simulator, pool), eval_episodes, seed)
         curves = measure_curves(log, pruning, ranked, level, seed, progress)

@@ -58,11 +58,18 @@ class Rows:
 
     def returns_onward(self, discount: float) -> Array:
         """Per row, the discounted return from that step to its trajectory's end."""
-        returns = self.reward.copy()
+        return self.sums_onward(self.reward, discount)
+
+    def sums_onward(self, values: Array, discount: float) -> Array:
+        returns = values.copy()
         front = np.flatnonzero(self.last)
         while (front := front[~self.first[front]] - 1).size:
             returns[front] += discount * returns[front + 1]
         return returns
+
+    def later_sums(self, values: Array, discount: float) -> Array:
+        """Per row, the discounted sum of the `values` of the steps after it."""
+        return self.sums_onward(values, discount) - values
 
     def episode_returns(self) -> Array:
         return np.bincount(self.episode, np.where(self.fork == 0, self.reward, 0.0))

@@ -67,7 +67,7 @@ def checked_rank_options(
 ) -> RankOptions:
     check_method(method)
     if discount is not None:
-        check_share("discount", discount, one=True)
+        check_share("discount", discount, zero=True, one=True)
     if pass_threshold is not None and not math.isfinite(pass_threshold):
         raise InputError(f"pass_threshold must be a finite number, not {pass_threshold}.")
     check_seed(seed)

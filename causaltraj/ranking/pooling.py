@@ -10,7 +10,13 @@ import pandas as pd
 from scipy import stats
 
 from causaltraj.core.types import Array
-from causaltraj.effects.markov_model import MarkovModel, Transitions, fit_model, weighted_model
+from causaltraj.effects.markov_model import (
+    MarkovModel,
+    Transitions,
+    fit_model,
+    row_weights,
+    weighted_model,
+)
 from causaltraj.logs.log import Log, column
 
 MOST_ACTIONS = 32
@@ -29,8 +35,10 @@ def pooled_model(log: Log, transitions: Transitions) -> MarkovModel:
         rows.n_states * n_actions,
     )
 
+    weight = row_weights(log)
+
     def per_row(counted: Array, index: Array, size: int, at: Array) -> Array:
-        return np.bincount(index[counted], minlength=size)[at]
+        return np.bincount(index[counted], weight[counted], size)[at]
 
     everywhere = np.ones(len(taken), bool)
     visits = per_row(everywhere, rows.state, rows.n_states, rows.state)
@@ -38,10 +46,10 @@ def pooled_model(log: Log, transitions: Transitions) -> MarkovModel:
     as_choice = per_row(everywhere, rows.state * n_actions + chosen, n_cells, cell)
     as_deviation = per_row(~agrees, cell, n_cells, cell)
     # The default agrees with the policy once in n_actions, and takes each other action as often.
-    default_weight = np.where(
-        agrees, 1 / np.maximum(agreeing, 1), (1 - as_choice / visits) / np.maximum(as_deviation, 1)
-    )
-    return weighted_model(rows, transitions, np.array([default_weight, agrees]), everywhere * 1.0)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        default_weight = np.where(agrees, 1 / agreeing, (1 - as_choice / visits) / as_deviation)
+    default_weight[weight == 0] = 0
+    return weighted_model(rows, transitions, np.array([default_weight, agrees]), weight)
 
 
 def _uniform_actions(log: Log) -> tuple[Array, Array, int] | None:

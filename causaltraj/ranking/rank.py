@@ -25,6 +25,7 @@ def rank(
     discount: float | None = None,
     pass_threshold: float | None = None,
     seed: int = 0,
+    progress: bool = True,
 ) -> Ranking:
     """Order the log's states by how much the policy's decision there matters.
 
@@ -36,13 +37,14 @@ def rank(
         pass_threshold: The least return with which SBFL counts an episode as passed. The default
             splits the episodes most evenly.
         seed: Breaks ties.
+        progress: Show progress on standard error, if the work takes long.
     """
     options = checked_rank_options(method, discount, pass_threshold, seed)
     log = read_log(log)
     check_method(method, log.design)
-    scores, checks = method_named(method).score(log, options), []
+    scores, checks = method_named(method).score(log, replace(options, progress=progress)), []
     if scores.is_markov:
-        checks.append(markov_check(log.rows, transitions_of(log, discount).following, seed))
+        checks.append(markov_check(log, transitions_of(log, discount), seed))
     table = _table(log, scores, seed)
     notes = (*scores.notes, *(check.verdict for check in checks if check.passed is False))
     asked = {"method": method, "discount": discount, "pass_threshold": pass_threshold, "seed": seed}

@@ -12,6 +12,7 @@ class RankOptions:
     discount: float | None = None
     pass_threshold: float | None = None
     seed: int = 0
+    progress: bool = False
 
 
 class Scores(NamedTuple):

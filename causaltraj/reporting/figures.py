@@ -42,7 +42,7 @@ def effects_figure(table: pd.DataFrame) -> Figure:
     shown = table[table["effect"].notna()].head(MOST_BARS)
     label = f"Effect on the return, with {table['level'].max():.0%} interval"
     if shown["q_value"].notna().any():
-        label += f"\n(filled where q < {DISCOVERY_LEVEL})"
+        label += "\n(filled where clear)"
     return _intervals(shown, "state", "effect", label)
 
 
@@ -63,6 +63,7 @@ def _intervals(table: pd.DataFrame, names: str, values: str, label: str) -> Figu
     if "ci_low" in table:
         axes.hlines(places, table["ci_low"], table["ci_high"], colors=colours, linewidth=1.6)
     unsure = table["q_value"] >= DISCOVERY_LEVEL if "q_value" in table else places < 0
+    unsure = ~table["clear"] if "clear" in table else unsure
     faces = np.where(unsure, "white", np.array(colours, str)).tolist()
     axes.scatter(table[values], places, 28, facecolors=faces, edgecolors=colours, zorder=3)
     axes.axvline(0, color=style.GREY, linewidth=0.9)

@@ -11,7 +11,7 @@ import pandas as pd
 from causaltraj.core.errors import InputError
 from causaltraj.core.types import Array
 from causaltraj.effects.fit import Diagnostic
-from causaltraj.effects.result import DISCOVERY_LEVEL, Effects
+from causaltraj.effects.result import Effects, is_clear
 from causaltraj.evaluation.comparison import Comparison
 from causaltraj.evaluation.curves import Curves
 from causaltraj.logs.designs import ESTIMAND_MEANINGS
@@ -46,12 +46,14 @@ class Findings:
         table = self.effects._table.join(ranks, "state").sort_values("rank", kind="stable")
         rank = table["rank"].fillna(ranks.max() + 1).astype(int)
         return table.assign(
-            rank=rank, action=table["state"].map(policy_actions(self.log)).astype(str).fillna("")
+            clear=is_clear(table),
+            rank=rank,
+            action=table["state"].map(policy_actions(self.log)).astype(str).fillna(""),
         )
 
     @cached_property
     def significant(self) -> pd.DataFrame:
-        return self.states[self.states["q_value"] < DISCOVERY_LEVEL]
+        return self.states[self.states["clear"]]
 
     @cached_property
     def bugs(self) -> pd.DataFrame:
@@ -60,8 +62,8 @@ class Findings:
     @cached_property
     def leading(self) -> pd.DataFrame:
         """The states with a clear gain, then the rest, each group in the ranking's order."""
-        is_clear = (self.states["q_value"] < DISCOVERY_LEVEL) & (self.states["effect"] > 0)
-        return pd.concat([self.states[is_clear], self.states[~is_clear]])
+        gains = self.states["clear"] & (self.states["effect"] > 0)
+        return pd.concat([self.states[gains], self.states[~gains]])
 
     def pictured_states(self) -> list[str]:
         return [*self.leading["state"][:TOP_CARDS], *self.bugs["state"][:BUG_CARDS]]

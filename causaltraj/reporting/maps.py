@@ -55,7 +55,7 @@ def effect_map(log: Log, effects: pd.DataFrame) -> Figure | None:
     if "layout" not in log.episodes or "x" not in log.steps or effects["effect"].isna().all():
         return None
     layouts = log.episodes["layout"].value_counts().index[:MOST_LAYOUTS]
-    known = effects.set_index("state")[["effect", "q_value", "n_policy", "n_default"]]
+    known = effects.set_index("state")[["effect", "clear", "n_policy", "n_default"]]
     trusted = known[known[["n_policy", "n_default"]].min(axis=1) >= 5].dropna(subset="effect")
     if trusted.empty or layouts.empty:
         return None
@@ -73,7 +73,7 @@ def effect_map(log: Log, effects: pd.DataFrame) -> Figure | None:
             facing = np.r_[[(0, 0)], np.roll(CORNERS, -pose.direction, axis=0)[:2]]
             shape = (CORNERS if pose.direction < 0 else facing) + np.array([pose.x, pose.y])
             axes.add_patch(Polygon(shape, facecolor=colours.to_rgba(pose.effect), linewidth=0))
-            if pose.q_value < 0.05:
+            if pose.clear:
                 axes.plot(*shape.mean(axis=0), "o", color="white", mec=style.INK, markersize=3.5)
         axes.set_title(f"{len(episodes):,} episodes", fontsize=9)
     figure.colorbar(colours, ax=panels, shrink=0.8, label="Effect", extend="both")

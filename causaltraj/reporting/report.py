@@ -36,6 +36,7 @@ def report(
     env: Any = None,
     wrappers: Sequence[Any] = (),
     seed: int = 0,
+    progress: bool = True,
 ) -> Path:
     """Write one self-contained `.html` file, or a `.md` file with a folder of figures.
 
@@ -48,13 +49,16 @@ def report(
         env: The log's environment, to show the top states as rendered frames.
         wrappers: The log's wrappers, for those frames.
         seed: The seed of whatever is computed here.
+        progress: Show progress on standard error, if the work takes long.
     """
     path = output_path(out, PAGE_SUFFIXES)
     check_seed(seed)
     log = read_log(log)
     parts = [Curves.load(source) for source in as_list(curves)]
-    effects = estimate(log, seed=seed) if effects is None else Effects.load(effects)
-    ranking = rank(log, seed=seed) if ranking is None else Ranking.load(ranking)
+    effects = (
+        estimate(log, seed=seed, progress=progress) if effects is None else Effects.load(effects)
+    )
+    ranking = rank(log, seed=seed, progress=progress) if ranking is None else Ranking.load(ranking)
     commands = separate_commands(log, effects, ranking, parts)
     write_page(gather(log, effects, ranking, parts, commands, env, wrappers, seed), path)
     return path
@@ -105,7 +109,11 @@ def _ranking_checks(log: Log, ranking: Ranking, seed: int) -> tuple[Diagnostic, 
             name: ranking.provenance.options.get(name) for name in ("discount", "pass_threshold")
         }
         return rank(
-            log, method=ranking.method, seed=ranking.provenance.options.get("seed", seed), **asked
+            log,
+            method=ranking.method,
+            seed=ranking.provenance.options.get("seed", seed),
+            progress=False,
+            **asked,
         ).diagnostics
     except InputError:
         return (Diagnostic(STABILITY, None, "The ranking's method cannot be run again."),)

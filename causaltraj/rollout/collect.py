@@ -121,10 +121,12 @@ def collect_log(
             system = system.fitted_as(setup.system)
         with closing(Simulator(system)) as simulator:
             if setup is None:
-                setup = _new_setup(simulator, experiment)
+                setup = _new_setup(simulator, experiment, episodes)
             elif difference := replay_difference(simulator, writer.log(most_parts=1)):
                 raise other_settings(writer, difference)
             runner = Runner(simulator, pool)
+            if plan := setup.experiment.fork_plan:
+                forks.announce_cost(plan, episodes - writer.n_episodes, progress)
             if out is not None and writer.n_episodes < episodes:
                 mark_study_stale(Path(out))
             writer.start(setup)
@@ -132,14 +134,14 @@ def collect_log(
         return writer.log()
 
 
-def _new_setup(simulator: Simulator, experiment: Experiment) -> Setup:
+def _new_setup(simulator: Simulator, experiment: Experiment, episodes: int) -> Setup:
     """Try the system out, and plan what the design needs planned."""
     seed, rate = experiment.seed or 0, experiment.design.rate
     setup = Setup(simulator.system.settings, experiment, trial_run(simulator, seed, rate))
     if experiment.design.has_forks:
         if not setup.reproducible.env:
             raise forks.irreproducible("a trial episode went another way the second time")
-        plan = forks.plan_forks(simulator, seed, rate)
+        plan = forks.plan_forks(simulator, seed, rate, episodes)
         setup = replace(setup, experiment=replace(experiment, fork_plan=plan))
     if not setup.reproducible.policy:
         source, remedy = (

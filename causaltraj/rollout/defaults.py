@@ -52,6 +52,13 @@ class DefaultAction:
             return list(self._legal(info))
         return [self.draw(draws, last, info)]
 
+    @property
+    def n_forks(self) -> int:
+        """About how many forks a forked step takes. The policy's own action needs none."""
+        n_actions = self.space.high[0] - self.space.low[0] + 1
+        tries_all = self.space.is_discrete and self.rule == "random"
+        return n_actions - 1 if tries_all and n_actions <= MOST_ACTIONS_TO_TRY else 1
+
     def _is_random(self, last: Any) -> bool:
         return bool(self.rule == "random" or (self.rule == "repeat" and last is None))
 

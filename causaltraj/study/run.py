@@ -16,7 +16,11 @@ from causaltraj.core.errors import InputError
 from causaltraj.core.limits import MAX_EPISODES
 from causaltraj.core.reading.delimited import plain_name
 from causaltraj.core.types import AnyPath
-from causaltraj.effects.catalogue import check_estimator, checked_options, estimators_for
+from causaltraj.effects.catalogue import (
+    check_estimator,
+    checked_options,
+    study_estimator,
+)
 from causaltraj.effects.decisions import check_covariate
 from causaltraj.effects.estimate import estimate
 from causaltraj.effects.fit import Diagnostic
@@ -100,7 +104,7 @@ def run(
         design: As in `collect`.
         mutation_rate: As in `collect`.
         repeats: Independent runs, each with a log and evaluation episodes of its own.
-        estimator: As in `estimate`.
+        estimator: As in `estimate`, but the default is `aipw`, or `paired` for a branch log.
         covariates: As in `estimate`.
         discount: As in `estimate` and `rank`.
         level: The confidence level of the intervals.
@@ -121,7 +125,7 @@ def run(
     check_count("repeats", repeats, 1, MAX_REPEATS)
     experiment = checked_experiment(design, mutation_rate, seed)
     estimating = checked_options(discount, level, resamples, seed, covariates)
-    check_estimator(estimator or estimators_for(design)[0], estimating, design)
+    check_estimator(estimator or study_estimator(design), estimating, design)
     check_evaluation(methods, eval_episodes, level, discount, pass_threshold, seed)
     made = names(methods) or default_methods(design)
     for method in made:
@@ -149,7 +153,14 @@ def run(
             system, replace(experiment, seed=own_seed), episodes, place, pool, progress
         )
         notes = notes_on_origin(log, given)
-        ranker = partial(rank, log, discount=discount, pass_threshold=pass_threshold, seed=own_seed)
+        ranker = partial(
+            rank,
+            log,
+            discount=discount,
+            pass_threshold=pass_threshold,
+            seed=own_seed,
+            progress=progress,
+        )
         ranked = [ranker(method=method) for method in made]
         with closing(Simulator(system.fitted_as(log.setup.system))) as simulator:
             pruning = Pruning(log, Runner(simulator, pool), eval_episodes, own_seed)
@@ -159,8 +170,8 @@ def run(
         provenance = log.provenance.of_result(used, [*notes, *curves.notes])
         return log, ranked[0], replace(curves, provenance=provenance)
 
+    chosen = estimator or study_estimator(design)
     asked: dict[str, Any] = {
-        "estimator": estimator,
         "covariates": estimating.covariates,
         "discount": discount,
         "level": level,
@@ -169,9 +180,10 @@ def run(
     with replacing_results(folder) as staging:
         with open_executor(workers, scheduler, executor) as pool:
             log, ranking, first_curves = one_repeat(0)
-            effects = estimate(log, seed=seed, **asked)
+            effects = estimate(log, estimator=chosen, seed=seed, progress=progress, **asked)
             curves = [first_curves, *(one_repeat(repeat)[2] for repeat in range(1, repeats))]
         asked |= {
+            "estimator": estimator,
             "pass_threshold": pass_threshold,
             "eval_episodes": eval_episodes,
             "methods": names(methods),

@@ -6,16 +6,39 @@ from scipy import stats
 
 from causaltraj.core.types import Array
 from causaltraj.effects.fit import Diagnostic
-from causaltraj.effects.markov_model import UNKNOWN
+from causaltraj.effects.markov_model import UNKNOWN, Transitions
+from causaltraj.effects.missed_effects import missed_effects
+from causaltraj.logs.log import Log
 from causaltraj.logs.rows import Rows
 
 NAME = "Markov assumption"
 MOST_ROWS = 400_000
 SHUFFLES = 20
 SIGNIFICANCE = 0.001
+CONSEQUENCE = (
+    "Markov effects can be biased and their intervals too narrow. A ranking built on them can "
+    "still be judged by its pruning curve."
+)
 
 
-def markov_check(rows: Rows, following: Array, seed: int) -> Diagnostic:
+def markov_check(log: Log, transitions: Transitions, seed: int) -> Diagnostic:
+    check = _previous_state_check(log.rows, transitions.next_state, seed)
+    if check.passed is False:
+        return check
+    missed = missed_effects(log, transitions)
+    if not (found := missed.significant(SIGNIFICANCE)).any():
+        return check
+    worst = np.abs(missed.effect * found).argmax()
+    return Diagnostic(
+        NAME,
+        False,
+        f"The state is not Markov: the coins of {found.sum():,} of the states change the return in "
+        f"a way that the next state does not show, by {missed.effect[worst]:.3g} in state "
+        f"{log.rows.keys[worst]}. {CONSEQUENCE}",
+    )
+
+
+def _previous_state_check(rows: Rows, next_state: Array, seed: int) -> Diagnostic:
     """Learn next steps given the previous state on half the episodes, and score on the rest.
 
     The yardstick is the same score with previous states shuffled within each state and arm.
@@ -23,10 +46,10 @@ def markov_check(rows: Rows, following: Array, seed: int) -> Diagnostic:
     moved = rows.first | (rows.state != np.roll(rows.state, 1))
     arrival = np.maximum.accumulate(np.where(moved, np.arange(len(moved)), 0))
     previous = np.where(rows.first[arrival], rows.n_states, rows.state[arrival - 1])
-    used = np.flatnonzero(following != UNKNOWN)[:MOST_ROWS]
+    used = np.flatnonzero(next_state != UNKNOWN)[:MOST_ROWS]
     cell = (2 * rows.state + rows.followed)[used]
     reward_kind = np.sign(rows.reward[used]).astype(int) + 1
-    result = pd.factorize((following[used] + 1) * 3 + reward_kind)[0]
+    result = pd.factorize((next_state[used] + 1) * 3 + reward_kind)[0]
     context = pd.factorize(cell * (rows.n_states + 1) + previous[used])[0]
     learn = rows.episode[used] % 2 == 0
     if learn.all() or not learn.any():
@@ -54,7 +77,6 @@ def markov_check(rows: Rows, following: Array, seed: int) -> Diagnostic:
         NAME,
         False,
         "The state is not Markov: on held-out episodes, knowing the previous state raises the "
-        f"probability given to the true next step from {null.mean():.1%} to {real:.1%}. Markov "
-        "effects can be biased and their intervals too narrow. A ranking built on them can "
-        "still be judged by its pruning curve.",
+        f"probability given to the true next step from {null.mean():.1%} to {real:.1%}. "
+        + CONSEQUENCE,
     )

@@ -5,6 +5,7 @@ import pandas as pd
 
 from causaltraj.effects.causal_model import decision_graph, estimate_by_state, identify, quiet_dowhy
 from causaltraj.effects.decisions import Decisions
+from causaltraj.effects.diagnostics.sample_size import episodes_needed, round_count
 from causaltraj.effects.fit import Diagnostic
 
 REFUTERS = {
@@ -18,7 +19,7 @@ FRAGILE_CHANGE = 0.5
 
 
 def refuter_checks(
-    decisions: Decisions | None, effects: pd.DataFrame, seed: int
+    decisions: Decisions | None, refitted: str, effects: pd.DataFrame, seed: int
 ) -> list[Diagnostic]:
     both_arms = effects[["n_policy", "n_default"]].min(axis=1) > 0
     usable = effects[(effects["status"] == "ok") & both_arms & (effects["effect"] != 0)]
@@ -32,11 +33,18 @@ def refuter_checks(
         worst = changes.loc[method].idxmax()
         change = changes.loc[method, worst]
         if change < FRAGILE_CHANGE:
-            verdict = f"the top {len(top)} effects move by at most {change:.0%} in 9 refits of 10."
-        else:
             verdict = (
-                f"the effect of state {worst} often moves by more than half its size. It rests "
-                "on a few decisions: collect more episodes."
+                f"the top {len(top)} effects by {refitted} move by at most {change:.0%} in 9 "
+                "refits of 10."
+            )
+        else:
+            own = (effects["state"] == worst).to_numpy()
+            size, spread = abs(effects["effect"][own].iloc[0]), decisions["outcome"].std()
+            needed = episodes_needed(decisions.log, effects, size, spread)[own]
+            verdict = (
+                f"the effect of state {worst} by {refitted} often moves by more than half its "
+                f"size. It rests on a few decisions: about {round_count(needed[0]):,} episodes "
+                f"would resolve an effect of that size ({size:.2g}) there."
             )
         checks.append(Diagnostic(name, bool(change < FRAGILE_CHANGE), f"When {how}, {verdict}"))
     return checks

@@ -1,29 +1,28 @@
 """`ipw`: the difference of the arms' inverse-probability-weighted mean returns."""
 
+from causaltraj.core.types import Array
 from causaltraj.effects.causal_model import decision_graph, estimate_by_state, identify
 from causaltraj.effects.decisions import Decisions, decisions_of
 from causaltraj.effects.fit import Fit, Options
-from causaltraj.effects.inference.randomization import Coins, arm_coins, p_values
 from causaltraj.logs.log import Log
 
 
 def ipw(log: Log, options: Options) -> Fit:
     decisions = decisions_of(log, options)
+    return weighted_fit(decisions, decisions.status(), options)
+
+
+def weighted_fit(decisions: Decisions, status: Array, options: Options) -> Fit:
     model, estimand = identify(decisions.frame, decision_graph())
-    estimate, status = estimate_by_state(model, estimand), decisions.status()
-    uncertainty = {}
-    if options.resamples:
-        uncertainty = estimate.contrast.intervals(status == "ok", options)
-        uncertainty["p_value"] = p_values(decision_coins(decisions))
+    estimate = estimate_by_state(model, estimand)
+    contrast = estimate.contrast
     return decisions.fit(
         effect=estimate.conditional_estimates.to_numpy(),
         status=status,
-        reweighted=estimate.contrast.effects,
-        uncertainty=uncertainty,
-        details={"model": model, "estimand": estimand},
+        means=contrast.means(),
+        reweighted=contrast.effects,
+        coins=decisions.coins(),
+        uncertainty=contrast.intervals(status == "ok", options) if options.resamples else {},
+        notes=contrast.notes,
+        details={"model": model, "estimand": estimand, "decisions": decisions},
     )
-
-
-def decision_coins(decisions: Decisions) -> Coins:
-    columns = decisions["followed_policy"], decisions["propensity"], decisions["outcome"]
-    return arm_coins(decisions.state, *columns, len(decisions.n_policy))

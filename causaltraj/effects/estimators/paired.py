@@ -1,7 +1,6 @@
 """`paired`: each forked step's return, less the returns of its forks."""
 
 import numpy as np
-from scipy import special
 
 from causaltraj.core.types import Array
 from causaltraj.effects.fit import Fit, Options
@@ -11,12 +10,13 @@ from causaltraj.effects.inference.bootstrap import (
     intervals,
     outcome_ends,
 )
-from causaltraj.effects.inference.randomization import Coins, p_values
+from causaltraj.effects.inference.randomization import Coins
+from causaltraj.effects.inference.testing import with_normal_test
 from causaltraj.logs.log import Log, column
 
 
 def paired(log: Log, options: Options) -> Fit:
-    rows, discount = log.rows, options.discount or 1.0
+    rows, discount = log.rows, options.return_discount
     means, state, gain = fork_gains(log, discount)
     n_forked = np.diff(means.weights.indptr)
     visits = np.bincount(rows.state[rows.fork == 0], minlength=rows.n_states) / rows.n_episodes
@@ -34,19 +34,30 @@ def paired(log: Log, options: Options) -> Fit:
             outcome_ends(state, gain, n_forked, (-reach, reach))[usable],
         )
         uncertainty = intervals(
-            lambda counts, rng: used.draw(counts, ends, rng),
+            lambda counts, rng: used.draw(counts, ends, used.episode_weight, rng),
             effect,
             usable,
             rows.n_episodes,
             options,
         )
-        # Sign flips take gains to be symmetric, and the normal tail takes them to be many.
-        with np.errstate(invalid="ignore", divide="ignore"):
-            normal = 2 * special.ndtr(-np.abs(effect) / uncertainty["std_error"])
-        uncertainty["p_value"] = np.fmax(p_values(sign_coins(means)), normal)
-    estimand = log.setup.experiment.design.estimand
+        uncertainty = with_normal_test(uncertainty, effect)
+    forked = column(log, "forked")
+    weight, returns = 1 / column(log, "fork_probability")[forked], rows.returns_onward(discount)
+    on_policy = Means.of(
+        state, rows.episode[forked], weight, returns[forked], means.weights.shape
+    ).mean()
     return Fit(
-        effect, status, n_forked, n_forked, estimand, discount, means.mean, visits, uncertainty
+        effect,
+        status,
+        n_forked,
+        n_forked,
+        log.setup.experiment.design.estimand,
+        discount,
+        means.mean,
+        visits,
+        means=(on_policy, on_policy - effect),
+        coins=sign_coins(means),
+        uncertainty=uncertainty,
     )
 
 
@@ -68,4 +79,11 @@ def fork_gains(log: Log, discount: float) -> tuple[Means, Array, Array]:
 def sign_coins(means: Means) -> Coins:
     """One fair coin per state and episode, for the sign of that episode's gain."""
     sums = means.totals.tocoo()
-    return Coins(sums.row, np.abs(sums.data), np.full(sums.nnz, 0.5), sums.data > 0, sums.shape[0])
+    return Coins(
+        sums.row,
+        np.abs(sums.data),
+        np.full(sums.nnz, 0.5),
+        sums.data > 0,
+        sums.shape[0],
+        has_arms=False,
+    )

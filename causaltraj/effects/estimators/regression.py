@@ -1,15 +1,17 @@
 """`regression`: statsmodels' weighted regression on covariates, clustered by episode."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import statsmodels.api as sm
 from scipy import stats
 
+from causaltraj.core.progress import late_progress_bar
 from causaltraj.core.types import Array
 from causaltraj.effects.causal_model import decision_graph, identify, regressors_for, weights_for
 from causaltraj.effects.decisions import decisions_of
 from causaltraj.effects.fit import Fit, Options
 from causaltraj.effects.inference.arms import adjusted_difference
-from causaltraj.effects.inference.randomization import arm_coins, p_values
 from causaltraj.logs.log import Log
 
 # Cluster-robust errors are far too small with fewer episodes than this in an arm.
@@ -36,40 +38,57 @@ def regression(log: Log, options: Options) -> Fit:
 
     effect = reweighted(np.ones(log.rows.n_episodes))
     status[(status == "ok") & np.isnan(effect)] = "collinear"
-    std_error, residual = np.full(len(status), np.nan), np.zeros(len(frame))
-    unseen, span = np.zeros(len(status)), np.ptp(outcome)
     for code, own in members.items():
-        if status[code] == "ok" and options.resamples:
-            basis = _basis(regressors[own])
-            design = np.column_stack([followed[own], basis])
-            fitted = sm.WLS(outcome[own], design, weights[own]).fit(
-                cov_type="cluster", cov_kwds={"groups": episode[own]}
-            )
-            std_error[code] = np.sqrt(max(fitted.cov_params()[0, 0], 0))
-            # An arm of equal outcomes shows no variance, though a rare other one may be missing.
-            for arm, n in (
-                (followed[own], decisions.n_policy),
-                (~followed[own], decisions.n_default),
-            ):
-                unseen[code] += (np.ptp(outcome[own][arm]) == 0) * (span / n[code]) ** 2
-            residual[own] = outcome[own] - basis @ (basis.T @ outcome[own]) + outcome[own].mean()
+        # With no row to spare, the regressors explain the outcome whatever the effect.
+        if status[code] == "ok" and _basis(regressors[own]).shape[1] + 1 >= len(own):
+            status[code] = "too_few_episodes"
+    std_error, adjusted, residual = np.full(len(status), np.nan), outcome.copy(), outcome.copy()
+    with late_progress_bar("Fitting states", len(members), show=options.progress) as advance:
+        for code, own in members.items():
+            if status[code] == "ok":
+                basis = _basis(regressors[own])
+                # The test may not use the coins to fit anything; the interval needs them.
+                residual[own] -= basis @ (basis.T @ outcome[own]) - outcome[own].mean()
+                if options.resamples:
+                    design = np.column_stack([followed[own], basis])
+                    fitted = sm.WLS(outcome[own], design, weights[own]).fit(
+                        cov_type="cluster", cov_kwds={"groups": episode[own]}
+                    )
+                    std_error[code] = np.sqrt(max(fitted.cov_params()[0, 0], 0))
+                    explained = basis @ fitted.params[1:]
+                    adjusted[own] -= explained - explained.mean()
+            advance(1)
 
-    margin = stats.t.ppf((1 + options.level) / 2, np.maximum(smaller_arm - 1, 1))
-    margin *= np.sqrt(std_error**2 + unseen)
-    coins = arm_coins(state, followed, decisions["propensity"], residual, len(status))
+    uncertainty, contrast = {}, decisions.with_outcome(adjusted).contrast()
+    if options.resamples:
+        bootstrap = contrast.intervals(status == "ok", options)
+        uncertainty = _widest(bootstrap, effect, std_error, smaller_arm, options.level)
+    tested = decisions.with_outcome(residual)
     return decisions.fit(
         effect=effect,
         status=status,
         reweighted=reweighted,
-        uncertainty={
-            "std_error": std_error,
-            "ci_low": effect - margin,
-            "ci_high": effect + margin,
-            "p_value": p_values(coins),
-        },
-        notes=(f"Adjusted for {', '.join(covariates)}.",),
-        details={"model": model, "estimand": estimand},
+        coins=tested.coins(),
+        uncertainty=uncertainty,
+        notes=(f"Adjusted for {', '.join(covariates)}.", *contrast.notes),
+        details={"model": model, "estimand": estimand, "decisions": tested},
     )
+
+
+def _widest(
+    bootstrap: Mapping[str, Array], effect: Array, std_error: Array, n_episodes: Array, level: float
+) -> dict[str, Array]:
+    """Student's interval allows for the fitted slopes, and the bootstrap's for rare outcomes."""
+    student = stats.t(np.maximum(n_episodes - 1, 1))
+    margin = student.ppf((1 + level) / 2) * std_error
+    with np.errstate(invalid="ignore", divide="ignore"):
+        p_value = 2 * student.sf(np.abs(effect) / std_error)
+    return {
+        "std_error": std_error,
+        "ci_low": np.minimum(effect - margin, bootstrap["ci_low"]),
+        "ci_high": np.maximum(effect + margin, bootstrap["ci_high"]),
+        "p_value": np.fmax(p_value, bootstrap["p_value"]),
+    }
 
 
 def _basis(regressors: Array) -> Array:

@@ -11,6 +11,7 @@ from dowhy.causal_estimator import estimate_effect
 from scipy import stats
 
 from causaltraj.core.checks import check_choice
+from causaltraj.core.progress import late_progress_bar
 from causaltraj.core.types import Array
 from causaltraj.effects.causal_model import (
     OUTCOME,
@@ -20,10 +21,9 @@ from causaltraj.effects.causal_model import (
     quiet_dowhy,
 )
 from causaltraj.effects.decisions import decisions_of
-from causaltraj.effects.estimators.ipw import decision_coins
 from causaltraj.effects.estimators.regression import LEAST_EPISODES
 from causaltraj.effects.fit import Fit, Options
-from causaltraj.effects.inference.randomization import p_values
+from causaltraj.effects.inference.permutation import permutation_p_values
 from causaltraj.logs.log import Log
 
 TOP_STATES = 10
@@ -55,7 +55,7 @@ def stock_dowhy(log: Log, options: Options) -> Fit:
     smaller_arm = np.minimum(decisions.n_policy, decisions.n_default)
     chosen = np.isin(keys, options.states)
     if not options.states:
-        evidence = np.where(status == "ok", p_values(decision_coins(decisions)), np.inf)
+        evidence = np.where(status == "ok", permutation_p_values(decisions.coins()), np.inf)
         chosen[np.argsort(evidence, kind="stable")[:TOP_STATES]] = True
     status[(status == "ok") & ~chosen] = "not_selected"
 
@@ -76,15 +76,14 @@ def stock_dowhy(log: Log, options: Options) -> Fit:
     status[(status == "ok") & ~np.isfinite(effect)] = "estimator_failed"
     notes = [f"DoWhy's {method} failed on some states: {failures[0]}"] if failures else []
     frames = {c: f for c, f in frames.items() if smaller_arm[c] >= LEAST_EPISODES}
-    uncertainty = {}
+    uncertainty, resamples = {}, min(options.resamples, MOST_RESAMPLES)
     if options.resamples:
         # DoWhy's own bootstrap resamples rows, from the global generator.
-        rng, n, resamples = (
-            np.random.default_rng(options.seed),
-            log.rows.n_episodes,
-            MOST_RESAMPLES,
-        )
-        draws = [reweighted(rng.multinomial(n, np.full(n, 1 / n))) for _ in range(resamples)]
+        rng, n, draws = np.random.default_rng(options.seed), log.rows.n_episodes, []
+        with late_progress_bar("Resampling episodes", resamples, show=options.progress) as advance:
+            for _ in range(resamples):
+                draws.append(reweighted(rng.multinomial(n, np.full(n, 1 / n))))
+                advance(1)
         std_error = pd.DataFrame(draws).std().replace(0, np.nan).to_numpy()
         student = stats.t(np.clip(smaller_arm, 2, resamples) - 1)
         margin = student.ppf((1 + options.level) / 2) * std_error
@@ -105,6 +104,7 @@ def stock_dowhy(log: Log, options: Options) -> Fit:
         effect=effect,
         status=status,
         reweighted=reweighted,
+        resamples=resamples,
         uncertainty=uncertainty,
         notes=tuple(notes),
         details={"model": model, "estimand": estimand},

@@ -7,7 +7,16 @@ import numpy as np
 
 from causaltraj.core.types import Array
 from causaltraj.effects.fit import Options
-from causaltraj.effects.inference.bootstrap import Means, intervals, outcome_ends
+from causaltraj.effects.inference.bootstrap import (
+    HEAVY_TAILS,
+    Means,
+    intervals,
+    outcome_ends,
+    own_ranges,
+    pseudo_share,
+    tail_weight,
+)
+from causaltraj.effects.inference.testing import with_normal_test
 
 
 def arm_weights(followed: Array, propensity: Array) -> Array:
@@ -20,6 +29,9 @@ class Contrast:
     policy: Means
     default: Means
     ends: Array  # [groups, 2] where the pseudo-observations go
+    pseudo_weights: Array  # [groups, 2] their weights in the policy's arm and in the default's
+    null_error: Array  # [groups] the largest that the standard error can be if the means are equal
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def of(
@@ -37,20 +49,57 @@ class Contrast:
             for arm in (followed, ~followed)
         )
         n_draws = np.diff(policy.weights.indptr) + np.diff(default.weights.indptr)
-        return cls(policy, default, outcome_ends(group, outcome, n_draws))
+        n_rows = np.maximum(np.bincount(group, minlength=n_groups), 1)
+        centre = np.bincount(group, outcome, n_groups) / n_rows
+        spread = np.sqrt(np.bincount(group, (outcome - centre[group]) ** 2, n_groups) / n_rows)
+        ends = outcome_ends(group, outcome, n_draws)
+        residual = outcome - np.where(followed, policy.mean()[group], default.mean()[group])
+        if heavy := tail_weight(residual):
+            extremes = centre[:, None] + heavy * np.array([residual.min(), residual.max()])
+            low, high = extremes.clip(outcome.min(), outcome.max()).T
+            ends = np.column_stack([np.minimum(ends[:, 0], low), np.maximum(ends[:, 1], high)])
+        pseudo_weights = []
+        for means, arm in ((policy, followed), (default, ~followed)):
+            n_episodes = np.diff(means.weights.indptr)
+            n_rows = np.maximum(np.bincount(group[arm], minlength=n_groups), 1)
+            share = pseudo_share(n_rows / np.maximum(n_episodes, 1), n_episodes, spread, ends)
+            pseudo_weights.append(means.episode_weight * share)
+        # Within a range, the mean bounds the variance (Bhatia and Davis).
+        least, most = own_ranges(group, outcome, n_groups).T
+        most_variance = np.maximum((most - centre) * (centre - least), 0)
+        cell = 2 * group + followed
+        shares = weight / np.bincount(cell, weight)[cell]
+        null_error = np.sqrt(most_variance * np.bincount(group, shares**2, n_groups))
+        notes = (HEAVY_TAILS,) * (heavy == 1)
+        return cls(policy, default, ends, np.transpose(pseudo_weights), null_error, notes)
 
     def only(self, groups: Array) -> "Contrast":
-        return Contrast(self.policy.only(groups), self.default.only(groups), self.ends[groups])
+        arrays = (values[groups] for values in (self.ends, self.pseudo_weights, self.null_error))
+        ends, pseudo_weights, null_error = arrays
+        return Contrast(
+            self.policy.only(groups), self.default.only(groups), ends, pseudo_weights, null_error
+        )
 
     def effects(self, counts: Array | None = None) -> Array:
         return self.policy.mean(counts) - self.default.mean(counts)
 
     def draw(self, counts: Array, rng: np.random.Generator) -> Array:
-        return self.policy.draw(counts, self.ends, rng) - self.default.draw(counts, self.ends, rng)
+        arms = zip((self.policy, self.default), self.pseudo_weights.T, strict=True)
+        policy, default = (means.draw(counts, self.ends, weight, rng) for means, weight in arms)
+        return policy - default
+
+    def means(self) -> tuple[Array, Array]:
+        return self.policy.mean(), self.default.mean()
+
+    def robust_errors(self) -> Array:
+        """[groups] Standard errors clustered by episode, which need many episodes in each arm."""
+        deviations = self.policy.deviations() - self.default.deviations()
+        return np.sqrt(deviations.power(2).sum(axis=1))
 
     def intervals(self, usable: Array, options: Options) -> dict[str, Array]:
         draw = self.only(np.flatnonzero(usable)).draw
-        return intervals(draw, self.effects(), usable, self.policy.n_episodes, options)
+        columns = intervals(draw, effect := self.effects(), usable, self.policy.n_episodes, options)
+        return with_normal_test(columns, effect, np.minimum(columns["std_error"], self.null_error))
 
 
 def adjusted_difference(followed: Array, regressors: Array, outcome: Array, weight: Array) -> float:

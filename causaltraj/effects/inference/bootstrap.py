@@ -13,13 +13,24 @@ import numpy as np
 from scipy import sparse
 
 from causaltraj.core.limits import MAX_STATE_RESAMPLES, check_size
+from causaltraj.core.progress import late_progress_bar
 from causaltraj.core.types import Array
 from causaltraj.effects.fit import Options
 
 # A state's own range takes over from the log's as its draws grow past this number.
 DRAWS_TO_TRUST_RANGE = 20
 RESAMPLES_PER_BLOCK = 100
-MOST_WEIGHTS_PER_BLOCK = 20_000_000
+MOST_NUMBERS_PER_BLOCK = 10_000_000
+# How far out one episode's mean may lie, in its standard errors.
+TYPICAL_EXTREME = 2.5
+EPISODES_TO_TRUST_SPREAD = 10
+TEST_LEVEL = 0.05
+# The most extreme 2% of normal outcomes carry 15% of their variance, and of exponential ones 45%.
+EXTREME_ROWS, HEAVY_TAIL_SHARES = 0.02, (0.5, 0.8)
+HEAVY_TAILS = (
+    "A few extreme returns make up most of the variance, so every interval allows for one as "
+    "extreme as the log has shown. No method can allow for an outcome that it has never shown."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,14 +60,30 @@ class Means:
     def n_episodes(self) -> int:
         return int(self.weights.shape[1])
 
-    def draw(self, counts: Array, ends: Array, rng: np.random.Generator) -> Array:
+    @property
+    def episode_weight(self) -> Array:
+        """[groups] The mean weight of an episode that has rows there."""
+        return self.weights.sum(axis=1) / np.maximum(np.diff(self.weights.indptr), 1)
+
+    def draw(self, counts: Array, ends: Array, weight: Array, rng: np.random.Generator) -> Array:
         """[groups, resamples] means with pseudo-observations at `ends`, which is [groups, 2]."""
-        # A pseudo-observation weighs like an episode, however many rows an episode brings.
-        per_episode = self.weights.sum(axis=1) / np.diff(self.weights.indptr)
         pseudo = rng.gamma(0.5, size=(2, counts.shape[1]))
         counts = counts[: self.n_episodes]
-        totals = self.totals @ counts + (per_episode[:, None] * ends) @ pseudo
-        return totals / (self.weights @ counts + np.outer(per_episode, pseudo.sum(axis=0)))
+        totals = self.totals @ counts + (weight[:, None] * ends) @ pseudo
+        return totals / (self.weights @ counts + np.outer(weight, pseudo.sum(axis=0)))
+
+    def deviations(self) -> sparse.csr_array:
+        """[groups, episodes] Each episode's part in the error of the mean."""
+        centred = self.totals - sparse.diags_array(np.nan_to_num(self.mean())) @ self.weights
+        return sparse.diags_array(1 / np.maximum(self.weights.sum(axis=1), 1e-300)) @ centred
+
+
+def own_ranges(group: Array, outcome: Array, n_groups: int) -> Array:
+    """[groups, 2] The least and the greatest outcome."""
+    own = np.tile([outcome.max(), outcome.min()], (n_groups, 1))
+    np.minimum.at(own[:, 0], group, outcome)
+    np.maximum.at(own[:, 1], group, outcome)
+    return own
 
 
 def outcome_ends(
@@ -67,12 +94,39 @@ def outcome_ends(
     The log's range is stretched to hold the values in `reach`.
     """
     possible = np.r_[outcome.min(), outcome.max(), reach]
-    own = np.tile([outcome.max(), outcome.min()], (len(n_draws), 1))
-    np.minimum.at(own[:, 0], group, outcome)
-    np.maximum.at(own[:, 1], group, outcome)
+    own = own_ranges(group, outcome, len(n_draws))
     pull = DRAWS_TO_TRUST_RANGE / np.maximum(n_draws, DRAWS_TO_TRUST_RANGE)
-    pull[own[:, 0] == own[:, 1]] = 1  # Equal outcomes say nothing of how far a rare one may lie.
+    # Equal outcomes say nothing of how far a rare one may lie.
+    pull[np.ptp(own, axis=1) <= 1e-9 * np.ptp(possible)] = 1
     return own + pull[:, None] * ([possible.min(), possible.max()] - own)
+
+
+def tail_weight(residual: Array) -> float:
+    """From 0 to 1, how far the log's variance comes from a few extreme outcomes.
+
+    If it does, a state that has shown none of them may merely have been lucky.
+    """
+    squares, n_extreme = residual**2, int(EXTREME_ROWS * len(residual))
+    if not n_extreme or not squares.any():
+        return 0.0
+    share = np.partition(squares, -n_extreme)[-n_extreme:].sum() / squares.sum()
+    return float(np.interp(share, HEAVY_TAIL_SHARES, (0, 1)))
+
+
+def pseudo_share(rows_per_episode: Array, n_episodes: Array, spread: Array, ends: Array) -> Array:
+    """[groups] The part of an episode's weight that a pseudo-observation gets.
+
+    It stands for one extreme row, and for the episode's other rows together. Those have coins of
+    their own, so in a contrast they add up as noise does, by the square root of their number.
+    """
+    half_range = np.maximum(np.ptp(ends, axis=1) / 2, 1e-300)
+    unsure = EPISODES_TO_TRUST_SPREAD / np.maximum(n_episodes, 1)
+    reach = np.minimum(1, np.maximum(TYPICAL_EXTREME * spread / half_range, unsure))
+    return np.sqrt(1 + (rows_per_episode - 1) * reach**2) / rows_per_episode
+
+
+def check_bootstrap_size(n_states: int, resamples: int) -> None:
+    check_size(n_states * resamples, MAX_STATE_RESAMPLES, "states x resamples", "Lower resamples.")
 
 
 def intervals(
@@ -82,25 +136,41 @@ def intervals(
     n_episodes: int,
     options: Options,
 ) -> dict[str, Array]:
-    """Standard errors and percentile intervals.
+    """Standard errors, percentile intervals, and a p-value where the 95% interval holds zero.
 
     `draw` turns [episodes, resamples] weights into [usable states, resamples] effects.
     """
-    n_usable, resamples, level = int(usable.sum()), options.resamples, options.level
-    check_size(n_usable * resamples, MAX_STATE_RESAMPLES, "states x resamples", "Lower resamples.")
-    columns = {name: np.full(len(effect), np.nan) for name in ("std_error", "ci_low", "ci_high")}
-    if not n_usable:
+    places, resamples = np.flatnonzero(usable), options.resamples
+    check_bootstrap_size(len(places), resamples)
+    names = ("std_error", "ci_low", "ci_high", "p_value")
+    columns = {name: np.full(len(effect), np.nan) for name in names}
+    if not places.size:
         return columns
-    rng = np.random.default_rng(options.seed)
-    block = int(np.clip(MOST_WEIGHTS_PER_BLOCK // n_episodes, 1, RESAMPLES_PER_BLOCK))
-    draws = np.empty((n_usable, resamples))
-    for start in range(0, resamples, block):
-        counts = rng.standard_exponential((n_episodes, min(block, resamples - start)))
-        draws[:, start : start + block] = draw(counts, rng)
-    columns["std_error"][usable] = draws.std(axis=1, ddof=1)
-    tails = [(1 - level) / 2, (1 + level) / 2]
-    low, high = np.quantile(draws, tails, axis=1, method="weibull", overwrite_input=True)
-    # Pseudo-observations pull inward, and could leave out an estimate at the range's very end.
-    columns["ci_low"][usable] = np.minimum(low, effect[usable])
-    columns["ci_high"][usable] = np.maximum(high, effect[usable])
+    rng, most = np.random.default_rng(options.seed), MOST_NUMBERS_PER_BLOCK
+    block = int(np.clip(most // max(n_episodes, len(effect)), 1, RESAMPLES_PER_BLOCK))
+    # Single precision halves the one large array, and suffices for departures from the estimate.
+    departures = np.empty((len(places), resamples), np.float32)
+    with late_progress_bar("Resampling episodes", resamples, show=options.progress) as advance:
+        for start in range(0, resamples, block):
+            counts = rng.standard_exponential((n_episodes, min(block, resamples - start)))
+            departures[:, start : start + block] = draw(counts, rng) - effect[places, None]
+            advance(counts.shape[1])
+    for start in range(0, len(places), size := max(1, most // resamples)):
+        own = places[start : start + size]
+        found = _summaries(departures[start : start + size], effect[own], options.level)
+        for name, values in zip(names, found, strict=True):
+            columns[name][own] = values
     return columns
+
+
+def _summaries(departures: Array, effect: Array, level: float) -> tuple[Array, ...]:
+    draws = departures + effect[:, None]
+    tails = [(1 - level) / 2, TEST_LEVEL / 2]
+    ends = np.quantile(draws, [*tails, *np.subtract(1, tails)], axis=1, method="weibull")
+    # Pseudo-observations pull inward, and could leave out an estimate at the range's very end.
+    low, test_low = np.minimum(ends[:2], effect)
+    high, test_high = np.maximum(ends[2:], effect)
+    beyond = (draws * np.sign(effect)[:, None] <= 0).mean(axis=1)
+    holds_zero = (test_low <= 0) & (test_high >= 0)
+    p_value = np.where(holds_zero, np.clip(2 * beyond, TEST_LEVEL, 1), 0)
+    return draws.std(axis=1, ddof=1), low, high, p_value

@@ -24,10 +24,11 @@ class Coins(NamedTuple):
     chance: Array
     heads: Array
     n_groups: int
+    has_arms: bool = True  # if not, the coins are the signs of paired differences
 
     def where(self, selected: Array) -> "Coins":
         group, score, chance, heads = (values[selected] for values in self[:4])
-        return Coins(group, score, chance, heads, self.n_groups)
+        return Coins(group, score, chance, heads, *self[4:])
 
     def sum(self, values: Array) -> Array:
         return np.bincount(self.group, values, self.n_groups)
@@ -53,7 +54,7 @@ def row_coins(rows: Rows, outcome: Array) -> Coins:
 def p_values(coins: Coins) -> Array:
     """[groups] Twice the smaller tail; 1 for a group without coins."""
     coins = coins.where(coins.score != 0)
-    group, score, chance, heads, _ = coins
+    group, score, chance, heads = coins[:4]
     spread = np.sqrt(coins.sum(score**2 * chance * (1 - chance)))
     signed = coins.sum(score * (heads - chance)) / np.where(spread > 0, spread, 1)
     # Scale each group to variance 1, and turn it so that its upper tail is the one wanted.
@@ -100,6 +101,11 @@ def _saddlepoint(coins: Coins, observed: Array, searching: Array) -> Array:
         tilt = np.where(searching, bracketed, tilt)
         coins = coins.where(searching[coins.group])
     return tilt
+
+
+def normal_p_values(effect: Array, std_error: Array) -> Array:
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return 2 * special.ndtr(-np.abs(effect) / std_error)
 
 
 def q_values(p: Array) -> Array:

@@ -1,0 +1,26 @@
+"""One p-value that answers the same question as the interval.
+
+The randomization test holds in thin states, but tests that the coin changes nothing at all, and
+is too small where the coin changes only the spread. The bootstrap's test is about the mean. An
+effect's p-value is the largest of them.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from causaltraj.core.types import Array
+from causaltraj.effects.inference.permutation import permutation_p_values
+from causaltraj.effects.inference.randomization import Coins, normal_p_values, p_values
+
+
+def randomization_p_values(coins: Coins) -> Array:
+    return permutation_p_values(coins) if coins.has_arms else p_values(coins)
+
+
+def with_normal_test(
+    columns: Mapping[str, Array], effect: Array, null_error: Array | None = None
+) -> dict[str, Array]:
+    """Resamples cannot reach far into the tail, so the normal curve stands in there."""
+    normal = normal_p_values(effect, columns["std_error"] if null_error is None else null_error)
+    return {**columns, "p_value": np.fmax(columns["p_value"], normal)}
