@@ -37,7 +37,7 @@ class Case:
     table: np.ndarray  # the policy as [states, actions] probabilities
 
     def collect(self, episodes, seed, **options):
-        options = self.options | options
+        options = {"mutation_rate": 0.2} | self.options | options
         return ct.collect(
             self.env, self.policy, episodes=episodes, seed=seed, progress=False, **options
         )
@@ -76,15 +76,6 @@ def lava_case(agent=OWN_AGENT, abstraction="minigrid-view", env_seed=None, stoch
 
 def balance_pole(observation):
     return int(observation[2] + 0.5 * observation[3] + 0.05 * observation[1] > 0)
-
-
-def swing_up_pendulum(observation):
-    """Pump energy in until the pole is near the top, then hold it there."""
-    cosine, sine, speed = observation
-    if cosine > 0.85:
-        return [float(np.clip(-10 * np.arctan2(sine, cosine) - 2 * speed, -2, 2))]
-    energy = speed**2 / 2 + 15 * (cosine - 1)
-    return [float(np.clip(-energy * np.sign(speed or 1), -2, 2))]
 
 
 def state_design_truth(case, mutation_rate):

@@ -33,7 +33,13 @@ def discoveries(log, **options):
 
 def autopilot_log(env_id, design, episodes, seed):
     policy = toy_case(env_id).policy
-    options = {"design": design, "episodes": episodes, "seed": seed, "progress": False}
+    options = {
+        "design": design,
+        "mutation_rate": 0.2,
+        "episodes": episodes,
+        "seed": seed,
+        "progress": False,
+    }
     return ct.collect(lambda: Autopilot(env_id), policy, **options)
 
 
@@ -59,7 +65,7 @@ def main():
     for env_id in ("FrozenLake-v1", "Taxi-v4"):
         for design in ("state", "step"):
             tell(f"{env_id}, {design}", (autopilot_log(env_id, design, 300, s) for s in seeds))
-    options = {"stochastic": True, "progress": False}
+    options = {"stochastic": True, "mutation_rate": 0.2, "progress": False}
     lava = ct.collect(LAVA, arguments.agent, episodes=2000, **options)
     tell("lava, coins redrawn", (redrawn(lava, seed) for seed in seeds[::4]))
     real = ct.collect(LAVA, arguments.agent, episodes=5000, **options)

@@ -41,7 +41,13 @@ def solved_layouts():
 
 def log_of_budget(layout, design, seed):
     """As many whole episodes as fit in the budget. A fork's steps count; its replay does not."""
-    options = {"design": design, "env_seed": layout, "stochastic": True, "seed": seed}
+    options = {
+        "design": design,
+        "mutation_rate": 0.2,
+        "env_seed": layout,
+        "stochastic": True,
+        "seed": seed,
+    }
     collect, episodes = partial(ct.collect, LAVA, OWN_AGENT, progress=False, **options), 25
     while len((log := collect(episodes=episodes)).steps) < STEPS:
         episodes = int(1.15 * episodes * STEPS / len(log.steps))

@@ -10,11 +10,14 @@ if TYPE_CHECKING:
     from causaltraj.core.errors import CausalTrajWarning, EpisodeError, InputError
     from causaltraj.effects.estimate import estimate
     from causaltraj.effects.result import Effects
-    from causaltraj.evaluation.compare import compare
-    from causaltraj.evaluation.comparison import Comparison
+    from causaltraj.evaluation.comparing.compare import compare
+    from causaltraj.evaluation.comparing.comparison import Comparison
     from causaltraj.evaluation.curves import Curves
+    from causaltraj.evaluation.gate import Gate
     from causaltraj.evaluation.prune import prune
     from causaltraj.evaluation.pruned_policy import PrunedPolicy
+    from causaltraj.evaluation.regularize import regularize
+    from causaltraj.evaluation.regularized_policy import RegularizedPolicy
     from causaltraj.logs.log import Log
     from causaltraj.logs.tables.convert import convert, read_log
     from causaltraj.policies.load import load_policy
@@ -22,8 +25,8 @@ if TYPE_CHECKING:
     from causaltraj.ranking.rank import rank
     from causaltraj.ranking.result import Ranking
     from causaltraj.reporting.report import report
-    from causaltraj.rollout.collect import collect
     from causaltraj.rollout.recorder import Recorder
+    from causaltraj.study.collect import collect
     from causaltraj.study.demo import demo
     from causaltraj.study.run import Study, run
 
@@ -36,12 +39,14 @@ __all__ = [
     "Curves",
     "Effects",
     "EpisodeError",
+    "Gate",
     "InputError",
     "Log",
     "Policy",
     "PrunedPolicy",
     "Ranking",
     "Recorder",
+    "RegularizedPolicy",
     "Study",
     "collect",
     "compare",
@@ -52,6 +57,7 @@ __all__ = [
     "prune",
     "rank",
     "read_log",
+    "regularize",
     "report",
     "run",
 ]
@@ -61,7 +67,7 @@ _EXPORTS = {
     "core.errors": ("CausalTrajWarning", "EpisodeError", "InputError"),
     "logs.tables.convert": ("convert", "read_log"),
     "logs.log": ("Log",),
-    "rollout.collect": ("collect",),
+    "study.collect": ("collect",),
     "policies.load": ("load_policy",),
     "policies.protocols": ("Abstraction", "Policy"),
     "rollout.recorder": ("Recorder",),
@@ -69,11 +75,14 @@ _EXPORTS = {
     "effects.result": ("Effects",),
     "ranking.rank": ("rank",),
     "ranking.result": ("Ranking",),
-    "evaluation.compare": ("compare",),
-    "evaluation.comparison": ("Comparison",),
+    "evaluation.comparing.compare": ("compare",),
+    "evaluation.comparing.comparison": ("Comparison",),
     "evaluation.curves": ("Curves",),
     "evaluation.prune": ("prune",),
     "evaluation.pruned_policy": ("PrunedPolicy",),
+    "evaluation.gate": ("Gate",),
+    "evaluation.regularize": ("regularize",),
+    "evaluation.regularized_policy": ("RegularizedPolicy",),
     "reporting.report": ("report",),
     "study.run": ("Study", "run"),
     "study.demo": ("demo",),

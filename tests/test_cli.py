@@ -13,8 +13,8 @@ from causaltraj import cli as command_line
 from tests.helpers import LAKE, ROOT, cli
 
 LOG = ROOT / "data" / "frozen-lake"
-LAYERS = ["core", "logs", "states", "policies", "rollout", "effects", "ranking", "evaluation"]
-LAYERS += ["reporting", "study", "cli"]
+LAYERS = ["core", "logs", "states", "policies", "rollout", "effects", "ranking", "learning"]
+LAYERS += ["evaluation", "reporting", "study", "cli"]
 
 
 def test_run_repeats_and_its_reported_command_reproduces_it(tmp_path):

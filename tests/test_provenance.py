@@ -17,7 +17,8 @@ prune = partial(ct.prune, eval_episodes=20, progress=False)
 
 
 def pole_log(seed, **options):
-    return ct.collect("CartPole-v1", balance_pole, episodes=15, max_steps=40, seed=seed, **options)
+    options = {"abstraction": "bins:6", "episodes": 15, "max_steps": 40} | options
+    return ct.collect("CartPole-v1", balance_pole, seed=seed, **options)
 
 
 def through_a_spreadsheet(path):

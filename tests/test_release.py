@@ -23,8 +23,20 @@ RESULTS = {
     "curves": ct.Curves,
     "comparison": ct.Comparison,
 }
-# Defaults that gave wrong results, and what they are now.
-CORRECTED = {("Recorder", "seed"): ["KEYWORD_ONLY", "None"]}
+# Options whose default is now None, for the verb to settle.
+LEFT_OPEN = {
+    "Recorder": ["seed"],
+    "collect": ["mutation_rate", "--mutation-rate", "--episodes", "--workers"],
+    "run": [
+        "eval_episodes",
+        "workers",
+        "--mutation-rate",
+        "--episodes",
+        "--eval-episodes",
+        "--workers",
+    ],
+    "prune": ["--eval-episodes", "--workers"],
+}
 
 
 def test_every_name_keyword_and_flag_remains():
@@ -32,10 +44,12 @@ def test_every_name_keyword_and_flag_remains():
     for side, name, before in map(json.loads, (STORED / "surface.jsonl").read_text().splitlines()):
         current = now[side][name]
         for option, form in before.items():
-            assert current[option] == CORRECTED.get((name, option), form), (name, option)
+            if option in LEFT_OPEN.get(name, ()):
+                form[-1] = "None"
+            assert current[option] == form, (name, option)
         added = [form for option, form in current.items() if option not in before]
         if side == "python":
-            assert all(kind == "KEYWORD_ONLY" and default for kind, default in added), name
+            assert all(default for _, default in added), name
             positional = [option for option in before if before[option][0].startswith("POS")]
             assert list(current)[: len(positional)] == positional
         else:

@@ -25,9 +25,11 @@ app = typer.Typer(
 
 
 @app.command()
-def demo(out: f.OutFolder = Path("causaltraj-demo"), seed: f.Seed = 0) -> None:
-    """Study the lava-crossing agent that ships in the package."""
-    _show_study(ct.demo(out=out, seed=seed))
+def demo(
+    task: f.DemoTask = "lava", out: f.OutFolder = Path("causaltraj-demo"), seed: f.Seed = 0
+) -> None:
+    """Study an agent that ships in the package."""
+    _show_study(ct.demo(task, out=out, seed=seed))
 
 
 @app.command()
@@ -52,6 +54,10 @@ def collect(env: f.Env, policy: f.Policy, out: f.OutFolder, **flags: Any) -> Non
     """Log episodes with randomized actions. The same command resumes or extends a log."""
     log = ct.collect(**_given(locals()))
     print(f"{out} holds {log.n_episodes:,} episodes of the {log.design} design.")
+    from causaltraj.effects.diagnostics.logged_return import logged_return_check
+
+    if check := logged_return_check(log):
+        print(check.verdict)
 
 
 @app.command()
@@ -112,6 +118,21 @@ def prune(
 
 
 @app.command()
+@f.with_flags(f.system, f.execution)
+def regularize(
+    env: f.Env,
+    policy: f.Policy,
+    out: f.OutTable = None,
+    budget: f.Budget = 250_000,
+    eval_episodes: f.EvalEpisodes = None,
+    level: f.Level = 0.95,
+    **flags: Any,
+) -> None:
+    """Learn in which moments the policy is needed, and how few steps those are."""
+    _make_table(ct.regularize, locals())
+
+
+@app.command()
 def compare(
     sources: f.Sources,
     estimators: f.Estimators = None,
@@ -133,6 +154,7 @@ def report(
     effects: f.EffectsFile = None,
     ranking: f.RankingFile = None,
     curves: f.CurveFiles = None,
+    gate: f.GateFile = None,
     env: f.EnvForFrames = None,
     wrappers: f.Wrappers = None,
     seed: f.Seed = 0,
@@ -199,6 +221,8 @@ def _show_study(study: Any) -> None:
     terminal.say(f"The top decisions by {study.ranking.method}, those with a clear gain first:")
     terminal.show_table(tables.states_table(study._findings.leading.head(10)))
     terminal.show(study.curves)
+    if study.gate is not None:
+        terminal.show(study.gate)
     terminal.show_diagnostics(study.diagnostics)
     terminal.say(f"Report: {study.report}")
 

@@ -30,8 +30,8 @@ Abstraction = Annotated[
     str | None,
     Option(
         metavar="NAME|SPEC",
-        help="auto (the default), exact, round:DIGITS, bins:N, minigrid-view, minigrid-pose, "
-        "or file.py:name.",
+        help="auto (the default), rules[:N], exact, round:DIGITS, bins:N, minigrid-view, "
+        "minigrid-pose, or file.py:name.",
     ),
 ]
 MaxSteps = Annotated[int | None, Option(help="End episodes after this many steps.")]
@@ -46,14 +46,19 @@ VecNormalize = Annotated[
 ]
 FastPath = Annotated[bool, Option(help="Remember MiniGrid's views. No result depends on it.")]
 
-Episodes = Annotated[int, Option(help="How many episodes the log should hold.")]
+Episodes = Annotated[
+    int | None, Option(help="How many episodes the log should hold. Default: 1,000.")
+]
 Design = Annotated[
     str | None,
     Option(metavar="NAME", help="state (a coin per state), step (a coin per step) or branch."),
 ]
 MutationRate = Annotated[
     float | None,
-    Option(help="The chance of the default action; for branch, the share of steps forked."),
+    Option(
+        help="The chance of the default action; for branch, the share of steps forked. "
+        "Default: 0.2, unless a pilot finds that too high or too low."
+    ),
 ]
 DefaultAction = Annotated[
     str | None, Option(metavar="ACTION", help="random (the default), repeat, or a fixed action.")
@@ -61,7 +66,7 @@ DefaultAction = Annotated[
 ActionMask = Annotated[
     bool, Option("--action-mask", help="Keep random actions to those in info['action_mask'].")
 ]
-Workers = Annotated[int, Option(help="The number of local processes.")]
+Workers = Annotated[int | None, Option(help="The number of local processes.")]
 Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")]
 Repeats = Annotated[int, Option(help="Independent runs, each with a log of its own.")]
 Columns = Annotated[
@@ -111,7 +116,7 @@ Rankings = Annotated[
 PassThreshold = Annotated[
     float | None, Option(help="SBFL's least passing return. Default: the most even split.")
 ]
-EvalEpisodes = Annotated[int, Option(help="New episodes per pruned policy.")]
+EvalEpisodes = Annotated[int | None, Option(help="New episodes for each point of a curve.")]
 AllowMismatch = Annotated[
     bool, Option("--allow-mismatch", help="Go on even if this is not the system that made the log.")
 ]
@@ -128,8 +133,19 @@ EnvForFrames = Annotated[
 
 Features = Annotated[
     str | None,
-    Option(metavar="SPEC", help="Numbers to keep for every step: observation, or file.py:name."),
+    Option(
+        metavar="SPEC",
+        help="What gates and rules read, and a log keeps per step: observation, outputs, ram, "
+        "thumbnail, or file.py:name.",
+    ),
 ]
+FeatureNames = Annotated[str | None, Option(metavar="A,B,...", help="The features' names.")]
+AbstractionFrom = Annotated[
+    Path | None, Option(metavar="LOG", help="Reuse this log's fitted rules or bins.")
+]
+Budget = Annotated[int, Option(help="The environment steps to learn from.")]
+GateFile = Annotated[Path | None, Option(metavar="FILE", help="What regularize wrote.")]
+DemoTask = Annotated[str, Argument(metavar="[lava|cartpole]", help="Which agent to study.")]
 
 
 # Flags that several commands share, written as signatures.
@@ -143,15 +159,17 @@ def system(
     vec_normalize: VecNormalize = None,
     default_action: DefaultAction = None,
     action_mask: ActionMask = False,
+    features: Features = None,
     fast_path: FastPath = True,
 ) -> None: ...
 
 
 def experiment(
-    episodes: Episodes = 1000,
+    episodes: Episodes = None,
     design: Design = "state",
-    mutation_rate: MutationRate = 0.2,
-    features: Features = None,
+    mutation_rate: MutationRate = None,
+    feature_names: FeatureNames = None,
+    abstraction_from: AbstractionFrom = None,
 ) -> None: ...
 
 
@@ -160,12 +178,12 @@ def pruning(
     rankings: Rankings = None,
     discount: Discount = None,
     pass_threshold: PassThreshold = None,
-    eval_episodes: EvalEpisodes = 200,
+    eval_episodes: EvalEpisodes = None,
     level: Level = 0.95,
 ) -> None: ...
 
 
-def execution(workers: Workers = 1, scheduler: Scheduler = None, seed: Seed = 0) -> None: ...
+def execution(workers: Workers = None, scheduler: Scheduler = None, seed: Seed = 0) -> None: ...
 
 
 def with_flags(*groups: Callable[..., None]) -> Callable[[Any], Any]:

@@ -28,6 +28,7 @@ class Result:
 
     _COLUMNS: ClassVar[Mapping[str, type]] = {}
     _NEEDED: ClassVar[tuple[str, ...]] = ()
+    _ATTACHED: ClassVar[Mapping[str, Callable[[Any], Any]]] = {}  # how to rebuild each
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -43,7 +44,12 @@ class Result:
         blanks, provenance = [""] * (len(self._table) - 1), self.provenance
         first = ("\t".join(self.notes), *map(json.dumps, (provenance.options, provenance.origin())))
         columns = {n: [cell, *blanks] for n, cell in zip(PROVENANCE_COLUMNS, first, strict=True)}
+        columns |= {name: [json.dumps(data), *blanks] for name, data in self._attached().items()}
         write_table(self._table.assign(**columns), out)
+
+    def _attached(self) -> dict[str, Any]:
+        """Further plain data for the file's first row, by the names in `_ATTACHED`."""
+        return {}
 
     @classmethod
     def load(cls, source: "AnyPath | pd.DataFrame | Result") -> Self:
@@ -52,13 +58,14 @@ class Result:
             return source
         if isinstance(source, Result):
             raise InputError(f"Expected {cls.__name__}, not {type(source).__name__}.")
-        kinds = {**cls._COLUMNS, **dict.fromkeys(PROVENANCE_COLUMNS, str)}
+        kinds = {**cls._COLUMNS, **dict.fromkeys((*PROVENANCE_COLUMNS, *cls._ATTACHED), str)}
         table = read_table(source, kinds, cls._NEEDED, cls.__name__)
         notes = [note for cell in table.get("notes", []) if cell for note in cell.split("\t")]
         origin = _parsed(table, "provenance", Provenance.from_origin)
         provenance = origin.of_result(_parsed(table, "options", dict), notes)
-        table = table.drop(columns=list(PROVENANCE_COLUMNS), errors="ignore")
-        return cls(cls._checked(table), provenance)
+        attached = [_parsed(table, name, build) for name, build in cls._ATTACHED.items()]
+        table = table.drop(columns=[*PROVENANCE_COLUMNS, *cls._ATTACHED], errors="ignore")
+        return cls(cls._checked(table), provenance, *attached)
 
     @classmethod
     def _checked(cls, table: pd.DataFrame) -> pd.DataFrame:
@@ -84,5 +91,6 @@ def _parsed(table: pd.DataFrame, name: str, build: Callable[[Any], Any]) -> Any:
     cells = list(dict.fromkeys(filter(None, table.get(name, []))))
     try:
         return build(dict(json.loads(cells[0] if cells else "{}")))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"The column {name!r} is damaged ({error}). Clear it.") from error
+    except (ValueError, TypeError, KeyError) as error:
+        remedy = "Clear it." if name in PROVENANCE_COLUMNS else "Use the file as it was saved."
+        raise InputError(f"The column {name!r} is damaged ({error}). {remedy}") from error

@@ -19,6 +19,8 @@ from causaltraj.effects.inference.randomization import q_values
 from causaltraj.effects.inference.testing import randomization_p_values
 from causaltraj.effects.result import Effects, is_supported
 from causaltraj.logs.tables.convert import LogSource, read_log
+from causaltraj.states.catalogue import logged_abstraction
+from causaltraj.states.rules import Rules
 
 
 def estimate(
@@ -84,6 +86,8 @@ def estimate(
     failed = [check.verdict for check in (coins, *fit.checks) if check.passed is False]
     table["clear"] = is_supported(table) & (not failed)
     notes = (*fit.notes, *failed)
+    if isinstance(rules := logged_abstraction(log), Rules):
+        notes = (rules.summary(), *notes)
     asked: dict[str, object] = {
         "estimator": estimator,
         "discount": discount,

@@ -57,12 +57,12 @@ class Task:
         return self.pruned(policy, np.ones(len(self.start), bool))[0]
 
     def pruned(self, policy: Array, kept: Array) -> tuple[float, float]:
-        """The return, and the share of steps on policy, with random actions outside `kept`."""
-        mixed = np.where(kept[:, None], policy, self.uniform)
+        """The return and the share of steps on policy, given each state's chance to be `kept`."""
+        mixed = self.uniform + kept[:, None] * (policy - self.uniform)
         chances = self.occupancy(mixed)
         visits = chances.sum(axis=0)
         value = self.reward_scale @ chances @ (mixed * self.rewards).sum(axis=1)
-        return float(value), float(visits[kept].sum() / visits.sum())
+        return float(value), float(visits @ kept / visits.sum())
 
     def one_step_effects(
         self, policy: Array, mutation_rate: float, discount: float = 1.0

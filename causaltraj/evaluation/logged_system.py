@@ -26,8 +26,8 @@ def logged_simulator(
         system = system.fitted_as(logged)
     if not system.abstraction.is_fitted:
         raise InputError(
-            f"The log has no edges for {system.abstraction.name}. Name the abstraction that gave "
-            "the log's state keys (--abstraction)."
+            f"The log has no edges or rules for {system.abstraction.name}. Name the abstraction "
+            "that gave the log's state keys (--abstraction)."
         )
     simulator = Simulator(system)
     difference = logged and (

@@ -62,6 +62,7 @@ def prune(
     env_seed: int | None = None,
     wrappers: Sequence[Any] = (),
     vec_normalize: Any = None,
+    features: Any = None,
     fast_path: bool = True,
     seed: int = 0,
     workers: int = 1,
@@ -93,6 +94,7 @@ def prune(
         env_seed: As in `collect`, for a log that does not record it.
         wrappers: As in `collect`. Needed if the log had any.
         vec_normalize: As in `collect`. Needed if the log had it.
+        features: As in `collect`. Needed if the log's rules are over your own function.
         fast_path: Remember MiniGrid's views. No result depends on it.
         seed: The seed of the new episodes, and of ties.
         workers: The number of local processes.

@@ -10,6 +10,7 @@ from causaltraj.core.errors import InputError
 from causaltraj.core.types import Array
 from causaltraj.logs.designs import Controller
 from causaltraj.logs.streams import EpisodeSeed
+from causaltraj.policies.actors import BATCH_SIZE
 from causaltraj.rollout.engine import Playing, Simulator, Step
 from causaltraj.rollout.workers import Runner
 
@@ -53,12 +54,14 @@ class Trials:
         episodes: range,
         advance: Callable[[int], None] = lambda amount: None,
     ) -> list[Outcomes]:
-        starts = range(0, len(episodes), EPISODES_PER_TASK)
+        # Few episodes are still split, so that every worker has some.
+        size = (
+            min(EPISODES_PER_TASK, -(-len(episodes) // 4)) if self.runner.executor else BATCH_SIZE
+        )
+        starts = range(0, len(episodes), size)
         task = partial(_play_all, controllers, self.first, self._memo)
         blocks = []
-        for block, steps in self.runner.map(
-            partial(task, episodes[s : s + EPISODES_PER_TASK]) for s in starts
-        ):
+        for block, steps in self.runner.map(partial(task, episodes[s : s + size]) for s in starts):
             blocks.append(block)
             self.simulated_steps += steps
             advance(len(block))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet as pq
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.provenance import Provenance
@@ -136,3 +137,12 @@ def resample(log: Log, rng: np.random.Generator, most_rows: int) -> Log:
     numbers = np.repeat(np.arange(count), [len(positions) for positions in chosen])
     tables = Tables(steps.assign(episode=numbers), pd.DataFrame(), log.states)
     return Log(log.setup, count, lambda: tables)
+
+
+def mean_return(log: Log) -> float:
+    """From a folder, part by part: reading a log whole takes memory that collecting did not."""
+    if log.path is None or "_tables" in vars(log):
+        return float(log.steps["reward"].sum() / log.n_episodes)
+    parts = sorted((log.path / "steps").glob("[!._]*"))
+    rewards = (pq.read_table(part, columns=["reward"])["reward"].to_numpy() for part in parts)
+    return float(sum(part.sum() for part in rewards) / log.n_episodes)

@@ -35,6 +35,8 @@ def _numeric_leaves(observation: Any) -> Iterator[tuple[str, Array]]:
 
 def flatten(observation: Any) -> Array:
     """The observation's numbers as one new float32 vector. Large images are thinned."""
+    if type(observation) is np.ndarray and observation.ndim == 1 and observation.dtype.kind == "f":
+        return observation.astype(np.float32)
     parts = [array.ravel() for _, array in _numeric_leaves(observation)]
     return np.concatenate(parts, dtype=np.float32) if parts else np.empty(0, np.float32)
 

@@ -1,7 +1,7 @@
 """What a log records about its making: the system, the experiment and the provenance."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, NamedTuple, Self
 
 from causaltraj.core.checks import check_seed
@@ -27,6 +27,7 @@ class SystemOptions:
     wrappers: Sequence[Any] = field(default_factory=list, metadata=CODE)
     vec_normalize: Any = field(default=None, metadata=CODE)
     features: Any = field(default=None, metadata=CODE)
+    feature_names: Sequence[str] | None = None
     default_action: Any = "random"
     action_mask: bool = False
     fast_path: bool = field(default=True, metadata=NOT_LOGGED)
@@ -95,6 +96,17 @@ def checked_experiment(design: str, mutation_rate: float, seed: int) -> Experime
     return Experiment(design_named(design, mutation_rate), int(seed))
 
 
+@dataclass(frozen=True)
+class Pilot:
+    """What was measured before the log, on episodes that are not in it."""
+
+    episodes: int  # behind each mean
+    policy_return: float
+    default_return: float
+    episode_length: float  # the policy's
+    gate: Mapping[str, Any] | None = None  # that the log's rules summarize
+
+
 class Reproducible(NamedTuple):
     """Did the same seed give the same episode, in a trial before the log was collected?"""
 
@@ -108,6 +120,7 @@ class LogProvenance:
     step_feature_layout: Layout | None = None
     reproducible: Reproducible | None = None  # None where no trial could be run
     format_version: int = FORMAT_VERSION
+    pilot: Pilot | None = None
 
 
 @dataclass(frozen=True)
@@ -144,6 +157,8 @@ class Setup:
             "recorder": self.is_recorded or None,
             "reproducible": provenance.reproducible and provenance.reproducible._asdict(),
             "fork_plan": self.experiment.fork_plan,
+            "feature_names": stored.pop("feature_names", None),
+            "pilot": provenance.pilot and asdict(provenance.pilot),
         }
         stored |= {"features": list(provenance.observation_layout)}
         stored |= {name: value for name, value in optional.items() if value is not None}
@@ -156,7 +171,8 @@ class Setup:
         experiment = Experiment(design, rest.pop("seed", None), rest.pop("fork_plan", None))
         trial = rest.pop("reproducible", None)
         layouts = rest.pop("features", []), rest.pop("step_feature_layout", None)
-        provenance = LogProvenance(*layouts, trial and Reproducible(**trial), format_version)
+        pilot = Pilot(**rest.pop("pilot")) if "pilot" in rest else None
+        provenance = LogProvenance(*layouts, trial and Reproducible(**trial), format_version, pilot)
         if "action_space" not in rest:
             return cls(None, experiment, provenance)
         rest.pop("recorder", None)

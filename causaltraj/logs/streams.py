@@ -18,6 +18,7 @@ class Purpose(IntEnum):
     LOG = 0
     EVALUATION = 1
     PILOT = 2
+    LEARNING = 3
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,15 @@ class Actor:
     function: Callable[[Any], Any] | None = None  # the same as `outputs`, without the wrapping
     reset: Callable[[], Any] = lambda: None
     identify: Callable[[Any], Hashable] = fingerprint
+    # The outputs together with [batch, actions] logits or Q-values, if the policy shows those.
+    scored: Callable[[Sequence[Any], Sequence[Context]], tuple[Sequence[Any], Array]] | None = None
+
+    def scored_outputs(
+        self, observations: Sequence[Any], contexts: Sequence[Context]
+    ) -> list[tuple[Any, Array | None]]:
+        if self.scored is None:
+            return [(output, None) for output in self.outputs(observations, contexts)]
+        return list(zip(*self.scored(observations, contexts), strict=True))
 
     def pick(self, cumulative: Sequence[float], draw: float) -> int:
         return self.first_action + bisect(cumulative, draw)
@@ -50,6 +59,10 @@ class Actor:
     def act(self, observation: Any, context: Context) -> Any:
         output = self.outputs([observation], [context])[0]
         return self.pick(output, context.rng.random()) if self.sampled else output
+
+    def act_with_scores(self, observation: Any, context: Context) -> tuple[Any, Array | None]:
+        output, scores = self.scored_outputs([observation], [context])[0]
+        return self.pick(output, context.rng.random()) if self.sampled else output, scores
 
 
 class Network(ABC):

@@ -57,20 +57,22 @@ class OnnxPolicy(Network):
                 "Leave out stochastic."
             )
 
-        def outputs(observations: Sequence[Any], contexts: Any) -> Sequence[Any]:
-            values = self._run(observations)
-            if not scores:
-                return list(values)
-            values = values.reshape(len(observations), -1)
+        def scored(observations: Sequence[Any], contexts: Any) -> tuple[Sequence[Any], Array]:
+            values = self._run(observations).reshape(len(observations), -1)
             self._check_scores(values, space)
             if not stochastic:
-                return self._top_actions(values, space)
-            if self._output != "probs":
-                values = np.exp(values - values.max(axis=1, keepdims=True), dtype=float)
-            return cumulative_probabilities(values)
+                return self._top_actions(values, space), values
+            if self._output == "probs":
+                return cumulative_probabilities(values), values
+            odds = np.exp(values - values.max(axis=1, keepdims=True), dtype=float)
+            return cumulative_probabilities(odds), values
+
+        def outputs(observations: Sequence[Any], contexts: Any) -> Sequence[Any]:
+            return scored(observations, contexts)[0] if scores else list(self._run(observations))
 
         first = space.low[0] if space is not None and space.is_discrete else 0
-        return Actor(outputs, True, True, stochastic, first, identify=self._identify)
+        shown = scored if scores else None
+        return Actor(outputs, True, True, stochastic, first, identify=self._identify, scored=shown)
 
     def _identify(self, observation: Any) -> Hashable:
         """Only what the model reads tells two observations apart."""

@@ -16,6 +16,7 @@ import numpy as np
 from causaltraj.core.errors import InputError, import_extra
 from causaltraj.core.files import existing_file
 from causaltraj.core.specs import file_hash, name_of
+from causaltraj.core.types import Array
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.actors import BATCH_SIZE, Actor, Context, Network, cumulative_probabilities
 
@@ -74,10 +75,15 @@ class Sb3Policy(Network):
         ):
             raise InputError(f"{self.name} acts in {own}, but the environment takes {space}.")
         recurrent = hasattr(network, "lstm_actor")
+        if own.is_discrete and not recurrent:
+            outputs = self._probabilities if stochastic else self._top_actions
+            has_scores = hasattr(network, "get_distribution") or hasattr(network, "q_net")
+            scored = (
+                (lambda *batch: (outputs(*batch), self._scores(batch[0]))) if has_scores else None
+            )
+            return Actor(outputs, pure=True, batched=True, sampled=stochastic, scored=scored)
         if not stochastic:
             return Actor(self._top_actions, pure=not recurrent, batched=True)
-        if own.is_discrete and not recurrent:
-            return Actor(self._probabilities, pure=True, batched=True, sampled=True)
         if data.get("use_sde"):
             raise InputError(f"{self.name} explores with gSDE. Leave out stochastic.")
         return Actor(self._sampled_actions, batched=True)
@@ -130,6 +136,14 @@ class Sb3Policy(Network):
             greedy = np.eye(n_actions)[network.predict(batch, deterministic=True)[0]]
             chances = (1 - epsilon) * greedy + epsilon / n_actions
         return cumulative_probabilities(chances[: len(observations)])
+
+    def _scores(self, observations: Sequence[Any]) -> Array:
+        network = self._loaded[0]
+        with import_extra("torch", "sb3").no_grad():
+            batch = network.obs_to_tensor(self._batch(_padded(observations)))[0]
+            if hasattr(network, "q_net"):
+                return network.q_net(batch).numpy()[: len(observations)]
+            return network.get_distribution(batch).distribution.logits.numpy()[: len(observations)]
 
     def _sampled_actions(self, observations: Sequence[Any], contexts: Sequence[Context]) -> Any:
         torch, actions = import_extra("torch", "sb3"), []

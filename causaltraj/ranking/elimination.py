@@ -38,7 +38,7 @@ class CoinEvidence(NamedTuple):
 
 
 def markov_impact(log: Log, options: RankOptions) -> Scores:
-    model, evidence, notes = _model(log, options)
+    model, evidence, notes = ranking_model(log, options.discount)
     everything = np.ones(len(model.start), bool)
     solution = solve(model, everything)
     return Scores(
@@ -52,7 +52,7 @@ def elimination(log: Log, options: RankOptions) -> Scores:
     A decision that only matters together with another loses its impact when that one goes. A
     state's score is the share of all states that went before it.
     """
-    model, evidence, notes = _model(log, options)
+    model, evidence, notes = ranking_model(log, options.discount)
     n_states = len(model.start)
     kept, scores = np.ones(n_states, bool), np.zeros(n_states)
     tie_break = np.random.default_rng(options.seed).permutation(n_states)
@@ -72,24 +72,40 @@ def elimination(log: Log, options: RankOptions) -> Scores:
 
 def impacts(model: MarkovModel, solution: Solution, kept: Array, evidence: CoinEvidence) -> Array:
     """Shrunken effect times expected visits, when the policy acts only in the `kept` states."""
-    visits, effects = solution.visits, model.effects(solution.values) + evidence.missed
-    typical = (visits * np.abs(effects))[kept].sum() / (visits[kept].sum() or 1)
+    return solution.visits * shrunken_effects(model, solution, kept, evidence)
+
+
+def shrunken_effects(
+    model: MarkovModel, solution: Solution, kept: Array, evidence: CoinEvidence
+) -> Array:
+    effects = model.effects(solution.values) + evidence.missed
     effects = np.where(evidence.may_harm, effects, np.maximum(effects, 0))
     trust = 1 - HALF_TRUST_ROWS / (HALF_TRUST_ROWS + model.sizes.min(axis=0))
-    return visits * (trust * effects + (1 - trust) * typical)
+    return trust * effects + (1 - trust) * typical_effect(model, solution, kept, evidence)
 
 
-def solve(model: MarkovModel, kept: Array, last: Solution | None = None) -> Solution:
-    """Each round changes the model a little, so the `last` solution is a good first guess."""
+def typical_effect(
+    model: MarkovModel, solution: Solution, kept: Array, evidence: CoinEvidence
+) -> float:
+    effects, visits = model.effects(solution.values) + evidence.missed, solution.visits
+    return float((visits * np.abs(effects))[kept].sum() / (visits[kept].sum() or 1))
+
+
+def solve(
+    model: MarkovModel, kept: Array, last: Solution | None = None, cost: float = 0
+) -> Solution:
+    """`cost` is charged for each policy step. The `last` round's solution is the first guess."""
     system, rewards = model.system(kept)
     solver = Solver(system) if last is None else Solver(system, last.method)
-    values = solver.solve(rewards, last and last.values)
+    values = solver.solve(rewards - cost * kept, last and last.values)
     visits = solver.solve(model.start, last and last.visits, transposed=True)
     return Solution(values, visits, solver.method)
 
 
-def _model(log: Log, options: RankOptions) -> tuple[MarkovModel, CoinEvidence, tuple[str, ...]]:
-    transitions = transitions_of(log, options.discount)
+def ranking_model(
+    log: Log, discount: float | None
+) -> tuple[MarkovModel, CoinEvidence, tuple[str, ...]]:
+    transitions = transitions_of(log, discount)
     missed = missed_effects(log, transitions)
     evidence = CoinEvidence(
         _default_did_better(log.rows, transitions.discount),

@@ -17,6 +17,8 @@ def log_options(log: Log) -> dict[str, Any]:
     """The options of `collect` that the log records."""
     system = log.setup.system.known() if log.setup.system else {}
     options = {n: system[n] for n in ("env", "policy", *SYSTEM_OPTIONS) if n in system}
+    if system.get("feature_names"):
+        options["feature_names"] = ",".join(system["feature_names"])
     return {n: v for n, v in (options | log.setup.experiment.known()).items() if v is not None}
 
 
@@ -42,7 +44,7 @@ def separate_commands(
         lines.append(command("collect", logged | {"episodes": log.n_episodes, "out": "LOG"}))
     lines.append(command("estimate LOG", {**effects.provenance.options, "out": "effects.csv"}))
     lines.append(command("rank LOG", {**ranking.provenance.options, "out": "ranking.csv"}))
-    code = {name: logged.get(name) for name in ("abstraction", "vec_normalize")}
+    code = {name: logged.get(name) for name in ("abstraction", "vec_normalize", "features")}
     system = {"env": logged.get("env", "ENV"), "policy": logged.get("policy", "POLICY"), **code}
     files = [f"curves{number or ''}.csv" for number in range(len(curves))]
     for part, file in zip(curves, files, strict=True):

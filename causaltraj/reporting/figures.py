@@ -1,5 +1,6 @@
 """Charts of effects, rankings, curves and comparisons."""
 
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,13 @@ from matplotlib.ticker import PercentFormatter
 
 from causaltraj.core.results import Result
 from causaltraj.effects.result import DISCOVERY_LEVEL, Effects
-from causaltraj.evaluation.comparison import Comparison
+from causaltraj.evaluation.comparing.comparison import Comparison
 from causaltraj.evaluation.curves import Curves, summarize
+from causaltraj.evaluation.gate import Gate
 from causaltraj.ranking.catalogue import SBFL_METHODS
 from causaltraj.reporting import style
 from causaltraj.reporting.style import LITERAL, new_figure, tidy
+from causaltraj.reporting.tables import GATE_LABELS
 from causaltraj.reporting.text import short
 
 MOST_BARS = 20
@@ -32,6 +35,8 @@ def plot_result(result: Result) -> Figure:
         for axes, share in zip(figure.subplots(1, 2), AXES, strict=True):
             draw_curves(axes, table, share)
         return figure
+    if isinstance(result, Gate):
+        return gate_figure(table)
     if isinstance(result, Comparison):
         return comparison_figure(result)
     return _intervals(table.head(MOST_BARS), "state", "score", "Score")
@@ -57,7 +62,13 @@ def comparison_figure(comparison: Comparison) -> Figure:
 
 
 def _intervals(table: pd.DataFrame, names: str, values: str, label: str) -> Figure:
-    figure = new_figure(6.4, 1.1 + 0.23 * max(len(table), 3))
+    # Rules are long, and must be read whole.
+    labels = [
+        textwrap.fill(short(name, 180), 60) if " " in name else short(name) for name in table[names]
+    ]
+    lines = max((label.count("\n") + 1 for label in labels), default=1)
+    is_wide = max(map(len, labels), default=0) > 28
+    figure = new_figure(9 if is_wide else 6.4, 1.1 + (0.08 + 0.15 * lines) * max(len(table), 3))
     axes, places = figure.subplots(), np.arange(len(table))
     colours = np.where(table[values] < 0, style.VERMILION, style.BLUE).tolist()
     if "ci_low" in table:
@@ -67,9 +78,51 @@ def _intervals(table: pd.DataFrame, names: str, values: str, label: str) -> Figu
     faces = np.where(unsure, "white", np.array(colours, str)).tolist()
     axes.scatter(table[values], places, 28, facecolors=faces, edgecolors=colours, zorder=3)
     axes.axvline(0, color=style.GREY, linewidth=0.9)
-    axes.set_yticks(places, [short(name) for name in table[names]], **LITERAL)
+    axes.set_yticks(places, labels, **LITERAL)
     axes.set(xlabel=label, ylim=(max(len(table), 1) - 0.4, -0.6))
     tidy(axes)
+    return figure
+
+
+def gate_figure(table: pd.DataFrame) -> Figure:
+    figure = new_figure(9.5, 4.2)
+    value = "recovered" if table["recovered"].notna().any() else "mean_return"
+    labels = {"steps_fraction": AXES["steps_fraction"], "policy_steps": "Policy steps an episode"}
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, (share, label) in zip(panels, labels.items(), strict=True):
+        for index, (method, curve) in enumerate(table.groupby("method", sort=False)):
+            curve, look = curve.sort_values("setting"), index % len(style.LINE_DASHES)
+            colour, name = style.LINE_COLOURS[look], GATE_LABELS.get(str(method), "other")
+            axes.plot(
+                curve[share],
+                curve[value],
+                style.LINE_DASHES[look],
+                color=colour,
+                marker=".",
+                label=name,
+            )
+            if value == "recovered":
+                axes.fill_between(
+                    curve[share],
+                    curve["ci_low"],
+                    curve["ci_high"],
+                    color=colour,
+                    alpha=0.14,
+                    linewidth=0,
+                )
+        axes.set_xlabel(label)
+        tidy(axes)
+    panels[0].xaxis.set_major_formatter(PercentFormatter(1))
+    panels[0].set_ylabel("Mean return" if value == "mean_return" else "Reward recovered")
+    if value == "recovered":
+        panels[0].yaxis.set_major_formatter(PercentFormatter(1))
+    figure.legend(
+        *panels[0].get_legend_handles_labels(),
+        loc="outside lower center",
+        ncols=3,
+        frameon=False,
+        title="The policy acts",
+    )
     return figure
 
 

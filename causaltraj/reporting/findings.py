@@ -1,6 +1,7 @@
 """What a report says, whatever its format."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,22 +11,25 @@ import pandas as pd
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.types import Array
+from causaltraj.effects.diagnostics.logged_return import logged_return_check
 from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.result import Effects, is_clear
-from causaltraj.evaluation.comparison import Comparison
+from causaltraj.evaluation.comparing.comparison import Comparison
 from causaltraj.evaluation.curves import Curves
+from causaltraj.evaluation.gate import GATE, RANDOM, Gate
 from causaltraj.logs.designs import ESTIMAND_MEANINGS
 from causaltraj.logs.log import Log
 from causaltraj.ranking.result import Ranking
 from causaltraj.reporting import tables
 from causaltraj.reporting.cards import describe_state, policy_actions
 from causaltraj.reporting.command import log_options
-from causaltraj.reporting.figures import AXES, curve_figure, effects_figure
+from causaltraj.reporting.figures import AXES, curve_figure, effects_figure, gate_figure
 from causaltraj.reporting.maps import effect_map, episodes_figure
 from causaltraj.reporting.style import png
 from causaltraj.states.catalogue import logged_abstraction
+from causaltraj.states.rules import Rules
 
-TOP_CARDS, TOP_ROWS, BUG_CARDS = 8, 20, 4
+TOP_CARDS, TOP_RULE_CARDS, TOP_ROWS, BUG_CARDS = 8, 12, 20, 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +39,7 @@ class Findings:
     ranking: Ranking
     curves: Curves | None
     comparison: Comparison | None
+    gate: Gate | None
     diagnostics: Sequence[Diagnostic]
     commands: Sequence[str]
     frames: Mapping[str, Array]
@@ -65,8 +70,16 @@ class Findings:
         gains = self.states["clear"] & (self.states["effect"] > 0)
         return pd.concat([self.states[gains], self.states[~gains]])
 
+    @cached_property
+    def _has_rules(self) -> bool:
+        return isinstance(logged_abstraction(self.log), Rules)
+
+    @property
+    def _n_cards(self) -> int:
+        return TOP_RULE_CARDS if self._has_rules else TOP_CARDS
+
     def pictured_states(self) -> list[str]:
-        return [*self.leading["state"][:TOP_CARDS], *self.bugs["state"][:BUG_CARDS]]
+        return [*self.leading["state"][: self._n_cards], *self.bugs["state"][:BUG_CARDS]]
 
     def with_frames(self, frames: Mapping[str, Array]) -> "Findings":
         return replace(self, frames=frames)
@@ -90,7 +103,7 @@ class Findings:
             "n_tested": int(self.states["q_value"].notna().sum()),
             "n_helpful": len(self.significant) - len(self.bugs),
             "n_bugs": len(self.bugs),
-            "cards": self._cards(self.leading.head(TOP_CARDS), images),
+            "cards": self._cards(self.leading.head(self._n_cards), images),
             "bug_cards": self._cards(self.bugs.head(BUG_CARDS), images),
             "top_table": tables.states_table(self.states.head(TOP_ROWS)),
             "bug_table": tables.states_table(self.bugs.head(TOP_ROWS)),
@@ -102,6 +115,9 @@ class Findings:
             "hashes": self.log.provenance.sha256,
             "commands": self.commands,
             "pruning": self._pruning(images),
+            "gate": self._gate(images),
+            "has_rules": self._has_rules,
+            "returns": logged_return_check(self.log),
             "images": images,
         }
 
@@ -123,6 +139,18 @@ class Findings:
             words = abstraction.describe(row["state"]) if abstraction else ""
             cards.append(row | {"image": picture and name, "features": features, "words": words})
         return cards
+
+    def _gate(self, images: dict[str, bytes]) -> dict[str, Any] | None:
+        if self.gate is None:
+            return None
+        images["gate"] = png(gate_figure(self.gate._table))
+        shares = self.gate.summary().set_index("method")["steps_for_90"]
+        return {
+            "steps": shares[GATE],
+            "random_steps": shares.get(RANDOM, math.nan),
+            "table": tables.gate_table(self.gate),
+            "notes": self.gate.notes,
+        }
 
     def _pruning(self, images: dict[str, bytes]) -> dict[str, Any] | None:
         if self.curves is None:

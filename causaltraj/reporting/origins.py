@@ -8,14 +8,24 @@ import pandas as pd
 from causaltraj.core.errors import InputError
 from causaltraj.effects.result import Effects
 from causaltraj.evaluation.curves import Curves
+from causaltraj.evaluation.gate import Gate
 from causaltraj.logs.designs import FORKING
 from causaltraj.logs.log import Log, column
 from causaltraj.ranking.result import Ranking
 
 
 def refuse_foreign_results(
-    log: Log, effects: Effects, ranking: Ranking, curves: Sequence[Curves]
+    log: Log, effects: Effects, ranking: Ranking, curves: Sequence[Curves], gate: Gate | None
 ) -> None:
+    if gate is not None and log.setup.system is not None:
+        ours, theirs = log.provenance, gate.provenance
+        weights = {side.sha256["policy"] for side in (ours, theirs) if "policy" in side.sha256}
+        is_same = (ours.action_space, ours.default_action) == (
+            theirs.action_space,
+            theirs.default_action,
+        )
+        if len(weights) > 1 or not is_same:
+            raise InputError("The gate is of another policy or default action than this log.")
     log_id = log.provenance.log_id
     for name, result in (("effects", effects), ("ranking", ranking)):
         remedy, states = f"Give the {name} that came from this log.", result._table["state"]

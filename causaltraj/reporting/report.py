@@ -12,9 +12,10 @@ from causaltraj.core.types import AnyPath
 from causaltraj.effects.estimate import estimate
 from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.result import Effects
-from causaltraj.evaluation.compare import compare
-from causaltraj.evaluation.comparison import Comparison
+from causaltraj.evaluation.comparing.compare import compare
+from causaltraj.evaluation.comparing.comparison import Comparison
 from causaltraj.evaluation.curves import Curves, join_runs
+from causaltraj.evaluation.gate import Gate
 from causaltraj.logs.log import Log
 from causaltraj.logs.tables.convert import LogSource, read_log
 from causaltraj.ranking.rank import rank
@@ -33,6 +34,7 @@ def report(
     effects: Effects | AnyPath | None = None,
     ranking: Ranking | AnyPath | None = None,
     curves: Curves | AnyPath | Sequence[Curves | AnyPath] | None = None,
+    gate: Gate | AnyPath | None = None,
     env: Any = None,
     wrappers: Sequence[Any] = (),
     seed: int = 0,
@@ -46,6 +48,7 @@ def report(
         effects: This log's `Effects`, or their file. By default they are estimated.
         ranking: This log's `Ranking`, or its file. By default it is made.
         curves: `Curves` or their files, of which some must be of this log.
+        gate: A `Gate` of the same policy, or its file.
         env: The log's environment, to show the top states as rendered frames.
         wrappers: The log's wrappers, for those frames.
         seed: The seed of whatever is computed here.
@@ -59,8 +62,9 @@ def report(
         estimate(log, seed=seed, progress=progress) if effects is None else Effects.load(effects)
     )
     ranking = rank(log, seed=seed, progress=progress) if ranking is None else Ranking.load(ranking)
+    gate = None if gate is None else Gate.load(gate)
     commands = separate_commands(log, effects, ranking, parts)
-    write_page(gather(log, effects, ranking, parts, commands, env, wrappers, seed), path)
+    write_page(gather(log, effects, ranking, parts, gate, commands, env, wrappers, seed), path)
     return path
 
 
@@ -69,18 +73,27 @@ def gather(
     effects: Effects,
     ranking: Ranking,
     curves: Sequence[Curves],
+    gate: Gate | None,
     commands: Sequence[str],
     env: Any,
     wrappers: Sequence[Any],
     seed: int,
 ) -> Findings:
-    refuse_foreign_results(log, effects, ranking, curves)
+    refuse_foreign_results(log, effects, ranking, curves, gate)
     if effects._log is None:
         effects = replace(effects, _log=log)
     checks = {c.name: c for c in (*effects.diagnostics, *_ranking_checks(log, ranking, seed))}
     joined = join_runs(curves) if curves else None
     findings = Findings(
-        log, effects, ranking, joined, _tests(joined, seed), list(checks.values()), commands, {}
+        log,
+        effects,
+        ranking,
+        joined,
+        _tests(joined, seed),
+        gate,
+        list(checks.values()),
+        commands,
+        {},
     )
     if env is None:
         return findings

@@ -5,11 +5,18 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from causaltraj.evaluation.comparison import Comparison
+from causaltraj.evaluation.comparing.comparison import Comparison
 from causaltraj.evaluation.curves import SUMMARIES, Curves
+from causaltraj.evaluation.gate import GATE, RANDOM, SPREAD, Gate
 from causaltraj.reporting.text import interval, number, percent
 
 SUMMARY_TITLES = ["Area", "States for 50%", "Steps for 50%", "States for 90%", "Steps for 90%"]
+
+GATE_LABELS = {
+    GATE: "where the gate says",
+    RANDOM: "at random steps",
+    SPREAD: "where its outputs differ most",
+}
 
 
 class Table(NamedTuple):
@@ -51,6 +58,14 @@ def curves_table(curves: Curves) -> Table:
         for method, area, *shares in means.itertuples()
     ]
     return Table(["Method", *SUMMARY_TITLES], rows)
+
+
+def gate_table(gate: Gate) -> Table:
+    rows = [
+        [GATE_LABELS.get(method, method), percent(share), number(count)]
+        for method, share, count in gate.summary().itertuples(index=False)
+    ]
+    return Table(["The policy acts", "Steps for 90%", "Policy steps an episode"], rows)
 
 
 def methods_table(comparison: Comparison) -> Table:

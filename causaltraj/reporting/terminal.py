@@ -11,8 +11,9 @@ from rich.text import Text
 from causaltraj.core.results import Result
 from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.result import Effects
-from causaltraj.evaluation.comparison import Comparison
+from causaltraj.evaluation.comparing.comparison import Comparison
 from causaltraj.evaluation.curves import Curves
+from causaltraj.evaluation.gate import Gate
 from causaltraj.logs.designs import ESTIMAND_MEANINGS
 from causaltraj.reporting import tables
 from causaltraj.reporting.text import number, visible
@@ -48,6 +49,8 @@ def show(result: Result) -> None:
         original, default = table[["original_return", "default_return"]].mean()
         say(f"Mean return: {number(original)} by the policy, {number(default)} by the default.")
         show_table(tables.curves_table(result))
+    elif isinstance(result, Gate):
+        show_table(tables.gate_table(result))
     elif isinstance(result, Comparison) and "summary" in table:
         show_table(tables.methods_table(result))
     elif isinstance(result, Comparison):

@@ -31,7 +31,7 @@ def trial_run(simulator: Simulator, seed: int, mutation_rate: float) -> LogProve
 
         def observe(state: str, observation: Any, info: Any, draws: Any) -> None:
             if not layouts:
-                layouts.append(observation_layouts(simulator.system, observation))
+                layouts.append(observation_layouts(simulator.system, observation, env, info))
             seen.append(fingerprint(observation))
 
         toss, start = (

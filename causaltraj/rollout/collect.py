@@ -1,137 +1,60 @@
-"""The verb `collect`."""
+"""Playing a system into a log, new or resumed."""
 
-from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from causaltraj.core.checks import check_count
-from causaltraj.core.errors import InputError, warn
+from causaltraj.core.errors import warn
 from causaltraj.core.files import mark_study_stale
-from causaltraj.core.limits import MAX_EPISODES
 from causaltraj.core.progress import progress_bar
-from causaltraj.core.types import AnyPath
 from causaltraj.logs.log import Log
 from causaltraj.logs.parts import Part
 from causaltraj.logs.settings import (
     Experiment,
+    Pilot,
     Setup,
-    SystemOptions,
-    checked_experiment,
-    given_options,
 )
 from causaltraj.logs.store import LogWriter
 from causaltraj.logs.streams import EpisodeSeed
-from causaltraj.policies.protocols import AbstractionLike, PolicyLike
 from causaltraj.rollout import forks
 from causaltraj.rollout.checks import (
     other_settings,
-    refuse_other_setup,
     replay_difference,
     trial_run,
 )
 from causaltraj.rollout.engine import Playing, Simulator
 from causaltraj.rollout.envs.environments import FALLBACK_STEP_LIMIT
 from causaltraj.rollout.parts import EPISODES_PER_PART, PartBuilder, Trajectory
-from causaltraj.rollout.pilot import fitted_on_pilot
-from causaltraj.rollout.system import System, build_system
-from causaltraj.rollout.workers import Runner, open_executor
-
-
-def collect(
-    env: Any,
-    policy: PolicyLike | AnyPath,
-    *,
-    out: AnyPath | None = None,
-    episodes: int = 1000,
-    design: str = "state",
-    mutation_rate: float = 0.2,
-    default_action: Any = "random",
-    action_mask: bool = False,
-    abstraction: AbstractionLike = "auto",
-    stochastic: bool = False,
-    max_steps: int | None = None,
-    env_kwargs: Mapping[str, Any] | None = None,
-    env_seed: int | None = None,
-    wrappers: Sequence[Any] = (),
-    vec_normalize: Any = None,
-    features: Any = None,
-    fast_path: bool = True,
-    seed: int = 0,
-    workers: int = 1,
-    scheduler: str | None = None,
-    executor: Executor | None = None,
-    progress: bool = True,
-) -> Log:
-    """Log episodes in which coins replace some of the policy's actions by the default action.
-
-    Args:
-        env: A Gymnasium id, `module:id`, a function that makes the environment, or its spec.
-        policy: A function, an object with `act_batch`, or anything that `load_policy` takes.
-        out: The folder to write the log to, in parts. The same call resumes or extends it.
-        episodes: How many episodes the log should hold.
-        design: `state` (a coin per state and episode), `step` (a coin per step) or `branch`.
-        mutation_rate: The probability of the default action; for `branch`, of a fork.
-        default_action: `random`, `repeat`, or a fixed action.
-        action_mask: Keep random actions to those that `info["action_mask"]` allows.
-        abstraction: What makes two observations the same state: a built-in's name, or your code.
-        stochastic: Sample the actions of an ONNX or SB3 policy, instead of taking the top one.
-        max_steps: End episodes after this many steps.
-        env_kwargs: Arguments for the environment, as plain data.
-        env_seed: Start every episode from this one reset.
-        wrappers: Functions, classes or specs that wrap the environment, innermost first.
-        vec_normalize: An SB3 policy's `VecNormalize` statistics, or their file.
-        features: Numbers to keep for every step: `observation`, or your function of it.
-        fast_path: Remember MiniGrid's views. No result depends on it.
-        seed: The seed of every random draw.
-        workers: The number of local processes.
-        scheduler: The address of a Dask cluster to run on instead.
-        executor: Any `concurrent.futures.Executor` to run on instead.
-        progress: Show progress on standard error.
-    """
-    options = SystemOptions(**given_options(locals()))
-    check_count("episodes", episodes, 1, MAX_EPISODES)
-    experiment = checked_experiment(design, mutation_rate, seed)
-    system = build_system(env, policy, options)
-    with open_executor(workers, scheduler, executor) as pool:
-        return collect_log(system, experiment, episodes, out, pool, progress)
+from causaltraj.rollout.system import System
+from causaltraj.rollout.workers import Runner
 
 
 def collect_log(
+    writer: LogWriter,
     system: System,
     experiment: Experiment,
+    pilot: Pilot | None,
     episodes: int,
-    out: AnyPath | None,
     pool: Executor | None,
     progress: bool,
 ) -> Log:
-    with LogWriter(None if out is None else Path(out)) as writer:
-        if writer.n_episodes > episodes:
-            raise InputError(
-                f"{out} already holds {writer.n_episodes:,} episodes, more than the {episodes:,} "
-                "asked for. Ask for at least as many, or name a new folder."
-            )
-        refuse_other_setup(writer, system.settings, experiment)
+    """Fill the writer's log up to `episodes`. The system's abstraction is fitted."""
+    with closing(Simulator(system)) as simulator:
         if (setup := writer.setup) is None:
-            system = fitted_on_pilot(system, experiment.seed or 0, experiment.design.rate)
-        else:
-            system = system.fitted_as(setup.system)
-        with closing(Simulator(system)) as simulator:
-            if setup is None:
-                setup = _new_setup(simulator, experiment, episodes)
-            elif difference := replay_difference(simulator, writer.log(most_parts=1)):
-                raise other_settings(writer, difference)
-            runner = Runner(simulator, pool)
-            if plan := setup.experiment.fork_plan:
-                forks.announce_cost(plan, episodes - writer.n_episodes, progress)
-            if out is not None and writer.n_episodes < episodes:
-                mark_study_stale(Path(out))
-            writer.start(setup)
-            _fill(writer, runner, setup, episodes, progress)
-        return writer.log()
+            setup = _new_setup(simulator, experiment, episodes)
+            setup = replace(setup, provenance=replace(setup.provenance, pilot=pilot))
+        elif difference := replay_difference(simulator, writer.log(most_parts=1)):
+            raise other_settings(writer, difference)
+        runner = Runner(simulator, pool)
+        if plan := setup.experiment.fork_plan:
+            forks.announce_cost(plan, episodes - writer.n_episodes, progress)
+        if writer.folder is not None and writer.n_episodes < episodes:
+            mark_study_stale(writer.folder)
+        writer.start(setup)
+        _fill(writer, runner, setup, episodes, progress)
+    return writer.log()
 
 
 def _new_setup(simulator: Simulator, experiment: Experiment, episodes: int) -> Setup:
@@ -176,7 +99,7 @@ def _fill(writer: LogWriter, runner: Runner, setup: Setup, episodes: int, progre
     if n_steps >= 100 and n_unique > n_steps / 2:
         warn(
             f"States hardly recur: {n_steps:,} steps gave {n_unique:,} states, so few will get an "
-            "effect. Use a coarser abstraction (bins:N, round:DIGITS), more episodes, or the "
+            "effect. Use a coarser abstraction (rules, bins:N), more episodes, or the "
             "estimator 'forest'."
         )
 

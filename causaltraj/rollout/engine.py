@@ -4,6 +4,7 @@ An episode is a generator that pauses whenever it needs an answer from a policy 
 batches. `Simulator.run` keeps several such episodes going and answers them together.
 """
 
+import sys
 import traceback
 from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -15,10 +16,11 @@ from causaltraj.logs.streams import COIN, POLICY_DRAW, EpisodeSeed
 from causaltraj.policies.actors import BATCH_SIZE, Context, actor_for
 from causaltraj.rollout.envs.environments import is_minigrid, step_cap
 from causaltraj.rollout.system import System
+from causaltraj.states.features import POLICY_OUTPUT, PolicyOutput
 
 
 class Step(NamedTuple):
-    state: str
+    state: Any  # its key, or a gate's reading of it
     followed: bool
     propensity: float
     reward: float
@@ -51,6 +53,7 @@ class Simulator:
         self.system = system
         self.actor = actor_for(system.policy, system.default.space, system.settings.stochastic)
         self._key = system.abstraction.key_function()
+        self._asks_first = system.needs_policy
         self._answers, self._views = BoundedCache(), BoundedCache()
         self._envs: list[Any] = []
         self._most_envs = BATCH_SIZE if self.actor.batched else 1
@@ -68,6 +71,7 @@ class Simulator:
         observe: Observer | None = None,
         script: Sequence[Any] = (),
         lazy: bool = False,
+        most_steps: int = sys.maxsize,
     ) -> Playing:
         """Play one episode, whose first actions are those of `script`.
 
@@ -78,7 +82,7 @@ class Simulator:
         pure, sampled = actor.pure, actor.sampled
         space, draw_default = system.default.space, system.default.draw
         coerce, is_discrete, scripted = space.coerce, space.is_discrete, len(script)
-        must_ask = not (lazy and pure)
+        asks_first, must_ask = self._asks_first, not (lazy and pure)
         max_steps, env_seed = system.settings.max_steps, system.settings.env_seed
         reset_seed = seed.reset_seed() if env_seed is None else env_seed
         origin = f"{seed.purpose.name.lower()} episode {seed.episode} (reset seed {reset_seed})"
@@ -89,15 +93,21 @@ class Simulator:
         try:
             observation, info = env.reset(seed=reset_seed)
             actor.reset()
-            limit = max_steps or step_cap(env)
+            limit = min(max_steps or step_cap(env), most_steps)
             all_draws = seed.step_draws(len(space.low))
             for step, draws in zip(range(limit), all_draws, strict=False):
+                chosen = None
+                if asks_first:
+                    context.info = info
+                    chosen, scores = yield from self._scored(observation, context, origin, draws)
+                    info = {**info, POLICY_OUTPUT: PolicyOutput(chosen, scores, action)}
                 state = key_of(observation, env, info)
                 if observe is not None:
                     observe(state, observation, info, draws)
                 followed, propensity = toss(step, state, observation, draws[COIN])
-                chosen = None
-                if function is not None:
+                if asks_first:
+                    pass
+                elif function is not None:
                     chosen = coerce(function(observation))
                 elif must_ask or (followed and step >= scripted):
                     answer = answers.get(identity := identify(observation)) if pure else None
@@ -121,6 +131,16 @@ class Simulator:
         except Exception as error:
             raise _failure(f"{origin}, step {len(steps)}") from error
         return Episode(steps, False, True, reset_seed, max_steps is None)
+
+    def _scored(self, observation: Any, context: Context, origin: str, draws: Any) -> Playing:
+        """The policy's action, and its scores if it shows any."""
+        actor = self.actor
+        if actor.function is not None:
+            return self.system.default.space.coerce(actor.function(observation)), None
+        identity = actor.identify(observation) if actor.pure else None
+        answer = self._answers.get(identity) if actor.pure else None
+        output, scores = answer or (yield Question(observation, identity, context, origin))
+        return actor.pick(output, draws[POLICY_DRAW]) if actor.sampled else output, scores
 
     def run(self, jobs: Iterable[Job]) -> list[Any]:
         """Each job's result, in order."""
@@ -174,14 +194,18 @@ class Simulator:
 
     def _ask(self, questions: Sequence[Question]) -> list[Any]:
         observations, _, contexts, origins = zip(*questions, strict=True)
+        ask = self.actor.scored_outputs if self._asks_first else self.actor.outputs
         try:
-            outputs = self.actor.outputs(observations, contexts)
+            outputs = ask(observations, contexts)
         except InputError:
             raise
         except Exception as error:
             raise _failure(" or ".join(origins)) from error
-        return list(
-            outputs if self.actor.sampled else map(self.system.default.space.coerce, outputs)
+        coerce = self.system.default.space.coerce
+        if self.actor.sampled:
+            return list(outputs)
+        return (
+            [(coerce(o), s) for o, s in outputs] if self._asks_first else list(map(coerce, outputs))
         )
 
 

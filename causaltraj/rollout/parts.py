@@ -56,7 +56,7 @@ class PartBuilder:
                     trajectory.layout = grid.layout(core)
                 poses.append(grid.pose(core))
             if features is not None:
-                trajectory.features.append(flatten(features(observation)))
+                trajectory.features.append(features.row(observation, env, info))
 
         return observe
 
@@ -131,11 +131,13 @@ def scalar_columns(interface: Interface) -> list[str]:
     return [*REQUIRED, *actions, *(POSE_COLUMNS if interface.is_grid else ())]
 
 
-def observation_layouts(interface: Interface, observation: Any) -> LogProvenance:
+def observation_layouts(
+    interface: Interface, observation: Any, env: Any, info: Any
+) -> LogProvenance:
     """The names and shapes of the numbers that a log keeps, from one observation."""
     if interface.features is None:
         return LogProvenance(feature_layout(observation))
-    per_step = feature_layout(interface.features(observation))
+    per_step = feature_layout(interface.features.values(observation, env, info))
     if not per_step:
         raise InputError("The features hold no number. Return numbers, an array or a dict of them.")
     return LogProvenance(feature_layout(observation), per_step)

@@ -31,8 +31,8 @@ from causaltraj.rollout.checks import refuse_other_setup
 from causaltraj.rollout.engine import Episode, Step
 from causaltraj.rollout.envs.environments import EnvMaker, own_kwargs, own_max_steps
 from causaltraj.rollout.parts import EPISODES_PER_PART, PartBuilder, Trajectory, observation_layouts
-from causaltraj.rollout.pilot import fitted_on_pilot
-from causaltraj.rollout.system import Interface, System, inspect_env
+from causaltraj.rollout.pilot import with_fitted_bins
+from causaltraj.rollout.system import Interface, System, env_facts, inspect_env
 
 # A process that is killed loses at most the episodes that ended in this time.
 SECONDS_BETWEEN_PARTS = 30
@@ -85,7 +85,7 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
         with ExitStack() as stack:
             writer = stack.enter_context(LogWriter(Path(out)))
             if writer.setup is None:
-                system = fitted_on_pilot(system, experiment.seed or 0, mutation_rate=1)
+                system = with_fitted_bins(system, experiment.seed or 0, mutation_rate=1)
             else:
                 if seed is None:
                     experiment = replace(experiment, seed=writer.setup.experiment.seed)
@@ -114,7 +114,7 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
         self._reset_seed = seed if self._was_seeded else streams.reset_seed()
         observation, info = self.env.reset(seed=self._reset_seed, options=options)
         if self._buffer.writer.setup is None:
-            layouts = observation_layouts(self._interface, observation)
+            layouts = observation_layouts(self._interface, observation, self.env, info)
             self._buffer.writer.start(replace(self._setup, provenance=layouts))
         self._trajectory = Trajectory(number)
         self._watch = self._buffer.builder.watch(self.env, self._trajectory)
@@ -228,4 +228,5 @@ def _random_play(env: Any, interface: Interface, settings: SystemSettings) -> Sy
         make_env=EnvMaker(partial(_KeptOpen, env), {}, ()),
         policy=lambda observation: unused,
         settings=replace(settings, fast_path=False),
+        **env_facts(env, shows_scores=False),
     )

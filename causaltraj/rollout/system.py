@@ -1,28 +1,35 @@
 """A system: an environment, a policy, an abstraction and a default action, ready to travel."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
-from causaltraj.core.checks import as_list, check_count, check_seed
+import numpy as np
+
+from causaltraj.core.checks import as_list, check_count, check_seed, names
+from causaltraj.core.errors import InputError
 from causaltraj.core.specs import file_hash, name_of
+from causaltraj.logs.observations import feature_layout, feature_names
 from causaltraj.logs.settings import CODE_OPTIONS, SystemOptions, SystemSettings
 from causaltraj.policies.actions import ActionSpace
-from causaltraj.policies.actors import Network, actor_for
+from causaltraj.policies.actors import Context, Network, actor_for
 from causaltraj.policies.load import load_policy
 from causaltraj.rollout.defaults import DefaultAction
 from causaltraj.rollout.envs.environments import (
     EnvMaker,
-    action_names,
     env_maker,
+    is_atari,
     is_minigrid,
     plain_kwargs,
 )
 from causaltraj.rollout.envs.grids import grid_world
+from causaltraj.rollout.envs.names import action_names, observation_names
 from causaltraj.states.abstractions import StateAbstraction
-from causaltraj.states.choice import choose_abstraction
-from causaltraj.states.features import load_features
+from causaltraj.states.catalogue import load_abstraction
+from causaltraj.states.choice import choose_abstraction, has_images, plain_abstraction
+from causaltraj.states.features import POLICY_OUTPUT, Features, PolicyOutput, load_features
 
 MAX_STEP_LIMIT = 10_000_000
 
@@ -33,8 +40,12 @@ class Interface:
 
     abstraction: StateAbstraction
     default: DefaultAction
-    features: Callable[[Any], Any] | None
+    features: Features | None  # that the log keeps for every step
     is_grid: bool
+
+    @property
+    def needs_policy(self) -> bool:
+        return self.abstraction.needs_policy or bool(self.features and self.features.needs_policy)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,10 +53,43 @@ class System(Interface):
     make_env: EnvMaker
     policy: Any
     settings: SystemSettings
+    default_features: Features  # that a gate reads, unless others are named
+    observation_names: Sequence[str]  # empty unless the environment is a known one
+    plain_abstraction: str  # what `auto` would be without rules
+
+    def feature_names(self, features: Features) -> list[str]:
+        """The user's names, the environment's, or those that the features' own layout gives."""
+        with closing(self.make_env()) as env:
+            observation, info = env.reset(seed=0)
+            if features.needs_policy:
+                actor = actor_for(self.policy, self.default.space, self.settings.stochastic)
+                answer = actor.act_with_scores(
+                    observation, Context(partial(np.random.default_rng, 0))
+                )
+                info = {**info, POLICY_OUTPUT: PolicyOutput(*answer, None)}
+            layout = feature_layout(features.values(observation, env, info))
+        own = feature_names(layout)
+        if features.source == "observation":
+            own = list(self.observation_names or own)
+        elif [part["name"] for part in layout] == ["observation"]:
+            own = [name.replace("observation", "feature") for name in own]
+        return self.named(own)
+
+    def named(self, own: Sequence[str]) -> list[str]:
+        given = self.settings.feature_names
+        if given and len(given) != len(own):
+            raise InputError(f"There are {len(own):,} features, but {len(given):,} feature names.")
+        return list(given or own)
 
     def with_abstraction(self, abstraction: StateAbstraction) -> Self:
         settings = replace(self.settings, fitted_abstraction=abstraction.to_data())
         return replace(self, abstraction=abstraction, settings=settings)
+
+    def with_logged_abstraction(self, logged: SystemSettings) -> Self:
+        """With another log's built-in abstraction, as it was fitted there."""
+        abstraction = load_abstraction(logged.abstraction).with_features(self.features)
+        settings = replace(self.settings, abstraction=abstraction.name)
+        return replace(self, abstraction=abstraction, settings=settings).fitted_as(logged)
 
     def fitted_as(self, logged: SystemSettings | None) -> Self:
         """With the abstraction as it was fitted for a log."""
@@ -60,8 +104,10 @@ def build_system(env: Any, policy: Any, options: SystemOptions) -> System:
     network = loaded if isinstance(loaded, Network) else None
     stochastic = network is not None and (options.stochastic or network.stochastic)
     with closing(make_env()) as sample:
-        interface, settings = inspect_env(sample, name_of(env), options)
-    actor_for(loaded, interface.default.space, stochastic)  # Refuses another action space.
+        interface, settings = inspect_env(sample, name_of(env), options, has_policy=True)
+        # This also refuses a policy of another action space.
+        actor = actor_for(loaded, interface.default.space, stochastic)
+        facts = env_facts(sample, shows_scores=actor.scored is not None)
     hashes = {
         "policy": file_hash(policy) or (network and network.sha256),
         "vec_normalize": network and network.normalizer_sha256,
@@ -74,15 +120,33 @@ def build_system(env: Any, policy: Any, options: SystemOptions) -> System:
         stochastic=bool(stochastic),
         sha256={role: digest for role, digest in {**hashes, **settings.sha256}.items() if digest},
     )
-    return System(**vars(interface), make_env=make_env, policy=loaded, settings=settings)
+    return System(**vars(interface), make_env=make_env, policy=loaded, settings=settings, **facts)
 
 
-def inspect_env(env: Any, name: str, options: SystemOptions) -> tuple[Interface, SystemSettings]:
+def env_facts(env: Any, shows_scores: bool) -> dict[str, Any]:
+    """The fields of a `System` that only a live environment can tell."""
+    source = "observation"
+    if has_images(env.observation_space):
+        # The policy's outputs come first, since a deployed gate can read them with no emulator.
+        source = "outputs" if shows_scores else "ram" if is_atari(env) else "thumbnail"
+    return {
+        "default_features": Features(source),
+        "observation_names": observation_names(env),
+        "plain_abstraction": plain_abstraction(env.observation_space),
+    }
+
+
+def inspect_env(
+    env: Any, name: str, options: SystemOptions, has_policy: bool = False
+) -> tuple[Interface, SystemSettings]:
     """The interface that the options give in this environment, and its description."""
     space, names = ActionSpace.of(env.action_space), action_names(env)
-    abstraction = choose_abstraction(options.abstraction, env.observation_space, is_minigrid(env))
+    abstraction = choose_abstraction(
+        options.abstraction, env.observation_space, is_minigrid(env), has_policy
+    )
     default = DefaultAction.parse(space, options.default_action, bool(options.action_mask), names)
     features = load_features(options.features)
+    abstraction = abstraction.with_features(features)
     hashes = {role: file_hash(getattr(options, role)) for role in ("abstraction", "features")}
     described = {
         **vars(options),
@@ -114,5 +178,13 @@ def _checked(options: SystemOptions) -> SystemOptions:
     if options.env_seed is not None:
         check_seed(options.env_seed, "env_seed")
         options = replace(options, env_seed=int(options.env_seed))
+    if options.feature_names is not None:
+        given = options.feature_names
+        listed = [
+            name.strip() for name in (given.split(",") if isinstance(given, str) else names(given))
+        ]
+        if "" in listed or len(set(listed)) < len(listed):
+            raise InputError(f"Feature names must be distinct and not empty, unlike {given!r}.")
+        options = replace(options, feature_names=listed)
     wrappers = as_list(options.wrappers)
     return replace(options, env_kwargs=plain_kwargs(options.env_kwargs), wrappers=wrappers)

@@ -10,6 +10,7 @@ import numpy as np
 from causaltraj.core.caches import BoundedCache, fingerprint
 from causaltraj.core.errors import InputError
 from causaltraj.logs.keys import key_of
+from causaltraj.states.features import Features
 
 KeyFunction = Callable[[Any, Any, Any], str]  # of the observation, the environment and the info
 COMPASS = ("east", "south", "west", "north")
@@ -19,7 +20,7 @@ COMPASS = ("east", "south", "west", "north")
 class StateAbstraction(ABC):
     name: str  # as the user writes it, or the name of their code
 
-    is_code: ClassVar[bool] = False
+    needs_policy: ClassVar[bool] = False  # its keys depend on what the policy says
 
     @abstractmethod
     def key_function(self) -> KeyFunction:
@@ -35,6 +36,9 @@ class StateAbstraction(ABC):
         return {}
 
     def with_data(self, fitted: Mapping[str, Any]) -> Self:
+        return self
+
+    def with_features(self, features: Features | None) -> Self:
         return self
 
     def describe(self, key: str) -> str:
@@ -98,13 +102,18 @@ class MiniGridPose(StateAbstraction):
 class UserCode(StateAbstraction):
     code: Any  # a function of the observation, or an object with a key method
 
-    is_code = True
-
     def key_function(self) -> KeyFunction:
         code = self.code
         if hasattr(code, "key"):
             return lambda observation, env, info: key_of(code.key(observation, env, info))
         return lambda observation, env, info: key_of(code(observation))
+
+
+def _one_state(observation: Any) -> str:
+    return "any"
+
+
+ONE_STATE = UserCode("one state", _one_state)  # for pilots, before an abstraction is fitted
 
 
 def cached_keys(identify: Callable[[Any], Hashable], value: Callable[[Any], Any]) -> KeyFunction:

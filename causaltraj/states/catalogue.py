@@ -16,6 +16,7 @@ from causaltraj.states.abstractions import (
     UserCode,
 )
 from causaltraj.states.bins import Bins
+from causaltraj.states.rules import Rules
 
 BUILT_IN: dict[str, type[StateAbstraction]] = {
     "exact": Exact,
@@ -23,6 +24,7 @@ BUILT_IN: dict[str, type[StateAbstraction]] = {
     "minigrid-pose": MiniGridPose,
     r"round:-?\d{1,2}": Rounded,
     r"bins:[1-9]\d{0,3}": Bins,
+    r"rules(:[1-9]\d?)?": Rules,
 }
 
 
@@ -40,10 +42,10 @@ def load_abstraction(given: Any) -> StateAbstraction:
         return found
     code = given
     if isinstance(code, str):
-        if ":" not in code or code.startswith(("round:", "bins:")):
+        if ":" not in code or code.startswith(("round:", "bins:", "rules:")):
             raise InputError(
                 f"Unknown abstraction {code!r}. Choose auto, exact, round:DIGITS, bins:N, "
-                "minigrid-view or minigrid-pose, or name a function as file.py:name."
+                "rules:N, minigrid-view or minigrid-pose, or name a function as file.py:name."
             )
         code = load_spec(code)
     if isinstance(code, type) and hasattr(code, "key"):
@@ -57,3 +59,7 @@ def logged_abstraction(log: Log) -> StateAbstraction | None:
     """The log's abstraction, if it is known and built in."""
     system = log.setup.system
     return built_in(system.abstraction, system.fitted_abstraction) if system else None
+
+
+def is_auto(abstraction: Any) -> bool:
+    return isinstance(abstraction, str) and abstraction == "auto"

@@ -8,17 +8,26 @@ from gymnasium import spaces
 from causaltraj.core.errors import InputError
 from causaltraj.states.abstractions import MiniGridPose, MiniGridView, StateAbstraction
 from causaltraj.states.bins import Bins
-from causaltraj.states.catalogue import load_abstraction
+from causaltraj.states.catalogue import is_auto, load_abstraction
+from causaltraj.states.features import is_image
+from causaltraj.states.rules import Rules
 
-# `auto` cuts continuous observations into about this many cells, which a few thousand
-# episodes can fill.
+# `plain_abstraction` cuts continuous observations into about this many cells, which a few
+# thousand episodes can fill.
 TARGET_CELLS = 1500
 MOST_AUTO_BINS = 16
 
 
-def choose_abstraction(given: Any, space: Any, is_minigrid: bool) -> StateAbstraction:
-    is_auto = isinstance(given, str) and given == "auto"
-    abstraction = load_abstraction(_auto(space) if is_auto else given)
+def choose_abstraction(
+    given: Any, space: Any, is_minigrid: bool, has_policy: bool
+) -> StateAbstraction:
+    """Rules are learned by playing the policy, so where there is none `auto` does without."""
+    if is_auto(given):
+        is_rich = (has_images(space) or _continuous_size(space)) and not _has_view(space)
+        given = "rules" if is_rich and has_policy else plain_abstraction(space)
+    abstraction = load_abstraction(given)
+    if isinstance(abstraction, Rules) and not has_policy:
+        raise InputError("Rules are learned by playing the policy. Use collect, or bins:N here.")
     if isinstance(abstraction, MiniGridView) and not _has_view(space):
         raise InputError(
             "minigrid-view needs observations with an image and a direction. Try auto."
@@ -30,19 +39,28 @@ def choose_abstraction(given: Any, space: Any, is_minigrid: bool) -> StateAbstra
     return abstraction
 
 
+def has_images(space: Any) -> bool:
+    return any(isinstance(part, spaces.Box) and is_image(part.shape) for part in _parts(space))
+
+
+def _parts(space: Any) -> list[Any]:
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return [space]
+    inner = space.spaces.values() if isinstance(space, spaces.Dict) else space.spaces
+    return [part for member in inner for part in _parts(member)]
+
+
 def _has_view(space: Any) -> bool:
     return isinstance(space, spaces.Dict) and {"image", "direction"} <= set(space.spaces)
 
 
 def _continuous_size(space: Any) -> int:
-    if isinstance(space, spaces.Dict):
-        return sum(map(_continuous_size, space.spaces.values()))
-    if isinstance(space, spaces.Tuple):
-        return sum(map(_continuous_size, space.spaces))
-    return space.low.size if isinstance(space, spaces.Box) and space.low.dtype.kind == "f" else 0
+    boxes = (part.low for part in _parts(space) if isinstance(part, spaces.Box))
+    return sum(low.size for low in boxes if low.dtype.kind == "f")
 
 
-def _auto(space: Any) -> str:
+def plain_abstraction(space: Any) -> str:
+    """The choice that needs no policy."""
     if _has_view(space):
         return "minigrid-view"
     size = _continuous_size(space)

@@ -2,31 +2,37 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
+from causaltraj.core.checks import check_choice
 from causaltraj.core.types import AnyPath
 from causaltraj.study.run import Study, run
 
-DEMO_ENV = "MiniGrid-LavaCrossingS9N1-v0"
-DEMO_AGENT = Path(__file__).parents[1] / "agents" / "lava-crossing.onnx"
-DEMO_EPISODES, DEMO_EVAL_EPISODES = 3000, 100
+AGENTS = Path(__file__).parents[1] / "agents"
+DEMO_ENV, DEMO_AGENT = "MiniGrid-LavaCrossingS9N1-v0", AGENTS / "lava-crossing.onnx"
+DEMOS: dict[str, dict[str, Any]] = {
+    "lava": {
+        "env": DEMO_ENV,
+        "policy": DEMO_AGENT,
+        "stochastic": True,
+        "episodes": 3000,
+        "eval_episodes": 100,
+    },
+    "cartpole": {"env": "CartPole-v1", "policy": AGENTS / "cartpole.onnx"},
+}
 
 
-def demo(*, out: AnyPath = "causaltraj-demo", seed: int = 0, progress: bool = True) -> Study:
-    """Study the neural agent that ships in the package, on MiniGrid's lava crossing.
+def demo(
+    task: str = "lava", *, out: AnyPath = "causaltraj-demo", seed: int = 0, progress: bool = True
+) -> Study:
+    """Study one of the neural agents that ship in the package.
 
     Args:
+        task: `lava` (MiniGrid's lava crossing) or `cartpole`.
         out: The folder to write.
         seed: The seed of every random draw.
         progress: Show progress on standard error.
     """
-    return run(
-        DEMO_ENV,
-        DEMO_AGENT,
-        out=out,
-        stochastic=True,
-        episodes=DEMO_EPISODES,
-        eval_episodes=DEMO_EVAL_EPISODES,
-        seed=seed,
-        workers=min(2, os.cpu_count() or 1),
-        progress=progress,
-    )
+    check_choice("demo", task, DEMOS)
+    workers = min(2, os.cpu_count() or 1)
+    return run(**DEMOS[task], out=out, seed=seed, workers=workers, progress=progress)

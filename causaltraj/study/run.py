@@ -13,7 +13,6 @@ import numpy as np
 
 from causaltraj.core.checks import as_list, check_count, names
 from causaltraj.core.errors import InputError
-from causaltraj.core.limits import MAX_EPISODES
 from causaltraj.core.reading.delimited import plain_name
 from causaltraj.core.types import AnyPath
 from causaltraj.effects.catalogue import (
@@ -25,12 +24,17 @@ from causaltraj.effects.decisions import check_covariate
 from causaltraj.effects.estimate import estimate
 from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.result import Effects
-from causaltraj.evaluation.comparison import Comparison
+from causaltraj.evaluation.comparing.comparison import Comparison
 from causaltraj.evaluation.curves import Curves, join_runs
+from causaltraj.evaluation.gate import Gate
+from causaltraj.evaluation.gate_curves import affordable_episodes
 from causaltraj.evaluation.prune import check_evaluation, measure_curves, notes_on_origin
 from causaltraj.evaluation.pruning import Pruning
+from causaltraj.evaluation.regularize import evaluated_gate
+from causaltraj.learning.gate import feature_reader
 from causaltraj.logs.log import Log
-from causaltraj.logs.settings import checked_experiment, system_options
+from causaltraj.logs.settings import system_options
+from causaltraj.logs.tables.convert import LogSource
 from causaltraj.policies.protocols import PolicyLike
 from causaltraj.ranking.catalogue import check_method, default_methods
 from causaltraj.ranking.rank import rank
@@ -39,14 +43,21 @@ from causaltraj.reporting.command import command, log_options
 from causaltraj.reporting.findings import Findings
 from causaltraj.reporting.pages import write_page
 from causaltraj.reporting.report import gather
-from causaltraj.rollout.collect import collect_log
 from causaltraj.rollout.engine import Simulator
 from causaltraj.rollout.parts import scalar_columns
-from causaltraj.rollout.system import build_system
+from causaltraj.rollout.system import System, build_system
 from causaltraj.rollout.workers import Runner, open_executor
+from causaltraj.states.catalogue import logged_abstraction
+from causaltraj.states.gate_models import gate_from_data
+from causaltraj.states.rules import Rules
+from causaltraj.study.collect import checked_request, collect_requested
 from causaltraj.study.folder import PAGES, TABLES, check_study_folder, replacing_results
 
 MAX_REPEATS = 1000
+EVAL_EPISODES, LEAST_EVAL_EPISODES = 200, 6
+# Under rules, pruning plays about this many steps, and the gate's curves a third as many.
+EVALUATION_STEPS, IMAGE_EVALUATION_STEPS = 900_000, 150_000
+MOST_DEFAULT_WORKERS = 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -61,6 +72,7 @@ class Study:
     diagnostics: tuple[Diagnostic, ...]
     report: Path
     _findings: Findings
+    gate: Gate | None = None  # if the states are rules
 
     def __repr__(self) -> str:
         return f"Study({self.log}, report at {self.report})"
@@ -71,9 +83,10 @@ def run(
     policy: PolicyLike | AnyPath,
     *,
     out: AnyPath,
-    episodes: int = 1000,
+    episodes: int | None = None,
     design: str = "state",
-    mutation_rate: float = 0.2,
+    mutation_rate: float | None = None,
+    abstraction_from: LogSource | None = None,
     repeats: int = 1,
     estimator: str | None = None,
     covariates: Sequence[str] = (),
@@ -83,9 +96,9 @@ def run(
     methods: Sequence[str] = (),
     rankings: Sequence[Ranking | AnyPath] = (),
     pass_threshold: float | None = None,
-    eval_episodes: int = 200,
+    eval_episodes: int | None = None,
     seed: int = 0,
-    workers: int = 1,
+    workers: int | None = None,
     scheduler: str | None = None,
     executor: Executor | None = None,
     progress: bool = True,
@@ -100,9 +113,10 @@ def run(
         env: The environment, as in `collect`.
         policy: The policy, as in `collect`.
         out: The folder to write.
-        episodes: How many episodes each log should hold.
+        episodes: How many episodes each log should hold: by default 1,000, or fewer on pixels.
         design: As in `collect`.
         mutation_rate: As in `collect`.
+        abstraction_from: As in `collect`.
         repeats: Independent runs, each with a log and evaluation episodes of its own.
         estimator: As in `estimate`, but the default is `aipw`, or `paired` for a branch log.
         covariates: As in `estimate`.
@@ -112,21 +126,29 @@ def run(
         methods: As in `prune`. The first gives the saved ranking.
         rankings: Further rankings to measure, as in `prune`.
         pass_threshold: As in `rank`.
-        eval_episodes: New episodes for each pruned policy.
+        eval_episodes: New episodes for each pruned policy: by default 200, or fewer under rules
+            if episodes are long.
         seed: The seed of every random draw.
-        workers: The number of local processes.
+        workers: The number of local processes: by default 1, or up to 4 under rules if the
+            system is named by ids and files.
         scheduler: The address of a Dask cluster to run on instead.
         executor: Any `concurrent.futures.Executor` to run on instead.
         progress: Show progress on standard error.
         collecting: The other options of `collect`, such as `abstraction` or `max_steps`.
     """
     folder, options = Path(out), system_options("run", collecting)
-    check_count("episodes", episodes, 1, MAX_EPISODES)
     check_count("repeats", repeats, 1, MAX_REPEATS)
-    experiment = checked_experiment(design, mutation_rate, seed)
+    request = checked_request(episodes, design, mutation_rate, seed, options, abstraction_from)
     estimating = checked_options(discount, level, resamples, seed, covariates)
     check_estimator(estimator or study_estimator(design), estimating, design)
-    check_evaluation(methods, eval_episodes, level, discount, pass_threshold, seed)
+    check_evaluation(
+        methods,
+        EVAL_EPISODES if eval_episodes is None else eval_episodes,
+        level,
+        discount,
+        pass_threshold,
+        seed,
+    )
     made = names(methods) or default_methods(design)
     for method in made:
         check_method(method, design)
@@ -137,6 +159,7 @@ def run(
     if (
         repeats > 1
         and not system.abstraction.is_fitted
+        and abstraction_from is None
         and any(r.provenance.abstraction for r in given)
     ):
         raise InputError(
@@ -149,9 +172,8 @@ def run(
     def one_repeat(repeat: int) -> tuple[Log, Ranking, Curves]:
         own_seed = repeat_seed(seed, repeat)
         place = (folder / "repeats" / str(repeat + 1) if repeat else folder) / "log"
-        log = collect_log(
-            system, replace(experiment, seed=own_seed), episodes, place, pool, progress
-        )
+        own = replace(request, experiment=replace(request.experiment, seed=own_seed))
+        log = collect_requested(system, own, place, pool, progress)
         notes = notes_on_origin(log, given)
         ranker = partial(
             rank,
@@ -162,8 +184,9 @@ def run(
             progress=progress,
         )
         ranked = [ranker(method=method) for method in made]
-        with closing(Simulator(system.fitted_as(log.setup.system))) as simulator:
-            pruning = Pruning(log, Runner(simulator, pool), eval_episodes, own_seed)
+        with closing(Simulator(_as_logged(system, log))) as simulator:
+            count = eval_episodes or _eval_episodes(simulator.system, log, len(ranked) + len(given))
+            pruning = Pruning(log, Runner(simulator, pool), count, own_seed)
             curves = measure_curves(log, pruning, [*ranked, *given], level, own_seed, progress)
         used = {"methods": made, "discount": discount, "pass_threshold": pass_threshold}
         used |= {**curves.provenance.options, "n_rankings": len(given)}
@@ -178,27 +201,79 @@ def run(
         "resamples": resamples,
     }
     with replacing_results(folder) as staging:
+        if workers is None:
+            is_local = scheduler is None and executor is None
+            workers = (
+                _default_workers(system, [env, policy, *as_list(options.wrappers)])
+                if is_local
+                else 1
+            )
         with open_executor(workers, scheduler, executor) as pool:
             log, ranking, first_curves = one_repeat(0)
             effects = estimate(log, estimator=chosen, seed=seed, progress=progress, **asked)
             curves = [first_curves, *(one_repeat(repeat)[2] for repeat in range(1, repeats))]
+            gate = _pilot_gate(_as_logged(system, log), log, level, seed, pool, progress)
         asked |= {
             "estimator": estimator,
             "pass_threshold": pass_threshold,
             "eval_episodes": eval_episodes,
             "methods": names(methods),
             "repeats": repeats,
+            "abstraction_from": abstraction_from and "OTHER_LOG",
             "rankings": (*map(str, files), *["RANKING"] * (len(given) - len(files))),
         }
         commands, wrappers = [_command(log, asked)], as_list(options.wrappers)
-        findings = gather(log, effects, ranking, curves, commands, env, wrappers, seed)
+        findings = gather(log, effects, ranking, curves, gate, commands, env, wrappers, seed)
         results = log, effects, ranking, join_runs(curves), findings.comparison
-        for name, result in zip(TABLES, results[1:], strict=True):
+        for name, result in zip(TABLES, (*results[1:], gate), strict=True):
             if result is not None:
                 result.save(staging / name)
         for name in PAGES:
             write_page(findings, staging / name)
-    return Study(*results, tuple(findings.diagnostics), folder / PAGES[0], findings)
+    return Study(*results, tuple(findings.diagnostics), folder / PAGES[0], findings, gate)
+
+
+def _as_logged(system: System, log: Log) -> System:
+    logged = log.setup.system
+    return system.with_logged_abstraction(logged) if logged and logged_abstraction(log) else system
+
+
+def _default_workers(system: System, parts: Sequence[Any]) -> int:
+    """A study under rules is long, and what is named by ids and files can reach any process."""
+    is_named = all(isinstance(part, str | os.PathLike) for part in parts)
+    is_long = isinstance(system.abstraction, Rules) and system.features is None
+    return min(os.cpu_count() or 1, MOST_DEFAULT_WORKERS) if is_named and is_long else 1
+
+
+def _evaluation_steps(system: System, log: Log) -> float:
+    """At most three times the log's own."""
+    most = EVALUATION_STEPS if system.default_features.is_readable else IMAGE_EVALUATION_STEPS
+    return min(most, 3 * len(log.steps))
+
+
+def _eval_episodes(system: System, log: Log, n_rankings: int) -> int:
+    if not isinstance(system.abstraction, Rules):
+        return EVAL_EPISODES
+    # Rankings share their first and last pruned policies, and about a third of the others.
+    policies = min(2**log.n_states, 2 + 0.7 * n_rankings * log.n_states)
+    episodes = (
+        _evaluation_steps(system, log) / policies * log.n_episodes / (log.rows.fork == 0).sum()
+    )
+    return int(np.clip(episodes, LEAST_EVAL_EPISODES, EVAL_EPISODES))
+
+
+def _pilot_gate(
+    system: System, log: Log, level: float, seed: int, pool: Executor | None, progress: bool
+) -> Gate | None:
+    """The gate behind the log's rules, measured on fresh episodes."""
+    pilot = log.setup.provenance.pilot
+    if pilot is None or pilot.gate is None:
+        return None
+    model, first = gate_from_data(pilot.gate), log.setup.evaluation_seed(seed)
+    episodes = affordable_episodes(_evaluation_steps(system, log) / 3, pilot.episode_length)
+    return evaluated_gate(
+        model, feature_reader(system), system, episodes, first, level, pool, progress
+    )
 
 
 def repeat_seed(seed: int, repeat: int) -> int:

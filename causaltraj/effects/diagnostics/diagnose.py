@@ -5,6 +5,7 @@ from dataclasses import replace
 from causaltraj.effects.catalogue import estimator_named, fit_estimator
 from causaltraj.effects.decisions import decisions_of
 from causaltraj.effects.diagnostics.coin_check import coin_check
+from causaltraj.effects.diagnostics.logged_return import logged_return_check
 from causaltraj.effects.diagnostics.markov_check import markov_check
 from causaltraj.effects.diagnostics.placebo import placebo_check
 from causaltraj.effects.diagnostics.refuters import refuter_checks
@@ -40,4 +41,4 @@ def diagnose(log: Log, effects: Effects) -> tuple[Diagnostic, ...]:
     checks += refuter_checks(decisions, refitted, table, seed)
     if estimator.is_markov:
         checks.append(markov_check(log, transitions_of(log, discount), seed))
-    return tuple(checks)
+    return (*checks, *filter(None, [logged_return_check(log)]))

@@ -5,7 +5,6 @@ import json
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from enum import EnumType
 from importlib import import_module
 from typing import Any
 
@@ -17,16 +16,6 @@ from causaltraj.core.specs import load_spec, name_of
 
 FALLBACK_STEP_LIMIT = 1000
 NOT_PLAIN = "<not plain data>"
-# From Gymnasium's documentation of each environment.
-ACTION_NAMES = {
-    "FrozenLakeEnv": ["left", "down", "right", "up"],
-    "CliffWalkingEnv": ["up", "right", "down", "left"],
-    "TaxiEnv": ["south", "north", "east", "west", "pickup", "dropoff"],
-    "BlackjackEnv": ["stick", "hit"],
-    "CartPoleEnv": ["push left", "push right"],
-    "MountainCarEnv": ["accelerate left", "coast", "accelerate right"],
-    "LunarLander": ["nothing", "left engine", "main engine", "right engine"],
-}
 
 
 @dataclass(frozen=True)
@@ -134,6 +123,8 @@ def _registered(env_id: str) -> EnvSpec:
     if env_id.startswith(("MiniGrid-", "BabyAI-")):
         import_module("minigrid")
     try:
+        if env_id.startswith("ALE/") or "NoFrameskip-" in env_id:
+            import_module("ale_py")
         spec = gym.spec(env_id)
         # The class itself can travel to a worker that lacks the module which registered it.
         if isinstance(spec.entry_point, str):
@@ -161,22 +152,15 @@ def step_cap(env: Any) -> int:
     # An attribute named max_steps is only a hint: what it counts is the environment's business.
     hint = getattr(env.unwrapped, "max_steps", 0)
     fallback = max(FALLBACK_STEP_LIMIT, 2 * hint if isinstance(hint, int) else 0)
+    if is_atari(env):  # The emulator has a limit of its own, in frames.
+        fallback = env.unwrapped.ale.getInt("max_num_frames_per_episode") or fallback
     return int(next((layer._max_episode_steps for layer in timed), fallback))
+
+
+def is_atari(env: Any) -> bool:
+    return hasattr(env.unwrapped, "ale")
 
 
 def is_minigrid(env: Any) -> bool:
     module = sys.modules.get("minigrid.minigrid_env")
     return module is not None and isinstance(env.unwrapped, module.MiniGridEnv)
-
-
-def action_names(env: Any) -> list[str]:
-    core, space = env.unwrapped, env.action_space
-    if not isinstance(space, gym.spaces.Discrete) or space != core.action_space:
-        return []
-    if isinstance(getattr(core, "actions", None), EnumType):
-        names = [action.name for action in core.actions]
-    elif hasattr(core, "get_action_meanings"):
-        names = list(map(str, core.get_action_meanings()))
-    else:
-        names = ACTION_NAMES.get(type(core).__name__, [])
-    return names[: space.n] if len(names) >= space.n else []

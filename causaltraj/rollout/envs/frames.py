@@ -1,38 +1,93 @@
-"""Rendered frames of a log's states, found by replaying their first visits."""
+"""Frames of a log's states, found by replaying visits to them."""
 
-from collections.abc import Sequence
+import os
+import sys
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from causaltraj.core.types import Array
 from causaltraj.logs.log import Log, parent_steps
+from causaltraj.logs.observations import leaves
 from causaltraj.policies.actions import ActionSpace
-from causaltraj.rollout.envs.environments import env_maker, is_minigrid, takes_logged_kwargs
+from causaltraj.rollout.envs.environments import (
+    env_maker,
+    is_atari,
+    is_minigrid,
+    takes_logged_kwargs,
+)
+from causaltraj.states.catalogue import logged_abstraction
+from causaltraj.states.choice import has_images
+from causaltraj.states.features import is_image
+from causaltraj.states.rules import Rules
+
+EXAMPLES = 3  # for a state that holds many different situations
 
 
 def render_states(
     log: Log, states: Sequence[str], env: Any, wrappers: Sequence[Any]
 ) -> dict[str, Array]:
-    """By state, an RGB frame. Empty if the environment does not render, or cannot be replayed."""
+    """By state, an image. Empty if the environment shows none, or cannot be replayed."""
     system = log.setup.system
     if system is None or not log.setup.reproducible.env:
         return {}
     kwargs = system.env_kwargs if takes_logged_kwargs(env, system.env) else {}
     make = env_maker(env, kwargs, wrappers, system.max_steps)
     with closing(make(render_mode="rgb_array") if make.can_render else make()) as instance:
-        if instance.render_mode != "rgb_array" or is_minigrid(instance):
-            return {}  # In MiniGrid the logged view says more than a frame does.
-        steps = parent_steps(log)
-        seeds, space = (
-            log.episodes.set_index("episode")["seed"],
-            ActionSpace.of(instance.action_space),
+        if (camera := _camera(instance)) is None:
+            return {}
+        steps, space = parent_steps(log), ActionSpace.of(instance.action_space)
+        seeds = log.episodes.set_index("episode")["seed"]
+        visits = _visits(
+            steps[steps["state"].isin(states)], isinstance(logged_abstraction(log), Rules)
         )
-        frames = {}
-        for visit in steps[steps["state"].isin(states)].drop_duplicates("state").itertuples():
-            instance.reset(seed=int(seeds[visit.episode]))
-            for action in steps["action"][steps["episode"] == visit.episode][: visit.step]:
-                instance.step(space.coerce(action))
-            frames[visit.state] = np.array(instance.render())
-        return frames
+        frames: dict[str, list[Array]] = {}
+        for episode, own in visits.groupby("episode"):
+            wanted = dict(zip(own["step"], own["state"], strict=True))
+            observation, _ = instance.reset(seed=int(seeds[episode]))
+            for step, action in enumerate(
+                steps["action"][steps["episode"] == episode][: max(wanted) + 1]
+            ):
+                if step in wanted:
+                    frames.setdefault(wanted[step], []).append(np.array(camera(observation)))
+                observation = instance.step(space.coerce(action))[0]
+        return {state: _side_by_side(images) for state, images in frames.items()}
+
+
+def _camera(env: Any) -> Callable[[Any], Any] | None:
+    """From the observation, a picture of the moment."""
+    if is_atari(env):
+        return lambda observation: env.unwrapped.ale.getScreenRGB()
+    # In MiniGrid the logged view says more than a frame does.
+    if env.render_mode == "rgb_array" and not is_minigrid(env) and not _lacks_graphics(env):
+        return lambda observation: env.render()
+    return _newest_image if has_images(env.observation_space) and not is_minigrid(env) else None
+
+
+def _lacks_graphics(env: Any) -> bool:
+    """MuJoCo can end the whole process when it finds no display."""
+    is_headless = sys.platform == "linux" and not {"DISPLAY", "MUJOCO_GL"} & set(os.environ)
+    return is_headless and hasattr(env.unwrapped, "mujoco_renderer")
+
+
+def _newest_image(observation: Any) -> Array:
+    image = next(np.asarray(leaf) for _, leaf in leaves(observation) if is_image(np.shape(leaf)))
+    while image.ndim > 2 and image.shape[2:] != (3,):
+        image = image.take(-1, axis=0 if image.ndim > 3 else int(np.argmin(image.shape)))
+    return image
+
+
+def _visits(steps: pd.DataFrame, several: bool) -> pd.DataFrame:
+    """Each state's first visit, or else its middle visit in each of its first few episodes."""
+    if not several:
+        return steps.drop_duplicates("state")
+    visits = steps.groupby(["state", "episode"])["step"]
+    return steps[visits.cumcount() == visits.transform("size") // 2].groupby("state").head(EXAMPLES)
+
+
+def _side_by_side(images: Sequence[Array]) -> Array:
+    gap = np.full_like(images[0][:, : max(2, images[0].shape[1] // 40)], images[0].max())
+    return np.concatenate([part for image in images for part in (gap, image)][1:], axis=1)

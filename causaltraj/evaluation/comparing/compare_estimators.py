@@ -16,7 +16,7 @@ from causaltraj.core.types import Array
 from causaltraj.effects.catalogue import estimator_named, fit_estimator
 from causaltraj.effects.fit import Fit, Options
 from causaltraj.effects.inference.randomization import q_values
-from causaltraj.evaluation.comparison import ESTIMATOR_COLUMNS, Comparison, as_table
+from causaltraj.evaluation.comparing.comparison import ESTIMATOR_COLUMNS, Comparison, as_table
 from causaltraj.logs.log import Log
 
 # A plain bootstrap is too narrow for states with fewer episodes than this in an arm.

@@ -8,9 +8,9 @@ from causaltraj.core.checks import as_list, names
 from causaltraj.core.errors import InputError
 from causaltraj.effects.catalogue import check_estimator, checked_options
 from causaltraj.effects.fit import Options
-from causaltraj.evaluation.compare_estimators import compare_estimators
-from causaltraj.evaluation.compare_methods import compare_methods
-from causaltraj.evaluation.comparison import Comparison
+from causaltraj.evaluation.comparing.compare_estimators import compare_estimators
+from causaltraj.evaluation.comparing.compare_methods import compare_methods
+from causaltraj.evaluation.comparing.comparison import Comparison
 from causaltraj.evaluation.curves import Curves
 from causaltraj.logs.log import Log
 from causaltraj.logs.tables.convert import read_log

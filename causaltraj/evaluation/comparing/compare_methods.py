@@ -13,7 +13,7 @@ from statsmodels.stats.multitest import multipletests
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.types import Array
-from causaltraj.evaluation.comparison import METHOD_COLUMNS, Comparison, as_table
+from causaltraj.evaluation.comparing.comparison import METHOD_COLUMNS, Comparison, as_table
 from causaltraj.evaluation.curves import SUMMARIES, Curves, join_runs, summarize
 
 SINGLE_RUN = (

@@ -1,0 +1,35 @@
+"""Published agents for tasks with floats and pixels. docs/results.md gives their sources.
+
+They are not part of the project: pass the folder that holds them as ONNX files.
+"""
+
+import argparse
+from pathlib import Path
+
+import gymnasium as gym
+
+
+def pong():
+    env = gym.make("ale_py:ALE/Pong-v5", frameskip=1, repeat_action_probability=0)
+    return gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(env), 4)
+
+
+# By name: the environment, the file, and further options of the system.
+AGENTS = {
+    "cartpole": ("CartPole-v1", "cartpole-ppo.onnx", {}),
+    "pendulum": ("Pendulum-v1", "pendulum-ppo.onnx", {}),
+    "lunarlander": ("LunarLander-v3", "lunarlander-ppo.onnx", {}),
+    "hopper": ("Hopper-v5", "hopper-ppo.onnx", {}),
+    "pong": (pong, "pong-dqn.onnx", {"max_steps": 600}),
+    "lava": ("MiniGrid-LavaCrossingS9N1-v0", "lava-crossing-ppo.onnx", {"stochastic": True}),
+}
+
+
+def arguments(description, default_names):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("folder", type=Path, help="the folder of the agents' ONNX files")
+    parser.add_argument(
+        "names", nargs="*", default=default_names, help=f"any of {', '.join(AGENTS)}"
+    )
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    return parser.parse_args()

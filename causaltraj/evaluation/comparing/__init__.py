@@ -1,0 +1,1 @@
+"""Tests between ranking methods, and between estimators."""

@@ -1,0 +1,144 @@
+"""The result of `regularize`."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+from scipy import optimize
+
+from causaltraj.core.errors import InputError
+from causaltraj.core.results import Result
+from causaltraj.core.types import Array
+from causaltraj.evaluation.mixed_policy import recorded_abstraction
+from causaltraj.policies.actions import ActionSpace
+from causaltraj.policies.actors import Context, actor_for
+from causaltraj.policies.load import load_policy
+from causaltraj.policies.protocols import AbstractionLike
+from causaltraj.states.features import POLICY_OUTPUT, PolicyOutput, features_named, load_features
+from causaltraj.states.gate_models import (
+    ActionCode,
+    FeatureReader,
+    GateModel,
+    KeyReader,
+    NetworkGate,
+    TableGate,
+    gate_from_data,
+)
+
+GATE, RANDOM, SPREAD = "gate", "random", "spread"
+TARGET = 0.9
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Gate(Result):
+    """How much each moment needs the policy, with its curve of reward against policy steps.
+
+    The table has the methods `gate`, `random` (the same chance at every step) and, where the policy
+    shows logits or Q-values, `spread` (the policy acts where those differ most).
+    """
+
+    _model: GateModel = field(default_factory=lambda: TableGate({}, 0.0))
+    # For `score`, in the process that learned the gate.
+    _code: Mapping[str, Any] = field(default_factory=dict)
+
+    _COLUMNS: ClassVar[Mapping[str, type]] = {
+        "method": str,
+        **dict.fromkeys(("steps_fraction", "policy_steps", "mean_return", "recovered"), float),
+        **dict.fromkeys(("ci_low", "ci_high", "setting"), float),
+    }
+    _NEEDED: ClassVar[tuple[str, ...]] = (*_COLUMNS, "model")
+    _ATTACHED: ClassVar[Mapping[str, Callable[[Any], Any]]] = {"model": gate_from_data}
+
+    def _attached(self) -> dict[str, Any]:
+        return {"model": self._model.to_data()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_code": {}}
+
+    def score(
+        self,
+        observations: Sequence[Any],
+        *,
+        policy: Any = None,
+        features: Any = None,
+        abstraction: AbstractionLike | None = None,
+    ) -> Array:
+        """Per observation, the log odds of following the policy, up to a constant.
+
+        A gate over features reads the policy's action too. So one that was loaded from a file needs
+        `policy`, and `features` or `abstraction` if those were your own code.
+        """
+        named = {"policy": policy, "features": features, "abstraction": abstraction}
+        code = {**self._code, **{name: value for name, value in named.items() if value is not None}}
+        reader = self._reader(code.get("features"), code.get("abstraction"))
+        if isinstance(reader, KeyReader):
+            key = reader.abstraction.key_function()
+            return np.array([self._model.score(key(seen, None, {})) for seen in observations])
+        if code.get("policy") is None:
+            raise InputError("This gate reads the policy's action too. Pass policy=.")
+        space = ActionSpace(**(self.provenance.action_space or {}))
+        actor, read, scores = (
+            actor_for(load_policy(code["policy"]), space, False),
+            reader.key_function(),
+            [],
+        )
+        for observation in observations:
+            actor.reset()
+            action, shown = actor.act_with_scores(
+                observation, Context(partial(np.random.default_rng, 0))
+            )
+            info = {POLICY_OUTPUT: PolicyOutput(space.coerce(action), shown, None)}
+            scores.append(self._model.score(read(observation, None, info).inputs))
+        return np.array(scores)
+
+    def _reader(self, features: Any, abstraction: Any) -> FeatureReader | KeyReader:
+        origin = self.provenance
+        if isinstance(self._model, NetworkGate):
+            own = features_named(self._model.source, load_features(features))
+            return FeatureReader(
+                "", own, ActionCode(origin.action_space or {}), origin.default_action == "repeat"
+            )
+        return KeyReader("", recorded_abstraction(origin, abstraction, features))
+
+    def summary(self) -> pd.DataFrame:
+        """Per method, the share of steps and the policy steps an episode for 90% of the reward.
+
+        They are read off the curve after making it monotone, and are NaN if it has no such point.
+        """
+        rows = []
+        for method, curve in self._table.groupby("method", sort=False):
+            setting, columns = (
+                setting_for(curve, "recovered", TARGET),
+                ("steps_fraction", "policy_steps"),
+            )
+            curve = curve.sort_values("setting")
+            steps, count = (np.interp(setting, curve["setting"], curve[name]) for name in columns)
+            rows.append({"method": method, "steps_for_90": steps, "policy_steps_for_90": count})
+        return pd.DataFrame(rows)
+
+    def _preview(self) -> pd.DataFrame:
+        return self.summary()
+
+    def __repr__(self) -> str:
+        share = self.summary().set_index("method")["steps_for_90"].get(GATE, math.nan)
+        if math.isnan(share):
+            return "Gate(no reward to recover)"
+        return f"Gate(90% of the reward with the policy in {share:.0%} of the steps)"
+
+
+def setting_for(curve: pd.DataFrame, column: str, target: float) -> float:
+    """The least setting at which the column, made monotone, reaches the target."""
+    curve = curve.sort_values("setting")
+    if curve[column].isna().any():
+        return math.nan
+    settings, values = curve["setting"].to_numpy(), curve[column].to_numpy()
+    if target <= values[0] or target >= 1:
+        return float(target >= 1)
+    # The ends are 0 and 1 by definition, and so are not averaged with their noisy neighbours.
+    values = np.r_[values[0], optimize.isotonic_regression(values[1:-1]).x, values[-1]]
+    above = int(np.argmax(values >= target))
+    return float(np.interp(target, values[above - 1 : above + 1], settings[above - 1 : above + 1]))

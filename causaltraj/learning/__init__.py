@@ -1,0 +1,1 @@
+"""Learning where the policy is needed: the gate, and rules that summarize it."""

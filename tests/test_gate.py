@@ -1,0 +1,354 @@
+import pickle
+import re
+import shutil
+import subprocess
+import sys
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import special
+
+import causaltraj as ct
+from benchmarks.cases import balance_pole, toy_case
+from causaltraj.logs.streams import EpisodeSeed, Purpose
+from causaltraj.states.gate_models import TableGate
+from causaltraj.study.demo import AGENTS
+from tests.helpers import ROOT, Counter, cli, linear_onnx
+
+regularize = partial(ct.regularize, progress=False)
+
+
+class Crossing(gym.Env):
+    """Ten steps. The right action pays only where `traffic` is above 0.7, in 30% of them."""
+
+    observation_space = gym.spaces.Dict(
+        traffic=gym.spaces.Box(0, 1, ()), noise=gym.spaces.Box(0, 1, (2,))
+    )
+
+    def __init__(self, action_space=None, best=1):
+        self.action_space, self.best = action_space or gym.spaces.Discrete(3), best
+
+    def look(self):
+        traffic, *noise = self.np_random.random(3, np.float32)
+        self.seen = {"traffic": np.array(traffic), "noise": np.array(noise)}
+        return self.seen, {"action_mask": np.array([1, 1, 0])}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.look()
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        miss = np.abs(np.subtract(action, self.best)).mean()
+        reward = float(self.seen["traffic"] > 0.7) * (1 - min(miss, 1))
+        self.time += 1
+        observation, info = self.look()
+        return observation, reward, self.time == 10, False, info
+
+
+def cross(observation):
+    return 1
+
+
+def situations(*traffic):
+    return [{"traffic": np.float32(t), "noise": np.float32([0.5, 0.5])} for t in traffic]
+
+
+def play(env, policy, episodes):
+    """The mean return and the share of steps that the policy chose, in a plain loop."""
+    total, followed = 0, []
+    for seed in range(episodes):
+        (observation, info), done = env.reset(seed=seed), False
+        policy.reset()
+        while not done:
+            action = policy(observation, info=info)
+            observation, reward, terminated, truncated, info = env.step(action)
+            total, done = total + reward, terminated or truncated
+            followed.append(policy.followed)
+    return total / episodes, np.mean(followed)
+
+
+def steps_for_90(gate):
+    return gate.summary().set_index("method")["steps_for_90"]
+
+
+@pytest.fixture(scope="module")
+def gate():
+    return regularize(Crossing, cross, budget=6000, eval_episodes=150)
+
+
+def test_the_gate_finds_the_steps_that_matter(gate):
+    # The best gate needs 90% of 30% of the steps.
+    assert 0.24 < steps_for_90(gate)["gate"] < 0.4 and steps_for_90(gate)["random"] > 0.8
+    quiet, busy = gate.score(situations(0.3, 0.9))
+    assert busy > quiet + 2 and gate.notes == ()
+    table = gate.to_frame()
+    assert np.allclose(table["policy_steps"], 10 * table["steps_fraction"])
+    assert gate.plot()._repr_png_().startswith(b"\x89PNG")
+
+
+def test_a_regularized_policy_keeps_what_it_was_asked_to(gate):
+    # The policy earns 3 and the default 1.
+    for share in (0.6, 0.9):
+        earned, _ = play(Crossing(), ct.RegularizedPolicy(cross, gate, recovered=share), 1500)
+        assert (earned - 1) / 2 == pytest.approx(share, abs=0.07)
+    _, followed = play(Crossing(), ct.RegularizedPolicy(cross, gate, steps_fraction=0.5), 300)
+    assert followed == pytest.approx(0.5, abs=0.04)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "json", "parquet"])
+def test_a_saved_gate_scores_and_acts_the_same(gate, tmp_path, suffix):
+    gate.save(path := tmp_path / f"gate.{suffix}")
+    seen = situations(*np.linspace(0, 1, 60))
+    for copy in (ct.Gate.load(path), pickle.loads(pickle.dumps(gate))):
+        pd.testing.assert_frame_equal(copy.to_frame(), gate.to_frame())
+        assert np.array_equal(copy.score(seen, policy=cross), gate.score(seen))
+    if suffix == "csv":
+        script = (
+            "import sys, numpy as np, causaltraj as ct\n"
+            "policy = ct.RegularizedPolicy(lambda _: 1, sys.argv[1], seed=4)\n"
+            "seen = [{'traffic': t, 'noise': [0.5, 0.5]} for t in np.linspace(0, 1, 60)]\n"
+            "print([policy(observation) for observation in seen])"
+        )
+        printed = subprocess.check_output([sys.executable, "-c", script, path], text=True)
+        assert printed.strip() == str(list(map(ct.RegularizedPolicy(cross, gate, seed=4), seen)))
+
+
+@pytest.mark.parametrize(
+    ("space", "best", "options"),
+    [
+        (gym.spaces.Box(-1, 1, (2,)), np.float32([0.5, 0.5]), {}),
+        (gym.spaces.MultiDiscrete([3, 2]), np.array([2, 0]), {}),
+        (gym.spaces.MultiBinary(2), np.int8([1, 0]), {"default_action": [0, 1]}),
+        (gym.spaces.Discrete(3), 1, {"action_mask": True}),
+        (gym.spaces.Discrete(3, start=-1), 1, {"default_action": 0}),
+    ],
+)
+def test_every_action_space_and_default(space, best, options):
+    env = partial(Crossing, space, best)
+    found = regularize(env, lambda _: best, budget=3000, eval_episodes=30, **options)
+    earned, followed = play(env(), ct.RegularizedPolicy(lambda _: best, found), 200)
+    assert earned > 2.5 and followed < 0.6
+
+
+def test_a_repeated_action_needs_the_policy_only_when_that_changes():
+    class Switch(Crossing):
+        def step(self, action):
+            reward = float(action == (self.seen["traffic"] > 0.85))
+            observation, _, *rest = super().step(action)
+            return observation, reward, *rest
+
+    def policy(observation):
+        return int(observation["traffic"] > 0.85)
+
+    found = regularize(Switch, policy, budget=5000, default_action="repeat", eval_episodes=60)
+    assert steps_for_90(found)["gate"] < 0.45
+
+
+def test_the_budget_counts_steps_and_evaluation_has_its_own_resets():
+    steps, seeds = {False: 0, True: 0}, {False: set(), True: set()}
+    fresh = {EpisodeSeed(0, Purpose.EVALUATION, n).reset_seed() for n in range(5)}
+
+    class Spy(Crossing):
+        def reset(self, *, seed=None, options=None):
+            self.is_fresh = seed in fresh
+            seeds[self.is_fresh].add(seed)
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            steps[self.is_fresh] += 1
+            return super().step(action)
+
+    regularize(Spy, cross, budget=1234, eval_episodes=5)
+    assert steps[False] == 1234 and seeds[True] == fresh
+
+
+def test_workers_and_dask_give_the_same_gate():
+    distributed = pytest.importorskip("distributed")
+    learn = partial(
+        regularize,
+        "CartPole-v1",
+        AGENTS / "cartpole.onnx",
+        budget=2500,
+        max_steps=40,
+        eval_episodes=6,
+    )
+    alone = learn()
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_port": 0}
+    with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **local) as cluster:
+        others = learn(workers=2), learn(scheduler=cluster.scheduler_address)
+    assert set(alone.to_frame()["method"]) == {"gate", "random", "spread"}
+    for other in others:
+        pd.testing.assert_frame_equal(other.to_frame(), alone.to_frame(), check_exact=True)
+        assert other._model.to_data() == alone._model.to_data()
+
+
+def test_it_says_when_nothing_was_learned():
+    def noise_only(observation):
+        return observation["noise"]
+
+    with pytest.warns(ct.CausalTrajWarning, match="Nothing was learned"):
+        blind = regularize(Crossing, cross, budget=2000, features=noise_only, eval_episodes=60)
+    with pytest.raises(ct.InputError, match="Name them again"):
+        ct.RegularizedPolicy(cross, pickle.loads(pickle.dumps(blind)))
+    with pytest.warns(ct.CausalTrajWarning, match="not clearly better"):
+        worse = regularize(Crossing, lambda _: 0, budget=1000, eval_episodes=20)
+    with pytest.raises(ct.InputError, match="steps_fraction"):
+        ct.RegularizedPolicy(cross, worse)
+
+
+def test_recurring_states_get_a_table_that_beats_random_steps_by_exact_value():
+    case = toy_case("FrozenLake8x8-v1")
+    found = regularize(case.env, case.policy, budget=100_000, eval_episodes=2)
+    scores, (default, own) = found.score(range(64)), case.ends
+
+    def steps_needed(scores):
+        for offset in np.linspace(-30, 30, 241):
+            value, steps = case.task.pruned(case.table, special.expit(scores + offset))
+            if value - default >= 0.9 * (own - default):
+                return steps
+
+    assert isinstance(found._model, TableGate)
+    assert steps_needed(scores) < steps_needed(np.zeros(64)) - 0.08
+
+
+class Screen(gym.ObservationWrapper):
+    """Draws the traffic as the height of a bar."""
+
+    def __init__(self):
+        super().__init__(Crossing())
+        self.observation_space = gym.spaces.Box(0, 255, (32, 32), np.uint8)
+
+    def observation(self, observation):
+        return np.uint8(255 * (np.arange(32)[:, None] < 32 * observation["traffic"]).repeat(32, 1))
+
+
+def test_pixels_become_bands_shown_by_frames(tmp_path):
+    study = ct.run(Screen, cross, out=tmp_path, episodes=700, methods=["auto"], progress=False)
+    effects = study.effects.to_frame()
+    assert len(effects) == 6 and effects["state"][0].startswith(
+        ("gate score band 6", "gate score band 5")
+    )
+    assert effects["clear"][0] and steps_for_90(study.gate)["gate"] < 0.5
+    page = (tmp_path / "report.md").read_text()
+    assert page.count("![state]") == 6 and "gate.png" in page
+    pruned = ct.PrunedPolicy(cross, tmp_path / "ranking.csv", states_fraction=0.5)
+    assert play(Screen(), pruned, 100)[0] > 2.5
+
+
+@pytest.fixture(scope="module")
+def rules_log(tmp_path_factory):
+    out = tmp_path_factory.mktemp("rules")
+    return ct.collect(Crossing, cross, episodes=800, abstraction="rules:4", out=out, progress=False)
+
+
+def test_a_key_is_its_rule_in_names_and_round_numbers(rules_log):
+    rules = rules_log.settings["rules"]
+    assert rules["names"] == ["noise[0]", "noise[1]", "traffic"] and rules["explained"] > 0.7
+    assert rules["tree"][:2] == [2, 0.7] and rules_log.n_states == 4
+    for key, (*noise, traffic) in zip(
+        *(rules_log.states[c] for c in ("state", "features")), strict=True
+    ):
+        assert eval(key, {"noise": noise, "traffic": traffic}) and not re.search(r"\d{4}", key)
+    assert "explain" in ct.estimate(rules_log).notes[0]
+
+
+def test_rules_are_frozen_resumed_and_reused(rules_log, tmp_path):
+    folder = shutil.copytree(rules_log.path, tmp_path / "log")
+    longer = ct.collect(Crossing, cross, episodes=820, abstraction="rules:4", out=folder)
+    other = ct.collect(Crossing, cross, episodes=820, abstraction_from=rules_log)
+    pd.testing.assert_frame_equal(longer.steps, other.steps)
+    assert other.settings["rules"] == longer.settings["rules"] == rules_log.settings["rules"]
+    curves = ct.prune(other, Crossing, cross, rankings=[ct.rank(longer)], eval_episodes=30)
+    assert curves.summary()["area"][0] > 0.55
+    apart = ct.collect(Crossing, cross, episodes=100, abstraction="rules:4", seed=1)
+    with pytest.raises(ct.InputError, match="fitted"):
+        ct.prune(apart, Crossing, cross, rankings=[ct.rank(longer)])
+
+
+def test_auto_chooses_rules_with_a_pilot_no_larger_than_the_log():
+    steps = []
+
+    class Spy(gym.Wrapper):
+        def step(self, action):
+            steps.append(action)
+            return super().step(action)
+
+    log = ct.collect("CartPole-v1", balance_pole, episodes=100, max_steps=60, wrappers=[Spy])
+    assert log.settings["abstraction"] == "rules" and len(steps) <= 2 * len(log.steps)
+    assert all(re.search("pole_|cart_", key) for key in log.states["state"])
+
+
+def test_own_features_and_names(tmp_path):
+    def doubled(observation):
+        return [2 * observation["traffic"], 0]
+
+    options = {"features": doubled, "episodes": 300, "abstraction": "rules:2"}
+    log = ct.collect(Crossing, cross, feature_names="cars, nothing", **options)
+    assert set(log.states["state"]) == {"cars > 1.4", "cars <= 1.4"}
+    with pytest.raises(ct.InputError, match="Name them again"):
+        ct.prune(log, Crossing, cross)
+    assert ct.prune(log, Crossing, cross, features=doubled, methods=["auto"], eval_episodes=10)
+    with pytest.raises(ct.InputError, match="2 features, but 1"):
+        ct.collect(Crossing, cross, feature_names=["cars"], **options)
+
+
+def test_a_log_that_auto_made_with_bins_resumes_with_them(tmp_path):
+    options = {"out": tmp_path, "max_steps": 20}
+    ct.collect(
+        "CartPole-v1", balance_pole, episodes=3, abstraction="bins:6", mutation_rate=0.3, **options
+    )
+    log = ct.collect("CartPole-v1", balance_pole, episodes=5, **options)
+    assert (log.settings["abstraction"], log.settings["mutation_rate"]) == ("bins:6", 0.3)
+    page = ct.report(log, out=tmp_path / "report.md").read_text()
+    assert re.search(r"pole_angle (from|&lt;|&gt;)", page)
+
+
+class Tightrope(Counter):
+    """Pays 1 a step, until `slips` wrong actions end the episode."""
+
+    def __init__(self, slips, length):
+        super().__init__(gym.spaces.Discrete(10), length)
+        self.slips = slips
+
+    def step(self, action):
+        self.wrong = (self.wrong if self.time else 0) + (action != 0)
+        observation, _, ended, *rest = super().step(action)
+        return observation, 1.0, ended or self.wrong >= self.slips, *rest
+
+
+@pytest.mark.parametrize(
+    ("slips", "length", "least", "most"),
+    [(1, 60, 0.002, 0.05), (3, 20, 0.2, 0.2), (9, 20, 0.3, 0.5)],
+)
+def test_the_rate_moves_only_if_too_little_or_too_much_is_kept(slips, length, least, most):
+    log = ct.collect(partial(Tightrope, slips, length), lambda _: 0, episodes=240)
+    assert least <= log.settings["mutation_rate"] <= most
+    assert log.settings["pilot"]["policy_return"] == length
+    assert ct.estimate(log, resamples=20).diagnostics[-1].passed
+
+
+def test_a_given_rate_stays_and_a_ruined_log_is_noticed():
+    log = ct.collect(partial(Tightrope, 1, 60), lambda _: 0, episodes=100, mutation_rate=0.2)
+    check = ct.estimate(log, resamples=20).diagnostics[-1]
+    assert log.settings["mutation_rate"] == 0.2 and check.passed is False
+    assert f"{log.steps['reward'].sum() / 100:.4g}" in check.verdict and "60 for" in check.verdict
+
+
+def test_a_state_shows_the_mix_of_the_policys_actions(tmp_path):
+    log = ct.collect(
+        partial(Counter, length=4), lambda o: 2 - (o == 0), abstraction=lambda _: "all", episodes=30
+    )
+    assert "2 75%, 1 25%" in ct.report(log, out=tmp_path / "report.md").read_text()
+
+
+def test_the_command_writes_a_gate(tmp_path):
+    agent = linear_onnx(tmp_path / "pole.onnx", [[0, 0], [0, 0.05], [0, 1], [0, 0.5]])
+    system = ["--env", "CartPole-v1", "--policy", agent, "--max-steps", 60]
+    done = cli("regularize", *system, "--budget", 2000, "--out", tmp_path / "gate.csv", cwd=ROOT)
+    assert done.returncode == 0 and "Steps for 90%" in done.stdout, done.stderr
+    assert ct.RegularizedPolicy(agent, tmp_path / "gate.csv")(np.zeros(4, np.float32)) in (0, 1)
