@@ -13,6 +13,11 @@ if TYPE_CHECKING:
     from causaltraj.evaluation.comparing.compare import compare
     from causaltraj.evaluation.comparing.comparison import Comparison
     from causaltraj.evaluation.curves import Curves
+    from causaltraj.evaluation.debugging.debug import debug
+    from causaltraj.evaluation.debugging.faults import Faults
+    from causaltraj.evaluation.debugging.patched_policy import PatchedPolicy
+    from causaltraj.evaluation.explaining.explain import explain
+    from causaltraj.evaluation.explaining.explanation import Explanation
     from causaltraj.evaluation.gate import Gate
     from causaltraj.evaluation.prune import prune
     from causaltraj.evaluation.pruned_policy import PrunedPolicy
@@ -39,9 +44,12 @@ __all__ = [
     "Curves",
     "Effects",
     "EpisodeError",
+    "Explanation",
+    "Faults",
     "Gate",
     "InputError",
     "Log",
+    "PatchedPolicy",
     "Policy",
     "PrunedPolicy",
     "Ranking",
@@ -51,8 +59,10 @@ __all__ = [
     "collect",
     "compare",
     "convert",
+    "debug",
     "demo",
     "estimate",
+    "explain",
     "load_policy",
     "prune",
     "rank",
@@ -83,6 +93,11 @@ _EXPORTS = {
     "evaluation.gate": ("Gate",),
     "evaluation.regularize": ("regularize",),
     "evaluation.regularized_policy": ("RegularizedPolicy",),
+    "evaluation.debugging.debug": ("debug",),
+    "evaluation.debugging.faults": ("Faults",),
+    "evaluation.debugging.patched_policy": ("PatchedPolicy",),
+    "evaluation.explaining.explain": ("explain",),
+    "evaluation.explaining.explanation": ("Explanation",),
     "reporting.report": ("report",),
     "study.run": ("Study", "run"),
     "study.demo": ("demo",),

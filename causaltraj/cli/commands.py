@@ -133,6 +133,38 @@ def regularize(
 
 
 @app.command()
+@f.with_flags(f.system, f.execution)
+def debug(
+    env: f.Env,
+    policy: f.Policy,
+    out: f.OutTable = None,
+    budget: f.StepBudget = None,
+    reference: f.Reference = None,
+    level: f.Level = 0.95,
+    **flags: Any,
+) -> None:
+    """Find where another action is better than the policy's, and confirm it."""
+    _make_table(ct.debug, locals())
+
+
+@app.command()
+@f.with_flags(f.system, f.execution)
+def explain(
+    env: f.Env,
+    policy: f.Policy,
+    out: f.OutTableOrPage = None,
+    episode_seed: f.EpisodeSeed = None,
+    budget: f.StepBudget = None,
+    tolerance: f.Tolerance = None,
+    discount: f.PlainDiscount = 1.0,
+    level: f.Level = 0.95,
+    **flags: Any,
+) -> None:
+    """Measure how much each step of one episode mattered, and where it was lost."""
+    _make_table(ct.explain, locals(), ".html")
+
+
+@app.command()
 def compare(
     sources: f.Sources,
     estimators: f.Estimators = None,
@@ -193,7 +225,7 @@ def _column_map(pairs: list[str]) -> dict[str, list[str]]:
     return columns
 
 
-def _make_table(verb: Any, arguments: dict[str, Any]) -> None:
+def _make_table(verb: Any, arguments: dict[str, Any], *suffixes: str) -> None:
     from causaltraj.core.files import output_path
     from causaltraj.core.result_files import TABLE_SUFFIXES
     from causaltraj.reporting import terminal
@@ -202,7 +234,9 @@ def _make_table(verb: Any, arguments: dict[str, Any]) -> None:
     out, diagnostics = options.pop("out", None), options.pop("diagnostics", False)
     if out is not None:
         inputs = [options.get("log"), *options.get("sources", []), *options.get("rankings", [])]
-        if output_path(out, TABLE_SUFFIXES).resolve() in {p.resolve() for p in inputs if p}:
+        if output_path(out, (*TABLE_SUFFIXES, *suffixes)).resolve() in {
+            p.resolve() for p in inputs if p
+        }:
             raise InputError(f"{out} is also an input. Name another file for --out.")
     result = verb(**options)
     if out is not None:

@@ -61,7 +61,10 @@ MutationRate = Annotated[
     ),
 ]
 DefaultAction = Annotated[
-    str | None, Option(metavar="ACTION", help="random (the default), repeat, or a fixed action.")
+    str | None,
+    Option(
+        metavar="ACTION", help="random (the default), repeat, a fixed action, or policy:POLICY."
+    ),
 ]
 ActionMask = Annotated[
     bool, Option("--action-mask", help="Keep random actions to those in info['action_mask'].")
@@ -144,6 +147,21 @@ AbstractionFrom = Annotated[
     Path | None, Option(metavar="LOG", help="Reuse this log's fitted rules or bins.")
 ]
 Budget = Annotated[int, Option(help="The environment steps to learn from.")]
+StepBudget = Annotated[
+    int | None, Option(help="The most environment steps. Default: 600,000, or 100,000 on pixels.")
+]
+Reference = Annotated[
+    str | None, Option(metavar="POLICY", help="Try this policy's action as the one alternative.")
+]
+EpisodeSeed = Annotated[int | None, Option(help="The episode's reset. Default: the worst of 36.")]
+Tolerance = Annotated[
+    float | None,
+    Option(help="The loss that ends a safety margin. Default: 5% of the gain over the default."),
+]
+PlainDiscount = Annotated[float, Option(help="The return's discount per step.")]
+OutTableOrPage = Annotated[
+    Path | None, Option(metavar="FILE", help="An .html page, or a .csv, .parquet or .json file.")
+]
 GateFile = Annotated[Path | None, Option(metavar="FILE", help="What regularize wrote.")]
 DemoTask = Annotated[str, Argument(metavar="[lava|cartpole]", help="Which agent to study.")]
 
@@ -160,6 +178,7 @@ def system(
     default_action: DefaultAction = None,
     action_mask: ActionMask = False,
     features: Features = None,
+    feature_names: FeatureNames = None,
     fast_path: FastPath = True,
 ) -> None: ...
 
@@ -168,7 +187,6 @@ def experiment(
     episodes: Episodes = None,
     design: Design = "state",
     mutation_rate: MutationRate = None,
-    feature_names: FeatureNames = None,
     abstraction_from: AbstractionFrom = None,
 ) -> None: ...
 

@@ -1,5 +1,6 @@
 """Remembering results per observation, within a bound."""
 
+from collections import defaultdict
 from collections.abc import Hashable
 from hashlib import blake2b
 from typing import Any
@@ -30,3 +31,13 @@ def fingerprint(observation: Any) -> Hashable:
     if isinstance(observation, (tuple, list)):
         return tuple(map(fingerprint, observation))
     return observation
+
+
+class SharedCaches(defaultdict[Hashable, BoundedCache]):
+    """By purpose, for a system's pilots and its log alike. A worker's copy starts empty."""
+
+    def __init__(self) -> None:
+        super().__init__(BoundedCache)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SharedCaches, ()

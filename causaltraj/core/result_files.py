@@ -82,7 +82,7 @@ def _unescaped(text: str) -> str:
 def read_table(
     source: AnyPath | pd.DataFrame, kinds: Mapping[str, type], needed: tuple[str, ...], what: str
 ) -> pd.DataFrame:
-    """Read the columns in `kinds` as str, bool, int, float or list (of floats). Others stay."""
+    """The table, with the columns that `kinds` calls str as they were written."""
     origin = "The table" if isinstance(source, pd.DataFrame) else existing_file(source)
     from_text = not isinstance(origin, str) and origin.suffix.lower() in TEXT_SUFFIXES
     table = with_plain_names(read_source(source if isinstance(origin, str) else origin, kinds))
@@ -91,18 +91,33 @@ def read_table(
     if missing or table.empty:
         lack = f"the column {missing[0]!r}" if missing else "rows"
         raise InputError(f"{origin} is not a table of {what.lower()}: it lacks {lack}.")
+    for name in (name for name in table if kinds.get(name) is str):
+        table[name] = table[name].astype(str).fillna("").map(_unescaped if from_text else str)
+    return table
+
+
+def typed_table(table: pd.DataFrame, kinds: Mapping[str, type]) -> pd.DataFrame:
+    """Columns as str, bool, int, float, list (of floats) or object (see `whole_or_text`)."""
     present = {name: kind for name, kind in kinds.items() if name in table}
     mark = cells.decimal_mark([table[name] for name, kind in present.items() if kind is float])
-    for name, kind in present.items():
-        table[name] = _typed(table[name], kind, mark)
-        if kind is str and from_text:
-            table[name] = table[name].map(_unescaped)
-    return table.reset_index(drop=True)
+    typed = {name: _typed(table[name], kind, mark) for name, kind in present.items()}
+    return table.assign(**typed).reset_index(drop=True)
+
+
+def whole_or_text(values: pd.Series) -> pd.Series:
+    """Whole numbers if every filled cell is one, as discrete actions are, and else text."""
+    text = values.astype(str).fillna("").str.strip()
+    if not text.str.fullmatch(r"(-?\d{1,19}([.,]0+)?)?").all():
+        return text
+    numbers = [int(re.split("[.,]", cell)[0]) if cell else None for cell in text]
+    return pd.Series(numbers, values.index, "Int64" if None in numbers else "int64")
 
 
 def _typed(values: pd.Series, kind: type, mark: str | None) -> pd.Series:
     if kind is str:
         return values.astype(str).fillna("")
+    if kind is object:
+        return whole_or_text(values)
     if kind is bool:
         return cells.flags(values)
     if kind is int:

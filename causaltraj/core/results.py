@@ -1,16 +1,18 @@
 """Result tables: frozen objects that read back from their files unchanged."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import pandas as pd
 
 from causaltraj.core.errors import InputError
+from causaltraj.core.files import output_path
 from causaltraj.core.provenance import Provenance
-from causaltraj.core.result_files import read_table, write_table
+from causaltraj.core.result_files import TABLE_SUFFIXES, read_table, typed_table, write_table
 from causaltraj.core.types import AnyPath
 
 if TYPE_CHECKING:
@@ -29,6 +31,8 @@ class Result:
     _COLUMNS: ClassVar[Mapping[str, type]] = {}
     _NEEDED: ClassVar[tuple[str, ...]] = ()
     _ATTACHED: ClassVar[Mapping[str, Callable[[Any], Any]]] = {}  # how to rebuild each
+    _SUFFIXES: ClassVar[tuple[str, ...]] = TABLE_SUFFIXES
+    _MAY_BE_EMPTY: ClassVar[bool] = False
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -41,11 +45,17 @@ class Result:
 
     def save(self, out: AnyPath) -> None:
         """Write the table to `out`, a .csv, .parquet or .json file."""
-        blanks, provenance = [""] * (len(self._table) - 1), self.provenance
+        if output_path(out, self._SUFFIXES).suffix.lower() not in TABLE_SUFFIXES:
+            from causaltraj.reporting.pages import write_result_page
+
+            return write_result_page(self, Path(out))
+        # With nothing to list, one blank row carries the provenance.
+        table = self._table if len(self._table) else pd.DataFrame("", [0], self._table.columns)
+        blanks, provenance = [""] * (len(table) - 1), self.provenance
         first = ("\t".join(self.notes), *map(json.dumps, (provenance.options, provenance.origin())))
         columns = {n: [cell, *blanks] for n, cell in zip(PROVENANCE_COLUMNS, first, strict=True)}
         columns |= {name: [json.dumps(data), *blanks] for name, data in self._attached().items()}
-        write_table(self._table.assign(**columns), out)
+        return write_table(table.assign(**columns), out)
 
     def _attached(self) -> dict[str, Any]:
         """Further plain data for the file's first row, by the names in `_ATTACHED`."""
@@ -65,7 +75,9 @@ class Result:
         provenance = origin.of_result(_parsed(table, "options", dict), notes)
         attached = [_parsed(table, name, build) for name, build in cls._ATTACHED.items()]
         table = table.drop(columns=[*PROVENANCE_COLUMNS, *cls._ATTACHED], errors="ignore")
-        return cls(cls._checked(table), provenance, *attached)
+        if cls._MAY_BE_EMPTY and table[list(cls._NEEDED[:1])].fillna("").eq("").all(axis=None):
+            table = table.iloc[:0]
+        return cls(cls._checked(typed_table(table, kinds)), provenance, *attached)
 
     @classmethod
     def _checked(cls, table: pd.DataFrame) -> pd.DataFrame:
@@ -94,3 +106,10 @@ def _parsed(table: pd.DataFrame, name: str, build: Callable[[Any], Any]) -> Any:
     except (ValueError, TypeError, KeyError) as error:
         remedy = "Clear it." if name in PROVENANCE_COLUMNS else "Use the file as it was saved."
         raise InputError(f"The column {name!r} is damaged ({error}). {remedy}") from error
+
+
+def table_of(rows: Sequence[Mapping[str, Any]], kinds: Mapping[str, type]) -> pd.DataFrame:
+    """A result's table, with the types that it will have when read back."""
+    table = pd.DataFrame(list(rows), columns=list(kinds), dtype=object)
+    numbers = {name: float for name, kind in kinds.items() if kind is float}
+    return typed_table(table.astype(numbers), kinds)

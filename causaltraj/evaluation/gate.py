@@ -13,14 +13,13 @@ from scipy import optimize
 from causaltraj.core.errors import InputError
 from causaltraj.core.results import Result
 from causaltraj.core.types import Array
-from causaltraj.evaluation.mixed_policy import recorded_abstraction
+from causaltraj.evaluation.mixed_policy import recorded_reader
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.actors import Context, actor_for
 from causaltraj.policies.load import load_policy
 from causaltraj.policies.protocols import AbstractionLike
-from causaltraj.states.features import POLICY_OUTPUT, PolicyOutput, features_named, load_features
+from causaltraj.states.features import POLICY_OUTPUT, PolicyOutput
 from causaltraj.states.gate_models import (
-    ActionCode,
     FeatureReader,
     GateModel,
     KeyReader,
@@ -96,13 +95,8 @@ class Gate(Result):
         return np.array(scores)
 
     def _reader(self, features: Any, abstraction: Any) -> FeatureReader | KeyReader:
-        origin = self.provenance
-        if isinstance(self._model, NetworkGate):
-            own = features_named(self._model.source, load_features(features))
-            return FeatureReader(
-                "", own, ActionCode(origin.action_space or {}), origin.default_action == "repeat"
-            )
-        return KeyReader("", recorded_abstraction(origin, abstraction, features))
+        source = self._model.source if isinstance(self._model, NetworkGate) else None
+        return recorded_reader(self.provenance, source, features, abstraction)
 
     def summary(self) -> pd.DataFrame:
         """Per method, the share of steps and the policy steps an episode for 90% of the reward.

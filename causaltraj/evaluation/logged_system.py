@@ -6,7 +6,13 @@ from typing import Any
 
 from causaltraj.core.errors import InputError, warn
 from causaltraj.logs.log import Log
-from causaltraj.logs.settings import PLAIN_OPTIONS, Reproducible, SystemOptions, SystemSettings
+from causaltraj.logs.settings import (
+    PLAIN_OPTIONS,
+    Reproducible,
+    SystemOptions,
+    SystemSettings,
+    names_a_policy,
+)
 from causaltraj.rollout.checks import replay_difference
 from causaltraj.rollout.engine import Simulator
 from causaltraj.rollout.envs.environments import registered_id, takes_logged_kwargs
@@ -51,6 +57,11 @@ def _completed(
     options = {name: getattr(logged, name) for name in PLAIN_OPTIONS}
     if not takes_logged_kwargs(env, logged.env):
         del options["env_kwargs"]
+    if names_a_policy(logged.default_action) and "default_action" not in given:
+        raise InputError(
+            f"The log's default action is {logged.default_action}, which is code. Name it again "
+            "(--default-action)."
+        )
     options |= given
     if options.get("abstraction", "auto") == "auto":
         if not built_in(logged.abstraction):

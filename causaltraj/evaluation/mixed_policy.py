@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ import numpy as np
 from causaltraj.core.checks import check_seed
 from causaltraj.core.errors import InputError
 from causaltraj.core.provenance import Provenance
+from causaltraj.logs.designs import Override
+from causaltraj.logs.settings import names_a_policy
 from causaltraj.logs.streams import DEFAULT_DRAW
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.actors import Actor, Context, Network, actor_for
@@ -17,19 +20,33 @@ from causaltraj.policies.load import load_policy
 from causaltraj.rollout.defaults import DefaultAction
 from causaltraj.states.abstractions import StateAbstraction
 from causaltraj.states.catalogue import built_in, load_abstraction
-from causaltraj.states.features import POLICY_OUTPUT, PolicyOutput, load_features
+from causaltraj.states.features import POLICY_OUTPUT, PolicyOutput, features_named, load_features
+from causaltraj.states.gate_models import ActionCode, FeatureReader, KeyReader
 
 
 class MixedPolicy(ABC):
     def _set_up(
-        self, policy: Any, origin: Provenance, abstraction: StateAbstraction, env: Any, seed: int
+        self,
+        policy: Any,
+        origin: Provenance,
+        abstraction: StateAbstraction,
+        env: Any,
+        seed: int,
+        default_action: Any = None,
     ) -> None:
         check_seed(seed)
-        self._origin, self._abstraction, self._policy = origin, abstraction, load_policy(policy)
+        self._abstraction, self._policy = abstraction, load_policy(policy)
         if difference := file_difference(self._policy, origin.sha256):
             raise InputError(difference)
         space = ActionSpace(**(origin.action_space or {}))
-        self._default = DefaultAction(space, origin.default_action, origin.action_mask)
+        if default_action is None and names_a_policy(origin.default_action):
+            raise InputError(
+                f"The default action is {origin.default_action}, which is code. Name it again with "
+                "default_action=."
+            )
+        rule = origin.default_action if default_action is None else default_action
+        self._default = DefaultAction.parse(space, rule, origin.action_mask, [])
+        self._origin = replace(origin, default_action=self._default.rule)
         self._env, self._rng = env, np.random.default_rng(seed)
         self._followed: bool | None = None
         # Nested policies share an episode's memory.
@@ -37,7 +54,7 @@ class MixedPolicy(ABC):
         self._bind()
 
     @abstractmethod
-    def _follows(self, state: Any, rng: np.random.Generator) -> bool: ...
+    def _follows(self, state: Any, rng: np.random.Generator) -> bool | Override: ...
 
     @property
     def followed(self) -> bool | None:
@@ -47,11 +64,13 @@ class MixedPolicy(ABC):
     def _bind(self) -> None:
         samples = self._origin.stochastic or getattr(self._policy, "stochastic", False)
         self._inner = actor_for(self._policy, self._default.space, bool(samples))
+        self._other = self._default.actor(bool(samples))
         self._key = self._abstraction.key_function()
         self._context = Context(lambda: self._rng, self._env)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_inner", "_key", "_context")}
+        bound = ("_inner", "_other", "_key", "_context")
+        return {name: value for name, value in vars(self).items() if name not in bound}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -60,7 +79,8 @@ class MixedPolicy(ABC):
     def reset(self) -> None:
         """Start an episode: forget the last action, and reset a stateful policy."""
         self._context.memory, self._followed = {}, None
-        self._inner.reset()
+        for actor in filter(None, (self._inner, self._other)):
+            actor.reset()
 
     def __call__(self, observation: Any, *, info: dict[str, Any] | None = None) -> Any:
         """`info` is needed for an action mask, or by an abstraction that reads it."""
@@ -73,11 +93,16 @@ class MixedPolicy(ABC):
         if self._abstraction.needs_policy:
             action, scores = self._inner.act_with_scores(observation, context)
             info = {**info, POLICY_OUTPUT: PolicyOutput(space.coerce(action), scores, last)}
-        self._followed = self._follows(self._key(observation, context.env, info), context.rng)
+        choice = self._follows(self._key(observation, context.env, info), context.rng)
+        self._followed = choice is True
         if action is None and (self._followed or not self._inner.pure):
             action = self._inner.act(observation, context)
-        if self._followed:
-            action = space.coerce(action)
+        if self._other and not (self._followed and self._other.pure):
+            default = self._other.act(observation, context.nested(self._memory_key + " default"))
+        if isinstance(choice, Override):
+            action = choice.action
+        elif self._followed or self._other:
+            action = space.coerce(action if self._followed else default)
         else:
             draws = context.rng.random(DEFAULT_DRAW + len(space.low)).tolist()
             action = self._default.draw(draws, last, context.info)
@@ -100,6 +125,19 @@ def recorded_abstraction(origin: Provenance, given: Any, features: Any) -> State
     if given not in (None, "auto", name) or not found.is_fitted:
         raise InputError(f"The states are keys of {name}, which needs the log's settings.")
     return found.with_features(load_features(features))
+
+
+def recorded_reader(
+    origin: Provenance, source: str | None, features: Any, abstraction: Any
+) -> FeatureReader | KeyReader:
+    """What a gate or patch reads: the features named `source`, or else the state's key."""
+    if source is None:
+        return KeyReader("", recorded_abstraction(origin, abstraction, features))
+    own, code = (
+        features_named(source, load_features(features)),
+        ActionCode(origin.action_space or {}),
+    )
+    return FeatureReader("", own, code, origin.default_action == "repeat")
 
 
 def file_difference(policy: Any, logged: Mapping[str, str]) -> str | None:

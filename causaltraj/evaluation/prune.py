@@ -63,6 +63,7 @@ def prune(
     wrappers: Sequence[Any] = (),
     vec_normalize: Any = None,
     features: Any = None,
+    feature_names: Sequence[str] | None = None,
     fast_path: bool = True,
     seed: int = 0,
     workers: int = 1,
@@ -86,7 +87,7 @@ def prune(
         pass_threshold: For `methods`, as in `rank`.
         allow_mismatch: Go on, with a warning, if this is not the system that made the log.
         abstraction: As in `collect`. Needed if it was your own code.
-        default_action: As in `collect`, for a log that does not record it.
+        default_action: As in `collect`. Needed if it was a policy, or is not recorded.
         action_mask: As in `collect`, for a log that does not record it.
         stochastic: As in `collect`, for a log that does not record it.
         max_steps: As in `collect`, for a log that does not record it.
@@ -95,6 +96,7 @@ def prune(
         wrappers: As in `collect`. Needed if the log had any.
         vec_normalize: As in `collect`. Needed if the log had it.
         features: As in `collect`. Needed if the log's rules are over your own function.
+        feature_names: As in `collect`. The log has them, so they are never needed.
         fast_path: Remember MiniGrid's views. No result depends on it.
         seed: The seed of the new episodes, and of ties.
         workers: The number of local processes.

@@ -14,13 +14,11 @@ from causaltraj.core.files import existing_file, output_path, write_atomically
 from causaltraj.core.provenance import Provenance
 from causaltraj.core.types import AnyPath
 from causaltraj.evaluation.mixed_policy import MixedPolicy, file_difference, recorded_abstraction
-from causaltraj.logs.settings import SystemOptions, given_options
+from causaltraj.logs.settings import SystemOptions, given_options, names_a_policy
 from causaltraj.logs.tables.convert import LogSource, read_log
-from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.load import load_policy
 from causaltraj.policies.protocols import AbstractionLike
 from causaltraj.ranking.result import Ranking
-from causaltraj.rollout.defaults import DefaultAction
 from causaltraj.rollout.envs.environments import env_maker
 from causaltraj.rollout.system import inspect_env
 from causaltraj.states.catalogue import is_auto, load_abstraction
@@ -42,7 +40,7 @@ class PrunedPolicy(MixedPolicy):
         log: The ranking's log, for a ranking that does not record its settings.
         abstraction: The log's abstraction, if that was your own code or is not recorded.
         env: The environment, if the abstraction reads it or the actions are not recorded.
-        default_action: In place of the recorded one: `random`, `repeat`, or a fixed action.
+        default_action: In place of the recorded one: `random`, `repeat`, an action or a policy.
         features: Your own function of the observation, if the log's rules are over that.
         seed: The seed of random default actions and of the policy's sampling.
     """
@@ -74,11 +72,8 @@ class PrunedPolicy(MixedPolicy):
             origin = logged
         if origin.action_space is None:
             origin = _assumed_origin(env, abstraction, default_action)
-        elif default_action is not None:
-            rule = DefaultAction.parse(
-                ActionSpace(**origin.action_space), default_action, False, []
-            )
-            origin = replace(origin, default_action=rule.rule)
+            if not names_a_policy(origin.default_action):
+                default_action = None  # It is settled, also where it was given by name.
         policy = load_policy(policy)
         if stands_alone and env is not None and abstraction is not None:
             # The caller has described a system in full, which may differ from the log's.
@@ -89,7 +84,8 @@ class PrunedPolicy(MixedPolicy):
                 origin = replace(origin, abstraction=load_abstraction(abstraction).name)
         kept = ranking.states[: round(states_fraction * len(ranking.states))]
         self.states = frozenset(kept)
-        self._set_up(policy, origin, recorded_abstraction(origin, abstraction, features), env, seed)
+        states = recorded_abstraction(origin, abstraction, features)
+        self._set_up(policy, origin, states, env, seed, default_action)
 
     def _follows(self, state: Any, rng: np.random.Generator) -> bool:
         return state in self.states
@@ -108,6 +104,7 @@ class PrunedPolicy(MixedPolicy):
         *,
         abstraction: AbstractionLike | None = None,
         env: Any = None,
+        default_action: Any = None,
         features: Any = None,
         seed: int = 0,
     ) -> Self:
@@ -118,6 +115,7 @@ class PrunedPolicy(MixedPolicy):
             policy: The policy that was ranked, as `load_policy` takes it.
             abstraction: The abstraction, if that was your own code.
             env: The environment, if the abstraction reads it.
+            default_action: The default action, if that was a policy.
             features: Your own function of the observation, if the rules are over that.
             seed: The seed of random default actions and of the policy's sampling.
         """
@@ -134,7 +132,12 @@ class PrunedPolicy(MixedPolicy):
         pruned = cls.__new__(cls)
         pruned.states = frozenset(states)
         pruned._set_up(
-            policy, origin, recorded_abstraction(origin, abstraction, features), env, seed
+            policy,
+            origin,
+            recorded_abstraction(origin, abstraction, features),
+            env,
+            seed,
+            default_action,
         )
         return pruned
 

@@ -65,7 +65,7 @@ class Pruning:
 
     def __init__(self, log: Log, runner: Runner, episodes: int, seed: int) -> None:
         # An episode then depends only on its seed and on where the policy acts.
-        repeatable = runner.simulator.actor.pure and log.setup.reproducible.policy
+        repeatable = runner.simulator.is_pure and log.setup.reproducible.policy
         first = log.setup.evaluation_seed(seed)
         self.trials = Trials(runner, first, SameStatesMemo if repeatable else Memo)
         self.position = {state: index for index, state in enumerate(log.rows.keys, 1)}

@@ -6,12 +6,14 @@ from typing import Any
 
 from causaltraj.core.checks import check_count, check_seed, check_share
 from causaltraj.core.errors import warn
+from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.provenance import Provenance
 from causaltraj.core.types import AnyPath
 from causaltraj.evaluation.gate import Gate
 from causaltraj.evaluation.gate_curves import affordable_episodes, measure_gate
 from causaltraj.evaluation.prune import MAX_EVAL_EPISODES
-from causaltraj.learning.gate import TABLE_RATE, learn_gate
+from causaltraj.learning.gate import learn_gate
+from causaltraj.learning.table_gate import FIRST_RATE
 from causaltraj.logs.settings import system_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.policies.protocols import PolicyLike
@@ -21,7 +23,7 @@ from causaltraj.rollout.workers import open_executor
 from causaltraj.states.abstractions import StateAbstraction
 from causaltraj.states.gate_models import GateModel, NetworkGate
 
-LEAST_BUDGET, MOST_BUDGET = 100, 50_000_000
+LEAST_BUDGET = 100
 EVALUATION_STEPS_PER_LEARNING_STEP = 2
 
 
@@ -57,12 +59,12 @@ def regularize(
             `default_action` or `max_steps`.
     """
     options = system_options("regularize", system)
-    check_count("budget", budget, LEAST_BUDGET, MOST_BUDGET)
+    check_count("budget", budget, LEAST_BUDGET, MAX_BUDGET)
     if eval_episodes is not None:
         check_count("eval_episodes", eval_episodes, 2, MAX_EVAL_EPISODES)
     check_share("level", level)
     check_seed(seed)
-    built = with_fitted_bins(build_system(env, policy, options), seed, TABLE_RATE)
+    built = with_fitted_bins(build_system(env, policy, options), seed, FIRST_RATE)
     with open_executor(workers, scheduler, executor) as pool:
         learned = learn_gate(built, int(budget), seed, pool, progress)
         steps = EVALUATION_STEPS_PER_LEARNING_STEP * budget
@@ -78,6 +80,7 @@ def regularize(
         "policy": built.policy,
         "features": options.features,
         "abstraction": options.abstraction,
+        "default_action": built.default.policy,
     }
     return replace(gate, provenance=provenance, _code=code)
 

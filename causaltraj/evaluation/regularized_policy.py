@@ -26,6 +26,7 @@ class RegularizedPolicy(MixedPolicy):
         steps_fraction: Or else the share of steps in which the policy should act.
         features: The gate's features, if those were your own code.
         abstraction: The gate's abstraction, if that was your own code.
+        default_action: The gate's default action, if that was a policy.
         env: The environment, if the features or the abstraction read it, as `ram` does.
         seed: The seed of the coins, of random default actions and of the policy's sampling.
     """
@@ -39,6 +40,7 @@ class RegularizedPolicy(MixedPolicy):
         steps_fraction: float | None = None,
         features: Any = None,
         abstraction: AbstractionLike | None = None,
+        default_action: Any = None,
         env: Any = None,
         seed: int = 0,
     ) -> None:
@@ -59,7 +61,8 @@ class RegularizedPolicy(MixedPolicy):
         reader = gate._reader(
             features or gate._code.get("features"), abstraction or gate._code.get("abstraction")
         )
-        self._set_up(policy, gate.provenance, reader, env, seed)
+        default = gate._code.get("default_action") if default_action is None else default_action
+        self._set_up(policy, gate.provenance, reader, env, seed, default)
         self._aim = f"{column}={target:g}"
 
     def _follows(self, state: Any, rng: np.random.Generator) -> bool:

@@ -6,12 +6,11 @@ from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 import pandas as pd
-from scipy import special
 
 from causaltraj.core.progress import progress_bar
 from causaltraj.learning.network_gate import learn_network_gate
 from causaltraj.learning.play import Player, References, Round
-from causaltraj.learning.table_gate import learn_table_gate
+from causaltraj.learning.table_gate import FIRST_CONTROLLER, learn_table_gate
 from causaltraj.rollout.engine import Simulator
 from causaltraj.rollout.system import System
 from causaltraj.rollout.workers import Runner
@@ -26,7 +25,6 @@ from causaltraj.states.gate_models import (
 from causaltraj.states.rules import Rules
 
 REFERENCE_SHARE = 0.03  # of the budget, for the policy alone, and half that for the default alone
-TABLE_RATE = 0.2
 # States recur if, in the first tenth of the budget, fewer steps than this are a state's only one.
 PROBE_SHARE, MOST_LONE_STEPS = 0.1, 0.3
 LENGTH_GUESS = 300
@@ -57,12 +55,10 @@ def learn_gate(
 
         if system.features is None and not isinstance(system.abstraction, Rules):
             player = player_with(keys := KeyReader(system.abstraction.name, system.abstraction))
-            design = GateController(None, float(special.logit(1 - TABLE_RATE)))
-            probe = player.play(design, max(1, int(PROBE_SHARE * budget)), LENGTH_GUESS)
+            probe = player.play(FIRST_CONTROLLER, max(1, int(PROBE_SHARE * budget)), LENGTH_GUESS)
             if (pd.Series(probe.inputs).value_counts() == 1).sum() < MOST_LONE_STEPS * player.steps:
-                rest = player.play(design, budget - player.steps, probe.episode_length)
-                played = Round.joined([probe, rest])
-                return LearnedGate(learn_table_gate(played), keys, [], played)
+                table, played = learn_table_gate(player, probe, budget)
+                return LearnedGate(table, keys, [], played)
             spent = player.steps
         reader = feature_reader(system)
         names, player = system.feature_names(reader.features), player_with(reader)

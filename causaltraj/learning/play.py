@@ -24,6 +24,7 @@ class Round(NamedTuple):
 
     inputs: Array
     spread: Array
+    own_action: Array  # the policy's, where `policy_action` is the patched policy's
     followed: Array
     propensity: Array
     reward: Array
@@ -99,13 +100,13 @@ def _play_lanes(
 
 def _as_round(played: Episode, finished: bool) -> Round:
     readings, *columns = zip(*played.steps, strict=True)
-    inputs, spreads = zip(*readings, strict=True)
+    inputs, spreads, own, _ = zip(*readings, strict=True)
     last = np.arange(len(inputs)) == len(inputs) - 1
     if not isinstance(inputs[0], str) and len(set(map(len, inputs))) > 1:
         raise InputError("The features must be equally many at every step.")
     rows = np.array(inputs, object if isinstance(inputs[0], str) else np.float32)
     ends = last, last & played.terminated, np.full(len(last), finished)
-    found = Round._make([rows, *map(np.array, (spreads, *columns)), *ends])
+    found = Round._make([rows, *map(np.array, (spreads, own, *columns)), *ends])
     if not np.isfinite(found.reward).all():
         raise InputError("The environment gave a reward that is not finite. Rewards must be.")
     if rows.dtype != object and not np.isfinite(rows).all():

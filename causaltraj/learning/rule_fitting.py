@@ -67,7 +67,7 @@ def _tree(values: Array, score: Array | None, names: Sequence[str], count: int) 
             return rule_text(bounds)
         feature = int(nodes.feature[node])
         own, name = values[rows, feature].astype(float), names[feature]
-        threshold = _round_threshold(own, float(nodes.threshold[node] * scale[feature]))
+        threshold = round_threshold(own, float(nodes.threshold[node] * scale[feature]))
         is_above, (low, high) = own > threshold, bounds.get(name, (-math.inf, math.inf))
         children = nodes.children_left[node], nodes.children_right[node]
         if is_above.all() or not is_above.any():  # Rounding above has left one side empty.
@@ -79,7 +79,7 @@ def _tree(values: Array, score: Array | None, names: Sequence[str], count: int) 
     return subtree(0, np.arange(len(values)), {})
 
 
-def _round_threshold(values: Array, threshold: float) -> float:
+def round_threshold(values: Array, threshold: float) -> float:
     """The roundest number that moves few of the values to the other side."""
     is_above = values > threshold
     most_moved, coarsest = (

@@ -2,22 +2,39 @@
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from causaltraj.learning.network_gate import quantiles_of
-from causaltraj.learning.play import Round
+from causaltraj.learning.play import Player, Round
 from causaltraj.logs.designs import StepDesign
 from causaltraj.logs.log import Log, Tables
 from causaltraj.logs.settings import Experiment, Setup
 from causaltraj.ranking.elimination import ranking_model, shrunken_effects, solve, typical_effect
-from causaltraj.states.gate_models import TableGate
+from causaltraj.states.gate_models import GateController, TableGate
 
 # The sweep starts far below a typical effect, and ends when no state is worth its cost.
 FIRST_COST, COST_FACTOR, MOST_COSTS = 1e-3, 1.2, 120
 ITERATIONS_PER_COST = 3
-SCORE_PER_COST = 1.5
+SCORE_PER_COST = 3.0
+# Later rounds withdraw the policy by the gate so far, and so visit what a gated policy meets.
+ROUNDS, FIRST_RATE, LATER_SHARE, LATER_BOUNDS = 3, 0.2, 0.5, (0.1, 0.75)
 
 
-def learn_table_gate(played: Round) -> TableGate:
+FIRST_CONTROLLER = GateController(None, float(special.logit(1 - FIRST_RATE)))
+
+
+def learn_table_gate(player: Player, probe: Round, budget: int) -> tuple[TableGate, Round]:
+    """`probe` was played by `FIRST_CONTROLLER`, and counts toward the budget."""
+    played, controller = probe, FIRST_CONTROLLER
+    for number in range(1, ROUNDS + 1):
+        steps = max(1, number * budget // ROUNDS - player.steps)
+        played = Round.joined([played, player.play(controller, steps, played.episode_length)])
+        gate = _fitted(played)
+        controller = GateController(gate, gate.offset(LATER_SHARE), LATER_BOUNDS)
+    return gate, played
+
+
+def _fitted(played: Round) -> TableGate:
     """A state's score is the number of costs, in a rising sweep, at which it keeps the policy."""
     log = _as_log(played)
     model, evidence, _ = ranking_model(log, None)

@@ -33,8 +33,18 @@ class Coin(NamedTuple):
 
 
 FOLLOW, MUTATE = Coin(True, 1.0), Coin(False, 0.0)
-# Takes the step's number, the state, the observation and a uniform draw.
-Toss = Callable[[int, str, Any, float], Coin]
+
+
+class Override(NamedTuple):
+    """A patch's action, which stands in for the policy's if the coin falls that way."""
+
+    coin: Coin
+    action: Any
+
+
+# Takes the step's number, the state, the observation and a uniform draw. It gives a `Coin`, or,
+# where the policy is asked first, perhaps an `Override`.
+Toss = Callable[[int, Any, Any, float], Any]
 
 
 class Controller(Protocol):
@@ -45,6 +55,10 @@ class Controller(Protocol):
 
 def always_follow(step: int, state: str, observation: Any, draw: float) -> Coin:
     return FOLLOW
+
+
+def mutating(steps: range) -> Toss:
+    return lambda step, state, observation, draw: MUTATE if step in steps else FOLLOW
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,12 @@ FORMAT_VERSION = 2
 Layout = Sequence[Mapping[str, Any]]  # the name and shape of each part of a row of features
 # An option is plain data, which a log can hand back, unless it may be code.
 CODE, NOT_LOGGED = {"code": True}, {"logged": False}
+POLICY_PREFIX, DEFAULT_POLICY = "policy:", "default policy"  # the latter is a role among the hashes
+
+
+def names_a_policy(default_action: Any) -> bool:
+    """Such a default action is code: a log names it, but never hands it back to be run."""
+    return isinstance(default_action, str) and default_action.startswith(POLICY_PREFIX)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,8 +77,12 @@ class SystemSettings(SystemOptions):
     def difference(self, other: "SystemSettings", names: Iterable[str]) -> str | None:
         """The first of `names` in which `other` departs from this, or a file that has changed."""
         known = self.known()
+        # A file may move, as long as its content stays.
+        moved = (
+            {"default_action"} if DEFAULT_POLICY in self.sha256.keys() & other.sha256.keys() else ()
+        )
         for name in names:
-            if name in known and known[name] != getattr(other, name):
+            if name not in moved and name in known and known[name] != getattr(other, name):
                 return f"its {name} is {known[name]!r}, not {getattr(other, name)!r}"
         for role, digest in self.sha256.items():
             if other.sha256.get(role, digest) != digest:

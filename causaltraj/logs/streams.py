@@ -19,6 +19,7 @@ class Purpose(IntEnum):
     EVALUATION = 1
     PILOT = 2
     LEARNING = 3
+    FORK = 4
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,10 @@ class EpisodeSeed:
 
     def numbered(self, episode: int) -> Self:
         return replace(self, episode=episode)
+
+    def from_reset(self, reset: int) -> Self:
+        """An episode that its reset seed alone names, so that a user can ask for it again."""
+        return replace(self, episode=reset, reset=reset)
 
     def _sequence(self, stream: int) -> np.random.SeedSequence:
         retry = (self.attempt,) if self.attempt else ()

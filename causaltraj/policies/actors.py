@@ -30,6 +30,12 @@ class Context:
     def rng(self) -> np.random.Generator:
         return self._make_rng()
 
+    def nested(self, name: str) -> "Context":
+        """For a second policy in the same episode, which needs a memory of its own."""
+        inner = Context(lambda: self.rng, self.env)
+        inner.memory, inner.info = self.memory.setdefault(name, {}), self.info
+        return inner
+
 
 @dataclass(frozen=True)
 class Actor:
@@ -45,6 +51,11 @@ class Actor:
     identify: Callable[[Any], Hashable] = fingerprint
     # The outputs together with [batch, actions] logits or Q-values, if the policy shows those.
     scored: Callable[[Sequence[Any], Sequence[Context]], tuple[Sequence[Any], Array]] | None = None
+
+    @property
+    def is_stateless(self) -> bool:
+        """A plain function is taken to remember nothing, since nothing could reset it."""
+        return self.pure or (self.function is not None and not hasattr(self.function, "reset"))
 
     def scored_outputs(
         self, observations: Sequence[Any], contexts: Sequence[Context]

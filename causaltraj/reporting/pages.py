@@ -11,6 +11,7 @@ import pandas as pd
 from causaltraj import __version__
 from causaltraj.core.files import write_atomically
 from causaltraj.reporting import text
+from causaltraj.reporting.explanation_page import explanation_page
 from causaltraj.reporting.findings import Findings
 
 PAGE_SUFFIXES = (".html", ".md")
@@ -70,3 +71,9 @@ def _json_rows(states: pd.DataFrame) -> list[list[Any]]:
     for name in table.select_dtypes(float):
         table[name] = table[name].map(lambda value: float(f"{value:.8g}"))
     return list(table.astype(object).where(table.notna(), None).to_numpy().tolist())
+
+
+def write_result_page(result: Any, path: Path) -> None:
+    """The page of an `Explanation`."""
+    filled = environment(True).get_template("explanation.html").render(explanation_page(result))
+    write_atomically(path, filled.encode(errors="backslashreplace"))

@@ -1,6 +1,8 @@
 """Checks before a long run: does seeding reproduce episodes, and is this the logged system?"""
 
+import sys
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,13 +18,17 @@ from causaltraj.logs.store import LogWriter
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.rollout.engine import Playing, Simulator, Step
 from causaltraj.rollout.parts import observation_layouts
+from causaltraj.rollout.system import System
+from causaltraj.states.abstractions import ONE_STATE
 
 TRIAL_EPISODES = 2
 REPLAY_EPISODES = 40
 REPLAY_STEPS = 3000
 
 
-def trial_run(simulator: Simulator, seed: int, mutation_rate: float) -> LogProvenance:
+def trial_run(
+    simulator: Simulator, seed: int, mutation_rate: float, most_steps: int = sys.maxsize
+) -> LogProvenance:
     """Play a few episodes twice, to see what is observed and whether it repeats."""
     layouts: list[LogProvenance] = []
 
@@ -38,7 +44,9 @@ def trial_run(simulator: Simulator, seed: int, mutation_rate: float) -> LogProve
             StepDesign(mutation_rate).start_episode(),
             EpisodeSeed(seed, Purpose.LOG, number),
         )
-        played = yield from simulator.play(env, start, toss, observe=observe, script=script)
+        played = yield from simulator.play(
+            env, start, toss, observe=observe, script=script, most_steps=most_steps
+        )
         return played.steps, (seen, [step.reward for step in played.steps])
 
     firsts = simulator.run(partial(watched, number, ()) for number in range(TRIAL_EPISODES))
@@ -51,6 +59,16 @@ def trial_run(simulator: Simulator, seed: int, mutation_rate: float) -> LogProve
     return replace(
         layouts[0], reproducible=Reproducible(env_repeats, env_repeats and policy_repeats)
     )
+
+
+def quick_trial(system: System, seed: int, steps: int) -> tuple[bool, int]:
+    """Do episodes repeat from their seeds? Also, the most steps that finding out took."""
+    each = min(max(1, steps // (2 * TRIAL_EPISODES)), system.step_limit)
+    with closing(
+        Simulator(replace(system.with_abstraction(ONE_STATE), features=None))
+    ) as simulator:
+        found = trial_run(simulator, seed, 0.2, each).reproducible
+    return bool(found and found.policy), 2 * TRIAL_EPISODES * each
 
 
 def replay_difference(simulator: Simulator, log: Log) -> str | None:

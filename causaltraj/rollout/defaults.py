@@ -3,13 +3,19 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any, Self
 
 import numpy as np
 
 from causaltraj.core.errors import InputError
+from causaltraj.core.specs import name_of
+from causaltraj.logs.settings import POLICY_PREFIX, names_a_policy
 from causaltraj.logs.streams import DEFAULT_DRAW
 from causaltraj.policies.actions import ActionSpace
+from causaltraj.policies.actors import Actor, Network, actor_for
+from causaltraj.policies.load import load_policy
+from causaltraj.policies.sb3_policy import is_sb3_model
 
 MOST_ACTIONS_TO_TRY = 8
 
@@ -17,13 +23,18 @@ MOST_ACTIONS_TO_TRY = 8
 @dataclass(frozen=True)
 class DefaultAction:
     space: ActionSpace
-    rule: Any  # "random", "repeat", or a fixed action as plain data
+    rule: Any  # "random", "repeat", "policy:NAME", or a fixed action as plain data
     masked: bool
+    policy: Any = None  # loaded, if the rule names one
 
     @classmethod
     def parse(cls, space: ActionSpace, rule: Any, masked: bool, names: Sequence[str]) -> Self:
         if masked and not space.is_discrete:
             raise InputError(f"An action mask needs a Discrete action space, not {space}.")
+        if (source := default_policy_source(rule)) is not None:
+            policy = load_policy(source)
+            name = policy.name if isinstance(source, Network) else name_of(source)
+            return cls(space, POLICY_PREFIX + name, masked, policy)
         if isinstance(rule, str):
             if rule in ("random", "repeat"):
                 return cls(space, rule, masked)
@@ -31,26 +42,49 @@ class DefaultAction:
                 rule = space.low[0] + names.index(rule) if rule in names else json.loads(rule)
             except ValueError:
                 raise InputError(
-                    f"Unknown default action {rule!r}. Write random, repeat, or an action of "
-                    f"{space}{' such as ' + names[0] if names else ' as a number or a JSON list'}."
+                    f"Unknown default action {rule!r}. Write random, repeat, policy:POLICY, or an "
+                    f"action of {space}"
+                    f"{' such as ' + names[0] if names else ' as a number or a JSON list'}."
                 ) from None
         return cls(space, np.asarray(space.coerce(rule, "The default action")).tolist(), masked)
 
+    def actor(self, stochastic: bool) -> Actor | None:
+        """A default that is a network samples if the studied policy does."""
+        if self.policy is None:
+            return None
+        samples = isinstance(self.policy, Network) and (stochastic or self.policy.stochastic)
+        return actor_for(self.policy, self.space, samples)
+
     def draw(self, draws: Sequence[float], last: Any, info: Mapping[str, Any]) -> Any:
-        """`repeat` has no last action at an episode's start, and draws a random one there."""
-        if not self._is_random(last):
-            return last if self.rule == "repeat" else self.space.coerce(self.rule)
+        """Where there is no last action to repeat, or the mask forbids it, one is drawn."""
+        if (action := self._set_action(last, info)) is not None:
+            return action
         if self.space.is_discrete:
-            legal = self._legal(info)
+            legal = self.legal(info)
             return legal[int(draws[DEFAULT_DRAW] * len(legal))]
         return self.space.uniform(draws[DEFAULT_DRAW:])
 
-    def options(self, draws: Sequence[float], last: Any, info: Mapping[str, Any]) -> list[Any]:
-        """Equally likely default actions: all of them where they are few, else one draw."""
-        few = self.space.is_discrete and self._is_random(last)
-        if few and len(self._legal(info)) <= MOST_ACTIONS_TO_TRY:
-            return list(self._legal(info))
+    def options(
+        self,
+        draws: Sequence[float],
+        last: Any,
+        info: Mapping[str, Any],
+        most: int = MOST_ACTIONS_TO_TRY,
+    ) -> list[Any]:
+        """Equally likely default actions: all where they are few, else one draw.
+
+        None stands for the action of a policy, which only the episode itself can ask.
+        """
+        if self.policy is not None:
+            return [None]
+        if self._set_action(last, info) is None and not self.is_drawn_once(last, info, most):
+            return list(self.legal(info))
         return [self.draw(draws, last, info)]
+
+    def is_drawn_once(self, last: Any, info: Mapping[str, Any], most: int) -> bool:
+        """Is the action random, with too many to try them all?"""
+        is_few = self.space.is_discrete and len(self.legal(info)) <= most
+        return self._set_action(last, info) is None and not is_few
 
     @property
     def n_forks(self) -> int:
@@ -59,17 +93,29 @@ class DefaultAction:
         tries_all = self.space.is_discrete and self.rule == "random"
         return n_actions - 1 if tries_all and n_actions <= MOST_ACTIONS_TO_TRY else 1
 
-    def _is_random(self, last: Any) -> bool:
-        return bool(self.rule == "random" or (self.rule == "repeat" and last is None))
+    def _set_action(self, last: Any, info: Mapping[str, Any]) -> Any:
+        if self.rule == "random":
+            return None
+        action = last if self.rule == "repeat" else self.space.coerce(self.rule)
+        return None if self.masked and action not in self.legal(info) else action
 
-    def _legal(self, info: Mapping[str, Any]) -> Sequence[int]:
+    def legal(self, info: Mapping[str, Any]) -> Sequence[int]:
         actions = range(self.space.low[0], self.space.high[0] + 1)
         if not self.masked:
             return actions
         mask = info.get("action_mask")
         if mask is None or len(mask) != len(actions) or not any(mask):
             raise InputError(
-                f"info['action_mask'] must flag the legal ones of {len(actions)} actions at every "
-                f"step, but it is {mask}. Provide it, or leave out the action mask option."
+                f"info['action_mask'] or the environment's action_masks() must flag the legal ones "
+                f"of {len(actions)} actions at every step, but the mask is {mask}. Provide it, or "
+                "leave out the action mask option."
             )
         return [action for action, is_legal in zip(actions, mask, strict=True) if is_legal]
+
+
+def default_policy_source(rule: Any) -> Any:
+    """What `load_policy` should load, if the default action is a policy."""
+    if names_a_policy(rule):
+        return rule.removeprefix(POLICY_PREFIX)
+    is_policy = callable(rule) or hasattr(rule, "act_batch") or is_sb3_model(rule)
+    return rule if is_policy or isinstance(rule, PathLike) else None

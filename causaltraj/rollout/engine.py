@@ -4,16 +4,18 @@ An episode is a generator that pauses whenever it needs an answer from a policy 
 batches. `Simulator.run` keeps several such episodes going and answers them together.
 """
 
+import random
 import sys
 import traceback
 from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from causaltraj.core.caches import BoundedCache
+import numpy as np
+
 from causaltraj.core.errors import EpisodeError, InputError
-from causaltraj.logs.designs import Toss, always_follow
+from causaltraj.logs.designs import Override, Toss, always_follow
 from causaltraj.logs.streams import COIN, POLICY_DRAW, EpisodeSeed
-from causaltraj.policies.actors import BATCH_SIZE, Context, actor_for
+from causaltraj.policies.actors import BATCH_SIZE, Actor, Context, actor_for
 from causaltraj.rollout.envs.environments import is_minigrid, step_cap
 from causaltraj.rollout.system import System
 from causaltraj.states.features import POLICY_OUTPUT, PolicyOutput
@@ -54,9 +56,32 @@ class Simulator:
         self.actor = actor_for(system.policy, system.default.space, system.settings.stochastic)
         self._key = system.abstraction.key_function()
         self._asks_first = system.needs_policy
-        self._answers, self._views = BoundedCache(), BoundedCache()
+        self._answers, self._views = (
+            system.caches["answers", self._asks_first],
+            system.caches["views"],
+        )
         self._envs: list[Any] = []
-        self._most_envs = BATCH_SIZE if self.actor.batched else 1
+        self.default_actor = other = system.default.actor(system.settings.stochastic)
+        has_memory = other is not None and not (other.pure or other.batched)
+        # Episodes that share a memory or a generator cannot take turns.
+        self._most_envs = (
+            BATCH_SIZE if self.actor.batched and not (has_memory or system.seeds_globally) else 1
+        )
+
+    @property
+    def is_pure(self) -> bool:
+        """Do the actions depend on nothing but the observation and the step's draws?"""
+        return self.actor.pure and (self.default_actor is None or self.default_actor.pure)
+
+    def inspect(self, read: Callable[[Any], Any]) -> Any:
+        """Read something off an environment that has played."""
+        return read(self._envs[0])
+
+    def renew_global_noise(self, seed: int) -> None:
+        """For an environment that seeds and draws from the global generators."""
+        if self.system.seeds_globally:
+            np.random.seed(seed)  # noqa: NPY002
+            random.seed(seed)
 
     def close(self) -> None:
         while self._envs:
@@ -87,6 +112,7 @@ class Simulator:
         reset_seed = seed.reset_seed() if env_seed is None else env_seed
         origin = f"{seed.purpose.name.lower()} episode {seed.episode} (reset seed {reset_seed})"
         context = Context(seed.policy_rng, env)
+        ask_default = self.default_actor and self._default_asker(self.default_actor, seed, env)
         steps: list[Step] = []
         pack = tuple.__new__  # Step(...) takes three times as long.
         action = identity = None
@@ -104,21 +130,27 @@ class Simulator:
                 state = key_of(observation, env, info)
                 if observe is not None:
                     observe(state, observation, info, draws)
-                followed, propensity = toss(step, state, observation, draws[COIN])
+                coin = toss(step, state, observation, draws[COIN])
                 if asks_first:
-                    pass
+                    if type(coin) is Override:
+                        coin, chosen = coin
                 elif function is not None:
                     chosen = coerce(function(observation))
-                elif must_ask or (followed and step >= scripted):
+                elif must_ask or (coin.followed and step >= scripted):
                     answer = answers.get(identity := identify(observation)) if pure else None
                     if answer is None:
                         context.info = info
                         answer = yield Question(observation, identity, context, origin)
                     chosen = actor.pick(answer, draws[POLICY_DRAW]) if sampled else answer
+                followed, propensity = coin
+                if ask_default:
+                    default = ask_default(observation, info, draws, not followed)
                 if step < scripted:
                     action = script[step]
+                elif followed:
+                    action = chosen
                 else:
-                    action = chosen if followed else draw_default(draws, action, info)
+                    action = default if ask_default else draw_default(draws, action, info)
                 sent = action if is_discrete else action.copy()  # type: ignore[union-attr]
                 observation, reward, terminated, truncated, info = env.step(sent)
                 steps.append(
@@ -131,6 +163,21 @@ class Simulator:
         except Exception as error:
             raise _failure(f"{origin}, step {len(steps)}") from error
         return Episode(steps, False, True, reset_seed, max_steps is None)
+
+    def _default_asker(self, actor: Actor, seed: EpisodeSeed, env: Any) -> Callable[..., Any]:
+        """For a default that is a policy. One with a memory sees every observation."""
+        context, coerce = Context(seed.policy_rng, env), self.system.default.space.coerce
+        actor.reset()
+
+        def ask(observation: Any, info: Any, draws: Sequence[float], is_needed: bool) -> Any:
+            if actor.pure and not is_needed:
+                return None
+            context.info = info
+            output = actor.outputs([observation], [context])[0]
+            action = actor.pick(output, draws[POLICY_DRAW]) if actor.sampled else output
+            return coerce(action, "The default policy's action")
+
+        return ask
 
     def _scored(self, observation: Any, context: Context, origin: str, draws: Any) -> Playing:
         """The policy's action, and its scores if it shows any."""

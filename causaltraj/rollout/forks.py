@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from causaltraj.core.errors import InputError, warn
-from causaltraj.logs.designs import MUTATE
+from causaltraj.logs.designs import mutating
 from causaltraj.logs.streams import COIN, EpisodeSeed, Purpose
 from causaltraj.rollout.defaults import DefaultAction
 from causaltraj.rollout.engine import Episode, Playing, Simulator
@@ -122,10 +122,10 @@ def play_with_forks(
         for option in (o for o in options if not np.array_equal(o, actions[start])):
             n_forks += 1
             fork = Trajectory(seed.episode, n_forks, start)
-            script, watch_fork = [*actions[:start], option], builder.watch(env, fork)
-            forked = yield from simulator.play(env, seed, observe=watch_fork, script=script)
+            script = actions[:start] + [option] * (option is not None)
+            toss, watch_fork = mutating(range(start, start + 1)), builder.watch(env, fork)
+            forked = yield from simulator.play(env, seed, toss, observe=watch_fork, script=script)
             _check_replay(played, forked, start, seed.episode)
-            forked.steps[start] = forked.steps[start]._replace(**MUTATE._asdict())
             fork.extra = _fork_columns(n_forks, len(forked.steps) - start)
             fork.extra["fork_weight"][0] = 1 / len(options)
             builder.add(fork, forked)

@@ -81,6 +81,8 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
         )
         name = env.spec.id if env.spec else name_of(env.unwrapped)
         interface, settings = inspect_env(env, name, options)
+        if interface.default.policy is not None:
+            raise InputError("A Recorder cannot ask a policy for the default action. Use collect.")
         system = _random_play(env, interface, settings)
         with ExitStack() as stack:
             writer = stack.enter_context(LogWriter(Path(out)))
@@ -135,7 +137,7 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
         observation, reward, terminated, truncated, info = self.env.step(copy(taken))
         if not math.isfinite(float(reward)):
             self._discard(f"The environment gave the reward {reward}. Rewards must be finite")
-        steps.append(Step(state, *coin, float(reward), taken, chosen))
+        steps.append(Step(state, coin.followed, coin.propensity, float(reward), taken, chosen))
         if terminated or truncated:
             self._end_episode(bool(terminated), bool(truncated))
         else:
@@ -228,5 +230,5 @@ def _random_play(env: Any, interface: Interface, settings: SystemSettings) -> Sy
         make_env=EnvMaker(partial(_KeptOpen, env), {}, ()),
         policy=lambda observation: unused,
         settings=replace(settings, fast_path=False),
-        **env_facts(env, shows_scores=False),
+        **env_facts(env, settings.max_steps, shows_scores=False),
     )

@@ -2,36 +2,40 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
+from causaltraj.core.caches import SharedCaches
 from causaltraj.core.checks import as_list, check_count, check_seed, names
 from causaltraj.core.errors import InputError
 from causaltraj.core.specs import file_hash, name_of
 from causaltraj.logs.observations import feature_layout, feature_names
-from causaltraj.logs.settings import CODE_OPTIONS, SystemOptions, SystemSettings
+from causaltraj.logs.settings import CODE_OPTIONS, DEFAULT_POLICY, SystemOptions, SystemSettings
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.actors import Context, Network, actor_for
 from causaltraj.policies.load import load_policy
-from causaltraj.rollout.defaults import DefaultAction
+from causaltraj.rollout.defaults import DefaultAction, default_policy_source
 from causaltraj.rollout.envs.environments import (
     EnvMaker,
     env_maker,
     is_atari,
     is_minigrid,
     plain_kwargs,
+    step_cap,
 )
 from causaltraj.rollout.envs.grids import grid_world
 from causaltraj.rollout.envs.names import action_names, observation_names
+from causaltraj.rollout.envs.probes import seeds_globally
 from causaltraj.states.abstractions import StateAbstraction
 from causaltraj.states.catalogue import load_abstraction
 from causaltraj.states.choice import choose_abstraction, has_images, plain_abstraction
 from causaltraj.states.features import POLICY_OUTPUT, Features, PolicyOutput, load_features
 
 MAX_STEP_LIMIT = 10_000_000
+BUDGET, IMAGE_BUDGET = 600_000, 100_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +60,14 @@ class System(Interface):
     default_features: Features  # that a gate reads, unless others are named
     observation_names: Sequence[str]  # empty unless the environment is a known one
     plain_abstraction: str  # what `auto` would be without rules
+    step_limit: int  # that no episode passes
+    seeds_globally: bool = False  # its reset seeds NumPy's or Python's global generator
+    caches: SharedCaches = field(default_factory=SharedCaches)
+
+    @property
+    def default_budget(self) -> int:
+        """In steps. Pixels are slow to play."""
+        return BUDGET if self.default_features.is_readable else IMAGE_BUDGET
 
     def feature_names(self, features: Features) -> list[str]:
         """The user's names, the environment's, or those that the features' own layout gives."""
@@ -107,7 +119,9 @@ def build_system(env: Any, policy: Any, options: SystemOptions) -> System:
         interface, settings = inspect_env(sample, name_of(env), options, has_policy=True)
         # This also refuses a policy of another action space.
         actor = actor_for(loaded, interface.default.space, stochastic)
-        facts = env_facts(sample, shows_scores=actor.scored is not None)
+        interface.default.actor(stochastic)
+        facts = env_facts(sample, options.max_steps, shows_scores=actor.scored is not None)
+        facts["seeds_globally"] = seeds_globally(sample)
     hashes = {
         "policy": file_hash(policy) or (network and network.sha256),
         "vec_normalize": network and network.normalizer_sha256,
@@ -123,7 +137,7 @@ def build_system(env: Any, policy: Any, options: SystemOptions) -> System:
     return System(**vars(interface), make_env=make_env, policy=loaded, settings=settings, **facts)
 
 
-def env_facts(env: Any, shows_scores: bool) -> dict[str, Any]:
+def env_facts(env: Any, max_steps: int | None, shows_scores: bool) -> dict[str, Any]:
     """The fields of a `System` that only a live environment can tell."""
     source = "observation"
     if has_images(env.observation_space):
@@ -133,6 +147,7 @@ def env_facts(env: Any, shows_scores: bool) -> dict[str, Any]:
         "default_features": Features(source),
         "observation_names": observation_names(env),
         "plain_abstraction": plain_abstraction(env.observation_space),
+        "step_limit": max_steps or step_cap(env),
     }
 
 
@@ -148,6 +163,8 @@ def inspect_env(
     features = load_features(options.features)
     abstraction = abstraction.with_features(features)
     hashes = {role: file_hash(getattr(options, role)) for role in ("abstraction", "features")}
+    source = default_policy_source(options.default_action)
+    hashes[DEFAULT_POLICY] = file_hash(source) or getattr(source, "sha256", None)
     described = {
         **vars(options),
         **{option: _named(getattr(options, option)) for option in CODE_OPTIONS},

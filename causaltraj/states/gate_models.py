@@ -25,6 +25,8 @@ class Reading(NamedTuple):
 
     inputs: Any  # the features and the policy's action as a row, or a state's key
     spread: float  # of the policy's logits or Q-values; NaN if it shows none
+    action: Any = None  # the policy's own
+    mask: Any = None  # of the legal actions, if the step's info has one
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class FeatureReader(StateAbstraction):
                 parts.append(
                     np.ones_like(parts[1]) if last is None else np.abs(parts[1] - code(last))
                 )
-            return Reading(np.concatenate(parts), _spread(scores))
+            return Reading(np.concatenate(parts), _spread(scores), action, info.get("action_mask"))
 
         return read
 
@@ -88,9 +90,14 @@ class KeyReader(StateAbstraction):
 
     def key_function(self) -> Callable[[Any, Any, Any], Any]:
         key = self.abstraction.key_function()
-        return lambda observation, env, info: Reading(
-            key(observation, env, info), _spread(info[POLICY_OUTPUT].scores)
-        )
+
+        def read(observation: Any, env: Any, info: Any) -> Reading:
+            action, scores, _ = info[POLICY_OUTPUT]
+            return Reading(
+                key(observation, env, info), _spread(scores), action, info.get("action_mask")
+            )
+
+        return read
 
 
 def _spread(scores: Array | None) -> float:

@@ -81,7 +81,7 @@ def collect(
         design: `state` (a coin per state and episode), `step` (a coin per step) or `branch`.
         mutation_rate: The probability of the default action; for `branch`, of a fork. By default
             0.2, or what a pilot finds better if that keeps under 40% or over 95% of the reward.
-        default_action: `random`, `repeat`, or a fixed action.
+        default_action: `random`, `repeat`, a fixed action, or a policy (also as `policy:SPEC`).
         action_mask: Keep random actions to those that `info["action_mask"]` allows.
         abstraction: What makes two observations the same state: a built-in's name, or your code.
         stochastic: Sample the actions of an ONNX or SB3 policy, instead of taking the top one.

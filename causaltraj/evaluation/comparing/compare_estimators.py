@@ -12,11 +12,12 @@ from scipy import stats
 from causaltraj.core.errors import InputError
 from causaltraj.core.limits import MAX_STATE_RESAMPLES, check_size
 from causaltraj.core.progress import progress_bar
+from causaltraj.core.results import table_of
 from causaltraj.core.types import Array
 from causaltraj.effects.catalogue import estimator_named, fit_estimator
 from causaltraj.effects.fit import Fit, Options
 from causaltraj.effects.inference.randomization import q_values
-from causaltraj.evaluation.comparing.comparison import ESTIMATOR_COLUMNS, Comparison, as_table
+from causaltraj.evaluation.comparing.comparison import ESTIMATOR_COLUMNS, Comparison
 from causaltraj.logs.log import Log
 
 # A plain bootstrap is too narrow for states with fewer episodes than this in an arm.
@@ -62,7 +63,7 @@ def compare_estimators(
         for name in ("covariates", "discount", "level", "resamples", "seed")
     }
     provenance = log.provenance.of_result({"estimators": estimators} | asked, notes)
-    return Comparison(as_table(rows, ESTIMATOR_COLUMNS), provenance)
+    return Comparison(table_of(rows, ESTIMATOR_COLUMNS), provenance)
 
 
 def _options_for(estimator: str, options: Options) -> Options:

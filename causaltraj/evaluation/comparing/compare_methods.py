@@ -12,8 +12,9 @@ from scipy import stats
 from statsmodels.stats.multitest import multipletests
 
 from causaltraj.core.errors import InputError
+from causaltraj.core.results import table_of
 from causaltraj.core.types import Array
-from causaltraj.evaluation.comparing.comparison import METHOD_COLUMNS, Comparison, as_table
+from causaltraj.evaluation.comparing.comparison import METHOD_COLUMNS, Comparison
 from causaltraj.evaluation.curves import SUMMARIES, Curves, join_runs, summarize
 
 SINGLE_RUN = (
@@ -39,7 +40,7 @@ def compare_methods(
             described = _describe(values[method].dropna().to_numpy(), level, resamples, rng)
             rows.append({"kind": "method", "summary": summary, "method": method} | described)
         rows += _paired_tests(values, summary, level)
-    found = as_table(rows, METHOD_COLUMNS)
+    found = table_of(rows, METHOD_COLUMNS)
     if not has_repeats:  # One run has one area, so there is none to trim.
         found[["iqm", "iqm_low", "iqm_high"]] = np.nan
     options = {"level": level, "resamples": resamples, "seed": seed}

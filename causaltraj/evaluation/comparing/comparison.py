@@ -40,9 +40,3 @@ class Comparison(Result):
     def __repr__(self) -> str:
         counts = self._table["kind"].value_counts(sort=False)
         return f"Comparison({', '.join(f'{n:,} {kind} rows' for kind, n in counts.items())})"
-
-
-def as_table(rows: list[dict[str, object]], columns: Mapping[str, type]) -> pd.DataFrame:
-    table = pd.DataFrame(rows, columns=list(columns))
-    texts = {name: "" for name, kind in columns.items() if kind is str}
-    return table.astype(dict.fromkeys(texts, object)).fillna(texts).astype(dict(columns))

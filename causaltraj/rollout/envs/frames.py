@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from causaltraj.logs.log import Log, parent_steps
 from causaltraj.logs.observations import leaves
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.rollout.envs.environments import (
+    EnvMaker,
     env_maker,
     is_atari,
     is_minigrid,
@@ -25,6 +27,7 @@ from causaltraj.states.features import is_image
 from causaltraj.states.rules import Rules
 
 EXAMPLES = 3  # for a state that holds many different situations
+LONGEST_FILM_SIDE = 360
 
 
 def render_states(
@@ -37,7 +40,8 @@ def render_states(
     kwargs = system.env_kwargs if takes_logged_kwargs(env, system.env) else {}
     make = env_maker(env, kwargs, wrappers, system.max_steps)
     with closing(make(render_mode="rgb_array") if make.can_render else make()) as instance:
-        if (camera := _camera(instance)) is None:
+        # In MiniGrid the logged view says more than a frame does.
+        if is_minigrid(instance) or (camera := _camera(instance)) is None:
             return {}
         steps, space = parent_steps(log), ActionSpace.of(instance.action_space)
         seeds = log.episodes.set_index("episode")["seed"]
@@ -57,12 +61,25 @@ def render_states(
         return {state: _side_by_side(images) for state, images in frames.items()}
 
 
+def film(make: EnvMaker, reset_seed: int | None, actions: Sequence[Any]) -> list[Array]:
+    """A small frame of the moment before each action. Empty if there are none."""
+    with closing(make(render_mode="rgb_array") if make.can_render else make()) as env:
+        if (camera := _camera(env)) is None:
+            return []
+        frames = [_shrunk(camera(env.reset(seed=reset_seed)[0]))]
+        return frames + [_shrunk(camera(env.step(copy(action))[0])) for action in actions[:-1]]
+
+
+def _shrunk(frame: Any) -> Array:
+    stride = -(-max(np.shape(frame)) // LONGEST_FILM_SIDE)
+    return np.array(np.asarray(frame)[::stride, ::stride])
+
+
 def _camera(env: Any) -> Callable[[Any], Any] | None:
     """From the observation, a picture of the moment."""
     if is_atari(env):
         return lambda observation: env.unwrapped.ale.getScreenRGB()
-    # In MiniGrid the logged view says more than a frame does.
-    if env.render_mode == "rgb_array" and not is_minigrid(env) and not _lacks_graphics(env):
+    if env.render_mode == "rgb_array" and not _lacks_graphics(env):
         return lambda observation: env.render()
     return _newest_image if has_images(env.observation_space) and not is_minigrid(env) else None
 

@@ -1,0 +1,1 @@
+"""Finding faults, and confirming each on fresh episodes."""

@@ -1,0 +1,1 @@
+"""The steps of one episode, each measured by forking the episode there."""

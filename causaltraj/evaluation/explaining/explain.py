@@ -1,0 +1,251 @@
+"""The verb `explain`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from causaltraj.core.checks import check_count, check_seed, check_share
+from causaltraj.core.errors import InputError
+from causaltraj.core.limits import MAX_BUDGET
+from causaltraj.core.progress import progress_bar
+from causaltraj.core.provenance import Provenance
+from causaltraj.core.results import table_of
+from causaltraj.core.types import AnyPath
+from causaltraj.evaluation.explaining.episodes import record, survey, use_snapshots_if_faithful
+from causaltraj.evaluation.explaining.explanation import Explanation
+from causaltraj.evaluation.explaining.forker import Course, Forker
+from causaltraj.evaluation.explaining.margins import MOST_MARGIN, margins
+from causaltraj.evaluation.explaining.step_effects import StepEffect, StepEffects, action_text
+from causaltraj.logs.designs import StepDesign
+from causaltraj.logs.settings import system_options
+from causaltraj.logs.streams import EpisodeSeed, Purpose
+from causaltraj.policies.protocols import PolicyLike
+from causaltraj.rollout.engine import Simulator
+from causaltraj.rollout.envs.frames import film
+from causaltraj.rollout.envs.snapshots import situation
+from causaltraj.rollout.system import build_system
+from causaltraj.rollout.workers import Runner, open_executor
+from causaltraj.states.abstractions import ONE_STATE
+
+LEAST_BUDGET = 100
+CANDIDATE_EPISODES, REFERENCE_EPISODES = 36, 8
+CHOOSING_SHARE, REFERENCE_SHARE = 0.2, 0.03  # of the budget
+TOLERATED_SHARE = 0.05  # of the gap between the policy's return and the default's
+LEAST_HORIZON, HORIZONS_PER_LONGEST_EPISODE = 1000, 3
+
+
+def explain(
+    env: Any,
+    policy: PolicyLike | AnyPath,
+    *,
+    episode_seed: int | None = None,
+    budget: int | None = None,
+    tolerance: float | None = None,
+    discount: float = 1.0,
+    level: float = 0.95,
+    seed: int = 0,
+    workers: int = 1,
+    scheduler: str | None = None,
+    executor: Executor | None = None,
+    progress: bool = True,
+    **system: Any,
+) -> Explanation:
+    """Measure how much each step of one episode mattered, by forking the episode there.
+
+    Args:
+        env: The environment, as in `collect`. A seed and actions must reproduce its episodes.
+        policy: The policy, as in `collect`.
+        episode_seed: The seed of the episode's reset. By default, that of the worst of 36.
+        budget: The most environment steps to play: by default 600,000, or 100,000 on pixels.
+        tolerance: The loss of return that ends a safety margin. By default, 5% of the gap between
+            the policy's return and the default action's.
+        discount: The return's discount per step.
+        level: The confidence level of the intervals.
+        seed: The seed of the forks' noise, and of the policy's sampling.
+        workers: The number of local processes.
+        scheduler: The address of a Dask cluster to run on instead.
+        executor: Any `concurrent.futures.Executor` to run on instead.
+        progress: Show progress on standard error.
+        system: The options of `collect` that make the system, such as `stochastic`,
+            `default_action`, `action_mask` or `max_steps`.
+    """
+    options = system_options("explain", system)
+    _check(episode_seed, budget, tolerance, discount, level, seed)
+    built = replace(build_system(env, policy, options).with_abstraction(ONE_STATE), features=None)
+    budget, first = int(budget or built.default_budget), EpisodeSeed(seed, Purpose.EVALUATION, 0)
+    with (
+        closing(Simulator(built)) as simulator,
+        open_executor(workers, scheduler, executor) as pool,
+        progress_bar("Forking the episode", budget, show=progress) as advance,
+    ):
+        is_chosen = episode_seed is None
+        size = (
+            (CANDIDATE_EPISODES, CHOOSING_SHARE * budget)
+            if is_chosen
+            else (REFERENCE_EPISODES, REFERENCE_SHARE * budget)
+        )
+        own = survey(simulator, StepDesign(0.0), first, *size)
+        default = survey(
+            simulator, StepDesign(1.0), first, REFERENCE_EPISODES, REFERENCE_SHARE * budget
+        )
+        start = (
+            own.seeds[np.argmin(own.returns)]
+            if episode_seed is None
+            else first.from_reset(int(episode_seed))
+        )
+        course, texts = record(simulator, start, discount, budget // 4)
+        longest = HORIZONS_PER_LONGEST_EPISODE * max(len(course), *own.lengths)
+        course = replace(course, horizon=min(course.horizon, max(longest, LEAST_HORIZON)))
+        returns = np.mean(own.returns), np.mean(default.returns), course.rewards.sum()
+        tolerance = float(tolerance or TOLERATED_SHARE * np.ptp(returns) or 1e-9)
+
+        advance(spent := len(course) + sum(own.lengths) + sum(default.lengths))
+        forker = Forker(Runner(simulator, pool), course, budget - spent, advance)
+        use_snapshots_if_faithful(forker, simulator)
+        measurer = StepEffects(forker, built.default, level)
+        if len(course) == budget // 4 < built.step_limit or not (
+            effects := measurer.measure(tolerance)
+        ):
+            raise InputError(
+                f"A budget of {budget:,} steps cannot fork an episode of {len(course):,} or more "
+                "steps. Raise --budget, or shorten the episode with --max-steps."
+            )
+        is_enumerable = (
+            measurer.is_exact
+            and simulator.actor.is_stateless
+            and built.default.rule == "random"
+            and simulator.inspect(situation) is not None
+        )
+        found, runs = margins(forker, measurer, built.default, effects, tolerance, is_enumerable)
+        advance(forker.budget - forker.spent)
+
+    names = enumerate(built.settings.action_names, built.default.space.low[0])
+    reset = start.reset if options.env_seed is None else options.env_seed
+    episode = {
+        "seed": start.reset,
+        "env": built.settings.env,
+        "lost_step": measurer.lost_step(effects, tolerance),
+        "action_names": {str(action): name for action, name in names},
+    }
+    table = table_of(
+        _rows(course, texts, effects, measurer.outlooks(effects), found), Explanation._COLUMNS
+    )
+    result = Explanation(
+        table, Provenance(), episode, partial(film, built.make_env, reset, course.actions)
+    )
+    notes = [
+        f"The episode of seed {start.reset} returns {returns[2]:.4g} in {len(course):,} steps. "
+        + (
+            f"It is the worst of {len(own.returns)}, whose"
+            if is_chosen
+            else f"In {len(own.returns)} others, the policy's"
+        )
+        + f" mean return is {returns[0]:.4g}.",
+        _verdict(result),
+        *_method(measurer, forker.course, built.step_limit, effects, found, runs, tolerance),
+    ]
+    asked = {"episode_seed": start.reset, "budget": budget, "tolerance": tolerance}
+    asked |= {"discount": discount, "level": level, "seed": seed}
+    origin = replace(Provenance.from_origin(vars(built.settings)), abstraction=None)
+    return replace(result, provenance=origin.of_result(asked, notes))
+
+
+def _check(
+    episode_seed: int | None,
+    budget: int | None,
+    tolerance: Any,
+    discount: float,
+    level: float,
+    seed: int,
+) -> None:
+    if episode_seed is not None:
+        check_seed(episode_seed, "episode_seed")
+    if budget is not None:
+        check_count("budget", budget, LEAST_BUDGET, MAX_BUDGET)
+    if tolerance is not None and not (
+        isinstance(tolerance, Real) and 0 < float(tolerance) < math.inf
+    ):
+        raise InputError(f"tolerance must be a number above 0, not {tolerance!r}.")
+    check_share("discount", discount, zero=True, one=True)
+    check_share("level", level)
+    check_seed(seed)
+
+
+def _rows(
+    course: Course,
+    texts: Sequence[str],
+    effects: Mapping[int, StepEffect],
+    outlooks: Mapping[int, float],
+    found: Mapping[int, int],
+) -> list[dict[str, Any]]:
+    rows = []
+    for step, action in enumerate(course.actions):
+        row = {"step": step, "action": action_text(action), "reward": course.rewards[step]}
+        rows.append(row | {"observation": texts[step], "margin": found.get(step), "replicates": 0})
+        if own := effects.get(step):
+            rows[-1] |= {
+                "effect": own.effect,
+                "ci_low": own.effect - own.half_width,
+                "ci_high": own.effect + own.half_width,
+                "best_action": "default"
+                if own.best_action is None
+                else action_text(own.best_action),
+                "best_gain": own.best_gain,
+                "outlook": outlooks[step],
+                "replicates": own.replicates,
+            }
+    return rows
+
+
+def _verdict(result: Explanation) -> str:
+    if (step := result.lost_step) is None:
+        return "No measured step lost the episode: none offered a much better return."
+    row, after = result._table.iloc[step], result._table["effect"][step + 1 :]
+    action, best = (result._action_name(row[name]) for name in ("action", "best_action"))
+    cause = (
+        f"The policy took {action}, where {best} gains {row['best_gain']:.3g}."
+        if row["best_gain"] > 0
+        else f"No action was clearly better than the policy's ({action}), so it may be bad luck."
+    )
+    unsure = after.notna().cumsum().eq(0).sum()
+    where = f"step {step}" + (
+        f" or one of the {unsure} unmeasured steps that follow it" if unsure else ""
+    )
+    hope = f"Until then a return of {row['outlook']:.4g} was within reach."
+    return f"It was lost after {where}. {hope} {cause}"
+
+
+def _method(
+    measurer: StepEffects,
+    course: Course,
+    step_limit: int,
+    effects: Mapping[int, StepEffect],
+    found: Mapping[int, int],
+    runs: int,
+    tolerance: float,
+) -> list[str]:
+    least = min(effect.replicates for effect in effects.values())
+    notes = [
+        "Forks gave the same result under other noise, so the effects are exact."
+        if measurer.is_exact
+        else f"Each effect is the mean of {least} or more pairs of forks, which share fresh noise.",
+        f"A margin is the number of default actions in a row, up to {MOST_MARGIN}, that lose less "
+        f"than {tolerance:.3g}. "
+        + (f"It is estimated from {runs} runs a length." if runs else "It is exact."),
+        f"Forks started from {'snapshots' if course.has_snapshots else 'replays of the episode'}.",
+    ]
+    if course.horizon < step_limit:
+        notes.append(f"Forks were cut at step {course.horizon:,}.")
+    if len(found) < len(course):
+        notes.append(
+            f"The budget covered the effect of {len(effects):,} and the margin of {len(found):,} "
+            f"of the {len(course):,} steps. The others are not measured, and their cells are empty."
+        )
+    return notes

@@ -1,0 +1,116 @@
+"""Saving an environment's state in mid-episode, restoring it in a copy, and renewing its noise."""
+
+import io
+import pickle
+import random
+from collections.abc import Hashable
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from causaltraj.rollout.envs.environments import is_atari, is_minigrid, layers
+
+# These keep all their state in attributes. Box2D does not, and a user's own code may not.
+FAMILIES = (
+    *(f"gymnasium.envs.{name}." for name in ("toy_text", "classic_control", "mujoco")),
+    *("minigrid.", "ale_py."),
+)
+# Attributes that no step changes, and that are large or tied to one copy.
+FIXED = {
+    *("P", "initial_state_distrib", "model", "mujoco_renderer", "ale", "gen_obs"),
+    *("spec", "_cached_spec", "metadata", "_saved_kwargs", "screen", "window", "clock"),
+}
+
+
+def may_snapshot(env: Any) -> bool:
+    return type(env.unwrapped).__module__.startswith(FAMILIES)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    content: bytes
+    functions: list[Any]
+    emulator: Any
+
+    @classmethod
+    def of(cls, env: Any, observation: Any, info: Any) -> "Snapshot":
+        places, functions = {id(layer): n for n, layer in enumerate(layers(env))}, []
+
+        class Pickler(pickle.Pickler):
+            def persistent_id(self, thing: Any) -> int | None:
+                if isinstance(thing, FunctionType | gym.Space):
+                    functions.append(thing)
+                    return -len(functions)
+                return places.get(id(thing))
+
+        attributes = [{k: v for k, v in vars(one).items() if k not in FIXED} for one in layers(env)]
+        Pickler(buffer := io.BytesIO()).dump((attributes, observation, info))
+        emulator = env.unwrapped.ale.cloneState(include_rng=True) if is_atari(env) else None
+        return cls(buffer.getvalue(), functions, emulator)
+
+    def restore(self, env: Any) -> tuple[Any, Any]:
+        """The observation and the info of that moment."""
+        own = list(layers(env))
+        things = [*own, *self.functions[::-1]]
+
+        class Unpickler(pickle.Unpickler):
+            persistent_load = staticmethod(things.__getitem__)
+
+        attributes, observation, info = Unpickler(io.BytesIO(self.content)).load()
+        for layer, saved in zip(own, attributes, strict=True):
+            vars(layer).update(saved)
+        if self.emulator is not None:
+            env.unwrapped.ale.restoreState(self.emulator)
+        return observation, info
+
+
+class Resumed(gym.Wrapper[Any, Any, Any, Any]):
+    """An environment whose episodes start at a snapshot."""
+
+    def __init__(self, env: Any, snapshot: Snapshot) -> None:
+        super().__init__(env)
+        self._snapshot = snapshot
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        return self._snapshot.restore(self.env)
+
+
+def renew_noise(env: Any, seed: int, emulator_noise: Any = None) -> None:
+    """Reseed every generator that the environment or a wrapper holds."""
+    kinds = (np.random.Generator, np.random.RandomState, random.Random)
+    held = (v for layer in layers(env) for v in vars(layer).values() if isinstance(v, kinds))
+    for number, generator in enumerate(held):
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)([seed, number]).state
+        else:
+            generator.seed(seed + number)
+    if emulator_noise is not None:
+        ale = env.unwrapped.ale
+        game = ale.cloneState(include_rng=False)
+        ale.restoreState(emulator_noise)
+        ale.restoreState(game)
+
+
+def emulator_noise(env: Any, seed: int) -> Any:
+    """A state that carries Atari's generator, which only loading the game can seed.
+
+    None if the environment has no sticky actions. This resets it.
+    """
+    if not is_atari(env) or not env.unwrapped.ale.getFloat("repeat_action_probability"):
+        return None
+    env.unwrapped.reset(seed=seed)
+    return env.unwrapped.ale.cloneState(include_rng=True)
+
+
+def situation(env: Any) -> Hashable | None:
+    """All that decides the episode's future but the time; None where that is not known."""
+    core, plain = env.unwrapped, (Resumed, gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing)
+    if not may_snapshot(env) or not all(isinstance(w, plain) for w in list(layers(env))[:-1]):
+        return None
+    if is_minigrid(env) and not hasattr(core, "instrs"):  # BabyAI's missions have stages.
+        held = core.carrying and core.carrying.encode()
+        return core.grid.encode().tobytes(), *core.agent_pos, core.agent_dir, held
+    return int(core.s) if hasattr(core, "P") else None
