@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from causaltraj.evaluation.explaining.explain import explain
     from causaltraj.evaluation.explaining.explanation import Explanation
     from causaltraj.evaluation.gate import Gate
+    from causaltraj.evaluation.interacting.interact import interact
+    from causaltraj.evaluation.interacting.interactions import Interactions
     from causaltraj.evaluation.prune import prune
     from causaltraj.evaluation.pruned_policy import PrunedPolicy
     from causaltraj.evaluation.regularize import regularize
@@ -48,6 +50,7 @@ __all__ = [
     "Faults",
     "Gate",
     "InputError",
+    "Interactions",
     "Log",
     "PatchedPolicy",
     "Policy",
@@ -63,6 +66,7 @@ __all__ = [
     "demo",
     "estimate",
     "explain",
+    "interact",
     "load_policy",
     "prune",
     "rank",
@@ -98,6 +102,8 @@ _EXPORTS = {
     "evaluation.debugging.patched_policy": ("PatchedPolicy",),
     "evaluation.explaining.explain": ("explain",),
     "evaluation.explaining.explanation": ("Explanation",),
+    "evaluation.interacting.interact": ("interact",),
+    "evaluation.interacting.interactions": ("Interactions",),
     "reporting.report": ("report",),
     "study.run": ("Study", "run"),
     "study.demo": ("demo",),

@@ -2,13 +2,14 @@ import gymnasium as gym
 import numpy as np
 
 import causaltraj as ct
+from benchmarks.cases import LAVA
+from causaltraj.agents import lava
 from causaltraj.core.caches import BoundedCache
 from causaltraj.rollout.envs.minigrid_cache import install_view_cache
-from causaltraj.study.demo import DEMO_AGENT, DEMO_ENV
 
 
 def test_the_packaged_agent_is_small_and_competent():
-    env, policy, returns = gym.make(DEMO_ENV), ct.load_policy(DEMO_AGENT, stochastic=True), []
+    env, policy, returns = gym.make(LAVA), ct.load_policy(lava, stochastic=True), []
     install_view_cache(env, BoundedCache())
     for seed in range(500):
         (observation, _), done = env.reset(seed=seed), False
@@ -17,4 +18,4 @@ def test_the_packaged_agent_is_small_and_competent():
             done = terminated or truncated
         returns.append(reward)
     assert np.mean(returns) >= 0.8
-    assert DEMO_AGENT.stat().st_size < 500_000
+    assert lava.stat().st_size < 500_000

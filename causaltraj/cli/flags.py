@@ -21,7 +21,7 @@ Seed = Annotated[int, Option(help="The seed of every random draw.")]
 Env = Annotated[str, Option(metavar="ID|SPEC", help="A Gymnasium id, or file.py:make_env.")]
 Policy = Annotated[
     str,
-    Option(metavar="SPEC", help="An .onnx file, an SB3 .zip, file.py:name or module:name."),
+    Option(metavar="SPEC", help="FILE.onnx[:OUTPUT], an SB3 .zip, file.py:name or module:name."),
 ]
 Stochastic = Annotated[
     bool, Option("--stochastic", help="Sample the policy's actions instead of taking the top one.")
@@ -31,7 +31,7 @@ Abstraction = Annotated[
     Option(
         metavar="NAME|SPEC",
         help="auto (the default), rules[:N], exact, round:DIGITS, bins:N, minigrid-view, "
-        "minigrid-pose, or file.py:name.",
+        "minigrid-mission, minigrid-pose, or file.py:name.",
     ),
 ]
 MaxSteps = Annotated[int | None, Option(help="End episodes after this many steps.")]
@@ -67,7 +67,7 @@ DefaultAction = Annotated[
     ),
 ]
 ActionMask = Annotated[
-    bool, Option("--action-mask", help="Keep random actions to those in info['action_mask'].")
+    bool, Option("--action-mask", help="Keep default actions to those that the action mask allows.")
 ]
 Workers = Annotated[int | None, Option(help="The number of local processes.")]
 Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")]
@@ -77,7 +77,8 @@ Columns = Annotated[
     Option(
         "--column",
         metavar="OURS=THEIRS",
-        help="Map a column: state=obs_id, state=x,y or mutated=was_random. Repeatable.",
+        help="Map a column: state=obs_id, state=x,y, mutated=was_random, or outcome=score "
+        "for one value an episode. Repeatable.",
     ),
 ]
 
@@ -105,8 +106,8 @@ Resamples = Annotated[int | None, Option(help="The number of bootstrap resamples
 Diagnostics = Annotated[bool, Option("--diagnostics", help="Also run and print the diagnostics.")]
 
 METHODS = (
-    "auto, elimination, effect[:ESTIMATOR], impact[:ESTIMATOR], frequency, random, or ochiai, "
-    "tarantula, zoltar or wong2, each [:mutated|:kept]."
+    "auto, elimination, effect[:ESTIMATOR], impact[:ESTIMATOR], shapley (needs the system), "
+    "frequency, random, or ochiai, tarantula, zoltar or wong2, each [:mutated|:kept]."
 )
 Method = Annotated[str, Option(metavar="NAME", help=METHODS)]
 Methods = Annotated[

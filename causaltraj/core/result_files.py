@@ -13,7 +13,7 @@ from causaltraj.core.errors import InputError
 from causaltraj.core.files import existing_file, output_path, write_atomically
 from causaltraj.core.reading import cells
 from causaltraj.core.reading.delimited import with_plain_names
-from causaltraj.core.reading.formats import TEXT_SUFFIXES, read_source
+from causaltraj.core.reading.formats import TEXT_SUFFIXES, format_suffix, read_source
 from causaltraj.core.types import AnyPath
 
 TABLE_SUFFIXES = (".csv", ".parquet", ".json")
@@ -84,7 +84,7 @@ def read_table(
 ) -> pd.DataFrame:
     """The table, with the columns that `kinds` calls str as they were written."""
     origin = "The table" if isinstance(source, pd.DataFrame) else existing_file(source)
-    from_text = not isinstance(origin, str) and origin.suffix.lower() in TEXT_SUFFIXES
+    from_text = not isinstance(origin, str) and format_suffix(origin) in TEXT_SUFFIXES
     table = with_plain_names(read_source(source if isinstance(origin, str) else origin, kinds))
     table = _join_long_cells(table)
     missing = [name for name in needed if name not in table]

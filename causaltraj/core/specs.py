@@ -35,6 +35,8 @@ def name_of(thing: Any) -> str:
     """How a log's settings refer to a file, a spec or a piece of code."""
     if isinstance(thing, str | PathLike):
         return str(fspath(thing))
+    if type(thing).__name__ == "EnvSpec":
+        return str(thing.id)
     named = thing if hasattr(thing, "__qualname__") else type(thing)
     return f"{named.__module__}:{named.__qualname__}"
 

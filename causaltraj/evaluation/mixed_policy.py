@@ -17,6 +17,7 @@ from causaltraj.logs.streams import DEFAULT_DRAW
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.actors import Actor, Context, Network, actor_for
 from causaltraj.policies.load import load_policy
+from causaltraj.policies.masks import with_mask
 from causaltraj.rollout.defaults import DefaultAction
 from causaltraj.states.abstractions import StateAbstraction
 from causaltraj.states.catalogue import built_in, load_abstraction
@@ -88,6 +89,8 @@ class MixedPolicy(ABC):
         return self._act(observation, self._context)
 
     def _act(self, observation: Any, context: Context) -> Any:
+        if self._default.masked:
+            context.info = with_mask(context.info, context.env)
         space, info, last = self._default.space, context.info, context.memory.get(self._memory_key)
         action = None
         if self._abstraction.needs_policy:

@@ -14,9 +14,11 @@ import pandas as pd
 
 from causaltraj.core.checks import as_list, check_count, check_share, names
 from causaltraj.core.errors import InputError, warn
+from causaltraj.core.limits import MAX_EVAL_EPISODES
 from causaltraj.core.progress import progress_bar
 from causaltraj.core.types import AnyPath, Array
 from causaltraj.evaluation.curves import TARGETS, Curves
+from causaltraj.evaluation.interacting.shapley import shapley_ranking
 from causaltraj.evaluation.logged_system import logged_simulator
 from causaltraj.evaluation.pruning import EVERYWHERE, NOWHERE, Pruning, kept_bits
 from causaltraj.evaluation.recovery import NO_BETTER
@@ -26,6 +28,7 @@ from causaltraj.logs.tables.convert import LogSource, read_log
 from causaltraj.policies.protocols import AbstractionLike, PolicyLike
 from causaltraj.ranking.catalogue import (
     SBFL_METHODS,
+    SHAPLEY,
     check_method,
     checked_rank_options,
     default_methods,
@@ -34,7 +37,6 @@ from causaltraj.ranking.rank import rank
 from causaltraj.ranking.result import Ranking
 from causaltraj.rollout.workers import Runner, open_executor
 
-MAX_EVAL_EPISODES = 100_000
 FIRST_GRID = (0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.7, 0.85, 1)
 FEW_STATES = 24  # up to here, every count of states is measured
 REFINEMENTS = 3
@@ -79,7 +81,8 @@ def prune(
         log: A `Log`, or anything that `read_log` opens.
         env: The log's environment, as in `collect`.
         policy: The log's policy, as in `collect`.
-        methods: Ranking methods to measure. With no `rankings` either: `auto` and every baseline.
+        methods: Ranking methods to measure, as in `rank`, or `shapley`. With no `rankings` either:
+            `auto` and every baseline.
         rankings: Rankings to measure: results, their files, or tables with `rank` and `state`.
         eval_episodes: New episodes for each pruned policy.
         level: The confidence level of the intervals.
@@ -116,20 +119,42 @@ def prune(
         closing(logged_simulator(log, env, policy, named, allow_mismatch)) as simulator,
         open_executor(workers, scheduler, executor) as pool,
     ):
-        ranker = partial(
-            rank,
-            log,
-            discount=discount,
-            pass_threshold=pass_threshold,
-            seed=seed,
-            progress=progress,
-        )
-        ranked = [*given, *(ranker(method=method) for method in made)]
-        pruning = Pruning(log, Runner(simulator, pool), eval_episodes, seed)
+        runner = Runner(simulator, pool)
+        ranked = [*given, *rank_by(made, log, runner, discount, pass_threshold, seed, progress)]
+        pruning = Pruning(log, runner, eval_episodes, seed)
         curves = measure_curves(log, pruning, ranked, level, seed, progress)
     asked = {"methods": made, "discount": discount, "pass_threshold": pass_threshold}
-    options = {**asked, **curves.provenance.options, "n_rankings": len(given)}
+    options = {**asked, **curves.provenance.options, "rankings": ranking_recipes(log, given)}
     return replace(curves, provenance=log.provenance.of_result(options, [*notes, *curves.notes]))
+
+
+def rank_by(
+    methods: Sequence[str],
+    log: Log,
+    runner: Runner,
+    discount: float | None,
+    pass_threshold: float | None,
+    seed: int,
+    progress: bool,
+) -> list[Ranking]:
+    """With a system at hand, `shapley` is a method too."""
+    ranker = partial(
+        rank, log, discount=discount, pass_threshold=pass_threshold, seed=seed, progress=progress
+    )
+    return [
+        shapley_ranking(log, runner, ranker(), seed, progress) if m == SHAPLEY else ranker(method=m)
+        for m in methods
+    ]
+
+
+def ranking_recipes(log: Log, rankings: Sequence[Ranking]) -> list[Mapping[str, Any] | None]:
+    """For each, the options with which `rank` makes it from this log, if it can."""
+    return [
+        ranking.provenance.options
+        if ranking.provenance.log_id == log.provenance.log_id and ranking.method != SHAPLEY
+        else None
+        for ranking in rankings
+    ]
 
 
 def notes_on_origin(log: Log, rankings: Sequence[Ranking]) -> list[str]:

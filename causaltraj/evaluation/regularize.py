@@ -6,17 +6,17 @@ from typing import Any
 
 from causaltraj.core.checks import check_count, check_seed, check_share
 from causaltraj.core.errors import warn
-from causaltraj.core.limits import MAX_BUDGET
+from causaltraj.core.limits import MAX_BUDGET, MAX_EVAL_EPISODES
 from causaltraj.core.provenance import Provenance
 from causaltraj.core.types import AnyPath
 from causaltraj.evaluation.gate import Gate
 from causaltraj.evaluation.gate_curves import affordable_episodes, measure_gate
-from causaltraj.evaluation.prune import MAX_EVAL_EPISODES
 from causaltraj.learning.gate import learn_gate
 from causaltraj.learning.table_gate import FIRST_RATE
 from causaltraj.logs.settings import system_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.policies.protocols import PolicyLike
+from causaltraj.rollout.agent_checks import warn_if_below_training
 from causaltraj.rollout.pilot import with_fitted_bins
 from causaltraj.rollout.system import System, build_system
 from causaltraj.rollout.workers import open_executor
@@ -73,6 +73,8 @@ def regularize(
         gate = evaluated_gate(
             learned.model, learned.reader, built, episodes, first, level, pool, progress
         )
+    own = gate._table.query("setting == 1")["mean_return"].iloc[0]
+    warn_if_below_training(built.policy, options.max_steps, own, episodes)
     provenance = gate.provenance.of_result(
         {"budget": budget, **gate.provenance.options}, gate.notes
     )

@@ -88,13 +88,17 @@ class Network(ABC):
     @abstractmethod
     def _actor(self, space: ActionSpace | None, stochastic: bool) -> Actor: ...
 
+    def doubts(self, space: ActionSpace) -> list[str]:
+        """Why this may not act as the agent that was trained."""
+        return []
+
     def reset(self) -> None:
         """Forget the episode so far. Only recurrent policies remember anything."""
         self._memory = {}
 
-    def __call__(self, observation: Any) -> Any:
+    def __call__(self, observation: Any, *, info: dict[str, Any] | None = None) -> Any:
         context = Context(lambda: self._rng)
-        context.memory = self._memory
+        context.memory, context.info = self._memory, info or {}
         return self._actor(None, self.stochastic).act(observation, context)
 
     def __repr__(self) -> str:

@@ -9,7 +9,7 @@ from causaltraj.core.errors import InputError
 from causaltraj.core.files import existing_file
 from causaltraj.core.specs import load_spec, name_of
 from causaltraj.policies.actors import Network
-from causaltraj.policies.onnx_policy import OnnxPolicy
+from causaltraj.policies.onnx_policy import ONNX_SPEC, OnnxPolicy
 from causaltraj.policies.sb3_policy import Sb3Policy, is_sb3_model
 
 
@@ -21,7 +21,8 @@ def load_policy(
     A `.zip`, a `.py` file and a VecNormalize file run code when loaded.
 
     Args:
-        policy: A path, a spec, a model, a function, or an object with `act_batch`.
+        policy: A path, a spec, a model, a function, or an object with `act_batch`. An ONNX
+            file's output can be named, and its kind too: `agent.onnx:OUTPUT[=KIND]`.
         stochastic: Sample the actions of an ONNX or SB3 policy, instead of taking the top one.
         vec_normalize: An SB3 policy's `VecNormalize` statistics, or their file.
         seed: Seeds the sampling when you call the policy yourself.
@@ -31,10 +32,14 @@ def load_policy(
         path = Path(policy)
         if path.suffix.lower() == ".zip":
             return Sb3Policy(existing_file(path), stochastic, seed, vec_normalize)
-        if path.suffix.lower() == ".onnx":
-            policy = OnnxPolicy(existing_file(path), stochastic, seed)
+        if spec := ONNX_SPEC.fullmatch(name_of(policy)):
+            policy = OnnxPolicy(spec, stochastic, seed)
         elif ":" in name_of(policy):
             policy = load_spec(name_of(policy))
+            if isinstance(policy, Path):
+                return load_policy(
+                    policy, stochastic=stochastic, vec_normalize=vec_normalize, seed=seed
+                )
         else:
             raise InputError(
                 f"Cannot tell what kind of policy {path} is. Name an .onnx file, a "

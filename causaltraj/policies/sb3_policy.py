@@ -1,11 +1,12 @@
 """Stable-Baselines3 and sb3-contrib models."""
 
 import copy
+import inspect
 import io
 import pickle
 import threading
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +20,7 @@ from causaltraj.core.specs import file_hash, name_of
 from causaltraj.core.types import Array
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.actors import BATCH_SIZE, Actor, Context, Network, cumulative_probabilities
+from causaltraj.policies.masks import env_mask
 
 # torch samples from one generator per process, which is borrowed and put back under this lock.
 _sampling = threading.Lock()
@@ -42,7 +44,27 @@ class Sb3Policy(Network):
         self._space = self._loaded[0].observation_space
         self._normalizer = None if vec_normalize is None else _frozen_normalizer(vec_normalize)
         self.normalizes = self._normalizer is not None
+        self.scales_observations = bool(self._normalizer and self._normalizer.statistics)
         self.normalizer_sha256 = file_hash(vec_normalize)
+        self.needs_mask = "action_masks" in inspect.signature(self._loaded[0].predict).parameters
+
+    @property
+    def observation_space(self) -> Any:
+        return self._space
+
+    @property
+    def last_training_episodes(self) -> list[tuple[float, int]]:
+        """Their returns and lengths, if a Monitor recorded them."""
+        return [(e["r"], e["l"]) for e in self._loaded[1].get("ep_info_buffer") or ()]
+
+    def doubts(self, space: ActionSpace) -> list[str]:
+        if self._normalizer is not None or not _shows_vec_normalize(self._loaded[1]):
+            return []
+        return [
+            f"{self.name} was trained under VecNormalize, and runs here without its statistics. "
+            "Unless that normalized only the rewards, this is another agent than yours. Pass the "
+            "file that VecNormalize.save wrote (--vec-normalize)."
+        ]
 
     @cached_property
     def _loaded(self) -> tuple[Any, dict[str, Any]]:
@@ -51,15 +73,23 @@ class Sb3Policy(Network):
             raise InputError(f"{self.name} is not a zip file. Save the model with model.save().")
         saving = import_extra("stable_baselines3.common.save_util", "sb3")
         torch = import_extra("torch", "sb3")
+        if "data" not in zipfile.ZipFile(io.BytesIO(self._archive)).namelist():
+            raise InputError(f"{self.name} is not a Stable-Baselines3 model: it has no 'data'.")
         try:
             data, weights, _ = saving.load_from_zip_file(io.BytesIO(self._archive), device="cpu")
-            options = data["policy_kwargs"] | ({"use_sde": True} if data.get("use_sde") else {})
             with _sampling, torch.random.fork_rng(devices=[]):
-                spaces = data["observation_space"], data["action_space"]
-                network = data["policy_class"](*spaces, lambda _: 0.0, **options)
-            network.load_state_dict(weights["policy"])
+                network = _new_network(data)
+            missing, unknown = network.load_state_dict(weights["policy"], strict=False)
+            # Before SB3 1.7, a shared extractor was saved under one of its three names.
+            is_shared = getattr(network, "share_features_extractor", False)
+            aliases = ("pi_features_extractor.", "vf_features_extractor.") * is_shared
+            if wrong := [name for name in missing if not name.startswith(aliases)] + unknown:
+                raise ValueError(f"its weights do not fit its policy at {wrong[0]}")
         except Exception as error:
-            raise InputError(f"{self.name} is not a Stable-Baselines3 model ({error}).") from error
+            raise InputError(
+                f"Cannot load the Stable-Baselines3 model {self.name} ({error!r}). Load it "
+                "yourself, with any custom_objects that it needs, and save it again."
+            ) from error
         return network.eval(), data
 
     def __getstate__(self) -> dict[str, Any]:
@@ -75,6 +105,10 @@ class Sb3Policy(Network):
         ):
             raise InputError(f"{self.name} acts in {own}, but the environment takes {space}.")
         recurrent = hasattr(network, "lstm_actor")
+        if self.needs_mask:  # The action depends on more than the observation.
+            if stochastic and own.is_discrete:
+                return Actor(self._probabilities, batched=True, sampled=True)
+            return Actor(self._sampled_actions if stochastic else self._top_actions, batched=True)
         if own.is_discrete and not recurrent:
             outputs = self._probabilities if stochastic else self._top_actions
             has_scores = hasattr(network, "get_distribution") or hasattr(network, "q_net")
@@ -98,6 +132,8 @@ class Sb3Policy(Network):
             shapes = [(batch[name].shape[1:], part.shape) for name, part in self._space.items()]
         else:
             batch = np.array(observations)
+            if batch.shape[1:] == (*self._space.shape, 1):  # Gymnasium's stack of grey frames
+                batch = batch[..., 0]
             shapes = [(batch.shape[1:], self._space.shape)]
         for given, wanted in shapes:
             if sorted(given) != sorted(wanted):  # SB3 moves an image's channels itself.
@@ -108,13 +144,19 @@ class Sb3Policy(Network):
         return batch if self._normalizer is None else self._normalizer(batch)
 
     def _predict(
-        self, observations: Sequence[Any], memories: Sequence[dict[str, Any]], deterministic: bool
+        self,
+        observations: Sequence[Any],
+        memories: Sequence[dict[str, Any]],
+        deterministic: bool,
+        masks: Mapping[str, Any],
     ) -> list[Any]:
         network, state = self._loaded[0], None
         if hasattr(network, "lstm_actor"):
             blank = np.zeros((2, *network.lstm_hidden_state_shape), np.float32)
             state = tuple(np.concatenate([m.get("lstm", blank) for m in memories], axis=2))
-        actions, state = network.predict(self._batch(observations), state, None, deterministic)
+        actions, state = network.predict(
+            self._batch(observations), state, None, deterministic, **masks
+        )
         if state is not None:
             for index, memory in enumerate(memories):
                 memory["lstm"] = np.array(state)[:, :, index : index + 1]
@@ -122,15 +164,36 @@ class Sb3Policy(Network):
 
     def _top_actions(self, observations: Sequence[Any], contexts: Sequence[Context]) -> list[Any]:
         memories = [c.memory for c in contexts] + [{}] * (BATCH_SIZE - len(contexts))
-        return self._predict(_padded(observations), memories, True)[: len(observations)]
+        masks = self._masks(_padded(contexts))
+        return self._predict(_padded(observations), memories, True, masks)[: len(observations)]
+
+    def _masks(self, contexts: Sequence[Context]) -> dict[str, Array]:
+        """The keyword that a maskable policy takes, from where it came in training if possible."""
+        if not self.needs_mask:
+            return {}
+        found = {id(context): env_mask(context.env) for context in set(contexts)}
+        masks = [
+            c.info.get("action_mask") if found[id(c)] is None else found[id(c)] for c in contexts
+        ]
+        if any(mask is None for mask in masks):
+            raise InputError(
+                f"{self.name} was trained with action masks, and finds none. Give the environment "
+                "an action_masks() method (the wrapper ActionMasker), or an info['action_mask']. "
+                "If you call a policy yourself, pass info= or env=."
+            )
+        return {"action_masks": np.array(masks, bool)}
 
     def _probabilities(self, observations: Sequence[Any], contexts: Any) -> list[Any]:
         network, data = self._loaded
         batch = self._batch(_padded(observations))
         if hasattr(network, "get_distribution"):
             with import_extra("torch", "sb3").no_grad():
-                choice = network.get_distribution(network.obs_to_tensor(batch)[0])
+                choice = network.get_distribution(
+                    network.obs_to_tensor(batch)[0], **self._masks(_padded(contexts))
+                )
             chances = choice.distribution.probs.numpy()
+        elif "exploration_rate" not in data:
+            raise InputError(f"{self.name} has no way to sample actions. Leave out stochastic.")
         else:  # Q-learning samples as it did at the end of training: epsilon-greedily.
             n_actions, epsilon = network.action_space.n, data["exploration_rate"]
             greedy = np.eye(n_actions)[network.predict(batch, deterministic=True)[0]]
@@ -150,8 +213,31 @@ class Sb3Policy(Network):
         with _sampling, torch.random.fork_rng(devices=[]):
             for observation, context in zip(observations, contexts, strict=True):
                 torch.default_generator.manual_seed(int(context.rng.integers(2**63)))
-                actions += self._predict([observation], [context.memory], False)
+                actions += self._predict(
+                    [observation], [context.memory], False, self._masks([context])
+                )
         return actions
+
+
+def _new_network(data: Mapping[str, Any]) -> Any:
+    kind, spaces = data["policy_class"], (data["observation_space"], data["action_space"])
+    options = data["policy_kwargs"] | ({"use_sde": True} if data.get("use_sde") else {})
+    options.pop("device", None)
+    if "lr_schedule" in inspect.signature(kind).parameters:  # ARS has no optimizer.
+        options["lr_schedule"] = lambda _: 0.0
+    return kind(*spaces, **options)
+
+
+def _shows_vec_normalize(data: Mapping[str, Any]) -> bool:
+    """On-policy algorithms keep an original observation only under it. The others always do."""
+    if data.get("_last_original_obs") is None:
+        return False
+    if "buffer_size" not in data:
+        return True
+    last, space = data["_last_obs"], data["observation_space"]
+    return hasattr(space, "low") and bool(
+        np.any((last < space.low - 0.01) | (last > space.high + 0.01))
+    )
 
 
 def _keys(observation: Any) -> Any:

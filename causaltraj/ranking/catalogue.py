@@ -22,12 +22,21 @@ class Method(NamedTuple):
     takes: tuple[str, ...] = ()  # "estimator" or "orientation" after a colon, and `pass_threshold`
 
 
+def _needs_system(log: Log, options: RankOptions) -> Scores:
+    raise InputError(
+        "Shapley values are measured on fresh episodes, so they need the environment and the "
+        "policy. Use run or prune with --method shapley, or interact with --env and --policy."
+    )
+
+
+SHAPLEY = "shapley"
 FORMULAS = (baselines.ochiai, baselines.tarantula, baselines.zoltar, baselines.wong2)
 METHODS = {
     "auto": Method(causal.auto),
     "effect": Method(causal.effect, takes=("estimator",)),
     "impact": Method(causal.impact, takes=("estimator",)),
     "elimination": Method(elimination, MUTATING),
+    SHAPLEY: Method(_needs_system, MUTATING),
     "frequency": Method(baselines.frequency),
     "random": Method(baselines.random),
     **{

@@ -19,9 +19,10 @@ from causaltraj.evaluation.curves import Curves
 from causaltraj.evaluation.gate import GATE, RANDOM, Gate
 from causaltraj.logs.designs import ESTIMAND_MEANINGS
 from causaltraj.logs.log import Log
+from causaltraj.logs.policy_actions import policy_actions
 from causaltraj.ranking.result import Ranking
 from causaltraj.reporting import tables
-from causaltraj.reporting.cards import describe_state, policy_actions
+from causaltraj.reporting.cards import describe_state
 from causaltraj.reporting.command import log_options
 from causaltraj.reporting.figures import AXES, curve_figure, effects_figure, gate_figure
 from causaltraj.reporting.maps import effect_map, episodes_figure

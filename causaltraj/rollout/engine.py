@@ -12,13 +12,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from causaltraj.core.errors import EpisodeError, InputError
+from causaltraj.core.errors import EpisodeError, InputError, warn
 from causaltraj.logs.designs import Override, Toss, always_follow
 from causaltraj.logs.streams import COIN, POLICY_DRAW, EpisodeSeed
 from causaltraj.policies.actors import BATCH_SIZE, Actor, Context, actor_for
+from causaltraj.policies.masks import with_mask
 from causaltraj.rollout.envs.environments import is_minigrid, step_cap
+from causaltraj.rollout.envs.probes import refuse_old_api
+from causaltraj.rollout.envs.signals import as_flag, as_number, nan_test, nan_warning
 from causaltraj.rollout.system import System
 from causaltraj.states.features import POLICY_OUTPUT, PolicyOutput
+
+NUMBERS = (float, int, np.floating)
 
 
 class Step(NamedTuple):
@@ -51,8 +56,9 @@ Observer = Callable[[str, Any, dict[str, Any], list[float]], None]  # state, obs
 
 
 class Simulator:
-    def __init__(self, system: System) -> None:
-        self.system = system
+    def __init__(self, system: System, tell: Callable[[str], None] = warn) -> None:
+        """`tell` takes warnings, which a worker must hand to its parent."""
+        self.system, self._tell = system, tell
         self.actor = actor_for(system.policy, system.default.space, system.settings.stochastic)
         self._key = system.abstraction.key_function()
         self._asks_first = system.needs_policy
@@ -72,6 +78,11 @@ class Simulator:
     def is_pure(self) -> bool:
         """Do the actions depend on nothing but the observation and the step's draws?"""
         return self.actor.pure and (self.default_actor is None or self.default_actor.pure)
+
+    def warn_once(self, message: str) -> None:
+        """Once for the system, since each simulator would find the same again."""
+        if not (told := self.system.caches["warnings"]):
+            self._tell(told.remember(message, message))
 
     def inspect(self, read: Callable[[Any], Any]) -> Any:
         """Read something off an environment that has played."""
@@ -116,6 +127,7 @@ class Simulator:
         steps: list[Step] = []
         pack = tuple.__new__  # Step(...) takes three times as long.
         action = identity = None
+        is_masked, has_nan = system.default.masked, nan_test(env.observation_space)
         try:
             observation, info = env.reset(seed=reset_seed)
             actor.reset()
@@ -123,6 +135,11 @@ class Simulator:
             all_draws = seed.step_draws(len(space.low))
             for step, draws in zip(range(limit), all_draws, strict=False):
                 chosen = None
+                if is_masked:
+                    info = with_mask(info, env)
+                if has_nan is not None and has_nan(observation):
+                    self.warn_once(nan_warning(f"{origin}, step {step}"))
+                    has_nan = None
                 if asks_first:
                     context.info = info
                     chosen, scores = yield from self._scored(observation, context, origin, draws)
@@ -153,14 +170,17 @@ class Simulator:
                     action = default if ask_default else draw_default(draws, action, info)
                 sent = action if is_discrete else action.copy()  # type: ignore[union-attr]
                 observation, reward, terminated, truncated, info = env.step(sent)
-                steps.append(
-                    pack(Step, (state, followed, propensity, float(reward), action, chosen))
-                )
+                reward = float(reward) if isinstance(reward, NUMBERS) else as_number(reward)
+                steps.append(pack(Step, (state, followed, propensity, reward, action, chosen)))
                 if terminated or truncated:
-                    return Episode(steps, bool(terminated), bool(truncated), reset_seed, False)
+                    terminated, truncated = as_flag(terminated), as_flag(truncated)
+                    if terminated or truncated:  # A list that holds False is true.
+                        return Episode(steps, terminated, truncated, reset_seed, False)
         except InputError as error:
             raise InputError(f"{error} Found in {origin}, step {len(steps)}.") from error
         except Exception as error:
+            if not steps:
+                refuse_old_api(env, stepping=True)
             raise _failure(f"{origin}, step {len(steps)}") from error
         return Episode(steps, False, True, reset_seed, max_steps is None)
 

@@ -13,7 +13,7 @@ from typing import Any, SupportsFloat
 
 import gymnasium as gym
 
-from causaltraj.core.errors import InputError
+from causaltraj.core.errors import InputError, warn
 from causaltraj.core.specs import name_of
 from causaltraj.core.types import AnyPath
 from causaltraj.logs.designs import FORKING
@@ -26,13 +26,17 @@ from causaltraj.logs.settings import (
 )
 from causaltraj.logs.store import LogWriter
 from causaltraj.logs.streams import COIN
+from causaltraj.policies.masks import with_mask
 from causaltraj.policies.protocols import AbstractionLike
 from causaltraj.rollout.checks import refuse_other_setup
 from causaltraj.rollout.engine import Episode, Step
 from causaltraj.rollout.envs.environments import EnvMaker, own_kwargs, own_max_steps
+from causaltraj.rollout.envs.probes import OLD_API, refuse_old_api
+from causaltraj.rollout.envs.signals import as_flag, as_number, nan_test, nan_warning
 from causaltraj.rollout.parts import EPISODES_PER_PART, PartBuilder, Trajectory, observation_layouts
 from causaltraj.rollout.pilot import with_fitted_bins
 from causaltraj.rollout.system import Interface, System, env_facts, inspect_env
+from causaltraj.states.catalogue import is_auto
 
 # A process that is killed loses at most the episodes that ended in this time.
 SECONDS_BETWEEN_PARTS = 30
@@ -50,7 +54,7 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
         design: `state` (a coin per state and episode) or `step` (a coin per step).
         mutation_rate: The probability of the default action.
         default_action: `random`, `repeat`, or a fixed action.
-        action_mask: Keep random actions to those that `info["action_mask"]` allows.
+        action_mask: Keep default actions to those that the action mask allows, as in `collect`.
         abstraction: What makes two observations the same state: a built-in's name, or your code.
         features: Numbers to keep for every step: `observation`, or your function of it.
         seed: The seed of the coins. By default each new log draws its own and records it, so
@@ -91,7 +95,14 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
             else:
                 if seed is None:
                     experiment = replace(experiment, seed=writer.setup.experiment.seed)
-                refuse_other_setup(writer, settings, experiment)
+                logged = writer.setup.system
+                if (
+                    logged
+                    and is_auto(abstraction)
+                    and logged.abstraction == system.plain_abstraction
+                ):
+                    system = system.with_logged_abstraction(logged)
+                refuse_other_setup(writer, system.settings, experiment)
                 system = system.fitted_as(writer.setup.system)
             stack.pop_all()
         self._setup = writer.setup or Setup(system.settings, experiment)
@@ -101,6 +112,7 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
         self._finish = Finalize(self, self._buffer.close, exitpriority=0)
         self._steps: list[Step] | None = None
         self._was_seeded, self._discarded = False, 0
+        self._has_nan = nan_test(env.observation_space)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -114,7 +126,12 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
         # Once the user has seeded the environment, its generator is theirs to run on.
         self._was_seeded |= seed is not None
         self._reset_seed = seed if self._was_seeded else streams.reset_seed()
-        observation, info = self.env.reset(seed=self._reset_seed, options=options)
+        try:
+            observation, info = self.env.reset(seed=self._reset_seed, options=options)
+            info.keys()
+        except (TypeError, ValueError, AttributeError):
+            refuse_old_api(self.env, stepping=False)
+            raise
         if self._buffer.writer.setup is None:
             layouts = observation_layouts(self._interface, observation, self.env, info)
             self._buffer.writer.start(replace(self._setup, provenance=layouts))
@@ -134,12 +151,14 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
         coin = self._toss(len(steps), state, self._observation, draws[COIN])
         last = steps[-1].action if steps else None
         taken = chosen if coin.followed else default.draw(draws, last, self._info)
-        observation, reward, terminated, truncated, info = self.env.step(copy(taken))
-        if not math.isfinite(float(reward)):
+        if len(result := self.env.step(copy(taken))) == 4:
+            raise InputError(f"Cannot record the environment. {OLD_API}")
+        observation, reward, terminated, truncated, info = result
+        if not math.isfinite(number := as_number(reward)):
             self._discard(f"The environment gave the reward {reward}. Rewards must be finite")
-        steps.append(Step(state, coin.followed, coin.propensity, float(reward), taken, chosen))
-        if terminated or truncated:
-            self._end_episode(bool(terminated), bool(truncated))
+        steps.append(Step(state, coin.followed, coin.propensity, number, taken, chosen))
+        if as_flag(terminated) or as_flag(truncated):
+            self._end_episode(as_flag(terminated), as_flag(truncated))
         else:
             self._see(observation, info)
         told = {"followed_policy": coin.followed, "propensity": coin.propensity, "state": state}
@@ -155,6 +174,10 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
             super().close()
 
     def _see(self, observation: Any, info: dict[str, Any]) -> None:
+        info = with_mask(info, self.env) if self._interface.default.masked else info
+        if self._has_nan is not None and self._has_nan(observation):
+            warn(nan_warning(f"episode {self._trajectory.episode}"))
+            self._has_nan = None
         self._state = self._key(observation, self.env, info)
         self._observation, self._info = observation, info
         self._watch(self._state, observation, info, [])

@@ -10,16 +10,19 @@ import numpy as np
 
 from causaltraj.core.caches import SharedCaches
 from causaltraj.core.checks import as_list, check_count, check_seed, names
-from causaltraj.core.errors import InputError
+from causaltraj.core.errors import InputError, warn
 from causaltraj.core.specs import file_hash, name_of
 from causaltraj.logs.observations import feature_layout, feature_names
 from causaltraj.logs.settings import CODE_OPTIONS, DEFAULT_POLICY, SystemOptions, SystemSettings
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.actors import Context, Network, actor_for
 from causaltraj.policies.load import load_policy
+from causaltraj.policies.sb3_policy import Sb3Policy
+from causaltraj.rollout.agent_checks import warn_of_doubts
 from causaltraj.rollout.defaults import DefaultAction, default_policy_source
 from causaltraj.rollout.envs.environments import (
     EnvMaker,
+    action_space_of,
     env_maker,
     is_atari,
     is_minigrid,
@@ -28,7 +31,8 @@ from causaltraj.rollout.envs.environments import (
 )
 from causaltraj.rollout.envs.grids import grid_world
 from causaltraj.rollout.envs.names import action_names, observation_names
-from causaltraj.rollout.envs.probes import seeds_globally
+from causaltraj.rollout.envs.probes import mission_varies, refuse_old_api, seeds_globally
+from causaltraj.rollout.envs.sb3_envs import StackedFrames, frames_to_stack
 from causaltraj.states.abstractions import StateAbstraction
 from causaltraj.states.catalogue import load_abstraction
 from causaltraj.states.choice import choose_abstraction, has_images, plain_abstraction
@@ -75,9 +79,9 @@ class System(Interface):
             observation, info = env.reset(seed=0)
             if features.needs_policy:
                 actor = actor_for(self.policy, self.default.space, self.settings.stochastic)
-                answer = actor.act_with_scores(
-                    observation, Context(partial(np.random.default_rng, 0))
-                )
+                context = Context(partial(np.random.default_rng, 0), env)
+                context.info = info
+                answer = actor.act_with_scores(observation, context)
                 info = {**info, POLICY_OUTPUT: PolicyOutput(*answer, None)}
             layout = feature_layout(features.values(observation, env, info))
         own = feature_names(layout)
@@ -115,15 +119,19 @@ def build_system(env: Any, policy: Any, options: SystemOptions) -> System:
     loaded = load_policy(policy, stochastic=options.stochastic, vec_normalize=options.vec_normalize)
     network = loaded if isinstance(loaded, Network) else None
     stochastic = network is not None and (options.stochastic or network.stochastic)
+    make_env, options = _as_trained(make_env, options, loaded)
     with closing(make_env()) as sample:
+        refuse_old_api(sample, stepping=False)
         interface, settings = inspect_env(sample, name_of(env), options, has_policy=True)
         # This also refuses a policy of another action space.
         actor = actor_for(loaded, interface.default.space, stochastic)
         interface.default.actor(stochastic)
         facts = env_facts(sample, options.max_steps, shows_scores=actor.scored is not None)
         facts["seeds_globally"] = seeds_globally(sample)
+        for agent in (loaded, interface.default.policy):
+            warn_of_doubts(agent, sample, interface.default.space)
     hashes = {
-        "policy": file_hash(policy) or (network and network.sha256),
+        "policy": (network and network.sha256) or file_hash(policy),
         "vec_normalize": network and network.normalizer_sha256,
         "env": file_hash(env),
         **{f"wrapper {n}": file_hash(wrapper) for n, wrapper in enumerate(options.wrappers, 1)},
@@ -135,6 +143,24 @@ def build_system(env: Any, policy: Any, options: SystemOptions) -> System:
         sha256={role: digest for role, digest in {**hashes, **settings.sha256}.items() if digest},
     )
     return System(**vars(interface), make_env=make_env, policy=loaded, settings=settings, **facts)
+
+
+def _as_trained(
+    make_env: EnvMaker, options: SystemOptions, policy: Any
+) -> tuple[EnvMaker, SystemOptions]:
+    """With the stack of frames and the action mask that a Stable-Baselines3 model needs."""
+    if not isinstance(policy, Sb3Policy):
+        return make_env, options
+    with closing(make_env()) as env:
+        count = frames_to_stack(env.observation_space, policy.observation_space)
+        if count > 1 and not has_images(env.observation_space):
+            warn(
+                f"{policy.name} takes {count} observations, which are stacked as by VecFrameStack."
+            )
+        if policy.needs_mask and ActionSpace.of(action_space_of(env)).is_discrete:
+            options = replace(options, action_mask=True)
+    stack = [partial(StackedFrames, count=count)] * (count > 1)
+    return replace(make_env, wrappers=[*make_env.wrappers, *stack]), options
 
 
 def env_facts(env: Any, max_steps: int | None, shows_scores: bool) -> dict[str, Any]:
@@ -155,16 +181,20 @@ def inspect_env(
     env: Any, name: str, options: SystemOptions, has_policy: bool = False
 ) -> tuple[Interface, SystemSettings]:
     """The interface that the options give in this environment, and its description."""
-    space, names = ActionSpace.of(env.action_space), action_names(env)
+    space, names = ActionSpace.of(action_space_of(env)), action_names(env)
     abstraction = choose_abstraction(
-        options.abstraction, env.observation_space, is_minigrid(env), has_policy
+        options.abstraction,
+        env.observation_space,
+        is_minigrid(env),
+        has_policy,
+        has_policy and is_minigrid(env) and mission_varies(env),
     )
     default = DefaultAction.parse(space, options.default_action, bool(options.action_mask), names)
     features = load_features(options.features)
     abstraction = abstraction.with_features(features)
     hashes = {role: file_hash(getattr(options, role)) for role in ("abstraction", "features")}
     source = default_policy_source(options.default_action)
-    hashes[DEFAULT_POLICY] = file_hash(source) or getattr(source, "sha256", None)
+    hashes[DEFAULT_POLICY] = getattr(default.policy, "sha256", None) or file_hash(source)
     described = {
         **vars(options),
         **{option: _named(getattr(options, option)) for option in CODE_OPTIONS},

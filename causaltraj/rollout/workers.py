@@ -1,5 +1,6 @@
 """Running tasks on simulators: in this process, in local processes, or on a cluster."""
 
+import pickle
 import sys
 import sysconfig
 import threading
@@ -7,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from types import ModuleType
 from typing import Any
 from uuid import uuid4
@@ -16,6 +18,7 @@ import cloudpickle
 from causaltraj.core.checks import check_count
 from causaltraj.core.errors import EpisodeError, InputError, import_extra
 from causaltraj.rollout.engine import Simulator
+from causaltraj.rollout.envs.registry import packed_registry, restore_registry
 
 Task = Callable[[Simulator], Any]
 MAX_WORKERS = 1024
@@ -23,6 +26,11 @@ MAX_WORKERS = 1024
 IDLE_SECONDS = 30
 LEAST_TASKS_IN_FLIGHT = 16
 ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL")}
+
+WORKER_DIED = (
+    "A worker process died, which usually means that it ran out of memory or that a simulator "
+    "crashed. Finished log parts stay. Try fewer workers, or one, which also shows the crash."
+)
 
 _worker = threading.local()
 
@@ -79,17 +87,40 @@ class Runner:
         pending: deque[Future[Any]] = deque()
         try:
             for task in tasks:
-                pending.append(self.executor.submit(_work, self._name, self._system, task))
+                work = partial(_work, self._name, self._system, task)
+                is_dask = hasattr(self.executor, "_client")
+                pending.append(self.executor.submit(_sealed(work) if is_dask else work))
                 if len(pending) >= window:
-                    yield pending.popleft().result()
+                    yield self._result(pending.popleft())
             while pending:
-                yield pending.popleft().result()
+                yield self._result(pending.popleft())
         except BrokenExecutor as error:
-            raise EpisodeError(f"A worker process died: {error}") from error
+            raise EpisodeError(WORKER_DIED) from error
         finally:
             if not type(self.executor).__module__.startswith("loky"):  # loky's are killed instead
                 for future in pending:
                     future.cancel()
+
+    def _result(self, future: Future[Any]) -> Any:
+        try:
+            result, warnings = future.result()
+        except ModuleNotFoundError as error:
+            raise InputError(
+                f"A worker lacks the module {error.name!r}. Install it there."
+            ) from error
+        except Exception as error:
+            if type(error).__name__ == "KilledWorker":  # Dask's
+                raise EpisodeError(WORKER_DIED) from error
+            raise
+        for message in warnings:
+            self.simulator.warn_once(message)
+        return result
+
+
+def _sealed(work: Callable[[], Any]) -> Callable[[], Any]:
+    """Dask's scheduler unpickles what it hands on, and need not have this package."""
+    content = cloudpickle.dumps(work)
+    return lambda: pickle.loads(content)()
 
 
 def _worker_count(executor: Any) -> int:
@@ -103,21 +134,29 @@ def _work(name: str, system: bytes, task: Task) -> Any:
     if getattr(_worker, "name", None) != name:
         if hasattr(_worker, "simulator"):
             _worker.simulator.close()
-        _worker.simulator, _worker.name = Simulator(cloudpickle.loads(system)), name
-    return task(_worker.simulator)
+        loaded, registry = cloudpickle.loads(system)
+        if registry is not None:
+            restore_registry(registry)
+        _worker.warnings = []
+        _worker.simulator, _worker.name = Simulator(loaded, _worker.warnings.append), name
+    return task(_worker.simulator), _worker.warnings
 
 
 def _portable(system: Any) -> bytes:
     """Pickle with the code of the user's own modules inside, so workers need no shared disk."""
     already = cloudpickle.list_registry_pickle_by_value()
     own = [m for n, m in list(sys.modules.items()) if n not in already and _is_users(n, m)]
+    registry = None
     with ExitStack() as stack, suppress(Exception):
         for module in own:
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        return bytes(cloudpickle.dumps(system))
+        # An id travels with its class. Only the user's code can ask for other ids.
+        if callable(system.make_env.source) or system.make_env.wrappers:
+            registry = packed_registry(lambda name: _is_users(name, sys.modules.get(name)))
+        return bytes(cloudpickle.dumps((system, registry)))
     try:  # A module that holds a session or a lock can still be imported by name.
-        return bytes(cloudpickle.dumps(system))
+        return bytes(cloudpickle.dumps((system, registry)))
     except Exception as error:
         raise InputError(
             f"The policy, environment or abstraction cannot be sent to workers ({error}). "

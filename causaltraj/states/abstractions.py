@@ -84,6 +84,22 @@ class MiniGridView(StateAbstraction):
         )
 
 
+class MiniGridMission(MiniGridView):
+    """The mission in words, after a digest of everything else."""
+
+    def key_function(self) -> KeyFunction:
+        def key(observation: Any) -> str:
+            rest = {name: part for name, part in observation.items() if name != "mission"}
+            mission = observation.get("mission")
+            return (
+                f"{key_of(rest)} {key_of(mission)}"
+                if isinstance(mission, str) and mission
+                else key_of(observation)
+            )
+
+        return cached_keys(fingerprint, key)
+
+
 class MiniGridPose(StateAbstraction):
     def key_function(self) -> KeyFunction:
         def key(observation: Any, env: Any, info: Any) -> str:

@@ -9,6 +9,7 @@ from causaltraj.core.specs import load_spec, name_of
 from causaltraj.logs.log import Log
 from causaltraj.states.abstractions import (
     Exact,
+    MiniGridMission,
     MiniGridPose,
     MiniGridView,
     Rounded,
@@ -21,6 +22,7 @@ from causaltraj.states.rules import Rules
 BUILT_IN: dict[str, type[StateAbstraction]] = {
     "exact": Exact,
     "minigrid-view": MiniGridView,
+    "minigrid-mission": MiniGridMission,
     "minigrid-pose": MiniGridPose,
     r"round:-?\d{1,2}": Rounded,
     r"bins:[1-9]\d{0,3}": Bins,
@@ -45,7 +47,8 @@ def load_abstraction(given: Any) -> StateAbstraction:
         if ":" not in code or code.startswith(("round:", "bins:", "rules:")):
             raise InputError(
                 f"Unknown abstraction {code!r}. Choose auto, exact, round:DIGITS, bins:N, "
-                "rules:N, minigrid-view or minigrid-pose, or name a function as file.py:name."
+                "rules:N, minigrid-view, minigrid-mission or minigrid-pose, or name a function "
+                "as file.py:name."
             )
         code = load_spec(code)
     if isinstance(code, type) and hasattr(code, "key"):

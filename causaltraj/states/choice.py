@@ -19,19 +19,19 @@ MOST_AUTO_BINS = 16
 
 
 def choose_abstraction(
-    given: Any, space: Any, is_minigrid: bool, has_policy: bool
+    given: Any, space: Any, is_minigrid: bool, has_policy: bool, mission_varies: bool = False
 ) -> StateAbstraction:
     """Rules are learned by playing the policy, so where there is none `auto` does without."""
     if is_auto(given):
         is_rich = (has_images(space) or _continuous_size(space)) and not _has_view(space)
         given = "rules" if is_rich and has_policy else plain_abstraction(space)
+        if _has_view(space) and (mission_varies or _sees_more_than_view(space)):
+            given = "minigrid-mission"
     abstraction = load_abstraction(given)
     if isinstance(abstraction, Rules) and not has_policy:
         raise InputError("Rules are learned by playing the policy. Use collect, or bins:N here.")
     if isinstance(abstraction, MiniGridView) and not _has_view(space):
-        raise InputError(
-            "minigrid-view needs observations with an image and a direction. Try auto."
-        )
+        raise InputError(f"{given} needs observations with an image and a direction. Try auto.")
     if isinstance(abstraction, MiniGridPose) and not is_minigrid:
         raise InputError("minigrid-pose needs a MiniGrid environment. Try auto.")
     if isinstance(abstraction, Bins) and not _continuous_size(space):
@@ -41,6 +41,17 @@ def choose_abstraction(
 
 def has_images(space: Any) -> bool:
     return any(isinstance(part, spaces.Box) and is_image(part.shape) for part in _parts(space))
+
+
+def has_floats(space: Any) -> bool:
+    return _continuous_size(space) > 0
+
+
+def _sees_more_than_view(space: Any) -> bool:
+    """Can a MiniGrid observation differ where its image and direction do not?"""
+    mission = space.spaces.get("mission")
+    is_constant = type(mission).__name__ == "MissionSpace" and not mission.ordered_placeholders
+    return bool(set(space.spaces) - {"image", "direction", "mission" * is_constant})
 
 
 def _parts(space: Any) -> list[Any]:

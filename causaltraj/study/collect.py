@@ -28,6 +28,7 @@ from causaltraj.logs.settings import (
 from causaltraj.logs.store import LogWriter
 from causaltraj.logs.tables.convert import LogSource, read_log
 from causaltraj.policies.protocols import AbstractionLike, PolicyLike
+from causaltraj.rollout.agent_checks import warn_if_below_training
 from causaltraj.rollout.checks import other_settings, refuse_other_setup
 from causaltraj.rollout.collect import collect_log
 from causaltraj.rollout.pilot import with_fitted_bins
@@ -82,7 +83,8 @@ def collect(
         mutation_rate: The probability of the default action; for `branch`, of a fork. By default
             0.2, or what a pilot finds better if that keeps under 40% or over 95% of the reward.
         default_action: `random`, `repeat`, a fixed action, or a policy (also as `policy:SPEC`).
-        action_mask: Keep random actions to those that `info["action_mask"]` allows.
+        action_mask: Keep default actions to those that `info["action_mask"]` or the
+            environment's `action_masks()` allows. With MaskablePPO it is always on.
         abstraction: What makes two observations the same state: a built-in's name, or your code.
         stochastic: Sample the actions of an ONNX or SB3 policy, instead of taking the top one.
         max_steps: End episodes after this many steps.
@@ -93,7 +95,8 @@ def collect(
         features: Numbers to keep for every step and to learn rules from: `observation`, `outputs`
             (the policy's), `ram` (an Atari game's), `thumbnail`, or a function of the observation.
         feature_names: What rules and bins call those numbers, or the observation's.
-        abstraction_from: A log whose fitted abstraction is used, so that keys mean the same.
+        abstraction_from: A log whose fitted abstraction is used, so that keys mean the same. Its
+            mutation rate is used too, unless you give one.
         fast_path: Remember MiniGrid's views. No result depends on it.
         seed: The seed of every random draw.
         workers: The number of local processes.
@@ -129,12 +132,12 @@ def checked_request(
 ) -> LogRequest:
     if episodes is not None:
         check_count("episodes", episodes, 1, MAX_EPISODES)
-    experiment = checked_experiment(
-        design, DEFAULT_RATE if mutation_rate is None else mutation_rate, seed
-    )
     source = None
     if abstraction_from is not None:
-        source = read_log(abstraction_from).setup.system
+        setup = read_log(abstraction_from).setup
+        source, theirs = setup.system, setup.experiment.design
+        if mutation_rate is None and theirs.name == design:  # Or the logs could not be compared.
+            mutation_rate = theirs.mutation_rate
         if source is None or not built_in(source.abstraction):
             raise InputError(
                 "abstraction_from needs a log that was collected with a built-in abstraction. "
@@ -142,6 +145,9 @@ def checked_request(
             )
         if not is_auto(options.abstraction) and options.abstraction != source.abstraction:
             raise InputError("Give either abstraction or abstraction_from, not both.")
+    experiment = checked_experiment(
+        design, DEFAULT_RATE if mutation_rate is None else mutation_rate, seed
+    )
     return LogRequest(
         experiment, episodes, mutation_rate is not None, is_auto(options.abstraction), source
     )
@@ -209,7 +215,9 @@ def _piloted(
 ) -> tuple[System, Experiment, Pilot]:
     experiment, seed = request.experiment, request.experiment.seed or 0
     trial = RatePilot(system, seed, request.episodes or DEFAULT_EPISODES, pool)
-    references, gate = trial.references(), None
+    references, gate, measured = trial.references(), None, trial.record()
+    own = measured.policy_return, measured.episodes
+    warn_if_below_training(system.policy, system.settings.max_steps, *own)
     if isinstance(rules := system.abstraction, Rules) and not rules.is_fitted:
         episodes = request.episodes or default_episodes(system, references.policy_length)
         length = (references.policy_length + references.default_length) / 2
@@ -224,4 +232,4 @@ def _piloted(
     system = with_fitted_bins(system, seed, experiment.design.rate)
     if not request.has_rate and not experiment.design.has_forks:
         experiment = replace(experiment, design=trial.tuned(system, experiment.design))
-    return system, experiment, replace(trial.record(), gate=gate)
+    return system, experiment, replace(measured, gate=gate)

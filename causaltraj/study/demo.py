@@ -1,24 +1,21 @@
 """The verb `demo`."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 from causaltraj.core.checks import check_choice
 from causaltraj.core.types import AnyPath
 from causaltraj.study.run import Study, run
 
-AGENTS = Path(__file__).parents[1] / "agents"
-DEMO_ENV, DEMO_AGENT = "MiniGrid-LavaCrossingS9N1-v0", AGENTS / "lava-crossing.onnx"
 DEMOS: dict[str, dict[str, Any]] = {
     "lava": {
-        "env": DEMO_ENV,
-        "policy": DEMO_AGENT,
+        "env": "MiniGrid-LavaCrossingS9N1-v0",
+        "policy": "causaltraj.agents:lava",
         "stochastic": True,
         "episodes": 3000,
         "eval_episodes": 100,
     },
-    "cartpole": {"env": "CartPole-v1", "policy": AGENTS / "cartpole.onnx"},
+    "cartpole": {"env": "CartPole-v1", "policy": "causaltraj.agents:cartpole"},
 }
 
 

@@ -1,13 +1,15 @@
 """A column's cells as numbers, flags or keys, with errors that name the first bad row."""
 
+import re
+
 import numpy as np
 import pandas as pd
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.types import Array
 
-FLAG_WORDS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "1,0"), True) | dict.fromkeys(
-    ("false", "f", "no", "n", "0", "0.0", "0,0"), False
+FLAG_WORDS = dict.fromkeys(("true", "t", "yes", "y"), True) | dict.fromkeys(
+    ("false", "f", "no", "n"), False
 )
 NUMBER = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
 # 1,234 and 1.234 are each a thousand in one convention and a little over one in the other.
@@ -69,9 +71,16 @@ def whole_numbers(cells: pd.Series, mark: str | None) -> pd.Series:
 def flags(cells: pd.Series) -> pd.Series:
     if cells.dtype == bool:
         return cells
-    values = cells.astype(str).str.strip().str.lower().map(FLAG_WORDS)
+    text = cells.astype(str).str.strip().str.lower()
+    values = text.map({word: _flag(word) for word in text.dropna().unique()})
     refuse_first(cells, values.isna(), "is not a flag. Write true or false, yes or no, 1 or 0.")
     return values.astype(bool)
+
+
+def _flag(word: str) -> bool | None:
+    if re.fullmatch(NUMBER, number := word.replace(",", ".")):
+        return {0.0: False, 1.0: True}.get(float(number))
+    return FLAG_WORDS.get(word)
 
 
 def keys(cells: pd.Series) -> pd.Series:

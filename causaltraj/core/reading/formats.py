@@ -1,6 +1,7 @@
 """DataFrames and CSV, Parquet and JSON files as raw tables."""
 
 import json
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,13 @@ import pyarrow.parquet as pq
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.limits import check_rows
-from causaltraj.core.reading.delimited import ENCODING, read_delimited
+from causaltraj.core.reading.delimited import (
+    COMPRESSED_SUFFIXES,
+    open_text,
+    read_delimited,
+)
 
-TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
+TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".dat")
 
 
 def read_source(source: Any, expected: Collection[str]) -> pd.DataFrame:
@@ -26,14 +31,21 @@ def read_source(source: Any, expected: Collection[str]) -> pd.DataFrame:
     path = Path(source)
     if not path.exists():
         raise InputError(f"There is no file or folder {path}. Check the path.")
-    suffix = path.suffix.lower()
+    suffix = format_suffix(path)
     if suffix in TEXT_SUFFIXES:
         return read_delimited(path, expected)
-    if suffix in (".parquet", ".pq"):
+    if path.suffix.lower() in (".parquet", ".pq"):
         return read_source(_read_parquet(path), expected)
     if suffix in (".jsonl", ".ndjson", ".json"):
         return _read_json(path)
     raise InputError(f"Cannot read {path.name}. Save the table as .csv, .parquet or .jsonl.")
+
+
+def format_suffix(path: Path) -> str:
+    """That of the content. A compressed file that names none is taken to hold delimited text."""
+    if path.suffix.lower() not in COMPRESSED_SUFFIXES:
+        return path.suffix.lower()
+    return Path(path.stem).suffix.lower() or TEXT_SUFFIXES[0]
 
 
 def numbered(table: pd.DataFrame) -> pd.DataFrame:
@@ -52,12 +64,13 @@ def _read_parquet(path: Path) -> pd.DataFrame:
 def _read_json(path: Path) -> pd.DataFrame:
     """One object per line, or one array of objects. pandas' reader would turn "007" into 7."""
     try:
-        text = path.read_text(ENCODING)
+        with open_text(path) as file:
+            text = file.read()
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     is_array = text.lstrip().startswith("[")
     records = {}
-    for number, line in enumerate([text] if is_array else text.split("\n"), 1):
+    for number, line in enumerate([text] if is_array else re.split("\r\n?|\n", text), 1):
         if line.strip():
             try:
                 records[number] = json.loads(line)

@@ -8,6 +8,11 @@ from causaltraj.logs.log import Log, column
 
 FALSE_ALARM_RATE = 0.001
 MOST_COINS = 300_000
+USUAL_CAUSES = (
+    "There are two usual causes. The column holds the probability of the chosen action, where it "
+    "must hold that of following the policy. Or rows where no intervention was available kept "
+    "their propensity, where they must have 1."
+)
 
 
 def coin_check(log: Log) -> Diagnostic:
@@ -33,7 +38,8 @@ def coin_check(log: Log) -> Diagnostic:
                 False,
                 f"The coins do not match the log: {where}, {heads[worst].mean():.1%} of "
                 f"{worst.sum():,} fell one way where it says {chance[worst].mean():.1%}. The "
-                "effects and p-values cannot be trusted until the propensities are right.",
+                "effects and p-values cannot be trusted until the propensities are right. "
+                + USUAL_CAUSES,
             )
     shares = f"{heads.mean():.1%} seen, {chance.mean():.1%} expected"
     return Diagnostic(name, True, f"{len(thrown):,} coins fell as the log says ({shares}).")

@@ -28,6 +28,7 @@ from causaltraj.logs.log import Log
 
 TOP_STATES = 10
 MOST_RESAMPLES = 50
+FEW_PROPENSITIES, ROWS_PER_STRATUM = 10, 100
 # Base classes, and estimators of other estimands than the backdoor's.
 NOT_BACKDOOR = {
     *("propensity_score", "regression"),
@@ -123,6 +124,15 @@ def _prepared(frame: pd.DataFrame, method: str, seed: int) -> pd.DataFrame:
     )
 
 
+def _parameters(method: str, rows: pd.DataFrame) -> dict[str, Any]:
+    if method != "propensity_score_stratification":
+        return PARAMETERS.get(method, {})
+    # DoWhy's own search wants many strata filled, which a few known propensities never do.
+    is_few = rows["propensity"].nunique() <= FEW_PROPENSITIES
+    count = len(rows) if is_few else int(np.clip(len(rows) // ROWS_PER_STRATUM, 2, 50))
+    return {"num_strata": count, "clipping_threshold": 0}
+
+
 def _methods() -> list[str]:
     modules = (module.name for module in iter_modules(causal_estimators.__path__))
     names = {name.removesuffix("_estimator") for name in modules if name.endswith("_estimator")}
@@ -135,7 +145,7 @@ def _estimate(method: str, rows: pd.DataFrame, estimand: Any, failures: list[str
     kind = causal_estimators.get_class_object(f"{method}_estimator")
     try:
         with quiet_dowhy():
-            estimator = kind(estimand, **PARAMETERS.get(method, {}))
+            estimator = kind(estimand, **_parameters(method, rows))
             rows = rows.reset_index(drop=True)
             found = estimate_effect(
                 rows, TREATMENT, OUTCOME, "backdoor", estimator, method_params={}

@@ -20,22 +20,36 @@ ESTIMATOR_COLUMNS = {
     **dict.fromkeys(("difference", "std_error", "ci_low", "ci_high", "p_value", "q_value"), float),
     **dict.fromkeys(("rank_correlation", "top_k_overlap"), float),
 }
+LOG_COLUMNS = {
+    **dict.fromkeys(("kind", "state"), str),
+    "n": int,
+    **dict.fromkeys(
+        ("effect_a", "effect_b", "difference", "std_error", "ci_low", "ci_high"), float
+    ),
+    **dict.fromkeys(("p_value", "q_value", "visits_a", "visits_b", "visits_change"), float),
+    **dict.fromkeys(("action_a", "action_b"), str),
+    "action_change": float,
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison(Result):
-    """Tests between ranking methods or between estimators. The column `kind` tells rows apart.
+    """Tests between ranking methods, estimators or two logs. The column `kind` tells rows apart.
 
-    For methods the kinds are `method` and `pair`; for estimators, `overall` and `state`.
+    For methods the kinds are `method` and `pair`; for the others, `overall` and `state`.
     """
 
-    _COLUMNS: ClassVar[Mapping[str, type]] = METHOD_COLUMNS | ESTIMATOR_COLUMNS
-    _NEEDED: ClassVar[tuple[str, ...]] = ("kind", "other", "difference", "p_value")
+    _COLUMNS: ClassVar[Mapping[str, type]] = METHOD_COLUMNS | ESTIMATOR_COLUMNS | LOG_COLUMNS
+    _NEEDED: ClassVar[tuple[str, ...]] = ("kind", "difference", "p_value")
 
     def select(self, kind: str) -> pd.DataFrame:
         """The rows of one `kind`, without the columns that they leave empty."""
         rows = self._table[self._table["kind"] == kind].drop(columns="kind")
         return rows.loc[:, ~(rows.isna() | rows.eq("")).all()].reset_index(drop=True)
+
+    @property
+    def _is_of_logs(self) -> bool:
+        return "effect_a" in self._table
 
     def __repr__(self) -> str:
         counts = self._table["kind"].value_counts(sort=False)

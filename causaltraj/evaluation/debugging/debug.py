@@ -29,6 +29,7 @@ from causaltraj.logs.log import Log
 from causaltraj.logs.settings import POLICY_PREFIX, system_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.policies.protocols import PolicyLike
+from causaltraj.rollout.agent_checks import warn_if_below_training
 from causaltraj.rollout.checks import quick_trial
 from causaltraj.rollout.engine import Simulator
 from causaltraj.rollout.pilot import with_fitted_bins
@@ -94,6 +95,8 @@ def debug(
     built = with_fitted_bins(built, seed, RATE)
     with open_executor(workers, scheduler, executor) as pool:
         faults = find_faults(built, budget or built.default_budget, level, seed, pool, progress)
+    own = faults.return_before, faults._search.episodes
+    warn_if_below_training(built.policy, options.max_steps, *own)
     code = {"features": options.features, "abstraction": options.abstraction}
     return replace(faults, _code=code | {"reference": built.default.policy})
 

@@ -5,12 +5,15 @@ from collections.abc import Mapping, Sequence
 import pandas as pd
 
 from causaltraj.core.checks import check_choice
-from causaltraj.core.errors import InputError
+from causaltraj.core.errors import InputError, warn
 from causaltraj.core.reading import cells
 from causaltraj.core.reading.delimited import plain_name, with_plain_names
 from causaltraj.logs.schema import FORK_COLUMNS, OPTIONAL, REQUIRED
+from causaltraj.logs.tables.rewards import checked_rewards, outcome_as_rewards
 
 OUR_NAMES = (*REQUIRED, "mutated", *OPTIONAL, *FORK_COLUMNS)
+OUTCOME = "outcome"  # of the whole episode, in place of rewards
+
 ColumnMap = Mapping[str, str | Sequence[str]]
 
 
@@ -18,7 +21,7 @@ def their_names(columns: ColumnMap) -> dict[str, list[str]]:
     """By our name, the user's columns that hold it."""
     names = {}
     for ours, theirs in columns.items():
-        check_choice("column", ours, OUR_NAMES)
+        check_choice("column", ours, (*OUR_NAMES, OUTCOME))
         names[ours] = [theirs] if isinstance(theirs, str) else list(theirs)
         if not names[ours] or (len(names[ours]) > 1 and ours not in ("state", "episode")):
             raise InputError(f"Name one column for {ours!r}. Only state and episode take several.")
@@ -27,19 +30,27 @@ def their_names(columns: ColumnMap) -> dict[str, list[str]]:
 
 def typed_steps(table: pd.DataFrame, names: Mapping[str, list[str]]) -> pd.DataFrame:
     """Our columns with their types, then the user's others. `propensity` may be absent."""
-    table = with_plain_names(table)
+    table = _with_episodes(with_plain_names(table), names)
     found = _locate(table, names)
     one = {ours: table[theirs[0]] for ours, theirs in found.items()}
-    mark = cells.decimal_mark([one[name] for name in ("propensity", "reward") if name in one])
+    mark = cells.decimal_mark(
+        [one[name] for name in ("propensity", "reward", OUTCOME) if name in one]
+    )
 
     steps = pd.DataFrame(index=table.index)
     steps["episode"] = _episode_ids(_joined_keys(table[found["episode"]]))
     steps["step"] = cells.whole_numbers(one["step"], mark)
     steps["state"] = _joined_keys(table[found["state"]])
     steps["followed_policy"] = _followed(one)
-    for name in ("propensity", "reward", "fork_probability", "fork_weight"):
+    for name in ("propensity", "fork_probability", "fork_weight"):
         if name in one:
             steps[name] = cells.finite_numbers(one[name], mark)
+    if OUTCOME in one:
+        if "fork" in one:
+            raise InputError("A table with forks needs rewards: each fork has its own outcome.")
+        steps["reward"] = outcome_as_rewards(one[OUTCOME], mark, steps)
+    else:
+        steps["reward"] = checked_rewards(one["reward"], mark, steps["episode"])
     for name in ("terminated", "truncated", "forked"):
         if name in one:
             steps[name] = cells.flags(one[name])
@@ -56,6 +67,22 @@ def typed_steps(table: pd.DataFrame, names: Mapping[str, list[str]]) -> pd.DataF
     return steps.assign(**{name: cells.numbers_if_all(c, mark) for name, c in others.items()})
 
 
+def _with_episodes(table: pd.DataFrame, names: Mapping[str, list[str]]) -> pd.DataFrame:
+    """A log with one decision an episode needs no step, and no episode either."""
+    if "step" in table or "step" in names:
+        return table
+    episode = [plain_name(name) for name in names.get("episode", ["episode"])]
+    if set(episode) <= set(table.columns):
+        return table if table.duplicated(episode).any() else table.assign(step=0)
+    if "episode" in names or not {"state", "reward"} <= {*table.columns, *names}:
+        return table
+    warn(
+        "The table has no columns 'episode' and 'step', so each row is taken as an episode of one "
+        "decision. If that is wrong, name yours: convert --column episode=NAME --column step=NAME"
+    )
+    return table.assign(episode=range(len(table)), step=0)
+
+
 def _locate(table: pd.DataFrame, names: Mapping[str, list[str]]) -> dict[str, list[str]]:
     present = f"The table's columns are: {', '.join(table.columns[:40]) or 'none'}."
     found = {ours: [plain_name(name) for name in theirs] for ours, theirs in names.items()}
@@ -64,7 +91,13 @@ def _locate(table: pd.DataFrame, names: Mapping[str, list[str]]) -> dict[str, li
         if name not in table:
             raise InputError(f"There is no column {name!r}. {present}")
     found = {n: [n] for n in OUR_NAMES if n in table and n not in taken} | found
-    for name in ("episode", "step", "state", "reward"):
+    if OUTCOME in found:
+        if "reward" in names:
+            raise InputError("Name a column for reward or for outcome, not for both.")
+        found.pop("reward", None)
+    elif "reward" not in found and OUTCOME in table:
+        found[OUTCOME] = [OUTCOME]
+    for name in ("episode", "step", "state", OUTCOME if OUTCOME in found else "reward"):
         if name not in found:
             raise InputError(
                 f"There is no column {name!r}. {present} "

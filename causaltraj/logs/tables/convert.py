@@ -1,6 +1,6 @@
 """The verbs that open logs: `read_log`, and `convert` for users' own recordings."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -12,12 +12,12 @@ from causaltraj.core.checks import check_choice, check_share
 from causaltraj.core.errors import InputError
 from causaltraj.core.reading.delimited import plain_name
 from causaltraj.core.reading.formats import read_source
-from causaltraj.core.types import AnyPath
+from causaltraj.core.types import AnyPath, Array
 from causaltraj.logs.designs import DESIGNS, MUTATING
 from causaltraj.logs.log import Log
 from causaltraj.logs.parts import Part
-from causaltraj.logs.schema import REQUIRED
-from causaltraj.logs.settings import Experiment, LogProvenance, Setup
+from causaltraj.logs.schema import REQUIRED, STEP_FEATURES
+from causaltraj.logs.settings import Experiment, Layout, LogProvenance, Setup
 from causaltraj.logs.store import LogWriter, open_folder
 from causaltraj.logs.tables.columns import OUR_NAMES, ColumnMap, their_names, typed_steps
 from causaltraj.logs.tables.minari import minari_data_folder, minari_table, open_minari
@@ -57,6 +57,7 @@ def convert(
         table: A CSV, Parquet or JSON Lines file, a DataFrame, or a Minari dataset or its folder.
         out: A new folder to store the log in. Without it, the log stays in memory.
         columns: The table's names for our columns, as in `{"state": ["x", "y"], "mutated": "eps"}`.
+            A column with one value for each episode is named as `outcome`, in place of `reward`.
         design: How the coins were thrown. By default it is read off the propensities.
         mutation_rate: With `design`, builds the propensities, replacing any that the table has.
     """
@@ -67,9 +68,7 @@ def convert(
         if design not in MUTATING:
             raise InputError("A mutation rate builds propensities only with design state or step.")
     names = their_names(columns or {})
-    raw = _read_recording(
-        table, [*OUR_NAMES, *(name for group in names.values() for name in group)]
-    )
+    raw, step_layout = _read_recording(table, names)
     if mutation_rate is not None and "propensity" not in names:
         raw = raw.loc[:, [plain_name(name) != "propensity" for name in raw.columns]]
     steps, design = with_design(in_step_order(typed_steps(raw, names)), design, mutation_rate)
@@ -77,26 +76,31 @@ def convert(
 
     parts = [name for name in map(plain_name, names.get("state", [])) if name in steps]
     features = steps[[name for name in parts if name not in REQUIRED]].select_dtypes("number")
-    layout = [{"name": name, "shape": []} for name in features.columns]
-    setup = Setup(None, Experiment(DESIGNS[design](mutation_rate)), LogProvenance(layout))
+    layout: Layout = [{"name": name, "shape": []} for name in features.columns]
+    vectors = features.to_numpy(np.float32)
+    if step_layout:
+        layout, vectors = step_layout, np.stack(steps[STEP_FEATURES].to_list())
+    kept = LogProvenance(layout, step_layout or None)
+    setup = Setup(None, Experiment(DESIGNS[design](mutation_rate)), kept)
     with LogWriter(None if out is None else Path(out)) as writer:
         if writer.n_episodes:
             raise InputError(f"{out} already holds a log. Name a new folder.")
         writer.start(setup)
-        writer.append(_as_part(steps, features))
+        writer.append(_as_part(steps, vectors))
         return writer.log()
 
 
-def _read_recording(source: Any, expected: Collection[str]) -> pd.DataFrame:
+def _read_recording(source: Any, names: Mapping[str, list[str]]) -> tuple[pd.DataFrame, Layout]:
     if isinstance(source, str | Path) and Path(source).is_dir():
         source = open_minari(Path(source))
-    is_minari = hasattr(source, "iterate_episodes")
-    return minari_table(source) if is_minari else read_source(source, expected)
+    if hasattr(source, "iterate_episodes"):
+        return minari_table(source, names)
+    return read_source(source, [*OUR_NAMES, *(n for group in names.values() for n in group)]), ()
 
 
-def _as_part(steps: pd.DataFrame, features: pd.DataFrame) -> Part:
+def _as_part(steps: pd.DataFrame, features: Array) -> Part:
     is_new = ~steps["state"].duplicated()
-    vectors = features[is_new].to_numpy(np.float32)
+    vectors = features[is_new.to_numpy()]
     states = {
         "state": pa.array(steps["state"][is_new]),
         "features": pa.array(list(vectors), pa.list_(pa.float32())),

@@ -4,17 +4,27 @@ import inspect
 import json
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.envs.registration import (
+    EnvSpec,
+    find_highest_version,
+    get_env_id,
+    load_env_creator,
+    parse_env_id,
+)
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.specs import load_spec, name_of
+from causaltraj.rollout.envs.probes import OLD_API, own_global_noise
+from causaltraj.rollout.envs.sb3_envs import WholeResets, single_env
 
 FALLBACK_STEP_LIMIT = 1000
+TRIAL_STEPS = 8
 NOT_PLAIN = "<not plain data>"
 
 
@@ -23,6 +33,7 @@ class EnvMaker:
     source: EnvSpec | Callable[..., Any]
     kwargs: Mapping[str, Any]
     wrappers: Sequence[Callable[[Any], Any]]
+    lifts_limit: bool = False  # the id's own, where it counts other steps than the policy's
 
     @property
     def can_render(self) -> bool:
@@ -35,26 +46,62 @@ class EnvMaker:
         options = {**self.kwargs, **extra}
         try:
             if isinstance(self.source, EnvSpec):
-                env = gym.make(self.source, disable_env_checker=True, **options)
+                env = gym.make(self.source, **{"disable_env_checker": True, **options})
             else:
                 env = self.source(**options)
+                env = single_env(env) if hasattr(env, "env_method") else env
+            if self.lifts_limit:
+                limit = next(w for w in layers(env) if isinstance(w, gym.wrappers.TimeLimit))
             for wrap in self.wrappers:
                 env = wrap(env)
+            if self.lifts_limit:  # Only now, since a wrapper may have read it.
+                limit._max_episode_steps = sys.maxsize
+        except InputError:
+            raise
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
             raise InputError(f"Cannot make the environment. {cause}") from error
         if not isinstance(env, gym.Env):
-            raise InputError(f"Expected one Gymnasium environment, but got {type(env).__name__}.")
-        return env
+            is_old = any(kind.__module__.startswith("gym.") for kind in type(env).__mro__)
+            raise InputError(
+                f"Expected one Gymnasium environment, but got {type(env).__name__}."
+                + f" {OLD_API}" * is_old
+            )
+        return WholeResets(env) if env.has_wrapper_attr("was_real_done") else env
 
 
 def env_maker(
     env: Any, kwargs: Mapping[str, Any], wrappers: Sequence[Any], max_steps: int | None
 ) -> EnvMaker:
     source = _env_source(env)
-    if isinstance(source, EnvSpec) and source.max_episode_steps and max_steps:
-        source = replace(source, max_episode_steps=max_steps)
-    return EnvMaker(source, kwargs, [load_spec(w) if isinstance(w, str) else w for w in wrappers])
+    make = EnvMaker(source, kwargs, [load_spec(w) if isinstance(w, str) else w for w in wrappers])
+    if not (isinstance(source, EnvSpec) and source.max_episode_steps and max_steps):
+        return make
+    is_skipping = bool(wrappers) and _skips_frames(make)
+    return replace(
+        make, source=replace(source, max_episode_steps=max_steps), lifts_limit=is_skipping
+    )
+
+
+def _skips_frames(make: EnvMaker) -> bool:
+    """Do the wrappers take other steps in the environment than one for each of their own?"""
+    with closing(make()) as env, suppress(Exception), own_global_noise():
+        limit = [w for w in layers(env) if isinstance(w, gym.wrappers.TimeLimit)][-1]
+        env.reset(seed=0)
+        env.action_space.seed(0)
+        for step in range(1, TRIAL_STEPS):
+            _, _, terminated, truncated, _ = env.step(env.action_space.sample())
+            if limit._elapsed_steps != step or terminated or truncated:
+                return limit._elapsed_steps != step
+    return False
+
+
+def action_space_of(env: Any) -> Any:
+    """`ClipAction` takes any numbers, but only those within the inner bounds differ."""
+    for layer in layers(env):
+        if isinstance(layer, gym.wrappers.ClipAction) and layer.action_space == env.action_space:
+            return action_space_of(layer.env)
+    return env.action_space
 
 
 def plain_kwargs(kwargs: Any) -> dict[str, Any]:
@@ -111,6 +158,8 @@ def _env_source(env: Any) -> EnvSpec | Callable[..., Any]:
         if module:
             load_spec(f"{module}:__name__")  # Gymnasium's form: import a module, then use its id.
         return _registered(name)
+    if isinstance(env, EnvSpec):
+        return _with_entry_point(env)
     if not callable(env):
         raise InputError(
             f"env must be an id or a function that makes the environment, not "
@@ -125,17 +174,22 @@ def _registered(env_id: str) -> EnvSpec:
     try:
         if env_id.startswith("ALE/") or "NoFrameskip-" in env_id:
             import_module("ale_py")
-        spec = gym.spec(env_id)
-        # The class itself can travel to a worker that lacks the module which registered it.
-        if isinstance(spec.entry_point, str):
-            creator: Any = load_env_creator(spec.entry_point)
-            spec = replace(spec, entry_point=creator)
+        namespace, name, version = parse_env_id(env_id)
+        version = find_highest_version(namespace, name) if version is None else version
+        return _with_entry_point(gym.spec(get_env_id(namespace, name, version)))
     except (gym.error.Error, ImportError) as error:
         raise InputError(
             f"Cannot use the environment {env_id!r}: {error} "
             "Give a registered id, module:id, or file.py:function."
         ) from error
-    return spec
+
+
+def _with_entry_point(spec: EnvSpec) -> EnvSpec:
+    """The class itself can travel to a worker that lacks the module which registered it."""
+    if not isinstance(spec.entry_point, str):
+        return spec
+    creator: Any = load_env_creator(spec.entry_point)
+    return replace(spec, entry_point=creator)
 
 
 def layers(env: Any) -> Iterator[Any]:

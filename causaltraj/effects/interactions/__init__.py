@@ -1,0 +1,1 @@
+"""Decisions that matter together, from a log alone: pairs of states, and causal graphs."""

@@ -1,0 +1,87 @@
+"""A log with one coin per state and episode, laid out as a factorial experiment."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from causaltraj.core.errors import InputError
+from causaltraj.core.types import Array
+from causaltraj.logs.designs import FORKING, first_visits
+from causaltraj.logs.log import Log
+
+MOST_STATES, MOST_CELLS = 300, 20_000_000
+LEAST_EPISODES = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Factorial:
+    """The matrices are [episodes, states]. A state that an episode never met had no coin there."""
+
+    keys: Array
+    met: Array
+    followed: Array
+    propensity: Array  # where the state was not met, its mean
+    returns: Array  # [episodes]
+
+    @cached_property
+    def centred(self) -> Array:
+        """Each coin less its chance. It has mean 0 whatever came before it."""
+        return np.where(self.met, self.followed - self.propensity, 0.0)
+
+    def select(self, episodes: Any = slice(None), states: Any = slice(None)) -> Self:
+        met, followed, propensity = (
+            matrix[episodes][:, states] for matrix in (self.met, self.followed, self.propensity)
+        )
+        return type(self)(self.keys[states], met, followed, propensity, self.returns[episodes])
+
+
+def why_not_factorial(log: Log) -> str | None:
+    rows = log.rows
+    if log.design in FORKING:
+        return (
+            "A branch log changes one step at a time, so it says nothing of two decisions "
+            "together. Collect with --design state."
+        )
+    is_repeat = first_visits(rows.episode, rows.state) != np.arange(len(rows.state))
+    if (is_repeat & rows.randomized).any():
+        return (
+            "In this step log a state gets a new coin at each visit, so an episode neither follows "
+            "the policy there nor is mutated there, as an interaction needs. Collect with "
+            "--design state."
+        )
+    return None
+
+
+def factorial_of(log: Log, least_states: int) -> Factorial:
+    """Of the states that most episodes meet. The returns play no part in that choice."""
+    if obstacle := why_not_factorial(log):
+        raise InputError(obstacle)
+    rows = log.rows
+    counts = np.bincount(rows.state[rows.randomized], minlength=rows.n_states)
+    most = max(least_states, min(MOST_STATES, MOST_CELLS // rows.n_episodes))
+    states = np.argsort(-counts, kind="stable")[:most]
+    states = states[counts[states] >= LEAST_EPISODES]
+    place = np.full(rows.n_states, -1)
+    place[states] = np.arange(len(states))
+    used = rows.randomized & (place[rows.state] >= 0)
+    cells, shape = (rows.episode[used], place[rows.state[used]]), (rows.n_episodes, len(states))
+    met, followed = np.zeros(shape, bool), np.zeros(shape, bool)
+    means = np.bincount(cells[1], rows.propensity[used], len(states)) / counts[states]
+    propensity = np.tile(means, (rows.n_episodes, 1))
+    met[cells], followed[cells], propensity[cells] = (
+        True,
+        rows.followed[used],
+        rows.propensity[used],
+    )
+    return Factorial(rows.keys[states], met, followed, propensity, rows.episode_returns())
+
+
+def coin_slopes(design: Factorial) -> Array:
+    """[states] The return's slope on each coin, shrunk where it is mostly noise."""
+    coins, returns = design.centred, design.returns - design.returns.mean()
+    gram = coins.T @ coins + np.eye(coins.shape[1])
+    slopes = np.linalg.solve(gram, coins.T @ returns)
+    noise = np.var(returns - coins @ slopes) / np.diag(gram)
+    return slopes * np.clip(1 - 2 * noise / np.maximum(slopes**2, 1e-300), 0, 1)

@@ -1,0 +1,104 @@
+"""Causal discovery on the episodes' coins, visits and outcome, with causal-learn."""
+
+import io
+import warnings
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from causaltraj.core.progress import late_progress_bar
+from causaltraj.core.types import Array
+from causaltraj.effects.interactions.candidates import evidence
+from causaltraj.effects.interactions.factorial import Factorial
+
+METHODS = ("pc", "fci", "ges")
+# With these bounds a search takes about a second, however the variables are joined.
+MOST_STATES, MOST_CONDITIONS, RESAMPLES = 6, 3, 20
+ALPHA = 0.01
+OUTCOME, COIN_OF, VISIT_OF = "outcome", "coin:", "visit:"
+# causal-learn's codes for the end of an edge.
+TAIL, ARROW, CIRCLE = -1, 1, 2
+LEFT_MARKS, RIGHT_MARKS = {TAIL: "-", ARROW: "<", CIRCLE: "o"}, {TAIL: "-", ARROW: ">", CIRCLE: "o"}
+GRAPH_COLUMNS = ["source", "edge", "target", "stability", "same_direction"]
+
+
+def graph_rows(design: Factorial, method: str, seed: int, progress: bool) -> list[dict[str, Any]]:
+    """Each edge, with the shares of resampled logs that have it, and have it with the same ends."""
+    rng, design = np.random.default_rng(seed), design.select(states=_most_telling(design))
+    n_episodes = len(design.returns)
+    edges, again = _edges(_variables(design, rng), method), []
+    with late_progress_bar("Resampling the graph", RESAMPLES, show=progress) as advance:
+        for _ in range(RESAMPLES):
+            drawn = design.select(rng.integers(n_episodes, size=n_episodes))
+            again.append(_edges(_variables(drawn, rng), method))
+            advance(1)
+    rows = [
+        (*edge, np.mean([ends in e for e in again]), np.mean([e.get(ends) == edge for e in again]))
+        for ends, edge in edges.items()
+    ]
+    rows.sort(key=lambda row: (-row[3], row[:3]))
+    return [dict(zip(GRAPH_COLUMNS, row, strict=True)) for row in rows]
+
+
+def _most_telling(design: Factorial) -> Array:
+    """States whose coin matters alone or in a pair, or whose visit goes with the outcome."""
+    alone, together = evidence(design)
+    visits, returns = (values - values.mean(axis=0) for values in (design.met, design.returns))
+    spread = np.sqrt((visits**2).sum(axis=0) * returns.var())
+    passing = np.abs(visits.T @ returns) / np.where(spread > 0, spread, np.inf)
+    # The two kinds take turns, or the visits' far larger scores would crowd the coins out.
+    orders = [np.argsort(-z, kind="stable") for z in (np.maximum(alone, together.max(1)), passing)]
+    orders[1] = np.where(passing[orders[1]] > stats.norm.isf(ALPHA), orders[1], orders[0])
+    return pd.unique(np.column_stack(orders).ravel())[:MOST_STATES]
+
+
+def _variables(design: Factorial, rng: np.random.Generator) -> pd.DataFrame:
+    """The coin of a state that was not met touched nothing, so it is thrown afresh."""
+    coins = np.where(design.met, design.followed, rng.random(design.met.shape) < design.propensity)
+    names = [prefix + key for prefix in (COIN_OF, VISIT_OF) for key in design.keys]
+    table = pd.DataFrame(np.column_stack([coins, design.met]) * 1.0, columns=names)
+    table = table.assign(**{OUTCOME: design.returns})
+    table = table.loc[:, table.max() > table.min()]
+    # A trace of noise keeps variables that determine each other from making the tests singular.
+    return (table - table.mean()) / table.std() + rng.normal(0, 0.01, table.shape)
+
+
+def _edges(table: pd.DataFrame, method: str) -> dict[frozenset[str], tuple[str, str, str]]:
+    names, found = list(table), {}
+    if not 1 < len(names) < len(table) - MOST_CONDITIONS:
+        return {}
+    with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        ends = _search(table.to_numpy(), names, method)
+    for first, second in combinations(range(len(names)), 2):
+        if ends[first, second]:
+            a, b = sorted((first, second), key=lambda n: ends[n, first + second - n] == ARROW)
+            marks = f"{LEFT_MARKS[ends[a, b]]}-{RIGHT_MARKS[ends[b, a]]}"
+            found[frozenset((names[a], names[b]))] = names[a], marks, names[b]
+    return found
+
+
+def _search(data: Array, names: Sequence[str], method: str) -> Array:
+    """[variables, variables] At [a, b], the end that the edge between them has at a."""
+    from causallearn.graph.GraphNode import GraphNode
+    from causallearn.search.ConstraintBased.FCI import fci
+    from causallearn.search.ConstraintBased.PC import pc
+    from causallearn.search.ScoreBased.GES import ges
+    from causallearn.utils.PCUtils.BackgroundKnowledge import BackgroundKnowledge
+
+    if method == "ges":
+        return ges(data, "local_score_BIC")["G"].graph
+    labels, known = [f"X{n}" for n in range(1, len(names) + 1)], BackgroundKnowledge()
+    for cause, cause_label in zip(names, labels, strict=True):
+        for effect, effect_label in zip(names, labels, strict=True):
+            is_own_visit = effect == VISIT_OF + cause.removeprefix(COIN_OF)
+            if cause == OUTCOME or effect.startswith(COIN_OF) or is_own_visit:
+                known.add_forbidden_by_node(GraphNode(cause_label), GraphNode(effect_label))
+    options = {"background_knowledge": known, "show_progress": False}
+    if method == "pc":
+        return pc(data, ALPHA, "fisherz", max_k=MOST_CONDITIONS, **options).G.graph
+    return fci(data, "fisherz", ALPHA, MOST_CONDITIONS, MOST_CONDITIONS, **options)[0].graph

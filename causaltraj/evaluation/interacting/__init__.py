@@ -1,0 +1,1 @@
+"""Decisions that matter together: the verb, and its tests on fresh episodes."""

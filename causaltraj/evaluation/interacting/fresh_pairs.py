@@ -1,0 +1,74 @@
+"""The strongest pairs again, on fresh episodes that are played in all four ways."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from causaltraj.core.progress import progress_bar
+from causaltraj.effects.inference.gains import Gain
+from causaltraj.effects.result import DISCOVERY_LEVEL
+from causaltraj.evaluation.trials import Trials
+from causaltraj.logs.designs import FOLLOW, MUTATE, Coin, Toss
+from causaltraj.logs.log import Log
+from causaltraj.rollout.workers import Runner
+
+MOST_PAIRS = 5
+# Past the episodes of `prune`, of `debug` and of the Shapley values.
+FIRST_EPISODE = 3_000_000
+
+
+@dataclass(frozen=True)
+class SetCoins:
+    """The `state` design with some coins set. The others fall alike in every play of an episode."""
+
+    coins: Mapping[str, bool]
+    rate: float
+
+    def start_episode(self) -> Toss:
+        settled, episode = dict(self.coins), list[float]()
+
+        def toss(step: int, state: str, observation: Any, draw: float) -> Coin:
+            if not episode:
+                episode.append(draw)
+            if state not in settled:
+                digest = blake2b(repr((episode, state)).encode(), digest_size=6).digest()
+                settled[state] = int.from_bytes(digest) / 2**48 >= self.rate
+            return FOLLOW if settled[state] else MUTATE
+
+        return toss
+
+
+def confirm_pairs(
+    rows: Sequence[dict[str, Any]],
+    log: Log,
+    runner: Runner,
+    episodes: int,
+    level: float,
+    seed: int,
+    progress: bool,
+) -> list[dict[str, Any]]:
+    """The rows, of which the first have gained the test, corrected by Bonferroni."""
+    tested, rate = rows[:MOST_PAIRS], 1 - float(log.rows.propensity[log.rows.randomized].mean())
+    controllers = [
+        SetCoins({row["state"]: first, row["other"]: second}, rate)
+        for row in tested
+        for first, second in product((True, False), repeat=2)
+    ]
+    if not tested:
+        return []
+    trials, found = Trials(runner, log.setup.evaluation_seed(seed)), []
+    with progress_bar("Confirming pairs", episodes, show=progress) as advance:
+        played = trials.play(controllers, range(FIRST_EPISODE, FIRST_EPISODE + episodes), advance)
+    returns = np.reshape([outcomes.returns for outcomes in played], (len(tested), 4, episodes))
+    for row, four in zip(tested, returns, strict=True):
+        differences = np.array([1, -1, -1, 1]) @ four
+        gain = Gain.of(differences * (np.abs(differences) > 1e-11 * np.abs(four).max()))
+        (low, high), q_value = gain.interval(level), min(1.0, len(tested) * gain.p_value)
+        confirmed = bool(q_value < DISCOVERY_LEVEL and gain.mean * row["interaction"] > 0)
+        fresh = {"fresh_interaction": gain.mean, "fresh_low": low, "fresh_high": high}
+        found.append(row | fresh | {"fresh_q_value": q_value, "confirmed": confirmed})
+    return [*found, *rows[MOST_PAIRS:]]

@@ -1,0 +1,159 @@
+"""The verb `interact`."""
+
+import math
+from concurrent.futures import Executor
+from contextlib import closing
+from typing import Any
+
+from causaltraj.core.checks import check_choice, check_count, check_seed, check_share
+from causaltraj.core.errors import InputError, warn
+from causaltraj.core.limits import MAX_EVAL_EPISODES
+from causaltraj.core.results import table_of
+from causaltraj.effects.diagnostics.coin_check import coin_check
+from causaltraj.effects.interactions import graphs
+from causaltraj.effects.interactions.candidates import top_states
+from causaltraj.effects.interactions.factorial import LEAST_EPISODES, factorial_of
+from causaltraj.effects.interactions.pairs import pair_rows
+from causaltraj.evaluation.interacting.interactions import Interactions
+from causaltraj.logs.log import Log
+from causaltraj.logs.settings import given_options, system_options
+from causaltraj.logs.tables.convert import LogSource, read_log
+
+MOST_TOP = 100
+
+
+def interact(
+    log: LogSource,
+    env: Any = None,
+    policy: Any = None,
+    *,
+    top: int = 20,
+    graph: str | None = None,
+    level: float = 0.95,
+    eval_episodes: int | None = None,
+    allow_mismatch: bool = False,
+    seed: int = 0,
+    workers: int = 1,
+    scheduler: str | None = None,
+    executor: Executor | None = None,
+    progress: bool = True,
+    **system: Any,
+) -> Interactions:
+    """Find pairs of decisions that back each other up, or that need each other.
+
+    Args:
+        log: A log of the `state` design, or anything that `read_log` opens.
+        env: The log's environment. With `policy`, the strongest pairs are tested again on fresh
+            episodes, and each top state gets its Shapley value.
+        policy: The log's policy.
+        top: How many states to pair with each other.
+        graph: `pc`, `fci` or `ges`, to search for a graph of coins, visits and the outcome.
+        level: The confidence level of the intervals.
+        eval_episodes: The fresh episodes. By default from 20 to 1,000, as their length allows.
+        allow_mismatch: Go on, with a warning, if this is not the system that made the log.
+        seed: The seed of every random draw.
+        workers: The number of local processes.
+        scheduler: The address of a Dask cluster to run on instead.
+        executor: Any `concurrent.futures.Executor` to run on instead.
+        progress: Show progress on standard error.
+        system: The system's options, as in `prune`.
+    """
+    system_options("interact", system)
+    _check(env, policy, top, graph, level, eval_episodes, seed)
+    log = read_log(log)
+    design = factorial_of(log, top)
+    states, episodes = top_states(design, top, seed)
+    rows = pair_rows(design.select(episodes, states), level)
+    notes, further = _notes(log, len(states), len(episodes), len(rows)), {}
+    if (coins := coin_check(log)).passed is False:
+        warn(coins.verdict)
+        rows, notes = [row | {"kind": ""} for row in rows], [*notes, coins.verdict]
+    if env is not None:  # Only this needs Gymnasium.
+        from causaltraj.evaluation.interacting import fresh_pairs, shapley
+        from causaltraj.evaluation.logged_system import logged_simulator
+        from causaltraj.rollout.workers import Runner, open_executor
+
+        named = given_options(system)
+        with (
+            closing(logged_simulator(log, env, policy, named, allow_mismatch)) as simulator,
+            open_executor(workers, scheduler, executor) as pool,
+        ):
+            runner, keys = Runner(simulator, pool), list(design.keys[states])
+            plays = len(keys) + 1 + 4 * fresh_pairs.MOST_PAIRS
+            budget = simulator.system.default_budget
+            count = eval_episodes or shapley.fresh_episodes(log, budget, plays)
+            rows = fresh_pairs.confirm_pairs(rows, log, runner, count, level, seed, progress)
+            gains = shapley.shapley_gains(keys, log, runner, count, seed, progress)
+        further["shapley"] = shapley.shapley_rows(keys, gains, level)
+        notes.append(
+            f"On {count:,} fresh episodes the {len(keys)} top states together earn "
+            f"{gains.sum(axis=1).mean():.4g}, against the default action in all of them. Their "
+            "Shapley values add up to that."
+        )
+    if graph is not None:
+        further["graph"] = graphs.graph_rows(design, graph, seed, progress) if len(states) else []
+        notes.append(_graph_note(graph))
+    table = table_of([{"confirmed": False} | row for row in rows], Interactions._COLUMNS)
+    asked = {
+        "top": top,
+        "graph": graph,
+        "level": level,
+        "eval_episodes": eval_episodes,
+        "seed": seed,
+    }
+    return Interactions(table, log.provenance.of_result(asked, notes), further)
+
+
+def _check(
+    env: Any,
+    policy: Any,
+    top: int,
+    graph: str | None,
+    level: float,
+    episodes: int | None,
+    seed: int,
+) -> None:
+    if (env is None) != (policy is None):
+        raise InputError("Fresh episodes need both the environment and the policy. Name both.")
+    check_count("top", top, 2, MOST_TOP)
+    if graph is not None:
+        check_choice("graph method", graph, graphs.METHODS)
+    if episodes is not None:
+        check_count("eval_episodes", episodes, 2, MAX_EVAL_EPISODES)
+    check_share("level", level)
+    check_seed(seed)
+
+
+def _notes(log: Log, n_states: int, n_tested: int, n_pairs: int) -> list[str]:
+    notes = []
+    if log.design != "state":
+        notes.append(
+            "No state gets two coins in an episode of this step log, so its numbers mean the same "
+            "as a state log's."
+        )
+    if n_choosing := log.rows.n_episodes - n_tested:
+        notes.append(
+            f"{n_choosing:,} episodes chose the {n_states} top states, by their effects alone and "
+            f"in pairs. The other {n_tested:,} test them."
+        )
+    if n_left := math.comb(n_states, 2) - n_pairs:
+        notes.append(
+            f"{n_left:,} pairs are left out: fewer than {LEAST_EPISODES} episodes met both states, "
+            "or hardly any mutated both."
+        )
+    elif not n_pairs:
+        notes.append(f"No two states had a coin in {LEAST_EPISODES} episodes, so there is no pair.")
+    return notes
+
+
+def _graph_note(method: str) -> str:
+    known = (
+        "GES takes no background knowledge, so an arrow may point at a coin or from the outcome."
+        if method == "ges"
+        else "It was told that nothing causes a coin and that the outcome causes nothing."
+    )
+    return (
+        f"The graph is a suggestion by {method.upper()}, over at most {graphs.MOST_STATES} states, "
+        f"and sees only linear relations. {known} An edge's stability is the share of "
+        f"{graphs.RESAMPLES} resampled logs that have it."
+    )

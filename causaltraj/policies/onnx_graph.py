@@ -1,0 +1,139 @@
+"""What an ONNX file's graph says about its outputs."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from causaltraj.core.errors import InputError
+from causaltraj.policies.actions import ActionSpace
+
+KINDS = ("logits", "probs", "action", "squashed")
+PREFERRED_NAMES = ("probs", "logits", "action", "actions")
+NOT_AN_ACTION = re.compile(
+    r"(?<!q)(?<!q_)(?<!action_)value|critic|^vf?$|log_?std|hidden|state", re.I
+)
+RANDOM_OPERATIONS = ("Random", "Multinomial", "Bernoulli")
+RESHAPING = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast"}
+
+
+class Output(NamedTuple):
+    name: str
+    is_float: bool
+    width: int | None  # numbers per observation, if the graph tells
+    last_operation: str
+    is_random: bool
+
+
+def read_onnx(path: Path) -> tuple[bytes, dict[str, tuple[str, bool]]]:
+    """The model with its weights inside; and by output, its last operation and if it samples."""
+    import onnx
+
+    content = path.read_bytes()
+    try:
+        model = onnx.load_model_from_string(content)
+        size = model.ByteSize()
+        onnx.load_external_data_for_model(model, str(path.parent))
+        content = content if model.ByteSize() == size else model.SerializeToString()
+    except Exception as error:
+        raise InputError(
+            f"{path} is not a usable ONNX model ({error}). If its weights are in other files, "
+            "keep those beside it."
+        ) from error
+    makers = {name: node for node in model.graph.node for name in node.output}
+    functions = {function.name: function.node for function in model.functions}
+    return content, {
+        output.name: (
+            _last_operation(output.name, makers),
+            any(_is_random(node, functions) for node in _ancestors(output.name, makers)),
+        )
+        for output in model.graph.output
+    }
+
+
+def _last_operation(name: str, makers: Mapping[str, Any]) -> str:
+    while name in makers and makers[name].op_type in RESHAPING:
+        name = makers[name].input[0]
+    return makers[name].op_type if name in makers else ""
+
+
+def _ancestors(name: str, makers: Mapping[str, Any]) -> Iterator[Any]:
+    waiting, seen = [name], {name}
+    while waiting:
+        if (node := makers.get(waiting.pop())) is not None:
+            yield node
+            inputs = {name for part in (node, *_inner(node)) for name in part.input}
+            waiting += inputs - seen
+            seen |= inputs
+
+
+def _inner(node: Any) -> list[Any]:
+    """The nodes inside a branch or a loop."""
+    return [
+        n
+        for attribute in node.attribute
+        for part in attribute.g.node
+        for n in (part, *_inner(part))
+    ]
+
+
+def _is_random(node: Any, functions: Mapping[str, Any]) -> bool:
+    may_train = node.op_type == "Dropout" and len(node.input) > 2
+    inner = (*_inner(node), *functions.get(node.op_type, ()))
+    is_own = may_train or node.op_type.startswith(RANDOM_OPERATIONS)
+    return is_own or any(_is_random(part, functions) for part in inner)
+
+
+def n_scores(space: ActionSpace) -> int:
+    sizes = np.subtract(space.high, space.low) + 1
+    return len(sizes) if space.kind in ("MultiBinary", "Box") else int(sizes.sum())
+
+
+def action_output(
+    file: str, outputs: Sequence[Output], space: ActionSpace | None, stochastic: bool
+) -> Output:
+    """The one that a name, or else its type and width, shows to be the action or its scores."""
+    named = {output.name: output for output in outputs}
+    for name in PREFERRED_NAMES:
+        if name in named:
+            return named[name]
+    able = [o for o in outputs if _fits(o, space)] if len(outputs) > 1 else list(outputs)
+    able = [o for o in able if not NOT_AN_ACTION.search(o.name)] or able
+    if space is None or space.kind == "Box":
+        able = [o for o in able if not re.search("log_?prob", o.name, re.I)] or able
+    # Of an action and its scores, the scores serve for sampling and for a seeded choice.
+    chosen = [o for o in able if not o.is_float]
+    scores = [o for o in able if o.is_float and o.width != 1]
+    is_redrawn = stochastic or any(o.is_random for o in chosen)
+    able = (scores or chosen or able) if is_redrawn else (chosen or able)
+    if space is None:
+        able = [o for o in able if o in scores] or able
+    if len(able) != 1:
+        raise InputError(
+            f"Cannot tell which output of {file} is the action: it has {', '.join(named)}. Name "
+            f"one, as in {file}:{(able or outputs)[0].name}."
+        )
+    return able[0]
+
+
+def _fits(output: Output, space: ActionSpace | None) -> bool:
+    if space is None:
+        return True
+    if not output.is_float:
+        return not space.is_continuous and output.width in (None, len(space.low))
+    return output.width in (None, n_scores(space))
+
+
+def output_kind(output: Output, space: ActionSpace | None) -> str:
+    """One of `KINDS`, or "scores" where only the numbers can tell logits from probabilities."""
+    if space is not None and space.kind == "Box":
+        is_unit = {*space.low} == {-1} and {*space.high} == {1}
+        return "squashed" if output.last_operation == "Tanh" and not is_unit else "action"
+    if not output.is_float:
+        return "action"
+    is_binary = space is not None and space.kind == "MultiBinary"
+    if output.name == "probs" or output.last_operation == ("Sigmoid" if is_binary else "Softmax"):
+        return "probs"
+    return "logits" if output.name == "logits" else "scores"
