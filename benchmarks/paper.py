@@ -15,8 +15,8 @@ import causaltraj as ct
 from benchmarks.cases import LAVA, OWN_AGENT, lava_case
 from causaltraj.ranking.catalogue import SBFL_METHODS
 from causaltraj.reporting import pages, tables
-from causaltraj.reporting.figures import AXES, draw_curves
-from causaltraj.reporting.style import new_figure, png
+from causaltraj.reporting.drawing.figures import AXES, draw_curves
+from causaltraj.reporting.drawing.style import new_figure, png
 
 RUNS, STEPS, EVAL_EPISODES = 20, 30_000, 30
 THRESHOLDS = (None, 0.8, 0.01)  # the even split, a quick success, any success

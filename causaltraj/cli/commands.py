@@ -42,9 +42,10 @@ def run(
     estimator: f.Estimator = None,
     covariates: f.Covariates = None,
     resamples: f.Resamples = 1000,
+    debug_budget: f.DebugBudget = None,
     **flags: Any,
 ) -> None:
-    """Collect, estimate, rank, prune, compare and report, into one folder."""
+    """Study a policy from start to end, and write the tables and a report into one folder."""
     _show_study(ct.run(**_given(locals())))
 
 
@@ -165,6 +166,25 @@ def explain(
 
 
 @app.command()
+@f.with_flags(f.system, f.execution)
+def interact(
+    log: f.Log,
+    top: f.Top = 20,
+    graph: f.Graph = None,
+    env: f.OptionalEnv = None,
+    policy: f.OptionalPolicy = None,
+    eval_episodes: f.EvalEpisodes = None,
+    level: f.Level = 0.95,
+    allow_mismatch: f.AllowMismatch = False,
+    out: f.OutTable = None,
+    figure: f.FigureFile = None,
+    **flags: Any,
+) -> None:
+    """Find pairs of decisions that back each other up, or that need each other."""
+    _make_table(ct.interact, locals())
+
+
+@app.command()
 def compare(
     sources: f.Sources,
     estimators: f.Estimators = None,
@@ -174,8 +194,9 @@ def compare(
     resamples: f.Resamples = None,
     seed: f.Seed = 0,
     out: f.OutTable = None,
+    figure: f.FigureFile = None,
 ) -> None:
-    """Test ranking methods (given curve files) or estimators (given a log) against each other."""
+    """Compare two policies' logs, ranking methods (given curve files) or a log's estimators."""
     _make_table(lambda sources, **options: ct.compare(*sources, **options), locals())
 
 
@@ -187,6 +208,9 @@ def report(
     ranking: f.RankingFile = None,
     curves: f.CurveFiles = None,
     gate: f.GateFile = None,
+    faults: f.FaultsFile = None,
+    interactions: f.InteractionsFile = None,
+    comparison: f.ComparisonFile = None,
     env: f.EnvForFrames = None,
     wrappers: f.Wrappers = None,
     seed: f.Seed = 0,
@@ -226,7 +250,7 @@ def _column_map(pairs: list[str]) -> dict[str, list[str]]:
 
 
 def _make_table(verb: Any, arguments: dict[str, Any], *suffixes: str) -> None:
-    from causaltraj.core.files import output_path
+    from causaltraj.core.files import output_path, write_atomically
     from causaltraj.core.result_files import TABLE_SUFFIXES
     from causaltraj.reporting import terminal
 
@@ -238,26 +262,22 @@ def _make_table(verb: Any, arguments: dict[str, Any], *suffixes: str) -> None:
             p.resolve() for p in inputs if p
         }:
             raise InputError(f"{out} is also an input. Name another file for --out.")
+    if (figure := options.pop("figure", None)) is not None:
+        output_path(figure, [".png"])
     result = verb(**options)
     if out is not None:
         result.save(out)
+    if figure is not None:
+        write_atomically(figure, result.plot()._repr_png_())
     terminal.show(result)
     if diagnostics:
         terminal.show_diagnostics(result.diagnostics)
 
 
 def _show_study(study: Any) -> None:
-    from causaltraj.reporting import tables, terminal
+    from causaltraj.reporting import terminal
 
-    for result in (study.log, study.effects):
-        terminal.say(result)
-    terminal.show_estimand(study.effects)
-    terminal.say(f"The top decisions by {study.ranking.method}, those with a clear gain first:")
-    terminal.show_table(tables.states_table(study._findings.leading.head(10)))
-    terminal.show(study.curves)
-    if study.gate is not None:
-        terminal.show(study.gate)
-    terminal.show_diagnostics(study.diagnostics)
+    terminal.show_story(study._story)
     terminal.say(f"Report: {study.report}")
 
 

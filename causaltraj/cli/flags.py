@@ -11,7 +11,10 @@ Log = Annotated[Path, Argument(metavar="LOG", help="A log folder, or a table of 
 Table = Annotated[
     Path, Argument(metavar="TABLE", help="A CSV, Parquet or JSON Lines file, or a Minari dataset.")
 ]
-Sources = Annotated[list[Path], Argument(metavar="CURVES...|LOG", help="Curve files, or one log.")]
+Sources = Annotated[
+    list[Path],
+    Argument(metavar="LOG_A LOG_B|CURVES...|LOG", help="Two logs, curve files, or one log."),
+]
 
 OutFolder = Annotated[Path, Option(metavar="DIR", help="The folder to write.")]
 OutTable = Annotated[Path | None, Option(metavar="FILE", help="A .csv, .parquet or .json file.")]
@@ -90,7 +93,8 @@ Estimator = Annotated[
     ),
 ]
 Estimators = Annotated[
-    list[str] | None, Option("--estimator", metavar="NAME", help=f"Two or more of {ESTIMATORS}.")
+    list[str] | None,
+    Option("--estimator", metavar="NAME", help=f"{ESTIMATORS}. Two or more for one log."),
 ]
 Covariates = Annotated[
     list[str] | None,
@@ -145,7 +149,8 @@ Features = Annotated[
 ]
 FeatureNames = Annotated[str | None, Option(metavar="A,B,...", help="The features' names.")]
 AbstractionFrom = Annotated[
-    Path | None, Option(metavar="LOG", help="Reuse this log's fitted rules or bins.")
+    Path | None,
+    Option(metavar="LOG", help="Reuse this log's rules or bins, and its mutation rate."),
 ]
 Budget = Annotated[int, Option(help="The environment steps to learn from.")]
 StepBudget = Annotated[
@@ -164,6 +169,25 @@ OutTableOrPage = Annotated[
     Path | None, Option(metavar="FILE", help="An .html page, or a .csv, .parquet or .json file.")
 ]
 GateFile = Annotated[Path | None, Option(metavar="FILE", help="What regularize wrote.")]
+FaultsFile = Annotated[Path | None, Option(metavar="FILE", help="What debug wrote.")]
+InteractionsFile = Annotated[Path | None, Option(metavar="FILE", help="What interact wrote.")]
+ComparisonFile = Annotated[
+    Path | None, Option(metavar="FILE", help="What compare wrote for this log and another.")
+]
+FigureFile = Annotated[
+    Path | None, Option(metavar="FILE", help="Also draw the result, as a .png file.")
+]
+DebugBudget = Annotated[
+    int | None, Option(help="Steps for finding faults, or 0. Default: at most 100,000.")
+]
+Top = Annotated[int, Option(help="How many states to pair with each other.")]
+Graph = Annotated[str | None, Option(metavar="pc|fci|ges", help="Also search for a causal graph.")]
+OptionalEnv = Annotated[
+    str | None, Option(metavar="ID|SPEC", help="The log's environment, for fresh episodes.")
+]
+OptionalPolicy = Annotated[
+    str | None, Option(metavar="SPEC", help="The log's policy, for fresh episodes.")
+]
 DemoTask = Annotated[str, Argument(metavar="[lava|cartpole]", help="Which agent to study.")]
 
 

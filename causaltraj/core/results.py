@@ -85,7 +85,7 @@ class Result:
 
     def plot(self) -> "Figure":
         """The result as a Matplotlib figure."""
-        from causaltraj.reporting.figures import plot_result
+        from causaltraj.reporting.drawing.figures import plot_result
 
         return plot_result(self)
 

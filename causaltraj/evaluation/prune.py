@@ -17,7 +17,7 @@ from causaltraj.core.errors import InputError, warn
 from causaltraj.core.limits import MAX_EVAL_EPISODES
 from causaltraj.core.progress import progress_bar
 from causaltraj.core.types import AnyPath, Array
-from causaltraj.evaluation.curves import TARGETS, Curves
+from causaltraj.evaluation.curves import TARGETS, Curves, steps_area_shifts
 from causaltraj.evaluation.interacting.shapley import shapley_ranking
 from causaltraj.evaluation.logged_system import logged_simulator
 from causaltraj.evaluation.pruning import EVERYWHERE, NOWHERE, Pruning, kept_bits
@@ -273,6 +273,7 @@ def _curves(
         notes.append(NO_BETTER.format(recovery.original.mean(), recovery.default.mean()))
         warn(notes[-1])
     for method, grid in grids.items():
+        pulls = []
         for count, kept in grid.items():
             returns, steps, policy_steps = pruning.outcomes[kept]
             low, high = recovery.interval(returns)
@@ -295,8 +296,13 @@ def _curves(
                     # The same for a whole curve, so only its first row has them.
                     "original_returns": recovery.original[: None if kept == NOWHERE else 0],
                     "example": "",
+                    "steps_area_shifts": np.empty(0),
                 }
             )
+            pulls.append((policy_steps - rows[-1]["steps_fraction"] * steps) / steps.mean())
+        own = pd.DataFrame(rows[-len(grid) :])
+        shape = own["steps_fraction"].to_numpy(), own["recovered"].to_numpy()
+        rows[-len(grid)]["steps_area_shifts"] = steps_area_shifts(*shape, np.array(pulls)).round(5)
     table = pd.DataFrame(rows)
     first = table[table["method"] == next(iter(grids))]
     enough = first.index[first["recovered"] >= max(TARGETS) / 100]

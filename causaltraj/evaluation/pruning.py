@@ -85,13 +85,15 @@ class Pruning:
     def example(self, kept: int) -> dict[str, Any] | None:
         """In a grid world, one episode played by the original and by the pruned policy.
 
-        Of the episodes with a default step, it is the one with the median return.
+        It is the one whose return and share of policy steps are nearest to those of all.
         """
         returns, steps, policy_steps = self.outcomes[kept]
-        order = np.argsort(returns, kind="stable")
-        if (policy_steps < steps).any():
-            order = order[(policy_steps < steps)[order]]
-        seed = self.trials.first.numbered(int(order[len(order) // 2]))
+        figures = (
+            (returns, returns.mean()),
+            (policy_steps / steps, policy_steps.sum() / steps.sum()),
+        )
+        distance = sum(np.abs(own - overall) / (own.std() or 1) for own, overall in figures)
+        seed = self.trials.first.numbered(int(np.argmin(distance)))
         simulator = self.trials.runner.simulator
         controllers = (KeptStates(self.position, bits) for bits in (EVERYWHERE, kept))
         original, pruned = simulator.run(partial(_path, simulator, seed, c) for c in controllers)

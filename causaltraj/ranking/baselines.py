@@ -65,13 +65,19 @@ def even_threshold(returns: Array) -> float:
     return float(values[np.abs(2 * failing - len(returns)).argmin()])
 
 
-def sbfl(formula: Callable[[Spectrum], Array], log: Log, options: RankOptions) -> Scores:
-    orientation = options.variant or "mutated"
-    returns, threshold = log.rows.episode_returns(), options.pass_threshold
+def passing(log: Log, threshold: float | None) -> tuple[float, Array, str]:
+    """The threshold, the episodes that pass it, and the note that says so."""
+    returns = log.rows.episode_returns()
     threshold = even_threshold(returns) if threshold is None else threshold
     # A printed threshold, typed back in, must pass the episodes whose sum rounds just below it.
     passed = returns >= threshold - 1e-9 * abs(threshold)
     note = f"Pass threshold {threshold:.10g}: {passed.sum():,} of {len(passed):,} episodes pass."
+    return threshold, passed, note
+
+
+def sbfl(formula: Callable[[Spectrum], Array], log: Log, options: RankOptions) -> Scores:
+    orientation = options.variant or "mutated"
+    _, passed, note = passing(log, options.pass_threshold)
     if passed.all() or not passed.any():
         warn(f"{note} SBFL needs both passing and failing episodes to say anything.")
     scores = formula(spectrum(log.rows, passed, orientation))

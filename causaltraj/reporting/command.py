@@ -5,11 +5,15 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from causaltraj.core.results import Result
+from causaltraj.core.specs import name_of
 from causaltraj.logs.log import Log
-from causaltraj.logs.settings import SYSTEM_OPTIONS
+from causaltraj.logs.settings import POLICY_PREFIX, SYSTEM_OPTIONS, names_a_policy
+from causaltraj.ranking.catalogue import SHAPLEY
+from causaltraj.reporting.findings import Results
 
-REPEATED = {f"{flag}s": flag for flag in ("wrapper", "method", "covariate", "state", "ranking")}
+REPEATED = {
+    f"{flag}s": flag for flag in ("wrapper", "method", "covariate", "state", "ranking", "estimator")
+}
 REPEATED["curves"] = "curves"
 
 
@@ -36,21 +40,71 @@ def command(verb: str, options: Mapping[str, Any]) -> str:
 
 
 def separate_commands(
-    log: Log, effects: Result, ranking: Result, curves: Sequence[Result]
+    log: Log, results: Results, env: Any, wrappers: Sequence[Any], seed: int
 ) -> list[str]:
-    """The verbs that lead to a report that was not made by `run`. Capitals are yours to fill in."""
-    logged, lines = log_options(log), []
-    if "policy" in logged:
-        lines.append(command("collect", logged | {"episodes": log.n_episodes, "out": "LOG"}))
-    lines.append(command("estimate LOG", {**effects.provenance.options, "out": "effects.csv"}))
-    lines.append(command("rank LOG", {**ranking.provenance.options, "out": "ranking.csv"}))
-    code = {name: logged.get(name) for name in ("abstraction", "vec_normalize", "features")}
-    system = {"env": logged.get("env", "ENV"), "policy": logged.get("policy", "POLICY"), **code}
-    files = [f"curves{number or ''}.csv" for number in range(len(curves))]
-    for part, file in zip(curves, files, strict=True):
-        options = {"wrappers": logged.get("wrappers", []), **part.provenance.options}
-        given = range(options.pop("n_rankings", 0))
-        rankings = ["OTHER_RANKING" if number else "ranking.csv" for number in given]
-        lines.append(command("prune LOG", system | options | {"rankings": rankings, "out": file}))
-    inputs = {"effects": "effects.csv", "ranking": "ranking.csv", "curves": files}
-    return [*lines, command("report LOG", inputs | {"out": "report.html"})]
+    """The verbs that lead to a report that `run` did not write.
+
+    LOG and DIR are folders that they make. Any other word in capitals is yours to fill in.
+    """
+    logged, inputs = log_options(log), dict[str, Any]()
+    system = {"env": "ENV", "policy": "POLICY"} | {
+        n: v for n, v in logged.items() if n in ("env", "policy", *SYSTEM_OPTIONS)
+    }
+    further = (*results.curves, results.gate, results.faults)
+    runs = [r.provenance.options["run"] for r in further if r and "run" in r.provenance.options]
+    place, lines = "LOG", list(dict.fromkeys(runs))
+    if runs:
+        place = "DIR/log"
+    elif "policy" in logged:
+        lines.append(command("collect", logged | {"episodes": log.n_episodes, "out": place}))
+
+    def made(name: str, verb: str, options: Mapping[str, Any]) -> str:
+        if "run" in options:
+            return f"DIR/{name.rstrip('0123456789')}.csv"
+        lines.append(command(verb, {**options, "out": f"{name}.csv"}))
+        return f"{name}.csv"
+
+    inputs["effects"] = made("effects", f"estimate {place}", results.effects.provenance.options)
+    own = results.ranking.provenance.options
+    is_ranked = results.ranking.provenance.log_id and own.get("method") != SHAPLEY
+    inputs["ranking"] = (
+        made("ranking", f"rank {place}", own)
+        if is_ranked
+        else "DIR/ranking.csv"
+        if runs
+        else "RANKING"
+    )
+    inputs["curves"] = []
+    for number, part in enumerate(results.curves):
+        options = dict(part.provenance.options)
+        recipes = options.pop("rankings", [None] * options.pop("n_rankings", 0))
+        files = [
+            "RANKING"
+            if recipe is None
+            else inputs["ranking"]
+            if recipe == own
+            else made(f"ranking{number + 1}-{n}", f"rank {place}", recipe)
+            for n, recipe in enumerate([] if "run" in options else recipes, 1)
+        ]
+        inputs["curves"].append(
+            made(f"curves{number or ''}", f"prune {place}", system | options | {"rankings": files})
+        )
+    if results.gate:
+        inputs["gate"] = made("gate", "regularize", system | dict(results.gate.provenance.options))
+    if results.faults:
+        default = results.faults.provenance.default_action
+        reference = default.removeprefix(POLICY_PREFIX) if names_a_policy(default) else None
+        options = system | {"default_action": None, "reference": reference}
+        inputs["faults"] = made(
+            "faults", "debug", options | dict(results.faults.provenance.options)
+        )
+    if pairs := results.interactions:
+        options = (system if pairs.shapley is not None else {}) | dict(pairs.provenance.options)
+        inputs["interactions"] = made("interactions", f"interact {place}", options)
+    if results.changes:
+        options = dict(results.changes.provenance.options)
+        sides = [place if i == log.provenance.log_id else "OTHER_LOG" for i in options.pop("logs")]
+        inputs["comparison"] = made("comparison", f"compare {' '.join(sides)}", options)
+    if env is not None:
+        inputs |= {"env": name_of(env), "wrappers": list(map(name_of, wrappers))}
+    return [*lines, command(f"report {place}", inputs | {"seed": seed, "out": "report.html"})]

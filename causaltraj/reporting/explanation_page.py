@@ -6,7 +6,7 @@ from typing import Any
 from causaltraj.core.errors import warn
 from causaltraj.evaluation.explaining.explanation import Explanation
 from causaltraj.evaluation.explaining.margins import MOST_MARGIN
-from causaltraj.reporting.pictures import data_url, frame_file
+from causaltraj.reporting.drawing.pictures import data_url, frame_file
 from causaltraj.reporting.text import visible
 
 MOST_FRAMES = 1200

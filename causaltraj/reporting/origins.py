@@ -1,31 +1,35 @@
 """Refusing results that belong to another log than the report's."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import pandas as pd
 
 from causaltraj.core.errors import InputError
-from causaltraj.effects.result import Effects
-from causaltraj.evaluation.curves import Curves
-from causaltraj.evaluation.gate import Gate
 from causaltraj.logs.designs import FORKING
 from causaltraj.logs.log import Log, column
-from causaltraj.ranking.result import Ranking
+from causaltraj.reporting.findings import Results
 
 
-def refuse_foreign_results(
-    log: Log, effects: Effects, ranking: Ranking, curves: Sequence[Curves], gate: Gate | None
-) -> None:
-    if gate is not None and log.setup.system is not None:
-        ours, theirs = log.provenance, gate.provenance
+def refuse_foreign_results(log: Log, results: Results) -> None:
+    effects, ranking, curves, ours = (
+        results.effects,
+        results.ranking,
+        results.curves,
+        log.provenance,
+    )
+    for name, found in (("gate", results.gate), ("search for faults", results.faults)):
+        if found is None or log.setup.system is None:
+            continue
+        theirs = found.provenance
         weights = {side.sha256["policy"] for side in (ours, theirs) if "policy" in side.sha256}
-        is_same = (ours.action_space, ours.default_action) == (
-            theirs.action_space,
-            theirs.default_action,
-        )
-        if len(weights) > 1 or not is_same:
-            raise InputError("The gate is of another policy or default action than this log.")
+        is_alike = found is results.faults or ours.default_action == theirs.default_action
+        if len(weights) > 1 or not is_alike or ours.action_space != theirs.action_space:
+            raise InputError(f"The {name} is of another policy or default action than this log.")
+        if found is results.faults and ours.keys_clash_with(theirs):
+            raise InputError("The faults were found under other bin edges than this log's.")
+    if results.interactions and results.interactions.provenance.log_id not in (None, ours.log_id):
+        raise InputError("The interactions came from another log. Give this log's own.")
+    if results.changes and ours.log_id not in results.changes.provenance.options.get("logs", ()):
+        raise InputError("The comparison must be of this log with another: compare LOG_A LOG_B.")
     log_id = log.provenance.log_id
     for name, result in (("effects", effects), ("ranking", ranking)):
         remedy, states = f"Give the {name} that came from this log.", result._table["state"]

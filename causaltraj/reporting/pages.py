@@ -1,22 +1,22 @@
 """Filling the HTML and Markdown templates."""
 
-from base64 import b64encode
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import jinja2
-import pandas as pd
 
-from causaltraj import __version__
 from causaltraj.core.files import write_atomically
 from causaltraj.reporting import text
+from causaltraj.reporting.all_states import all_states
+from causaltraj.reporting.drawing.pictures import data_url
 from causaltraj.reporting.explanation_page import explanation_page
 from causaltraj.reporting.findings import Findings
+from causaltraj.reporting.story.blocks import Picture
+from causaltraj.reporting.story.story import Story, story_of
 
 PAGE_SUFFIXES = (".html", ".md")
-TABLE_COLUMNS = ["rank", "state", "action", "effect", "ci_low", "ci_high", "q_value"]
-TABLE_COLUMNS += ["n_policy", "n_default", "status"]
 
 
 class Verbatim(str):
@@ -42,7 +42,7 @@ def environment(is_html: bool) -> jinja2.Environment:
         "verbatim": Verbatim,
         "code": lambda line: Verbatim("    " + text.visible(line)),
     }
-    templates.globals |= {"interval": text.interval, "version": __version__}
+    templates.filters["kind"] = lambda block: type(block).__name__
     return templates
 
 
@@ -50,27 +50,25 @@ def _markdown(value: Any) -> str:
     return value if isinstance(value, Verbatim) else text.markdown(value)
 
 
-def write_page(findings: Findings, path: Path) -> None:
-    page, is_html = findings.page, path.suffix.lower() == ".html"
-    sources = {}
-    for name, content in page["images"].items():
-        if is_html:
-            sources[name] = "data:image/png;base64," + b64encode(content).decode()
-        else:
-            image = path.with_name(f"{path.stem}_figures") / f"{name}.png"
-            write_atomically(image, content)
-            sources[name] = Verbatim(quote(image.relative_to(path.parent).as_posix()))
-    template = environment(is_html).get_template("report.html" if is_html else "report.md")
-    rows = _json_rows(findings.states) if is_html else None
-    filled = template.render(page, sources=sources, all_states=rows)
-    write_atomically(path, filled.encode(errors="backslashreplace"))
+def write_pages(findings: Findings, *paths: Path) -> Story:
+    """Each picture is drawn once, for all the pages."""
+    story, drawn = story_of(findings), dict[str, bytes]()
 
+    def source(path: Path, picture: Picture) -> str:
+        content = drawn.get(picture.name) or drawn.setdefault(picture.name, picture.draw())
+        if path.suffix.lower() == ".html":
+            return data_url(content)
+        image = path.with_name(f"{path.stem}_figures") / f"{picture.name}.png"
+        write_atomically(image, content)
+        return Verbatim(quote(image.relative_to(path.parent).as_posix()))
 
-def _json_rows(states: pd.DataFrame) -> list[list[Any]]:
-    table = states[TABLE_COLUMNS].copy()
-    for name in table.select_dtypes(float):
-        table[name] = table[name].map(lambda value: float(f"{value:.8g}"))
-    return list(table.astype(object).where(table.notna(), None).to_numpy().tolist())
+    for path in paths:
+        is_html = path.suffix.lower() == ".html"
+        template = environment(is_html).get_template("report.html" if is_html else "report.md")
+        states = all_states(findings) if is_html else None
+        filled = template.render(story=story, source=partial(source, path), all_states=states)
+        write_atomically(path, filled.encode(errors="backslashreplace"))
+    return story
 
 
 def write_result_page(result: Any, path: Path) -> None:

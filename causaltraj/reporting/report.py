@@ -1,30 +1,35 @@
 """The verb `report`."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from causaltraj.core.checks import as_list, check_seed
-from causaltraj.core.errors import InputError, warn
+from causaltraj.core.errors import CausalTrajWarning, InputError, warn
 from causaltraj.core.files import output_path
 from causaltraj.core.types import AnyPath
 from causaltraj.effects.estimate import estimate
 from causaltraj.effects.fit import Diagnostic
+from causaltraj.effects.interactions.factorial import why_not_factorial
 from causaltraj.effects.result import Effects
 from causaltraj.evaluation.comparing.compare import compare
 from causaltraj.evaluation.comparing.comparison import Comparison
 from causaltraj.evaluation.curves import Curves, join_runs
+from causaltraj.evaluation.debugging.faults import Faults
 from causaltraj.evaluation.gate import Gate
+from causaltraj.evaluation.interacting.interact import interact
+from causaltraj.evaluation.interacting.interactions import Interactions
 from causaltraj.logs.log import Log
 from causaltraj.logs.tables.convert import LogSource, read_log
 from causaltraj.ranking.rank import rank
 from causaltraj.ranking.result import Ranking
 from causaltraj.ranking.stability import NAME as STABILITY
 from causaltraj.reporting.command import separate_commands
-from causaltraj.reporting.findings import Findings
+from causaltraj.reporting.findings import Findings, Results
 from causaltraj.reporting.origins import refuse_foreign_results
-from causaltraj.reporting.pages import PAGE_SUFFIXES, write_page
+from causaltraj.reporting.pages import PAGE_SUFFIXES, write_pages
 
 
 def report(
@@ -35,6 +40,9 @@ def report(
     ranking: Ranking | AnyPath | None = None,
     curves: Curves | AnyPath | Sequence[Curves | AnyPath] | None = None,
     gate: Gate | AnyPath | None = None,
+    faults: Faults | AnyPath | None = None,
+    interactions: Interactions | AnyPath | None = None,
+    comparison: Comparison | AnyPath | None = None,
     env: Any = None,
     wrappers: Sequence[Any] = (),
     seed: int = 0,
@@ -49,6 +57,10 @@ def report(
         ranking: This log's `Ranking`, or its file. By default it is made.
         curves: `Curves` or their files, of which some must be of this log.
         gate: A `Gate` of the same policy, or its file.
+        faults: `Faults` of the same policy, or their file.
+        interactions: This log's `Interactions`, or their file. By default they are estimated, if
+            the log's design allows it.
+        comparison: The `Comparison` of this log with another policy's, or its file.
         env: The log's environment, to show the top states as rendered frames.
         wrappers: The log's wrappers, for those frames.
         seed: The seed of whatever is computed here.
@@ -57,50 +69,63 @@ def report(
     path = output_path(out, PAGE_SUFFIXES)
     check_seed(seed)
     log = read_log(log)
-    parts = [Curves.load(source) for source in as_list(curves)]
-    effects = (
-        estimate(log, seed=seed, progress=progress) if effects is None else Effects.load(effects)
+    further: dict[str, Any] = {
+        "curves": [Curves.load(source) for source in as_list(curves)],
+        "gate": None if gate is None else Gate.load(gate),
+        "faults": None if faults is None else Faults.load(faults),
+        "changes": None if comparison is None else Comparison.load(comparison),
+    }
+    results = Results(
+        effects=estimate(log, seed=seed, progress=progress)
+        if effects is None
+        else Effects.load(effects),
+        ranking=rank(log, seed=seed, progress=progress)
+        if ranking is None
+        else Ranking.load(ranking),
+        interactions=log_interactions(log, 0.95, seed)
+        if interactions is None
+        else Interactions.load(interactions),
+        **further,
     )
-    ranking = rank(log, seed=seed, progress=progress) if ranking is None else Ranking.load(ranking)
-    gate = None if gate is None else Gate.load(gate)
-    commands = separate_commands(log, effects, ranking, parts)
-    write_page(gather(log, effects, ranking, parts, gate, commands, env, wrappers, seed), path)
+    refuse_foreign_results(log, results)
+    commands = separate_commands(log, results, env, as_list(wrappers), seed)
+    write_pages(gather(log, results, commands, env, as_list(wrappers), seed), path)
     return path
+
+
+def log_interactions(log: Log, level: float, seed: int) -> Interactions | None:
+    if why_not_factorial(log):
+        return None
+    with warnings.catch_warnings(
+        action="ignore", category=CausalTrajWarning
+    ):  # estimate has warned
+        return interact(log, level=level, seed=seed, progress=False)
 
 
 def gather(
     log: Log,
-    effects: Effects,
-    ranking: Ranking,
-    curves: Sequence[Curves],
-    gate: Gate | None,
+    results: Results,
     commands: Sequence[str],
     env: Any,
     wrappers: Sequence[Any],
     seed: int,
 ) -> Findings:
-    refuse_foreign_results(log, effects, ranking, curves, gate)
+    effects = results.effects
     if effects._log is None:
         effects = replace(effects, _log=log)
-    checks = {c.name: c for c in (*effects.diagnostics, *_ranking_checks(log, ranking, seed))}
-    joined = join_runs(curves) if curves else None
-    findings = Findings(
-        log,
-        effects,
-        ranking,
-        joined,
-        _tests(joined, seed),
-        gate,
-        list(checks.values()),
-        commands,
-        {},
-    )
+    checks = {
+        c.name: c for c in (*effects.diagnostics, *_ranking_checks(log, results.ranking, seed))
+    }
+    joined = join_runs(results.curves) if results.curves else None
+    findings = Findings(log, results, joined, _tests(joined, seed), list(checks.values()), commands)
     if env is None:
         return findings
     from causaltraj.rollout.envs.frames import render_states
 
     try:
-        return findings.with_frames(render_states(log, findings.pictured_states(), env, wrappers))
+        return replace(
+            findings, frames=render_states(log, findings.states_to_render(), env, wrappers)
+        )
     except InputError:
         raise
     except Exception as error:  # Pictures are not worth losing a study over.

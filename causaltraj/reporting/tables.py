@@ -1,17 +1,25 @@
 """Results as small tables of finished text, shared by the pages and the terminal."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from causaltraj.effects.result import is_clear
 from causaltraj.evaluation.comparing.comparison import Comparison
-from causaltraj.evaluation.curves import SUMMARIES, Curves
+from causaltraj.evaluation.curves import Curves
+from causaltraj.evaluation.explaining.explanation import Explanation
 from causaltraj.evaluation.gate import GATE, RANDOM, SPREAD, Gate
-from causaltraj.reporting.text import interval, number, percent
+from causaltraj.reporting.text import interval, number, percent, signed
 
-SUMMARY_TITLES = ["Area", "States for 50%", "Steps for 50%", "States for 90%", "Steps for 90%"]
-
+SUMMARY_TITLES = {
+    "area": "Area by situations",
+    "steps_area": "Area by steps",
+    "states_for_50": "Situations for 50%",
+    "steps_for_50": "Steps for 50%",
+    "states_for_90": "Situations for 90%",
+    "steps_for_90": "Steps for 90%",
+}
 GATE_LABELS = {
     GATE: "where the gate says",
     RANDOM: "at random steps",
@@ -26,22 +34,22 @@ class Table(NamedTuple):
 
 
 def states_table(states: pd.DataFrame) -> Table:
-    """From effects, with each state's rank and action if they have been joined on."""
-    leading = [name for name in ("rank", "state", "action") if name in states]
-    if "action" in leading and not states["action"].any():
-        leading.remove("action")
     rows = [
         [
-            *(str(row[name]) for name in leading),
-            number(row["effect"]) if row["status"] == "ok" else row["status"].replace("_", " "),
-            interval(row["ci_low"], row["ci_high"]),
-            number(row["q_value"]),
-            f"{row['n_policy']:,} / {row['n_default']:,}",
+            row.state,
+            "clear"
+            if clear
+            else "not proven"
+            if row.status == "ok"
+            else row.status.replace("_", " "),
+            number(row.effect),
+            interval(row.ci_low, row.ci_high),
+            number(row.q_value),
+            f"{row.n_policy:,} / {row.n_default:,}",
         ]
-        for row in states.to_dict("records")
+        for row, clear in zip(states.itertuples(), is_clear(states), strict=True)
     ]
-    titles = ["Effect", "Interval", "q", "Policy / default"]
-    return Table([*map(str.capitalize, leading), *titles], rows, len(leading))
+    return Table(["State", "Verdict", "Effect", "Interval", "q", "Policy / default"], rows, 2)
 
 
 def ranking_table(ranking: pd.DataFrame) -> Table:
@@ -51,13 +59,17 @@ def ranking_table(ranking: pd.DataFrame) -> Table:
 
 def curves_table(curves: Curves) -> Table:
     """Means over runs. A share is left out unless every run reached its target."""
-    by_method = curves.summary().groupby("method", sort=False)[list(SUMMARIES)]
+    by_method = curves.summary().groupby("method", sort=False)[list(SUMMARY_TITLES)]
     means = by_method.mean(skipna=False).sort_values("area", ascending=False)
     rows = [
-        [method, f"{area:.3f}" if np.isfinite(area) else number(None), *map(percent, shares)]
-        for method, area, *shares in means.itertuples()
+        [method, *map(_area, figures[:2]), *map(percent, figures[2:])]
+        for method, *figures in means.itertuples()
     ]
-    return Table(["Method", *SUMMARY_TITLES], rows)
+    return Table(["Method", *SUMMARY_TITLES.values()], rows)
+
+
+def _area(value: float) -> str:
+    return f"{value:.3f}" if np.isfinite(value) else number(None)
 
 
 def gate_table(gate: Gate) -> Table:
@@ -68,28 +80,70 @@ def gate_table(gate: Gate) -> Table:
     return Table(["The policy acts", "Steps for 90%", "Policy steps an episode"], rows)
 
 
-def methods_table(comparison: Comparison) -> Table:
-    """Each method's area, with its test against the first method."""
-    table = comparison.to_frame()
-    table = table[table["summary"] == "area"]
-    methods, first = table[table["kind"] == "method"], table["method"].iloc[0]
-    pairs = table[(table["kind"] == "pair") & (table["method"] == first)].set_index("other")
-    titles = ["Area", "Interval", *(["IQM"] if methods["iqm"].notna().any() else [])]
-    rows = []
-    for row in methods.sort_values("mean", ascending=False).itertuples():
-        test = [number(None)] * 4
-        if row.method in pairs.index:
-            pair = pairs.loc[row.method]
+def method_areas(comparison: Comparison, summary: str) -> pd.DataFrame:
+    """By method, the best first."""
+    table = comparison._table
+    rows = table[(table["summary"] == summary) & (table["kind"] == "method")]
+    return rows.set_index("method").sort_values("mean", ascending=False, kind="stable")
+
+
+def pair_test(
+    comparison: Comparison, summary: str, method: str, other: str
+) -> dict[str, Any] | None:
+    """The test of `method` less `other`, whichever way round the table has it."""
+    table = comparison._table
+    is_pair = table["method"].isin((method, other)) & table["other"].isin((method, other))
+    for row in table[is_pair & (table["summary"] == summary)].to_dict("records"):
+        if row["method"] == method:
+            return row
+        mirrored = {
+            "difference": -row["difference"],
+            "ci_low": -row["ci_high"],
+            "ci_high": -row["ci_low"],
+        }
+        return row | mirrored | {"prob_improvement": 1 - row["prob_improvement"]}
+    return None
+
+
+def methods_table(comparison: Comparison, summary: str = "area") -> Table:
+    """Each method's area, with its test against the best."""
+    methods, rows = method_areas(comparison, summary), []
+    titles = [
+        "Area",
+        "Likely range",
+        *(["Interquartile mean"] if methods["iqm"].notna().any() else []),
+    ]
+    for method, row in methods.iterrows():
+        test = [number(None)] * 3
+        if pair := pair_test(comparison, summary, methods.index[0], str(method)):
             test = [
-                f"{pair['difference']:+.3f}",
+                f"{pair['difference']:.3f}",
                 interval(pair["ci_low"], pair["ci_high"]),
                 number(pair["p_holm"]),
-                percent(pair["prob_improvement"]),
             ]
-        own = [f"{row.mean:.3f}", interval(row.ci_low, row.ci_high), f"{row.iqm:.3f}"]
-        rows.append([row.method, *own[: len(titles)], *test])
-    against = [f"Lead of {first}", "Interval", "Holm p", f"{first} wins"]
-    return Table(["Method", *titles, *against], rows)
+        own = [_area(row["mean"]), interval(row["ci_low"], row["ci_high"]), _area(row["iqm"])]
+        rows.append([str(method), *own[: len(titles)], *test])
+    return Table(["Method", *titles, "Behind the best by", "Likely range", "Holm p"], rows)
+
+
+def steps_table(explanation: Explanation, most: int) -> Table:
+    """The steps with the largest effects or better actions, in their order."""
+    table, name = explanation._table.dropna(subset="effect"), explanation._action_name
+    weight = np.maximum(table["effect"].abs(), table["best_gain"]).mask(
+        table["step"] == explanation.lost_step, np.inf
+    )
+    rows = [
+        [
+            str(row.step),
+            name(row.action),
+            f"{name(row.best_action)} ({signed(row.best_gain)})" * (row.best_gain > 0),
+            number(row.effect),
+            interval(row.ci_low, row.ci_high),
+            number(row.margin),
+        ]
+        for row in table.loc[weight.nlargest(most).index].sort_index().itertuples()
+    ]
+    return Table(["Step", "Action", "Better action", "Effect", "Interval", "Margin"], rows, 3)
 
 
 def numbers_table(table: pd.DataFrame) -> Table:

@@ -3,6 +3,7 @@
 import math
 import re
 import unicodedata
+from collections.abc import Sequence
 from typing import Any
 
 MARKDOWN_SPECIALS = re.compile(r"[\\`*\[\]|~$#!{}]|(?<![^\W_])_|_(?![^\W_])")
@@ -11,6 +12,8 @@ AUTOLINK_STARTS = re.compile(r":(?=//)|(?<=www)\.|@")
 
 def visible(text: Any) -> str:
     """Control characters spelled out, so that none can steer a terminal or break a line."""
+    if str(text).isprintable():
+        return str(text)
     hidden = ("Cc", "Cf", "Cs", "Zl", "Zp")
     return "".join(ascii(c)[1:-1] if unicodedata.category(c) in hidden else c for c in str(text))
 
@@ -40,3 +43,24 @@ def percent(value: Any) -> str:
 
 def interval(low: float, high: float) -> str:
     return f"{number(low)} to {number(high)}" if math.isfinite(low) else number(None)
+
+
+def signed(value: float) -> str:
+    return "+" * bool(value > 0) + number(value)
+
+
+def told_apart(*values: float) -> list[str]:
+    """Numbers with two digits or, up to six, as many as show that the extremes differ."""
+    size, gap = max(map(abs, values)), max(values) - min(values)
+    if not math.isfinite(gap) or gap < 1e-6 * size or not 1e-3 < size < 1e9:
+        return list(map(number, values))
+    decimals = max(0, 1 - math.floor(math.log10(min(size, 2 * gap))))
+    return [f"{round(value, decimals) + 0.0:,.{decimals}f}" for value in values]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listed(parts: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))

@@ -72,6 +72,17 @@ class Rules(StateAbstraction):
         score = (self.fitted or {}).get("mean_scores", {}).get(key)
         return "" if score is None else f"The gate's mean score here is {score:+.1f}."
 
+    def band_words(self, key: str) -> str:
+        """A band has no rule to read, only its place among the others."""
+        fitted = self.fitted or {}
+        if "gate" not in fitted or key not in fitted["mean_scores"]:
+            return ""
+        order = sorted(fitted["mean_scores"], key=fitted["mean_scores"].get)
+        return (
+            f"Moments at level {order.index(key) + 1} of {len(order)} in how much the gate wants "
+            "the policy"
+        )
+
     def summary(self) -> str:
         fitted = self.fitted or {}
         count, kind = len(fitted["mean_scores"]), "bands" if "gate" in fitted else "rules"

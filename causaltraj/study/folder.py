@@ -24,7 +24,15 @@ from causaltraj.core.files import (
 from causaltraj.core.types import AnyPath
 from causaltraj.logs.store import Manifest
 
-TABLES = ("effects.csv", "ranking.csv", "curves.csv", "comparison.csv", "gate.csv")
+TABLES = (
+    "effects.csv",
+    "ranking.csv",
+    "curves.csv",
+    "comparison.csv",
+    "gate.csv",
+    "faults.csv",
+    "interactions.csv",
+)
 PAGES = ("report.html", "report.md")
 FIGURES = "report_figures"
 STAGING, EARLIER = ".causaltraj-staging", "earlier-results"

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,9 @@ import numpy as np
 
 from causaltraj.core.checks import as_list, check_count, names
 from causaltraj.core.errors import InputError
+from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.reading.delimited import plain_name
+from causaltraj.core.specs import name_of
 from causaltraj.core.types import AnyPath
 from causaltraj.effects.catalogue import (
     check_estimator,
@@ -26,9 +27,18 @@ from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.result import Effects
 from causaltraj.evaluation.comparing.comparison import Comparison
 from causaltraj.evaluation.curves import Curves, join_runs
+from causaltraj.evaluation.debugging.debug import LEAST_BUDGET, find_faults, why_not_debuggable
+from causaltraj.evaluation.debugging.faults import Faults
 from causaltraj.evaluation.gate import Gate
 from causaltraj.evaluation.gate_curves import affordable_episodes
-from causaltraj.evaluation.prune import check_evaluation, measure_curves, notes_on_origin
+from causaltraj.evaluation.interacting.interactions import Interactions
+from causaltraj.evaluation.prune import (
+    check_evaluation,
+    measure_curves,
+    notes_on_origin,
+    rank_by,
+    ranking_recipes,
+)
 from causaltraj.evaluation.pruning import Pruning
 from causaltraj.evaluation.regularize import evaluated_gate
 from causaltraj.learning.gate import feature_reader
@@ -37,12 +47,12 @@ from causaltraj.logs.settings import system_options
 from causaltraj.logs.tables.convert import LogSource
 from causaltraj.policies.protocols import PolicyLike
 from causaltraj.ranking.catalogue import check_method, default_methods
-from causaltraj.ranking.rank import rank
 from causaltraj.ranking.result import Ranking
 from causaltraj.reporting.command import command, log_options
-from causaltraj.reporting.findings import Findings
-from causaltraj.reporting.pages import write_page
-from causaltraj.reporting.report import gather
+from causaltraj.reporting.findings import Results
+from causaltraj.reporting.pages import write_pages
+from causaltraj.reporting.report import gather, log_interactions
+from causaltraj.reporting.story.story import Story
 from causaltraj.rollout.engine import Simulator
 from causaltraj.rollout.parts import scalar_columns
 from causaltraj.rollout.system import System, build_system
@@ -57,6 +67,7 @@ MAX_REPEATS = 1000
 EVAL_EPISODES, LEAST_EVAL_EPISODES = 200, 6
 # Under rules, pruning plays about this many steps, and the gate's curves a third as many.
 EVALUATION_STEPS, IMAGE_EVALUATION_STEPS = 900_000, 150_000
+DEBUG_STEPS, IMAGE_DEBUG_STEPS = 100_000, 25_000
 MOST_DEFAULT_WORKERS = 4
 
 
@@ -71,8 +82,10 @@ class Study:
     comparison: Comparison | None
     diagnostics: tuple[Diagnostic, ...]
     report: Path
-    _findings: Findings
+    _story: Story
     gate: Gate | None = None  # if the states are rules
+    faults: Faults | None = None  # unless the actions are too many to try
+    interactions: Interactions | None = None  # if the design is `state`
 
     def __repr__(self) -> str:
         return f"Study({self.log}, report at {self.report})"
@@ -97,6 +110,7 @@ def run(
     rankings: Sequence[Ranking | AnyPath] = (),
     pass_threshold: float | None = None,
     eval_episodes: int | None = None,
+    debug_budget: int | None = None,
     seed: int = 0,
     workers: int | None = None,
     scheduler: str | None = None,
@@ -104,7 +118,7 @@ def run(
     progress: bool = True,
     **collecting: Any,
 ) -> Study:
-    """Collect, estimate, rank, prune, compare and report, into one folder.
+    """Collect, estimate, rank, prune, compare, search for faults and pairs, and report.
 
     The same call resumes unfinished logs. Results are replaced all together at the end, and only
     if `run` wrote them.
@@ -128,6 +142,8 @@ def run(
         pass_threshold: As in `rank`.
         eval_episodes: New episodes for each pruned policy: by default 200, or fewer under rules
             if episodes are long.
+        debug_budget: The steps for finding and confirming faults, or 0 for none. By default twice
+            the log's, up to 100,000, or 25,000 on pixels.
         seed: The seed of every random draw.
         workers: The number of local processes: by default 1, or up to 4 under rules if the
             system is named by ids and files.
@@ -149,6 +165,8 @@ def run(
         pass_threshold,
         seed,
     )
+    if debug_budget != 0 and debug_budget is not None:
+        check_count("debug_budget", debug_budget, LEAST_BUDGET, MAX_BUDGET)
     made = names(methods) or default_methods(design)
     for method in made:
         check_method(method, design)
@@ -175,21 +193,18 @@ def run(
         own = replace(request, experiment=replace(request.experiment, seed=own_seed))
         log = collect_requested(system, own, place, pool, progress)
         notes = notes_on_origin(log, given)
-        ranker = partial(
-            rank,
-            log,
-            discount=discount,
-            pass_threshold=pass_threshold,
-            seed=own_seed,
-            progress=progress,
-        )
-        ranked = [ranker(method=method) for method in made]
         with closing(Simulator(_as_logged(system, log))) as simulator:
+            runner = Runner(simulator, pool)
+            ranked = rank_by(made, log, runner, discount, pass_threshold, own_seed, progress)
             count = eval_episodes or _eval_episodes(simulator.system, log, len(ranked) + len(given))
-            pruning = Pruning(log, Runner(simulator, pool), count, own_seed)
+            pruning = Pruning(log, runner, count, own_seed)
             curves = measure_curves(log, pruning, [*ranked, *given], level, own_seed, progress)
-        used = {"methods": made, "discount": discount, "pass_threshold": pass_threshold}
-        used |= {**curves.provenance.options, "n_rankings": len(given)}
+        used: dict[str, Any] = {
+            "methods": made,
+            "discount": discount,
+            "pass_threshold": pass_threshold,
+        }
+        used |= {**curves.provenance.options, "rankings": ranking_recipes(log, given)}
         provenance = log.provenance.of_result(used, [*notes, *curves.notes])
         return log, ranked[0], replace(curves, provenance=provenance)
 
@@ -213,24 +228,76 @@ def run(
             effects = estimate(log, estimator=chosen, seed=seed, progress=progress, **asked)
             curves = [first_curves, *(one_repeat(repeat)[2] for repeat in range(1, repeats))]
             gate = _pilot_gate(_as_logged(system, log), log, level, seed, pool, progress)
+            faults = _faults(
+                _as_logged(system, log), log, debug_budget, level, seed, pool, progress
+            )
         asked |= {
+            "debug_budget": debug_budget,
             "estimator": estimator,
             "pass_threshold": pass_threshold,
             "eval_episodes": eval_episodes,
             "methods": names(methods),
             "repeats": repeats,
-            "abstraction_from": abstraction_from and "OTHER_LOG",
+            "abstraction_from": abstraction_from
+            and (
+                name_of(abstraction_from)
+                if isinstance(abstraction_from, str | os.PathLike)
+                else "OTHER_LOG"
+            ),
             "rankings": (*map(str, files), *["RANKING"] * (len(given) - len(files))),
         }
-        commands, wrappers = [_command(log, asked)], as_list(options.wrappers)
-        findings = gather(log, effects, ranking, curves, gate, commands, env, wrappers, seed)
-        results = log, effects, ranking, join_runs(curves), findings.comparison
-        for name, result in zip(TABLES, (*results[1:], gate), strict=True):
+        line, pairs = _command(log, asked), log_interactions(log, level, seed)
+        curves, gate, faults = (
+            [_of_run(c, line) for c in curves],
+            _of_run(gate, line),
+            _of_run(faults, line),
+        )
+        results = Results(
+            effects=effects,
+            ranking=ranking,
+            curves=curves,
+            gate=gate,
+            faults=faults,
+            interactions=pairs,
+        )
+        findings = gather(log, results, [line], env, as_list(options.wrappers), seed)
+        main = effects, ranking, join_runs(curves), findings.comparison
+        for name, result in zip(TABLES, (*main, gate, faults, pairs), strict=True):
             if result is not None:
                 result.save(staging / name)
-        for name in PAGES:
-            write_page(findings, staging / name)
-    return Study(*results, tuple(findings.diagnostics), folder / PAGES[0], findings, gate)
+        story = write_pages(findings, *(staging / name for name in PAGES))
+    checks = tuple(findings.diagnostics)
+    return Study(log, *main, checks, folder / PAGES[0], story.summary(), gate, faults, pairs)
+
+
+def _of_run(result: Any, line: str) -> Any:
+    """No other verb makes quite this result, so it names the command that does."""
+    if result is None:
+        return None
+    origin = result.provenance
+    return replace(
+        result, provenance=origin.of_result({**origin.options, "run": line}, origin.notes)
+    )
+
+
+def _faults(
+    system: System,
+    log: Log,
+    budget: int | None,
+    level: float,
+    seed: int,
+    pool: Executor | None,
+    progress: bool,
+) -> Faults | None:
+    """A default that is a policy serves as the reference. Any other gives way to every action."""
+    if system.default.policy is None:
+        settings = replace(system.settings, default_action="random")
+        system = replace(system, default=replace(system.default, rule="random"), settings=settings)
+    if budget == 0 or why_not_debuggable(system):
+        return None
+    most = DEBUG_STEPS if system.default_features.is_readable else IMAGE_DEBUG_STEPS
+    budget = budget or int(np.clip(2 * len(log.steps), LEAST_BUDGET, most))
+    return find_faults(system, budget, level, seed, pool, progress, log)
 
 
 def _as_logged(system: System, log: Log) -> System:

@@ -21,7 +21,7 @@ def top_states(design: Factorial, top: int, seed: int) -> tuple[Array, Array]:
     first, second = np.triu_indices(n_states, 1)
     scores = together[first, second]
     best = np.argsort(-scores, kind="stable")[: max(1, top // 4)]
-    least = stats.norm.isf(CHANCE_PAIRS / 2 / max(np.count_nonzero(scores), CHANCE_PAIRS))
+    least = stats.norm.isf(CHANCE_PAIRS / 2 / max(int(np.count_nonzero(scores)), CHANCE_PAIRS))
     paired = [
         state for pair in best if scores[pair] > least for state in (first[pair], second[pair])
     ]

@@ -48,7 +48,7 @@ def _interaction(pair: Factorial, level: float) -> dict[str, Any] | None:
     n_both, is_touched = int(pair.met.all(axis=1).sum()), pair.met.any(axis=1)
     if n_both < LEAST_EPISODES:
         return None
-    share, n_episodes, pair = is_touched.mean(), len(is_touched), pair.select(is_touched)
+    share, n_episodes, pair = is_touched.mean(), len(pair.returns), pair.select(is_touched)
     returns, ends = pair.returns, np.array([pair.returns.min(), pair.returns.max()])
     means, sizes, influence, unseen = {}, [], np.zeros(len(returns)), 0.0
     for arms in product((True, False), repeat=2):

@@ -15,7 +15,7 @@ from causaltraj.core.errors import InputError
 from causaltraj.core.results import table_of
 from causaltraj.core.types import Array
 from causaltraj.evaluation.comparing.comparison import METHOD_COLUMNS, Comparison
-from causaltraj.evaluation.curves import SUMMARIES, Curves, join_runs, summarize
+from causaltraj.evaluation.curves import AREAS, SUMMARIES, Curves, join_runs, steps_area, summarize
 
 SINGLE_RUN = (
     "There is one run, so areas are paired by evaluation episode. That leaves out the log's own "
@@ -32,7 +32,7 @@ def compare_methods(
     if has_repeats:
         units = _by_run(table, notes)
     else:
-        units = {"area": _by_episode(table)}
+        units = _by_episode(table)
         notes.append(SINGLE_RUN)
     rng, rows = np.random.default_rng(seed), []
     for summary, values in units.items():
@@ -73,11 +73,11 @@ def _by_run(table: pd.DataFrame, notes: list[str]) -> dict[str, pd.DataFrame]:
     return {summary: wide[summary][methods] for summary in SUMMARIES}
 
 
-def _by_episode(table: pd.DataFrame) -> pd.DataFrame:
-    """[episodes, methods] values whose mean is the area: its ratio, linearized."""
+def _by_episode(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """Per area, [episodes, methods] values whose mean is that area: its ratio, linearized."""
     if not {"returns", "original_returns"} <= set(table):
         raise InputError("A single run needs the per-episode returns that prune writes.")
-    areas = {}
+    areas: dict[str, dict[Any, Array]] = {name: {} for name in AREAS}
     for method, curve in table.groupby("method", sort=False):
         curve = curve.sort_values("states_fraction")
         original, default = curve["original_returns"].iloc[0], curve["returns"].iloc[0]
@@ -85,11 +85,18 @@ def _by_episode(table: pd.DataFrame) -> pd.DataFrame:
             raise InputError(
                 f"The curve of {method!r} is incomplete. Use the file as prune wrote it."
             )
-        gain = np.trapezoid(np.stack(curve["returns"]) - default, curve["states_fraction"], axis=0)
-        whole = original - default
-        area = gain.mean() / whole.mean()
-        areas[method] = area + (gain - area * whole) / whole.mean()
-    return pd.DataFrame(areas)
+        gained, whole = np.stack(curve["returns"]) - default, original - default
+        gains = (
+            np.trapezoid(gained, curve["states_fraction"], axis=0),
+            steps_area(curve["steps_fraction"], gained, whole),
+        )
+        for name, gain in zip(AREAS, gains, strict=True):
+            area = gain.mean() / whole.mean()
+            areas[name][method] = area + (gain - area * whole) / whole.mean()
+        # The shares of steps are measured too. Curves of release 0.1 do not say how noisily.
+        if len(shifts := curve.iloc[0].get("steps_area_shifts", ())) == len(default):
+            areas["steps_area"][method] += shifts - shifts.mean()
+    return {name: pd.DataFrame(values) for name, values in areas.items()}
 
 
 def _describe(values: Array, level: float, resamples: int, rng: Any) -> dict[str, Any]:
@@ -122,7 +129,7 @@ def _paired_tests(values: pd.DataFrame, summary: str, level: float) -> list[dict
             p_value, (low, high) = test.pvalue, test.confidence_interval(level)
         else:  # With no spread there is no t statistic, and the sign test speaks instead.
             p_value, low, high = 0.5 ** (len(gaps) - 1) if gap else 1.0, gap, gap
-        better = np.sign(gaps if summary == "area" else -gaps)
+        better = np.sign(gaps if summary in AREAS else -gaps)
         rows.append(
             {
                 "kind": "pair",

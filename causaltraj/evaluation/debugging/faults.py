@@ -88,7 +88,8 @@ class Faults(Result):
             return "its own action"
         if action == REFERENCE:
             return "the reference policy's action"
-        return self._search.action_names.get(str(action), f"action {action}")
+        name = self._search.action_names.get(str(action))
+        return f"“{name}”" if name else f"action {action}"
 
     def __repr__(self) -> str:
         counts = f"{len(self._confirmed):,} confirmed of {len(self._table):,} tried"

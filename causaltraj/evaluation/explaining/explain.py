@@ -105,7 +105,7 @@ def explain(
         longest = HORIZONS_PER_LONGEST_EPISODE * max(len(course), *own.lengths)
         course = replace(course, horizon=min(course.horizon, max(longest, LEAST_HORIZON)))
         returns = np.mean(own.returns), np.mean(default.returns), course.rewards.sum()
-        warn_if_below_training(built.policy, options.max_steps, returns[0], len(own.returns))
+        warn_if_below_training(built.policy, options.max_steps, float(returns[0]), len(own.returns))
         tolerance = float(tolerance or TOLERATED_SHARE * np.ptp(returns) or 1e-9)
 
         advance(spent := len(course) + sum(own.lengths) + sum(default.lengths))

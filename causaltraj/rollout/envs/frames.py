@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from PIL import Image
 
 from causaltraj.core.types import Array
 from causaltraj.logs.log import Log, parent_steps
@@ -56,7 +57,7 @@ def render_states(
                 steps["action"][steps["episode"] == episode][: max(wanted) + 1]
             ):
                 if step in wanted:
-                    frames.setdefault(wanted[step], []).append(np.array(camera(observation)))
+                    frames.setdefault(wanted[step], []).append(_shrunk(camera(observation)))
                 observation = instance.step(space.coerce(action))[0]
         return {state: _side_by_side(images) for state, images in frames.items()}
 
@@ -71,8 +72,13 @@ def film(make: EnvMaker, reset_seed: int | None, actions: Sequence[Any]) -> list
 
 
 def _shrunk(frame: Any) -> Array:
-    stride = -(-max(np.shape(frame)) // LONGEST_FILM_SIDE)
-    return np.array(np.asarray(frame)[::stride, ::stride])
+    pixels = np.array(frame)
+    if pixels.dtype != np.uint8:
+        stride = -(-max(pixels.shape) // LONGEST_FILM_SIDE)
+        return pixels[::stride, ::stride]
+    image = Image.fromarray(pixels)
+    image.thumbnail((LONGEST_FILM_SIDE, LONGEST_FILM_SIDE))
+    return np.array(image)
 
 
 def _camera(env: Any) -> Callable[[Any], Any] | None:

@@ -1,6 +1,7 @@
 """Charts of effects, rankings, curves and comparisons."""
 
 import textwrap
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,18 +13,25 @@ from causaltraj.core.results import Result
 from causaltraj.effects.result import DISCOVERY_LEVEL, Effects
 from causaltraj.evaluation.comparing.comparison import Comparison
 from causaltraj.evaluation.curves import Curves, summarize
+from causaltraj.evaluation.debugging.faults import Faults
+from causaltraj.evaluation.explaining.explanation import Explanation
 from causaltraj.evaluation.gate import Gate
+from causaltraj.evaluation.interacting.interactions import Interactions
 from causaltraj.ranking.catalogue import SBFL_METHODS
-from causaltraj.reporting import style
-from causaltraj.reporting.style import LITERAL, new_figure, tidy
+from causaltraj.reporting.drawing import style
+from causaltraj.reporting.drawing.graphs import graph_figure
+from causaltraj.reporting.drawing.style import LITERAL, new_figure, tidy
 from causaltraj.reporting.tables import GATE_LABELS
 from causaltraj.reporting.text import short
 
 MOST_BARS = 20
 AXES = {
-    "states_fraction": "States where the policy acts",
+    "states_fraction": "Situations where the policy acts",
     "steps_fraction": "Steps in which the policy acts",
 }
+
+
+GATE_AXES = {"steps_fraction": AXES["steps_fraction"], "policy_steps": "Policy steps an episode"}
 
 
 def plot_result(result: Result) -> Figure:
@@ -36,7 +44,17 @@ def plot_result(result: Result) -> Figure:
             draw_curves(axes, table, share)
         return figure
     if isinstance(result, Gate):
-        return gate_figure(table)
+        return gate_figure(table, list(GATE_AXES))
+    if isinstance(result, Faults):
+        shown = table.head(MOST_BARS).assign(clear=table["confirmed"])
+        return _intervals(
+            shown, "state", "gain", "Gain from the better action\n(filled where confirmed)"
+        )
+    if isinstance(result, Explanation):
+        return timeline_figure(result)
+    if isinstance(result, Interactions):
+        graph = result.graph
+        return interactions_figure(table, str) if graph is None else graph_figure(graph, str)
     if isinstance(result, Comparison):
         return comparison_figure(result)
     return _intervals(table.head(MOST_BARS), "state", "score", "Score")
@@ -53,12 +71,53 @@ def effects_figure(table: pd.DataFrame) -> Figure:
 
 def comparison_figure(comparison: Comparison) -> Figure:
     table = comparison.to_frame()
+    if comparison._is_of_logs:
+        return changes_figure(table[table["kind"] == "state"].head(MOST_BARS))
     if "summary" in table:
         areas = table[(table["kind"] == "method") & (table["summary"] == "area")]
         areas = areas.sort_values("mean", ascending=False)
         return _intervals(areas, "method", "mean", "Area under the pruning curve")
     states = table[table["kind"] == "state"].head(MOST_BARS)
     return _intervals(states, "state", "difference", "Difference between the estimators")
+
+
+def changes_figure(states: pd.DataFrame) -> Figure:
+    label = "Effect in log B, less that in log A\n(filled where clear)"
+    return _intervals(states.dropna(subset="difference"), "state", "difference", label)
+
+
+def interactions_figure(table: pd.DataFrame, label: Callable[[str], str]) -> Figure:
+    shown = table.head(MOST_BARS // 2)
+    names = [
+        f"{short(label(r.state), 85)} with {short(label(r.other), 85)}" for r in shown.itertuples()
+    ]
+    axis = "Interaction (filled where clear)\nbelow 0: either will do; above 0: both are needed"
+    return _intervals(
+        shown.assign(pair=names, clear=shown["kind"] != ""), "pair", "interaction", axis
+    )
+
+
+def timeline_figure(explanation: Explanation) -> Figure:
+    figure, table = new_figure(9, 3.4), explanation._table.dropna(subset="effect")
+    axes, better = figure.subplots(), table[table["best_gain"] > 0]
+    axes.vlines(table["step"], table["ci_low"], table["ci_high"], style.BLUE, alpha=0.5)
+    axes.plot(table["step"], table["effect"], ".", color=style.BLUE, label="effect of the action")
+    axes.plot(
+        better["step"],
+        better["best_gain"],
+        "D",
+        color=style.ORANGE,
+        mfc="none",
+        label="gain of a better one",
+    )
+    if explanation.lost_step is not None:
+        axes.axvline(
+            explanation.lost_step, color=style.VERMILION, linestyle="--", label="lost after this"
+        )
+    axes.set(xlabel="Step", ylabel="Return")
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    tidy(axes)
+    return figure
 
 
 def _intervals(table: pd.DataFrame, names: str, values: str, label: str) -> Figure:
@@ -68,7 +127,7 @@ def _intervals(table: pd.DataFrame, names: str, values: str, label: str) -> Figu
     ]
     lines = max((label.count("\n") + 1 for label in labels), default=1)
     is_wide = max(map(len, labels), default=0) > 28
-    figure = new_figure(9 if is_wide else 6.4, 1.1 + (0.08 + 0.15 * lines) * max(len(table), 3))
+    figure = new_figure(9 if is_wide else 4.6, 1.1 + (0.08 + 0.15 * lines) * max(len(table), 3))
     axes, places = figure.subplots(), np.arange(len(table))
     colours = np.where(table[values] < 0, style.VERMILION, style.BLUE).tolist()
     if "ci_low" in table:
@@ -84,12 +143,11 @@ def _intervals(table: pd.DataFrame, names: str, values: str, label: str) -> Figu
     return figure
 
 
-def gate_figure(table: pd.DataFrame) -> Figure:
-    figure = new_figure(9.5, 4.2)
+def gate_figure(table: pd.DataFrame, shares: Sequence[str]) -> Figure:
+    figure = new_figure(4.6 * len(shares), 4.6)
     value = "recovered" if table["recovered"].notna().any() else "mean_return"
-    labels = {"steps_fraction": AXES["steps_fraction"], "policy_steps": "Policy steps an episode"}
-    panels = figure.subplots(1, 2, sharey=True)
-    for axes, (share, label) in zip(panels, labels.items(), strict=True):
+    panels = figure.subplots(1, len(shares), sharey=True, squeeze=False)[0]
+    for axes, share in zip(panels, shares, strict=True):
         for index, (method, curve) in enumerate(table.groupby("method", sort=False)):
             curve, look = curve.sort_values("setting"), index % len(style.LINE_DASHES)
             colour, name = style.LINE_COLOURS[look], GATE_LABELS.get(str(method), "other")
@@ -110,16 +168,18 @@ def gate_figure(table: pd.DataFrame) -> Figure:
                     alpha=0.14,
                     linewidth=0,
                 )
-        axes.set_xlabel(label)
+        axes.set_xlabel(GATE_AXES[share])
+        if share == "steps_fraction":
+            axes.xaxis.set_major_formatter(PercentFormatter(1))
         tidy(axes)
-    panels[0].xaxis.set_major_formatter(PercentFormatter(1))
     panels[0].set_ylabel("Mean return" if value == "mean_return" else "Reward recovered")
     if value == "recovered":
         panels[0].yaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(
         *panels[0].get_legend_handles_labels(),
         loc="outside lower center",
-        ncols=3,
+        ncols=1 + len(shares),
+        fontsize=9,
         frameon=False,
         title="The policy acts",
     )
@@ -127,7 +187,7 @@ def gate_figure(table: pd.DataFrame) -> Figure:
 
 
 def curve_figure(table: pd.DataFrame, share: str) -> Figure:
-    figure = new_figure(5.4, 4.9)
+    figure = new_figure(4.8, 4.7)
     draw_curves(figure.subplots(), table, share)
     return figure
 
@@ -160,7 +220,9 @@ def draw_curves(
             names.append(name)
     # The legend is filled in afterwards because Matplotlib hides names that start with "_".
     place = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.15)}
-    legend = axes.legend(handles, ["x"] * len(names), ncols=3, frameon=False, fontsize=9, **place)
+    legend = axes.legend(
+        handles, ["x"] * len(names), ncols=3, frameon=False, fontsize=9, columnspacing=1, **place
+    )
     for text, name in zip(legend.get_texts(), names, strict=True):
         text.set(text=name, **LITERAL)
     axes.set(xlabel=AXES[share], xlim=(0, 1))

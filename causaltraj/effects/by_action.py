@@ -1,0 +1,90 @@
+"""Effects summed over all the decisions in which the policy takes one action."""
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from causaltraj.core.types import Array
+from causaltraj.effects.estimators.paired import fork_gains
+from causaltraj.effects.inference.arms import arm_weights
+from causaltraj.effects.inference.randomization import q_values
+from causaltraj.effects.result import is_supported
+from causaltraj.logs.designs import FORKING
+from causaltraj.logs.log import Log, column
+from causaltraj.logs.policy_actions import action_name, action_shares, are_choices
+
+LEAST_EPISODES = 10
+
+
+def effects_by_action(log: Log, discount: float, level: float) -> pd.DataFrame:
+    """Per action: its decisions an episode, and the sum of their effects with an interval.
+
+    A state may be too rare to show its effect, where its action is not. Empty unless the actions
+    are a few alternatives.
+    """
+    rows, names = log.rows, _actions(log)
+    is_used, gains, arms = (_fork_scores if log.design in FORKING else _coin_scores)(log, discount)
+    steps = pd.DataFrame(
+        {"action": names[is_used], "episode": rows.episode[is_used], "gain": gains}
+    )
+    counts = pd.Series(names[(rows.fork == 0) if log.design in FORKING else is_used]).value_counts()
+    found = []
+    for action, own in steps.groupby("action"):
+        smaller_arm = min(own["episode"][arm[own.index]].nunique() for arm in arms)
+        if smaller_arm < LEAST_EPISODES:
+            continue
+        sums, student = (
+            np.bincount(own["episode"], own["gain"], rows.n_episodes),
+            stats.t(smaller_arm - 1),
+        )
+        effect, error = sums.mean(), stats.sem(sums)
+        margin = student.ppf((1 + level) / 2) * error
+        p_value = 2 * student.sf(abs(effect) / error) if error else float(effect == 0)
+        found.append(
+            (
+                action,
+                counts[action] / rows.n_episodes,
+                effect,
+                effect - margin,
+                effect + margin,
+                p_value,
+            )
+        )
+    table = pd.DataFrame(
+        found, columns=["action", "decisions", "effect", "ci_low", "ci_high", "p_value"]
+    )
+    table["q_value"] = q_values(table["p_value"].to_numpy(float))
+    return table.assign(clear=is_supported(table)).sort_values("effect", ascending=False)
+
+
+def _actions(log: Log) -> Array:
+    """Per row, the name of the policy's action, which must not depend on that row's coin."""
+    if "policy_action" in log.steps and are_choices(log.steps["policy_action"]):
+        own = pd.Series(column(log, "policy_action"))
+        return own.map({a: action_name(log, a) for a in own.dropna().unique()}).to_numpy()
+    commonest = action_shares(log).drop_duplicates("state").set_index("state")["action"]
+    return commonest.reindex(log.rows.keys).to_numpy()[log.rows.state]
+
+
+def _coin_scores(log: Log, discount: float) -> tuple[Array, Array, tuple[Array, ...]]:
+    """Each decision's weighted return, less what the state's other episodes lead one to expect."""
+    rows, used = log.rows, log.rows.randomized
+    state, followed, outcome = (
+        rows.state[used],
+        rows.followed[used],
+        rows.returns_onward(discount)[used],
+    )
+    visit = pd.factorize(rows.episode[used] * rows.n_states + state)[0]
+    sums, counts = (
+        np.bincount(state, values)[state] - np.bincount(visit, values)[visit]
+        for values in (outcome, np.ones(len(outcome)))
+    )
+    expected = (sums + outcome.mean()) / (counts + 1)
+    signed = np.where(followed, 1, -1) * arm_weights(followed, rows.propensity[used])
+    return used, signed * (outcome - expected), (followed, ~followed)
+
+
+def _fork_scores(log: Log, discount: float) -> tuple[Array, Array, tuple[Array, ...]]:
+    forked = column(log, "forked")
+    gains = fork_gains(log, discount)[2] / column(log, "fork_probability")[forked]
+    return forked, gains, (np.ones(len(gains), bool),)

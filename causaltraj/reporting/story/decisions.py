@@ -1,0 +1,205 @@
+"""Which decisions matter?"""
+
+import math
+from functools import partial
+from typing import Any
+
+import pandas as pd
+
+from causaltraj.effects.by_action import effects_by_action
+from causaltraj.reporting.drawing.figures import effects_figure
+from causaltraj.reporting.drawing.maps import effect_maps
+from causaltraj.reporting.drawing.style import png
+from causaltraj.reporting.findings import Findings
+from causaltraj.reporting.story.blocks import (
+    Answer,
+    Card,
+    Cards,
+    Heading,
+    Picture,
+    Pictures,
+    Section,
+    Text,
+)
+from causaltraj.reporting.tables import Table
+from causaltraj.reporting.text import counted, interval, listed, number, percent, signed, told_apart
+
+ANSWER_LINES, FURTHER_ROWS, CHART_ROWS = 3, 12, 20
+SKETCH_KEY = (
+    "In the pictures the blue mark is the agent, which faces where it points. Black cells with a "
+    "cross are deadly, the star is the goal, grey cells are walls and pale ones are out of sight. "
+    "D is a door, K a key, and a dot another object."
+)
+MAP_CAPTION = (
+    "Effects over the commonest layouts, where at least 5 episodes each had the policy and the "
+    "default. Blue is a gain, red a loss, and a dot marks a clear one. If the agent has a "
+    "direction, each triangle of a cell stands for facing that side."
+)
+RULES_KEY = (
+    "Each situation here is a kind of moment, and its effect counts all the steps that an "
+    "episode spends there. The kinds were drawn up beforehand from a gate: a small model that "
+    "scores how much a single step needs the policy (higher is more). Where a card has several "
+    "frames, they are examples from different episodes."
+)
+TABLE_NAMES = {"gain": "clear gain", "loss": "clear loss", "unsure": "not proven"}
+
+
+def tone_of(row: Any) -> str:
+    return ("gain" if row.effect > 0 else "loss") if row.clear else "unsure"
+
+
+def evidence_of(row: Any, default: str) -> str:
+    """From a row of the findings' states."""
+    if row.status != "ok":
+        return f"It has no estimate ({row.status.replace('_', ' ')})."
+    counts = f"({row.n_policy:,} and {row.n_default:,} episodes)"
+    if math.isnan(row.mean_policy):
+        return f"The return differs by {signed(row.effect)} from that with {default} here {counts}."
+    own, other = told_apart(row.mean_policy, row.mean_default)
+    return f"Return {own}, against {other} with {default} here {counts}."
+
+
+def verdict_of(row: Any) -> str:
+    span = interval(row.ci_low, row.ci_high)
+    if row.clear:
+        return f"Clear {tone_of(row)} of {number(abs(row.effect))}, likely {span}"
+    return "Not proven" + f": could be {span}" * math.isfinite(row.ci_low)
+
+
+def state_cards(findings: Findings, states: pd.DataFrame) -> Cards:
+    situations = findings.situations
+    cards = [
+        Card(
+            row.rank,
+            row.state,
+            situations.decision(row.state),
+            f"{evidence_of(row, situations.default)} {situations.numbers(row.state)}".strip(),
+            verdict_of(row),
+            tone_of(row),
+            situations.picture(row.state, f"state-{row.rank}"),
+        )
+        for row in states.itertuples()
+    ]
+    return Cards(cards, findings.has_rules)
+
+
+def decisions_table(findings: Findings, states: pd.DataFrame) -> Table:
+    rows = [
+        [
+            f"#{row.rank} {findings.situations.decision(row.state)}",
+            TABLE_NAMES[tone_of(row)],
+            number(row.effect),
+            interval(row.ci_low, row.ci_high),
+        ]
+        for row in states.itertuples()
+    ]
+    return Table(["Decision", "Verdict", "Effect", "Likely range"], rows, 2)
+
+
+def decisions_section(findings: Findings) -> Section:
+    top, situations, states = findings.top, findings.situations, findings.states
+    level = percent(states["level"].iloc[0])
+    blocks: list[Any] = [
+        Text(
+            "One ranking orders this whole report, and the numbers with # are its places. A "
+            "situation ranks high if the policy is hard to spare there, which also depends on how "
+            "often it comes up. Its effect is the return from that moment on with the policy's "
+            f"decision, less that with {situations.default}. The likely range is a {level} "
+            "confidence interval. An effect is clear if chance is an unlikely cause even when all "
+            "situations are tested. One that is not proven may be real, but too small or too rare "
+            "to show in these episodes."
+        ),
+        state_cards(findings, top),
+    ]
+    if findings.has_rules:
+        blocks.append(Text(RULES_KEY, True))
+    first = top["state"].iloc[0]
+    if situations.image(first) is None and situations.sketch(first):
+        blocks.append(Text(SKETCH_KEY, True))
+    if len(further := findings.gains[findings.gains["rank"] > len(top)]):
+        shown = (
+            f"The first {FURTHER_ROWS} of {len(further):,}. The table of all situations has the "
+            "rest."
+        )
+        blocks += [
+            Heading("Clear gains further down"),
+            decisions_table(findings, further[:FURTHER_ROWS]),
+        ]
+        blocks += [Text(shown, True)] * (len(further) > FURTHER_ROWS)
+    chart = states.head(CHART_ROWS).assign(state=lambda table: "#" + table["rank"].astype(str))
+    blocks += [
+        Heading("The top effects side by side"),
+        Pictures([Picture("effects", "The top effects", lambda: png(effects_figure(chart)))]),
+    ]
+    if maps := effect_maps(findings.log, states):
+        pictures = [
+            Picture(f"map{n or ''}", "Effects over a layout", partial(png, m))
+            for n, m in enumerate(maps)
+        ]
+        blocks += [Heading("Effects on the map"), Pictures(pictures, MAP_CAPTION)]
+    return Section(
+        "top", "Which decisions matter?", blocks + _by_action(findings), _answer(findings)
+    )
+
+
+def _answer(findings: Findings) -> Answer:
+    situations, count = findings.situations, len(findings.gains)
+    lines = [
+        f"#{row.rank} {situations.decision(row.state)} "
+        + (f"Clear {tone_of(row)} of {number(abs(row.effect))}." if row.clear else "Not proven.")
+        for row in findings.states.head(ANSWER_LINES).itertuples()
+    ]
+    total = counted(len(findings.states), "situation")
+    if findings.states["q_value"].isna().all():
+        return Answer(f"{total} ranked, none tested", "The top of the ranking:", lines)
+    short = f"A clear gain in {count:,} of {total}" if count else f"No clear gain in any of {total}"
+    return Answer(short, "The top of the ranking:", lines)
+
+
+def _by_action(findings: Findings) -> list[Any]:
+    first = findings.states.iloc[0]
+    table = effects_by_action(findings.log, first["discount"], first["level"])
+    if len(table) < 2:
+        return []
+    if findings.diagnostics[0].passed is False:  # The coins do not match the propensities.
+        table["clear"] = False
+    rows = [
+        [
+            row.action,
+            TABLE_NAMES[tone_of(row)],
+            number(row.effect),
+            interval(row.ci_low, row.ci_high),
+            number(row.decisions),
+            number(row.effect / row.decisions),
+        ]
+        for row in table.itertuples()
+    ]
+    gains = table[table["clear"] & (table["effect"] > 0)]
+    each = (
+        f"{findings.situations.verb(r.action)} ({signed(r.effect)})" for r in gains.itertuples()
+    )
+    verdict = (
+        f"The policy clearly gains where it {listed(list(each))}."
+        if len(gains)
+        else "No action shows a clear gain."
+    )
+    return [
+        Heading("Summed by action"),
+        Text(
+            f"{verdict} These are the effects of an episode's decisions, added up by the policy's "
+            "action, so rare situations count too. Decisions that need each other each count the "
+            "same reward, so a sum can exceed the return."
+        ),
+        Table(
+            [
+                "Action",
+                "Verdict",
+                "Summed effect",
+                "Likely range",
+                "Decisions an episode",
+                "Effect of one",
+            ],
+            rows,
+            2,
+        ),
+    ]

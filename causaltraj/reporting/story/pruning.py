@@ -1,0 +1,265 @@
+"""How much of the policy can go, and which ranking finds that best?"""
+
+import json
+import math
+from functools import partial
+from typing import Any
+
+import pandas as pd
+
+from causaltraj.core.errors import InputError
+from causaltraj.effects.result import DISCOVERY_LEVEL
+from causaltraj.evaluation.comparing.comparison import Comparison
+from causaltraj.evaluation.curves import AREAS, Curves, raised_return
+from causaltraj.evaluation.gate import GATE, RANDOM, Gate
+from causaltraj.ranking.baselines import passing
+from causaltraj.ranking.catalogue import SBFL_METHODS
+from causaltraj.reporting.drawing.figures import AXES, curve_figure, gate_figure
+from causaltraj.reporting.drawing.maps import episode_figure
+from causaltraj.reporting.drawing.style import png
+from causaltraj.reporting.findings import Findings
+from causaltraj.reporting.story.blocks import (
+    Answer,
+    Bullets,
+    Heading,
+    Picture,
+    Pictures,
+    Section,
+    Text,
+)
+from causaltraj.reporting.tables import (
+    curves_table,
+    gate_table,
+    method_areas,
+    methods_table,
+    pair_test,
+)
+from causaltraj.reporting.text import number, percent, told_apart
+
+METHOD_WORDS = (
+    "elimination, impact, effect and shapley use the measured effects. frequency puts the "
+    "commonest situations first, and random is the floor. ochiai, tarantula, zoltar and wong2 "
+    "are fault-localization scores (SBFL), which count passed and failed episodes."
+)
+AREA_WORDS = {"area": "situations", "steps_area": "steps"}
+
+
+def raised_headline(curves: Curves) -> str:
+    if (raised := raised_return(curves._table)) is None:
+        return ""
+    before, after = told_apart(raised.original, raised.pruned)
+    return (
+        f"Pruning raises the return, from {before} to {after}, with the policy kept in only "
+        f"{percent(raised.states_fraction)} of the situations ({raised.method}). So in some of the "
+        "others it does worse than the default action."
+    )
+
+
+def pruning_section(findings: Findings) -> Section | None:
+    if findings.curves is None:
+        return None
+    table, default = findings.curves._table, findings.situations.default
+    ends = [
+        number(table[n].mean() if n in table else None)
+        for n in ("default_return", "original_return")
+    ]
+    n_runs = table["run"].nunique()
+    bands = (
+        f"Lines are means of {n_runs} runs, and bands one standard error."
+        if n_runs > 1
+        else "Bands are confidence intervals."
+    )
+    blocks: list[Any] = [
+        Text(
+            f"To prune is to keep the policy in the top of a ranking, with {default} everywhere "
+            "else. It is tried on new episodes, which the ranking never saw. A reward of 0% is the "
+            f"mean return with no policy at all ({ends[0]}), and 100% is the whole policy's "
+            f"({ends[1]})."
+        ),
+        Pictures(
+            [
+                Picture(s, f"Reward against: {t}", partial(_curve_png, table, s))
+                for s, t in AXES.items()
+            ],
+            f"A line for each ranking method: the higher and further left, the better. {bands}",
+        ),
+    ]
+    if example := _example(table):
+        blocks.append(example)
+    notes = [note for note in findings.curves.notes if note not in sbfl_notes(findings)]
+    headline = raised_headline(findings.curves)
+    return Section(
+        "pruning",
+        "How much can go?",
+        [*blocks, Bullets(notes, True)],
+        _answer(findings, findings.curves),
+        headline,
+    )
+
+
+def _curve_png(table: pd.DataFrame, share: str) -> bytes:
+    return png(curve_figure(table, share))
+
+
+def _answer(findings: Findings, curves: Curves) -> Answer:
+    table, summary = curves._table, curves.summary()
+    if table["recovered"].isna().all():
+        return Answer(
+            "No reward to recover",
+            f"The policy is not clearly better than play with {findings.situations.default}.",
+            is_alert=True,
+        )
+    method = findings.results.ranking.method
+    is_own = method in set(summary["method"])
+    own = summary[summary["method"] == (method if is_own else summary["method"].iloc[0])]
+    states, steps = (own[f"{kind}_for_90"].mean(skipna=False) for kind in ("states", "steps"))
+    if math.isnan(states):
+        most = percent(table["recovered"][table["method"] == own["method"].iloc[0]].max())
+        detail = (
+            f"Pruned policies keep at most {most}. New episodes meet situations that the log "
+            "never did."
+        )
+        return Answer("90% of the reward is out of reach", detail)
+    n_states, n_clear = len(findings.states), len(findings.gains)
+    kept, by = round(states * n_states), "" if is_own else f" by {own['method'].iloc[0]}"
+    detail = (
+        f"Keep the policy in the top {kept:,} of {n_states:,}{by}, with "
+        f"{findings.situations.default} elsewhere, and 90% of the reward remains. It then acts in "
+        f"{percent(steps)} of the steps."
+    )
+    if kept > n_clear > 0:
+        detail += (
+            f" That takes more than the {n_clear:,} clear ones, since small and rare effects add "
+            "up."
+        )
+    return Answer(f"{percent(1 - states)} of the situations", detail)
+
+
+def _example(curves: pd.DataFrame) -> Pictures | None:
+    if "example" not in curves or not curves["example"].fillna("").any():
+        return None
+    row = curves[curves["example"].fillna("") != ""].iloc[0]
+    try:
+        example = json.loads(row["example"])
+        figures = {name: episode_figure(name, example[name]) for name in ("original", "pruned")}
+    except (ValueError, KeyError, TypeError, IndexError) as error:
+        raise InputError(f"The curves' column 'example' is damaged ({error}). Clear it.") from error
+    return Pictures(
+        [
+            Picture(f"episodes-{n}", f"An episode of the {n} policy", partial(png, f))
+            for n, f in figures.items()
+        ],
+        "A typical episode, by the whole policy and with the top "
+        f"{percent(row['states_fraction'])} of the situations kept ({row['method']}). Over all "
+        f"episodes, that pruned policy returns {number(row.get('mean_return'))} and acts in "
+        f"{percent(row['steps_fraction'])} of the steps.",
+    )
+
+
+def sbfl_notes(findings: Findings) -> set[str]:
+    """The rankings' own notes on their threshold, which the report puts in a sentence instead."""
+    results = findings.results
+    asked = {r.provenance.options.get("pass_threshold") for r in (results.ranking, *results.curves)}
+    return {passing(findings.log, threshold)[2] for threshold in asked}
+
+
+def method_verdicts(comparison: Comparison) -> list[str]:
+    """For each curve: the best method, and whether its lead over the next is real."""
+    verdicts = []
+    for summary, words in AREA_WORDS.items():
+        areas = method_areas(comparison, summary)
+        if len(areas) < 2:
+            continue
+        (best, second), pair = areas.index[:2], pair_test(comparison, summary, *areas.index[:2])
+        first, next_best = told_apart(*areas["mean"][:2])
+        if pair is None:
+            lead = f"It shares too few runs with {second} for a test."
+        elif pair["difference"] == 0:
+            lead = f"It ties with {second}."
+        elif pair["p_holm"] < DISCOVERY_LEVEL:
+            lead = f"Its lead over {second} is real (area {first} against {next_best})."
+        else:
+            lead = f"Its lead over {second} could be chance (area {first} against {next_best})."
+        verdicts.append(f"For few {words}, {best} did best. {lead}")
+    return verdicts
+
+
+def methods_section(findings: Findings) -> Section | None:
+    curves, comparison = findings.curves, findings.comparison
+    if curves is None or comparison is None:
+        return None
+    verdicts, methods = method_verdicts(comparison), set(curves._table["method"])
+    is_single = curves._table["run"].nunique() == 1
+    areas = (
+        "A method's area is the mean height of its curve: 1 would mean the whole reward with "
+        "hardly any policy."
+    )
+    if (curves.summary()[list(AREAS)] > 1).any(axis=None):
+        areas += " An area above 1 means that pruned policies returned more than the whole one."
+    blocks: list[Any] = [
+        Text(" ".join([*verdicts, areas])),
+        Text(METHOD_WORDS, True),
+        curves_table(curves),
+    ]
+    if verdicts:
+        for summary, words in AREA_WORDS.items():
+            blocks += [
+                Heading(f"The best against the others, by share of {words}"),
+                methods_table(comparison, summary),
+            ]
+    notes = [
+        "A lead is called real if a paired t-test gives p below 0.05, after Holm's correction for "
+        "testing every pair of methods.",
+        *comparison.notes,
+    ]
+    if methods & set(SBFL_METHODS):
+        threshold, passed, _ = passing(
+            findings.log, curves.provenance.options.get("pass_threshold")
+        )
+        notes.append(
+            f"SBFL counts an episode as passed from a return of {number(threshold)} up, which "
+            f"{percent(passed.mean())} reach."
+        )
+    blocks.append(Bullets(notes, True))
+    if not verdicts:
+        return Section("methods", "Which ranking is best?", blocks)
+    best = [method_areas(comparison, summary).index[0] for summary in AREAS]
+    short = best[0] if best[0] == best[1] else "It depends on what you count"
+    scope = f"This report is ordered by {findings.results.ranking.method}."
+    scope += " The tests are of this one log's rankings." * is_single
+    return Section("methods", "Which ranking is best?", blocks, Answer(short, scope, verdicts))
+
+
+def gate_section(gate: Gate | None) -> Section | None:
+    if gate is None:
+        return None
+    shares = gate.summary().set_index("method")["steps_for_90"]
+    blocks = [
+        Text(
+            "A gate is a small model, learned from earlier episodes, that decides at each step "
+            "whether the policy acts. These curves are from new episodes. An agent that stalls "
+            "has a low share of steps for nothing, so the policy's steps are counted too."
+        ),
+        Pictures(
+            [
+                Picture(name, f"The gate's reward against {share}", partial(_gate_png, gate, share))
+                for name, share in (("gate", "steps_fraction"), ("gate-steps", "policy_steps"))
+            ]
+        ),
+        gate_table(gate),
+        Bullets(gate.notes, True),
+    ]
+    answer = None
+    if math.isfinite(shares[GATE]):
+        detail = (
+            "That keeps 90% of the reward, if a learned gate picks the moments. Moments picked at "
+            f"random take {percent(shares.get(RANDOM, math.nan))}."
+        )
+        answer = Answer(
+            f"{percent(shares[GATE])} of the steps", detail, gate.notes, bool(gate.notes)
+        )
+    return Section("gate", "How often must the policy act?", blocks, answer)
+
+
+def _gate_png(gate: Gate, share: str) -> bytes:
+    return png(gate_figure(gate._table, [share]))

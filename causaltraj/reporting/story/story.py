@@ -1,0 +1,76 @@
+"""A report's sections in their order, under its opening lines."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from causaltraj.logs.designs import FORKING
+from causaltraj.reporting.findings import Findings
+from causaltraj.reporting.story.blocks import Section
+from causaltraj.reporting.story.changes import changes_section
+from causaltraj.reporting.story.decisions import decisions_section
+from causaltraj.reporting.story.faults import faults_section
+from causaltraj.reporting.story.pairs import pairs_section
+from causaltraj.reporting.story.pruning import gate_section, methods_section, pruning_section
+from causaltraj.reporting.story.trust import method_section, trust_section
+from causaltraj.reporting.text import counted, number, percent
+
+
+@dataclass(frozen=True)
+class Story:
+    title: str
+    opening: str
+    sections: Sequence[Section]
+
+    @property
+    def headlines(self) -> list[str]:
+        return [section.headline for section in self.sections if section.headline]
+
+    @property
+    def answered(self) -> list[Section]:
+        return [section for section in self.sections if section.answer]
+
+    def summary(self) -> Self:
+        """The first screen alone, which is plain data."""
+        return replace(self, sections=[section._replace(blocks=()) for section in self.sections])
+
+
+def story_of(findings: Findings) -> Story:
+    results, system = findings.results, findings.log.setup.system
+    sections = [
+        changes_section(results.changes, findings.label),
+        decisions_section(findings),
+        faults_section(findings),
+        pruning_section(findings),
+        gate_section(results.gate),
+        methods_section(findings),
+        pairs_section(results.interactions, findings.label),
+        trust_section(findings),
+        method_section(findings),
+    ]
+    title = system.env if system else "Recorded episodes"
+    return Story(title, _opening(findings), list(filter(None, sections)))
+
+
+def _opening(findings: Findings) -> str:
+    log, default = findings.log, findings.situations.default
+    episodes, pilot = counted(log.n_episodes, "episode"), log.setup.provenance.pilot
+    if log.design in FORKING:
+        return (
+            f"The policy played {episodes}. At some steps each was played again with {default} in "
+            "its place, to see what its own decision was worth."
+        )
+    rate = log.setup.experiment.design.mutation_rate
+    share = percent(rate) if rate else "some"
+    where = "the situations that it met" if log.design == "state" else "its steps"
+    opening = (
+        f"The policy played {episodes}. In {share} of {where}, picked by chance, it was overruled "
+        f"with {default}, to see what its own decision was worth. Those episodes return "
+        f"{number(log.rows.episode_returns().mean())}"
+    )
+    if pilot is None:
+        return f"{opening} on average."
+    return (
+        f"{opening}, against about {number(pilot.policy_return)} for the policy alone and "
+        f"{number(pilot.default_return)} with no policy."
+    )
