@@ -1,5 +1,7 @@
 """The share of steps in which the policy must act for 90% of the reward, by gate and baseline."""
 
+import warnings
+
 import gymnasium as gym
 import numpy as np
 import pandas as pd
@@ -30,6 +32,7 @@ def exact_steps_for_90(case, scores):
 
 
 def on_lava(agent, seed):
+    warnings.filterwarnings("ignore", "Nothing was learned")  # Two episodes cannot show it.
     case = lava_case(str(agent))
     gate = ct.regularize(
         case.env,

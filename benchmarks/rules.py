@@ -45,7 +45,7 @@ def main():
         )
         best = table[list(SBFL_METHODS)].mean().idxmax()
         table = table.drop(columns=[method for method in SBFL_METHODS if method != best])
-        table.loc["mean"] = table.mean()
+        table = pd.concat([table, table.agg(["mean"])])
         print(f"\n{name}\n{table.round(3).to_string()}", flush=True)
 
 

@@ -14,10 +14,14 @@ import onnxruntime
 import statsmodels.api as sm
 
 import causaltraj as ct
+from benchmarks.agents import AGENTS
 from benchmarks.cases import LAVA, OWN_AGENT, balance_pole, grid_walk
 from causaltraj.effects.decisions import decisions_of
 from causaltraj.effects.fit import Options
 from causaltraj.evaluation.pruning import Pruning
+from causaltraj.learning.gate import learn_gate
+from causaltraj.logs.settings import SystemOptions
+from causaltraj.rollout.system import build_system
 
 PEAK = "import re; print(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1])"
 
@@ -61,7 +65,7 @@ def in_fresh_process(code):
 def rollouts(agent, folder):
     ct.collect(LAVA, agent, episodes=2, progress=False)  # imports
     plain = plain_rate(LAVA, onnx_actor(agent), 20_000)
-    options = {"stochastic": True, "episodes": 5000, "progress": False}
+    options = {"stochastic": True, "episodes": 5000, "mutation_rate": 0.2, "progress": False}
     seconds, log = timed(ct.collect, LAVA, agent, out=folder / "usual", **options)
     rate = len(log.steps) / seconds
     print(f"collect, lava: {rate:,.0f} steps/s, {rate / plain:.1f}x the plain loop's {plain:,.0f}")
@@ -78,7 +82,13 @@ def rollouts(agent, folder):
 
     plain = plain_rate("CartPole-v1", balance_pole, 300_000)
     seconds, pole = timed(
-        ct.collect, "CartPole-v1", balance_pole, episodes=2000, out=folder / "pole"
+        ct.collect,
+        "CartPole-v1",
+        balance_pole,
+        episodes=2000,
+        out=folder / "pole",
+        abstraction="bins:6",
+        mutation_rate=0.2,
     )
     print(
         f"collect, CartPole: {len(pole.steps) / seconds / plain:.2f}x the bare loop's {plain:,.0f}"
@@ -86,7 +96,7 @@ def rollouts(agent, folder):
 
 
 def workers(agent, folder):
-    options = {"stochastic": True, "episodes": 15_000, "progress": False}
+    options = {"stochastic": True, "episodes": 15_000, "mutation_rate": 0.2, "progress": False}
     one, two = (
         timed(ct.collect, LAVA, agent, out=folder / f"w{n}", workers=n, **options)[0]
         for n in (1, 2)
@@ -95,7 +105,9 @@ def workers(agent, folder):
 
 
 def estimation(agent, folder):
-    log = ct.collect(LAVA, agent, stochastic=True, episodes=5000, out=folder / "usual")
+    log = ct.collect(
+        LAVA, agent, stochastic=True, episodes=5000, mutation_rate=0.2, out=folder / "usual"
+    )
     ct.estimate(log, resamples=20)  # imports
     seconds = {e: timed(ct.estimate, folder / "usual", estimator=e)[0] for e in ("ipw", "aipw")}
 
@@ -136,7 +148,7 @@ def scale(agent, folder):
     found = []
     for name, episodes in (("small", 5000), ("large", 50_000)):
         out = str(folder / name)
-        options = f"stochastic=True, episodes={episodes}, out={out!r}, progress=False"
+        options = f"stochastic=True, episodes={episodes}, mutation_rate=0.2, out={out!r}"
         (collecting,) = in_fresh_process(f"ct.collect({LAVA!r}, {agent!r}, {options})")
         seconds, analysing = in_fresh_process(
             "import causaltraj.effects.estimators.ipw\n"
@@ -149,11 +161,57 @@ def scale(agent, folder):
     print(f"analysis, 10x the log: {more_seconds / seconds:.1f}x {seconds:.1f} s, {peak:.0f} MB")
 
 
+def bare_batched_seconds(env_id, agent, steps, copies=32):
+    """Of a loop that plays many episodes at once, a fifth at random, and keeps nothing."""
+    options, rng = onnxruntime.SessionOptions(), np.random.default_rng(0)
+    options.intra_op_num_threads = 1
+    session, start = onnxruntime.InferenceSession(agent, options), time.perf_counter()
+    envs = [gym.make(env_id, disable_env_checker=True) for _ in range(copies)]
+    seen = np.array([env.reset(seed=n)[0] for n, env in enumerate(envs)])
+    for _ in range(steps // copies):
+        logits = session.run(None, {"obs": seen})[0]
+        drawn = rng.integers(logits.shape[1], size=copies)
+        actions = np.where(rng.random(copies) < 0.2, drawn, logits.argmax(axis=1)).tolist()
+        for n, env in enumerate(envs):
+            seen[n], _, terminated, truncated, _ = env.step(actions[n])
+            if terminated or truncated:
+                seen[n] = env.reset()[0]
+    return time.perf_counter() - start
+
+
+def gate(agent, folder):
+    env, file, _ = AGENTS["lunarlander"]
+    system = build_system(env, Path(agent).with_name(file), SystemOptions())
+    learn_gate(system, 2000, 0, None, False)  # imports
+    bare = bare_batched_seconds(env, Path(agent).with_name(file), 250_000)
+    seconds, _ = timed(learn_gate, system, 250_000, 0, None, False)
+    print(f"learning a gate, LunarLander: {seconds / bare:.2f}x a bare batched loop's {bare:.0f} s")
+
+
+def pixels(agent, folder):
+    code = (
+        "from benchmarks.agents import pong; ct.regularize(pong, {!r}, max_steps=100, budget={}, "
+        "eval_episodes=2, progress=False)"
+    )
+    file = str(Path(agent).with_name(AGENTS["pong"][1]))
+    (few,), (many,) = (in_fresh_process(code.format(file, steps)) for steps in (6000, 30_000))
+    print(f"regularize, Pong, 5x the frames: {many / few:.2f}x the memory ({few:.0f} MB)")
+
+
+def explanation(agent, folder):
+    bare = 600_000 / plain_rate("CartPole-v1", balance_pole, 300_000)
+    seconds, _ = timed(ct.explain, "CartPole-v1", "causaltraj.agents:cartpole", progress=False)
+    print(f"explain, 500 CartPole steps: {seconds:.0f} s, {seconds / bare:.1f}x a bare loop")
+
+
 def main():
-    parts = {part.__name__: part for part in (rollouts, workers, estimation, grids, limit, scale)}
+    listed = (rollouts, workers, estimation, grids, limit, scale, gate, pixels, explanation)
+    parts = {part.__name__: part for part in listed}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of {', '.join(parts)}")
-    parser.add_argument("--agent", default=OWN_AGENT, help="an ONNX agent for the lava crossing")
+    parser.add_argument(
+        "--agent", default=OWN_AGENT, help="a lava agent; gate and pixels need the others beside it"
+    )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.parts:

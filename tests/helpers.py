@@ -66,3 +66,14 @@ class Unseeded(Counter):
     def step(self, action):
         observation, _, *rest = super().step(action)
         return observation, np.random.default_rng().random(), *rest
+
+
+class Turns(Counter):
+    """Only the action that has the step's number, modulo 3, and the next are legal."""
+
+    def action_masks(self):
+        return np.arange(3) != (self.time + 2) % 3
+
+    def step(self, action):
+        assert self.action_masks()[action]
+        return super().step(action)

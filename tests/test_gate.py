@@ -13,9 +13,9 @@ from scipy import special
 
 import causaltraj as ct
 from benchmarks.cases import balance_pole, toy_case
+from causaltraj import agents
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.states.gate_models import TableGate
-from causaltraj.study.demo import AGENTS
 from tests.helpers import ROOT, Counter, cli, linear_onnx
 
 regularize = partial(ct.regularize, progress=False)
@@ -172,7 +172,7 @@ def test_workers_and_dask_give_the_same_gate():
     learn = partial(
         regularize,
         "CartPole-v1",
-        AGENTS / "cartpole.onnx",
+        agents.cartpole,
         budget=2500,
         max_steps=40,
         eval_episodes=6,

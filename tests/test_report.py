@@ -47,8 +47,8 @@ def browser():
         yield playwright.chromium.launch(executable_path=path, args=QUIET)
 
 
-def visit(browser, path, width=1200):
-    page, problems = browser.new_page(viewport={"width": width, "height": 800}), []
+def visit(browser, path, width=1200, **options):
+    page, problems = browser.new_page(viewport={"width": width, "height": 800}, **options), []
     page.on("pageerror", problems.append)
     page.on("request", lambda r: r.url.startswith(("file:", "data:")) or problems.append(r.url))
     page.goto(path.as_uri())
@@ -73,9 +73,12 @@ def test_a_grid_world_report_has_every_part(study):
 
 
 def test_top_states_are_rendered_when_the_environment_is_given(tmp_path, lake, lake_log):
-    for env, pictures in ((None, 0), (lake.env, 8)):
+    pictures = []
+    for env in (None, lake.env):
         page = ct.report(lake_log, env=env, out=tmp_path / "report.md").read_text()
-        assert page.count("![state]") == pictures
+        assert page.count("![state]") == 8
+        pictures.append((tmp_path / "report_figures" / "state-1.png").read_bytes())
+    assert pictures[0] != pictures[1]
 
 
 def test_the_page_works_offline_on_a_desk_and_a_phone(browser, study):
@@ -83,7 +86,7 @@ def test_the_page_works_offline_on_a_desk_and_a_phone(browser, study):
         page = visit(browser, study.report, width)
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-        box = page.locator("#summary").bounding_box()
+        box = page.locator("#summary" if width > 700 else ".answer-top").bounding_box()
         assert box["y"] + box["height"] < 800
     assert page.pdf().startswith(b"%PDF")
 
@@ -105,13 +108,24 @@ def test_the_table_sorts_and_searches_50000_states(browser, tmp_path):
     assert column(page, 2)[0] == "s49974"
     page.fill("#search", "S31415")
     assert column(page, 2) == ["s31415"]
+    rank = column(page, 1)[0]
+    for typed in ("  s31415 ", f"{rank}\ts31415", f"#{rank}"):
+        page.fill("#search", typed)
+        assert column(page, 2)[0] == "s31415"
+    page.fill("#search", "s314")
+    assert column(page, 2)[0] == "s314" and "of 111" in page.text_content("#count")
+    page.fill("#search", "")
+    page.click("#all th:has-text('State')")
+    assert column(page, 2)[8:12] == ["s8", "s9", "s10", "s11"]
+    page.check("#clear")
+    assert page.text_content("#count") == "No match"
 
 
 def test_users_text_stays_text_in_the_browser(browser, hostile, tmp_path):
     page = visit(browser, ct.report(hostile, out=tmp_path / "report.html"))
     assert page.evaluate("window.ran") is None
     assert sorted(column(page, 2)) == sorted(HOSTILE)
-    assert page.locator("#bugs .card code").all_text_contents() == [HOSTILE[1]]
+    assert HOSTILE[1] in page.text_content("#faults .card h4")
 
 
 def test_users_text_stays_text_in_markdown_plots_notebooks_and_terminals(hostile, tmp_path, capsys):
@@ -147,3 +161,47 @@ def test_saved_results_keep_their_checks_and_options(lake, tmp_path):
     options = {"effects": tmp_path / "effects.csv", "ranking": ct.rank(log, method="frequency")}
     page = ct.report(log, out=tmp_path / "report.md", **options).read_text()
     assert "Warning: Markov assumption" in page and "--resamples 70 --seed 4" in page
+
+
+def test_the_page_has_one_order_and_every_row_opens_its_picture(browser, study):
+    page = visit(browser, study.report, 390)
+    cards = page.locator("#top .card code").all_text_contents()
+    assert cards == page.locator("#all td code").all_text_contents()[:8] == study.ranking.states[:8]
+    assert page.locator("#top .rank").all_text_contents() == [f"#{n}" for n in range(1, 9)]
+    clear = study.effects.to_frame().set_index("state")["clear"]
+    assert page.locator("#top .card.unsure code").all_text_contents() == [
+        s for s in cards if not clear[s]
+    ]
+    for link in page.locator("#summary a, nav a").all():
+        assert page.locator(link.get_attribute("href")).count() == 1
+    page.click("#next")
+    page.click("#all tbody tr >> nth=20")
+    assert page.locator("#state-picture rect").count() == 81
+    assert page.text_content("#state-key") == study.ranking.states[45]
+    page.keyboard.press("Escape")
+    page.evaluate("document.querySelector('#all').parentElement.scrollLeft = 500")
+    assert page.locator("#all td >> nth=1").bounding_box()["x"] > 0
+
+
+def test_the_page_has_a_dark_theme(browser, study):
+    shade = "getComputedStyle(document.body).backgroundColor"
+    assert visit(browser, study.report).evaluate(shade) == "rgb(255, 255, 255)"
+    assert visit(browser, study.report, color_scheme="dark").evaluate(shade) == "rgb(20, 24, 30)"
+
+
+def test_an_explanations_page_shows_each_step(browser, tmp_path):
+    found = ct.explain(
+        "CliffWalking-v1",
+        lambda s: 0 if s == 36 else 1 if s < 27 else 2,
+        max_steps=8,
+        budget=20_000,
+    )
+    found.save(tmp_path / "episode.html")
+    page, frames = visit(browser, tmp_path / "episode.html", 390), set()
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    assert page.locator("#timeline circle").count() == 8
+    for step, action in ((0, "up"), (1, "right"), (4, "down")):
+        page.fill("#slider", str(step))
+        assert page.text_content("#action") == action
+        frames.add(page.get_attribute("#frame", "src"))
+    assert len(frames) == 3 and "which gains" in page.text_content("#better")

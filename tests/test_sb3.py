@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 
 import causaltraj as ct
+from tests.helpers import Counter, Turns
 
 sb3 = pytest.importorskip("stable_baselines3", reason="needs the sb3 extra")
 contrib = pytest.importorskip("sb3_contrib", reason="needs the sb3 extra")
@@ -79,3 +80,116 @@ def test_workers_and_mismatches():
     pd.testing.assert_frame_equal(one.steps, two.steps)
     with pytest.raises(ct.InputError, match="acts in"):
         ct.collect("Pendulum-v1", model)
+
+
+@pytest.mark.parametrize("stochastic", [False, True])
+def test_maskable_ppo_acts_under_its_mask(stochastic):
+    model = contrib.MaskablePPO("MlpPolicy", Turns(), seed=0, **ON_POLICY).learn(64)
+    steps = ct.collect(Turns, model, episodes=20, stochastic=stochastic).steps  # Turns asserts it.
+    masks = np.arange(3) != (steps["step"].to_numpy()[:, None] + 2) % 3
+    own = model.predict(steps["step"].to_numpy(), action_masks=masks, deterministic=True)[0]
+    assert (steps["policy_action"] == own).all() != stochastic
+    with pytest.raises(ct.InputError, match="action_masks"):
+        ct.collect(Counter, model, episodes=2)
+
+
+def test_a_mask_in_the_info_serves_too():
+    masked = pytest.importorskip("sb3_contrib.common.wrappers").ActionMasker(
+        gym.make("Taxi-v4"), lambda env: env.unwrapped.action_mask(env.unwrapped.s)
+    )
+    model = contrib.MaskablePPO("MlpPolicy", masked, seed=0, **ON_POLICY)
+    assert ct.collect("Taxi-v4", model, episodes=5, max_steps=30).steps["reward"].min() == -1
+
+
+def test_missing_and_doubled_normalizing_are_reported(tmp_path, recwarn):
+    for normalized in (False, True):
+        model, _, env_id = trained("PPO-Box", normalized)
+        model.save(tmp_path / "model.zip")
+        ct.collect(env_id, tmp_path / "model.zip", episodes=2, **LIMIT)
+        assert any("VecNormalize" in str(w.message) for w in recwarn) == normalized
+    with pytest.warns(ct.CausalTrajWarning, match="normalized twice"):
+        ct.collect(env_id, model, wrappers=[gym.wrappers.NormalizeObservation], episodes=2, **LIMIT)
+
+
+def test_returns_far_below_those_of_training_are_reported(recwarn):
+    model = trained("PPO", False)[0]
+    for reached, is_told in ((9, False), (200, True)):
+        model.ep_info_buffer.extend({"r": reached + n % 3, "l": 20} for n in range(50))
+        ct.collect("CartPole-v1", model, episodes=30, **LIMIT)
+        assert any("last 30 training episodes" in str(w.message) for w in recwarn) == is_told
+
+
+class Pixels(Counter):
+    observation_space = gym.spaces.Box(0, 255, (36, 36, 1), np.uint8)
+
+    def look(self):
+        return self.np_random.integers(256, size=(36, 36, 1), dtype=np.uint8)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.look(), {}
+
+    def step(self, action):
+        return self.look(), *super().step(action)[1:]
+
+
+@pytest.mark.parametrize(
+    ("policy", "make"), [("CnnPolicy", Pixels), ("MlpPolicy", lambda: gym.make("CartPole-v1"))]
+)
+def test_frames_are_stacked_as_vec_frame_stack_does(policy, make):
+    def stacked():
+        return vec_env.VecFrameStack(vec_env.DummyVecEnv([make]), 4)
+
+    model, options = (
+        sb3.PPO(policy, stacked(), seed=0, **ON_POLICY),
+        {"episodes": 8, "mutation_rate": 1e-12, **LIMIT},
+    )
+    for env in (make, stacked):
+        log, own, actions = ct.collect(env, model, **options), stacked(), []
+        for seed, length in zip(
+            log.episodes["seed"], log.steps.groupby("episode").size(), strict=True
+        ):
+            own.seed(int(seed))
+            seen = own.reset()
+            for _ in range(length):
+                actions.append(model.predict(seen, deterministic=True)[0][0])
+                seen = own.step(actions[-1:])[0]
+        assert list(log.steps["action"]) == actions and len(set(actions)) > 1
+
+
+def test_ars_and_cnn_archives_from_before_sb3_1_7(tmp_path):
+    assert ct.collect(
+        "Pendulum-v1", contrib.ARS("LinearPolicy", "Pendulum-v1"), episodes=2, **LIMIT
+    )
+    model = sb3.PPO("CnnPolicy", Pixels(), seed=0, **ON_POLICY)
+    parameters = model.get_parameters()
+    parameters["policy"] = {
+        k: v for k, v in parameters["policy"].items() if "_features_extractor" not in k
+    }
+    model.get_parameters = lambda: parameters
+    model.save(tmp_path / "old.zip", exclude=["get_parameters"])
+    seen = Pixels().reset(seed=0)[0]
+    assert ct.load_policy(tmp_path / "old.zip")(seen) == model.predict(seen, deterministic=True)[0]
+
+
+def test_the_standard_atari_setup():
+    pytest.importorskip("ale_py", reason="needs the simulators extra")
+    atari = pytest.importorskip("stable_baselines3.common.atari_wrappers")
+    make_atari_env = pytest.importorskip("stable_baselines3.common.env_util").make_atari_env
+    name = "BreakoutNoFrameskip-v4"
+
+    def stacked():
+        return vec_env.VecFrameStack(make_atari_env(name), 4)
+
+    model = sb3.PPO("CnnPolicy", stacked(), seed=0, **ON_POLICY)
+    options = {
+        "episodes": 2,
+        "max_steps": 8,
+        "abstraction": lambda seen: int(seen.sum()),
+        "mutation_rate": 0.5,
+    }
+    first, second = (
+        ct.collect(stacked, model, **options),
+        ct.collect(name, model, wrappers=[atari.AtariWrapper], **options),
+    )
+    assert first.steps.equals(second.steps) and first.settings["reproducible"]["policy"]

@@ -90,3 +90,23 @@ def test_atari_keeps_its_own_time_limit_and_offers_its_ram():
     log = ct.collect("ALE/Pong-v5", lambda _: 0, episodes=1, **options)
     assert len(log.steps) > 1400 and not log.episodes["cut_short"].any()
     assert log.settings["rules"]["source"] == "ram"
+
+
+@pytest.mark.parametrize(
+    ("env", "policy", "start"),
+    [
+        ("Hopper-v5", lambda o: np.clip(-o[2:5], -1, 1), "snapshots"),
+        ("ALE/Pong-v5", lambda _: 2, "snapshots"),
+        ("LunarLander-v3", lambda o: 2 * int(o[3] < -0.2), "replays"),
+    ],
+)
+def test_explain_forks_real_simulators(env, policy, start):
+    found = ct.explain(env, policy, episode_seed=0, max_steps=12, budget=2500, progress=False)
+    assert f"started from {start}" in str(found.notes) and found.to_frame()["effect"].notna().any()
+
+
+def test_workers_know_ales_games():
+    def make():
+        return gym.make("ALE/Pong-v5", obs_type="ram")
+
+    assert ct.collect(make, lambda _: 0, episodes=2, max_steps=5, workers=2).n_episodes == 2

@@ -63,7 +63,7 @@ def test_wrong_options_are_refused_before_collecting(tmp_path, options):
     assert not (tmp_path / "study").exists()
 
 
-@pytest.mark.parametrize("stage", ["measure_curves", "write_page"])
+@pytest.mark.parametrize("stage", ["measure_curves", "write_pages"])
 def test_an_interrupted_rerun_keeps_the_old_results_and_calls_them_stale(
     folder, monkeypatch, stage
 ):

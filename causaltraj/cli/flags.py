@@ -110,8 +110,8 @@ Resamples = Annotated[int | None, Option(help="The number of bootstrap resamples
 Diagnostics = Annotated[bool, Option("--diagnostics", help="Also run and print the diagnostics.")]
 
 METHODS = (
-    "auto, elimination, effect[:ESTIMATOR], impact[:ESTIMATOR], shapley (needs the system), "
-    "frequency, random, or ochiai, tarantula, zoltar or wong2, each [:mutated|:kept]."
+    "auto, elimination, shrunk, effect[:ESTIMATOR], impact[:ESTIMATOR], shapley (needs the "
+    "system), frequency, random, or ochiai, tarantula, zoltar or wong2, each [:mutated|:kept]."
 )
 Method = Annotated[str, Option(metavar="NAME", help=METHODS)]
 Methods = Annotated[

@@ -27,7 +27,9 @@ def logged_simulator(
     logged = log.setup.system
     if logged is not None:
         given = _completed(logged, env, policy, given, allow_mismatch)
-    system = build_system(env, policy, SystemOptions(**given))
+    system = build_system(
+        env, policy, SystemOptions(**given), log.setup.episode_seed(0).reset_seed()
+    )
     if logged is not None and logged.abstraction == system.abstraction.name:
         system = system.fitted_as(logged)
     if not system.abstraction.is_fitted:

@@ -74,6 +74,10 @@ class SystemSettings(SystemOptions):
         hidden = HIDDEN_FROM_RECORDER if self.policy is None else ()
         return {name: getattr(self, name) for name in names if name not in hidden}
 
+    def names_by_action(self) -> dict[str, str]:
+        numbered = enumerate(self.action_names, int(self.action_space["low"][0]))
+        return {str(action): name for action, name in numbered}
+
     def difference(self, other: "SystemSettings", names: Iterable[str]) -> str | None:
         """The first of `names` in which `other` departs from this, or a file that has changed."""
         known = self.known()

@@ -14,10 +14,15 @@ from causaltraj.logs.designs import FORKING
 from causaltraj.logs.log import Log
 from causaltraj.ranking.elimination import elimination, markov_impact
 from causaltraj.ranking.scores import RankOptions, Scores
+from causaltraj.states.catalogue import logged_abstraction
+from causaltraj.states.rules import Rules
+
+RESAMPLES = 200
 
 
 def auto(log: Log, options: RankOptions) -> Scores:
-    chosen = impact(log, options) if log.design in FORKING else elimination(log, options)
+    method = shrunk if isinstance(logged_abstraction(log), Rules) else elimination
+    chosen = impact(log, options) if log.design in FORKING else method(log, options)
     return chosen._replace(notes=(f"auto chose {chosen.method}.", *chosen.notes))
 
 
@@ -34,6 +39,31 @@ def impact(log: Log, options: RankOptions) -> Scores:
         return markov_impact(log, options)
     fit = _fit(log, estimator, options)
     return _scores(fit, fit.effect * fit.visits, f"impact:{estimator}")
+
+
+def shrunk(log: Log, options: RankOptions) -> Scores:
+    """For a few broad states, which are far from Markov and have hundreds of episodes each.
+
+    A state's impact is drawn toward its even share by steps, as far as it is uncertain. It is then
+    weighted by the share of episodes that meet the state: one that only some episodes stray into
+    earns little until those that lead there have the policy too.
+    """
+    rows, asked = log.rows, Options(options.discount, resamples=RESAMPLES, seed=options.seed)
+    fit = fit_estimator(log, "aipw", asked)
+    is_known, met = fit.status == "ok", rows.episodes_per_state(rows.fork == 0) / rows.n_episodes
+    own = np.where(is_known, fit.effect * fit.visits, 0)
+    variance = (
+        np.where(is_known, fit.uncertainty.get("std_error", np.inf) * fit.visits, np.inf) ** 2
+    )
+    # Mutated episodes linger, so only those with the policy say how many steps a state takes.
+    steps = (
+        met
+        * np.bincount(rows.state, rows.followed)
+        / rows.episodes_per_state(rows.followed).clip(1)
+    )
+    even = steps * (np.abs(own).sum() or 1) / (steps.sum() or 1)
+    trust = even**2 / np.maximum(even**2 + variance, 1e-300)
+    return Scores(met * (trust * own + (1 - trust) * even), "shrunk", fit.notes)
 
 
 def impact_estimator(design: str) -> str:

@@ -31,8 +31,9 @@ def rank(
 
     Args:
         log: A `Log`, or anything that `read_log` opens.
-        method: `auto`, `elimination`, `effect[:ESTIMATOR]`, `impact[:ESTIMATOR]`, `frequency`,
-            `random`, or `ochiai`, `tarantula`, `zoltar` or `wong2`, each `[:mutated|:kept]`.
+        method: `auto`, `elimination`, `shrunk`, `effect[:ESTIMATOR]`, `impact[:ESTIMATOR]`,
+            `frequency`, `random`, or `ochiai`, `tarantula`, `zoltar` or `wong2`, each
+            `[:mutated|:kept]`.
         discount: The return's discount per step. The default is 1; the Markov model picks its own.
         pass_threshold: The least return with which SBFL counts an episode as passed. The default
             splits the episodes most evenly.

@@ -6,7 +6,7 @@ from typing import Any
 from causaltraj.reporting.drawing.maps import CELLS
 from causaltraj.reporting.drawing.pictures import data_url, frame_file
 from causaltraj.reporting.findings import Findings
-from causaltraj.reporting.story.decisions import TABLE_NAMES, evidence_of, tone_of
+from causaltraj.reporting.story.decisions import VERDICTS, evidence_of, tone_of
 
 THUMBNAIL_SIDE, MOST_PICTURE_BYTES = 240, 1_500_000
 
@@ -26,7 +26,7 @@ def all_states(findings: Findings) -> dict[str, Any]:
                 row.rank,
                 key,
                 situations.actions.get(key, ""),
-                TABLE_NAMES[tone_of(row)] if row.status == "ok" else "no estimate",
+                VERDICTS[tone_of(row)] if row.status == "ok" else "no estimate",
                 *(float(f"{value:.8g}") if math.isfinite(value) else None for value in figures),
                 row.n_policy,
                 row.n_default,

@@ -38,7 +38,7 @@ def number(value: Any) -> str:
 def percent(value: Any) -> str:
     if not math.isfinite(value):
         return "\N{EN DASH}"
-    return f"{value:.1%}" if 0 < abs(value) < 0.1 else f"{value + 0.0:.0%}"
+    return f"{value:.1%}" if 0 < abs(value) < 0.0995 else f"{value + 0.0:.0%}"
 
 
 def interval(low: float, high: float) -> str:

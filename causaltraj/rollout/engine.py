@@ -180,7 +180,7 @@ class Simulator:
             raise InputError(f"{error} Found in {origin}, step {len(steps)}.") from error
         except Exception as error:
             if not steps:
-                refuse_old_api(env, stepping=True)
+                refuse_old_api(env, reset_seed, stepping=True)
             raise _failure(f"{origin}, step {len(steps)}") from error
         return Episode(steps, False, True, reset_seed, max_steps is None)
 

@@ -130,7 +130,7 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
             observation, info = self.env.reset(seed=self._reset_seed, options=options)
             info.keys()
         except (TypeError, ValueError, AttributeError):
-            refuse_old_api(self.env, stepping=False)
+            refuse_old_api(self.env, self._reset_seed or 0, stepping=False)
             raise
         if self._buffer.writer.setup is None:
             layouts = observation_layouts(self._interface, observation, self.env, info)

@@ -34,7 +34,7 @@ from causaltraj.rollout.envs.names import action_names, observation_names
 from causaltraj.rollout.envs.probes import mission_varies, refuse_old_api, seeds_globally
 from causaltraj.rollout.envs.sb3_envs import StackedFrames, frames_to_stack
 from causaltraj.states.abstractions import StateAbstraction
-from causaltraj.states.catalogue import load_abstraction
+from causaltraj.states.catalogue import is_auto, load_abstraction
 from causaltraj.states.choice import choose_abstraction, has_images, plain_abstraction
 from causaltraj.states.features import POLICY_OUTPUT, Features, PolicyOutput, load_features
 
@@ -113,7 +113,8 @@ class System(Interface):
         return self.with_abstraction(self.abstraction.with_data(fitted))
 
 
-def build_system(env: Any, policy: Any, options: SystemOptions) -> System:
+def build_system(env: Any, policy: Any, options: SystemOptions, trial_seed: int = 0) -> System:
+    """The environment is tried out with resets of `trial_seed`."""
     options = _checked(options)
     make_env = env_maker(env, options.env_kwargs, options.wrappers, options.max_steps)
     loaded = load_policy(policy, stochastic=options.stochastic, vec_normalize=options.vec_normalize)
@@ -121,13 +122,13 @@ def build_system(env: Any, policy: Any, options: SystemOptions) -> System:
     stochastic = network is not None and (options.stochastic or network.stochastic)
     make_env, options = _as_trained(make_env, options, loaded)
     with closing(make_env()) as sample:
-        refuse_old_api(sample, stepping=False)
+        refuse_old_api(sample, trial_seed, stepping=False)
         interface, settings = inspect_env(sample, name_of(env), options, has_policy=True)
         # This also refuses a policy of another action space.
         actor = actor_for(loaded, interface.default.space, stochastic)
         interface.default.actor(stochastic)
         facts = env_facts(sample, options.max_steps, shows_scores=actor.scored is not None)
-        facts["seeds_globally"] = seeds_globally(sample)
+        facts["seeds_globally"] = seeds_globally(sample, trial_seed)
         for agent in (loaded, interface.default.policy):
             warn_of_doubts(agent, sample, interface.default.space)
     hashes = {
@@ -187,7 +188,7 @@ def inspect_env(
         env.observation_space,
         is_minigrid(env),
         has_policy,
-        has_policy and is_minigrid(env) and mission_varies(env),
+        has_policy and is_auto(options.abstraction) and is_minigrid(env) and mission_varies(env),
     )
     default = DefaultAction.parse(space, options.default_action, bool(options.action_mask), names)
     features = load_features(options.features)

@@ -67,7 +67,7 @@ MAX_REPEATS = 1000
 EVAL_EPISODES, LEAST_EVAL_EPISODES = 200, 6
 # Under rules, pruning plays about this many steps, and the gate's curves a third as many.
 EVALUATION_STEPS, IMAGE_EVALUATION_STEPS = 900_000, 150_000
-DEBUG_STEPS, IMAGE_DEBUG_STEPS = 100_000, 25_000
+LEAST_DEBUG_STEPS, DEBUG_STEPS, IMAGE_DEBUG_STEPS = 5000, 100_000, 25_000
 MOST_DEFAULT_WORKERS = 4
 
 
@@ -296,7 +296,7 @@ def _faults(
     if budget == 0 or why_not_debuggable(system):
         return None
     most = DEBUG_STEPS if system.default_features.is_readable else IMAGE_DEBUG_STEPS
-    budget = budget or int(np.clip(2 * len(log.steps), LEAST_BUDGET, most))
+    budget = budget or int(np.clip(2 * len(log.steps), LEAST_DEBUG_STEPS, most))
     return find_faults(system, budget, level, seed, pool, progress, log)
 
 

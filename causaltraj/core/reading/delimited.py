@@ -93,7 +93,8 @@ def _has_row_names(lines: Sequence[str], delimiter: str) -> bool:
     header, *rows = (row for row in csv.reader(lines, delimiter=delimiter) if row)
     names = {row[0] for row in rows}
     is_wider = bool(rows) and all(len(row) == len(header) + 1 and row[-1] for row in rows)
-    return is_wider and len(names) == len(rows) and all(map(str.isdigit, names))
+    is_like_r = lines[0].startswith('"') or all(map(str.isdigit, names))
+    return is_wider and len(names) == len(rows) and is_like_r
 
 
 def _find_header(path: Path, lines: Sequence[str], expected: set[str]) -> tuple[int, str]:

@@ -39,7 +39,7 @@ from causaltraj.states.gate_models import KeyReader
 from causaltraj.states.patches import Fix
 from causaltraj.states.rules import Rules
 
-LEAST_BUDGET, LEAST_EPISODES_IN_BUDGET = 1000, 20
+LEAST_BUDGET, LEAST_EPISODES_IN_BUDGET = 1000, 40
 MOST_RULE_ACTIONS = 64
 # Past the numbers of `prune` and `regularize`, whose episodes may have led the user here.
 FIRST_EPISODE = 1_000_000
@@ -161,12 +161,12 @@ def find_faults(
         advance(budget.left)
     # Finalists were entered anew in their order, which is that of applying them.
     fixes = sorted(search.verdicts, key=lambda fix: not search.verdicts[fix].is_finalist)
-    gain, names = Gain.of(paired.after - paired.before), system.settings.action_names
+    gain = Gain.of(paired.after - paired.before)
     before, after = (float(returns.mean()) if len(returns) else math.nan for returns in paired[:2])
     found = FaultSearch(
         fixes,
         source,
-        {str(action): name for action, name in enumerate(names, system.default.space.low[0])},
+        system.settings.names_by_action(),
         before,
         after,
         list(gain.interval(level)),
@@ -231,8 +231,9 @@ def _notes(found: FaultSearch, n_confirmed: int, level: float) -> list[str]:
     )
     if math.isinf(found.missable):
         return [outcome, "The budget allowed too few episodes to rule out a fault of any size."]
-    small = f"costs less than about {found.missable:.2g} in mean return, or " * (found.missable > 0)
+    small = f"costs less than about {found.missable:.2g} in mean return, " * (found.missable > 0)
     return [
         outcome,
-        f"A fault could have been missed if it {small}takes several changes at once to mend.",
+        f"A fault could have been missed if it {small}lies where the search seldom went, or takes "
+        "several changes at once to mend.",
     ]

@@ -53,6 +53,8 @@ class Search:
     ) -> None:
         self._simulator, self._player, self._proposer = simulator, player, proposer
         self._new_arena, self._budget, self._total = new_arena, budget, budget.left
+        # An episode starts only if its longest course fits, so the last ones need that room.
+        self._headroom = 2 * budget.horizon
         self.verdicts: dict[Fix, Verdict] = {}
         self.race_steps = 0.0  # what a round had for testing its candidates
 
@@ -61,7 +63,7 @@ class Search:
         accepted: list[Fix] = []
         n_rounds = int(np.clip(self._total // STEPS_PER_ROUND, LEAST_ROUNDS, MOST_ROUNDS))
         for rounds_left in range(n_rounds, 0, -1):
-            steps = (self._budget.left - AFTER_SEARCH * self._total) / rounds_left
+            steps = (self._budget.left - self._headroom - AFTER_SEARCH * self._total) / rounds_left
             if steps < 20:
                 break
             patches, before = patches_for(self._simulator, accepted), self._player.steps
@@ -125,7 +127,7 @@ class Search:
             planned = screened.episodes * (PLANNED_ERRORS * screened.std_error / screened.mean) ** 2
             # Later finalists reuse most of these episodes, so an earlier one gets over its share.
             share = 1.5 / (len(finalists) - place + 0.5)
-            allowance = share * (self._budget.left - FOR_MEASURING * self._total)
+            allowance = share * (self._budget.left - self._headroom - FOR_MEASURING * self._total)
             episodes = int(np.clip(planned, LEAST_PLANNED, MOST_EPISODES))
             verdict = _verdict(arena, arena.compare(confirmed, [[fix]], episodes, allowance)[0])
             q_value = (

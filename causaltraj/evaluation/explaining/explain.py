@@ -39,7 +39,7 @@ LEAST_BUDGET = 100
 CANDIDATE_EPISODES, REFERENCE_EPISODES = 36, 8
 CHOOSING_SHARE, REFERENCE_SHARE = 0.2, 0.03  # of the budget
 TOLERATED_SHARE = 0.05  # of the gap between the policy's return and the default's
-LEAST_HORIZON, HORIZONS_PER_LONGEST_EPISODE = 1000, 3
+LEAST_HORIZON, HORIZONS_PER_LONGEST_EPISODE, FORKS_IN_BUDGET = 1000, 3, 300
 
 
 def explain(
@@ -102,8 +102,10 @@ def explain(
             else first.from_reset(int(episode_seed))
         )
         course, texts = record(simulator, start, discount, budget // 4)
+        # Every fork is charged in advance for running that long.
+        least = min(LEAST_HORIZON, budget // FORKS_IN_BUDGET)
         longest = HORIZONS_PER_LONGEST_EPISODE * max(len(course), *own.lengths)
-        course = replace(course, horizon=min(course.horizon, max(longest, LEAST_HORIZON)))
+        course = replace(course, horizon=min(course.horizon, max(longest, least)))
         returns = np.mean(own.returns), np.mean(default.returns), course.rewards.sum()
         warn_if_below_training(built.policy, options.max_steps, float(returns[0]), len(own.returns))
         tolerance = float(tolerance or TOLERATED_SHARE * np.ptp(returns) or 1e-9)
@@ -128,13 +130,12 @@ def explain(
         found, runs = margins(forker, measurer, built.default, effects, tolerance, is_enumerable)
         advance(forker.budget - forker.spent)
 
-    names = enumerate(built.settings.action_names, built.default.space.low[0])
     reset = start.reset if options.env_seed is None else options.env_seed
     episode = {
         "seed": start.reset,
         "env": built.settings.env,
         "lost_step": measurer.lost_step(effects, tolerance),
-        "action_names": {str(action): name for action, name in names},
+        "action_names": built.settings.names_by_action(),
     }
     table = table_of(
         _rows(course, texts, effects, measurer.outlooks(effects), found), Explanation._COLUMNS
@@ -244,7 +245,7 @@ def _method(
         f"Forks started from {'snapshots' if course.has_snapshots else 'replays of the episode'}.",
     ]
     if course.horizon < step_limit:
-        notes.append(f"Forks were cut at step {course.horizon:,}.")
+        notes.append(f"A fork that reached step {course.horizon:,} was cut there.")
     if len(found) < len(course):
         notes.append(
             f"The budget covered the effect of {len(effects):,} and the margin of {len(found):,} "

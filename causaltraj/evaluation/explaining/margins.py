@@ -38,7 +38,7 @@ def margins(
     if is_enumerable:
         known: dict[Hashable, Ending] = {}
         for step in steps:
-            floor = effects[step].value - tolerance
+            floor = effects[step].value - tolerance * (1 - 1e-9)  # A tie must not hang on rounding.
             if (margin := _enumerated(forker, default, step, floor, known)) is None:
                 break
             found[step] = margin

@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from causaltraj.core.errors import InputError, import_extra
 from causaltraj.core.limits import check_rows
@@ -49,7 +52,8 @@ def minari_table(dataset: Any, names: Mapping[str, list[str]]) -> tuple[pd.DataF
     tables, layout = [], list[dict[str, Any]]()
     for place, number in enumerate(dataset.episode_indices):
         try:
-            episode = dataset[place]
+            with _readable_arrow_infos():
+                episode = dataset[place]
             first = _entry(episode.observations, 0)
             if any(np.asarray(leaf).dtype.kind == "f" for _, leaf in leaves(first)):
                 layout = feature_layout(first)
@@ -59,6 +63,21 @@ def minari_table(dataset: Any, names: Mapping[str, list[str]]) -> tuple[pd.DataF
                 f"Episode {number} of the Minari dataset is malformed: {error}"
             ) from error
     return numbered(pd.concat(tables) if tables else pd.DataFrame()), layout
+
+
+def _readable_arrow_infos() -> AbstractContextManager[Any]:
+    """Minari 0.5 fails on the scalar infos that it wrote in the Arrow format, so we read those."""
+    return mock.patch("minari.dataset._storages.arrow_storage._decode_info", _arrow_infos)
+
+
+def _arrow_infos(values: Any) -> dict[str, Any]:
+    infos: dict[str, Any] = {}
+    for field, column in zip(values.type, values.flatten(), strict=True):
+        if pa.types.is_struct(field.type):
+            infos[field.name] = _arrow_infos(column)
+        elif (shape := (field.metadata or {}).get(b"shape")) in (None, b""):
+            infos[field.name] = (column if shape is None else column.flatten()).to_pylist()
+    return infos
 
 
 def _minari_episode(episode: Any, of_step: Collection[str], keeps_features: bool) -> pd.DataFrame:
@@ -103,13 +122,9 @@ def _minari_episode(episode: Any, of_step: Collection[str], keeps_features: bool
     )
 
 
-def _scalar_infos(infos: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, list[Any]]]:
-    for name, values in leaves(dict(infos), prefix):
-        if np.ndim(values) != 1:
-            continue
-        if len(values) and isinstance(values[0], dict):  # The Arrow format nests row by row.
-            yield from _scalar_infos({key: [row[key] for row in values] for key in values[0]}, name)
-        else:
+def _scalar_infos(infos: Mapping[str, Any]) -> Iterator[tuple[str, list[Any]]]:
+    for name, values in leaves(dict(infos)):
+        if len(values) and all(np.ndim(value) == 0 for value in values):
             yield name, [v.decode() if isinstance(v, bytes) else v for v in values]
 
 

@@ -129,11 +129,12 @@ def _intervals(table: pd.DataFrame, names: str, values: str, label: str) -> Figu
     is_wide = max(map(len, labels), default=0) > 28
     figure = new_figure(9 if is_wide else 4.6, 1.1 + (0.08 + 0.15 * lines) * max(len(table), 3))
     axes, places = figure.subplots(), np.arange(len(table))
-    colours = np.where(table[values] < 0, style.VERMILION, style.BLUE).tolist()
-    if "ci_low" in table:
-        axes.hlines(places, table["ci_low"], table["ci_high"], colors=colours, linewidth=1.6)
     unsure = table["q_value"] >= DISCOVERY_LEVEL if "q_value" in table else places < 0
     unsure = ~table["clear"] if "clear" in table else unsure
+    signs = np.where(table[values] < 0, style.VERMILION, style.BLUE)
+    colours = np.where(unsure, style.GREY, signs).tolist()
+    if "ci_low" in table:
+        axes.hlines(places, table["ci_low"], table["ci_high"], colors=colours, linewidth=1.6)
     faces = np.where(unsure, "white", np.array(colours, str)).tolist()
     axes.scatter(table[values], places, 28, facecolors=faces, edgecolors=colours, zorder=3)
     axes.axvline(0, color=style.GREY, linewidth=0.9)
@@ -199,7 +200,8 @@ def draw_curves(
 ) -> None:
     """One run gets its intervals as bands; several get the mean and its standard error."""
     value = "recovered" if table["recovered"].notna().any() else "mean_return"
-    areas = summarize(table).groupby("method", sort=False)["area"].mean().fillna(0)
+    area = "steps_area" if share == "steps_fraction" else "area"
+    areas = summarize(table).groupby("method", sort=False)[area].mean().fillna(0)
     sbfl = areas[areas.index.isin(SBFL_METHODS)].sort_values(ascending=False).index
     # Eight near-twins would drown the chart, so all but the best stay in the background.
     faint = list(sbfl[1:]) if len(areas) > len(style.LINE_COLOURS) else []

@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from causaltraj.effects.by_action import effects_by_action
+from causaltraj.effects.result import DISCOVERY_LEVEL
 from causaltraj.reporting.drawing.figures import effects_figure
 from causaltraj.reporting.drawing.maps import effect_maps
 from causaltraj.reporting.drawing.style import png
@@ -41,7 +42,7 @@ RULES_KEY = (
     "scores how much a single step needs the policy (higher is more). Where a card has several "
     "frames, they are examples from different episodes."
 )
-TABLE_NAMES = {"gain": "clear gain", "loss": "clear loss", "unsure": "not proven"}
+VERDICTS = {"gain": "clear gain", "loss": "clear loss", "unsure": "not proven"}
 
 
 def tone_of(row: Any) -> str:
@@ -60,10 +61,16 @@ def evidence_of(row: Any, default: str) -> str:
 
 
 def verdict_of(row: Any) -> str:
-    span = interval(row.ci_low, row.ci_high)
+    if not math.isfinite(row.ci_low):
+        return "Not proven"
+    effect, low, high = told_apart(row.effect, row.ci_low, row.ci_high)
     if row.clear:
-        return f"Clear {tone_of(row)} of {number(abs(row.effect))}, likely {span}"
-    return "Not proven" + f": could be {span}" * math.isfinite(row.ci_low)
+        return f"Clear {tone_of(row)}: {'+' * bool(row.effect > 0)}{effect}, likely {low} to {high}"
+    if row.ci_low * row.ci_high > 0:
+        if row.q_value < DISCOVERY_LEVEL:
+            return "Not proven: a check behind this estimate failed"
+        return "Not proven: among many situations, some look like this by luck"
+    return f"Not proven: the effect could be {low} to {high}"
 
 
 def state_cards(findings: Findings, states: pd.DataFrame) -> Cards:
@@ -87,7 +94,7 @@ def decisions_table(findings: Findings, states: pd.DataFrame) -> Table:
     rows = [
         [
             f"#{row.rank} {findings.situations.decision(row.state)}",
-            TABLE_NAMES[tone_of(row)],
+            VERDICTS[tone_of(row)],
             number(row.effect),
             interval(row.ci_low, row.ci_high),
         ]
@@ -146,7 +153,11 @@ def _answer(findings: Findings) -> Answer:
     situations, count = findings.situations, len(findings.gains)
     lines = [
         f"#{row.rank} {situations.decision(row.state)} "
-        + (f"Clear {tone_of(row)} of {number(abs(row.effect))}." if row.clear else "Not proven.")
+        + (
+            f"Clear {tone_of(row)}: {signed(float(f'{row.effect:.2g}'))}."
+            if row.clear
+            else "Not proven."
+        )
         for row in findings.states.head(ANSWER_LINES).itertuples()
     ]
     total = counted(len(findings.states), "situation")
@@ -166,7 +177,7 @@ def _by_action(findings: Findings) -> list[Any]:
     rows = [
         [
             row.action,
-            TABLE_NAMES[tone_of(row)],
+            VERDICTS[tone_of(row)],
             number(row.effect),
             interval(row.ci_low, row.ci_high),
             number(row.decisions),

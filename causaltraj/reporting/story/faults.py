@@ -98,15 +98,12 @@ def _searched(findings: Findings, faults: Faults) -> tuple[Answer, list[Any]]:
     if cards:
         short = f"Yes: {counted(faults._confirmed['patch'].nunique(), 'fault')} confirmed"
         return Answer(short, "", [card.title for card in cards[:ANSWER_LINES]], True), blocks
-    missed = (
-        f"costs under about {faults.missable:.2g} in return"
-        if math.isfinite(faults.missable)
-        else "is of any size"
+    small = f"that costs under about {faults.missable:.2g} in return, or one " * (
+        0 < faults.missable < math.inf
     )
-    return Answer(
-        "No fault was confirmed",
-        f"One that {missed} could have been missed. causaltraj debug searches longer.",
-    ), blocks
+    missed = f"one {small}in a rare situation" if math.isfinite(faults.missable) else "any"
+    detail = f"The search could have missed {missed}. The command debug searches for longer."
+    return Answer("No fault was confirmed", detail), blocks
 
 
 def _card(findings: Findings, faults: Faults, place: int, row: Any) -> Card:

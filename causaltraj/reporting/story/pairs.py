@@ -53,8 +53,8 @@ def pairs_section(result: Interactions | None, label: Callable[[str], str]) -> S
     table = result._table
     found = table[table["kind"] != ""]
     verdict = (
-        f"Of {counted(len(table), 'pair')} tested, {len(found):,} clearly "
-        f"{'interacts' if len(found) == 1 else 'interact'}."
+        f"Of {counted(len(table), 'pair')} tested, {len(found) or 'none'} clearly "
+        f"{'interacts' if len(found) < 2 else 'interact'}."
     )
     blocks: list[Any] = [
         Text(

@@ -13,7 +13,7 @@ from causaltraj.evaluation.comparing.comparison import Comparison
 from causaltraj.evaluation.curves import AREAS, Curves, raised_return
 from causaltraj.evaluation.gate import GATE, RANDOM, Gate
 from causaltraj.ranking.baselines import passing
-from causaltraj.ranking.catalogue import SBFL_METHODS
+from causaltraj.ranking.catalogue import METHODS, SBFL_METHODS
 from causaltraj.reporting.drawing.figures import AXES, curve_figure, gate_figure
 from causaltraj.reporting.drawing.maps import episode_figure
 from causaltraj.reporting.drawing.style import png
@@ -37,7 +37,7 @@ from causaltraj.reporting.tables import (
 from causaltraj.reporting.text import number, percent, told_apart
 
 METHOD_WORDS = (
-    "elimination, impact, effect and shapley use the measured effects. frequency puts the "
+    "elimination, shrunk, impact, effect and shapley use the measured effects. frequency puts the "
     "commonest situations first, and random is the floor. ochiai, tarantula, zoltar and wong2 "
     "are fault-localization scores (SBFL), which count passed and failed episodes."
 )
@@ -163,6 +163,12 @@ def sbfl_notes(findings: Findings) -> set[str]:
     return {passing(findings.log, threshold)[2] for threshold in asked}
 
 
+def _introduced(method: str) -> str:
+    if method in (*SBFL_METHODS, "frequency", "random"):
+        return f"the baseline {method}"
+    return f"the causal ranking {method}" if method.partition(":")[0] in METHODS else method
+
+
 def method_verdicts(comparison: Comparison) -> list[str]:
     """For each curve: the best method, and whether its lead over the next is real."""
     verdicts = []
@@ -177,10 +183,12 @@ def method_verdicts(comparison: Comparison) -> list[str]:
         elif pair["difference"] == 0:
             lead = f"It ties with {second}."
         elif pair["p_holm"] < DISCOVERY_LEVEL:
-            lead = f"Its lead over {second} is real (area {first} against {next_best})."
+            lead = f"Its lead over {second} is real (a score of {first} against {next_best})."
         else:
-            lead = f"Its lead over {second} could be chance (area {first} against {next_best})."
-        verdicts.append(f"For few {words}, {best} did best. {lead}")
+            lead = (
+                f"Its lead over {second} could be chance (a score of {first} against {next_best})."
+            )
+        verdicts.append(f"To keep few {words}, the best is {_introduced(best)}. {lead}")
     return verdicts
 
 
@@ -189,10 +197,9 @@ def methods_section(findings: Findings) -> Section | None:
     if curves is None or comparison is None:
         return None
     verdicts, methods = method_verdicts(comparison), set(curves._table["method"])
-    is_single = curves._table["run"].nunique() == 1
     areas = (
-        "A method's area is the mean height of its curve: 1 would mean the whole reward with "
-        "hardly any policy."
+        "A method's score is its area: the mean height of its curve. 1 would mean the whole "
+        "reward with hardly any policy."
     )
     if (curves.summary()[list(AREAS)] > 1).any(axis=None):
         areas += " An area above 1 means that pruned policies returned more than the whole one."
@@ -226,7 +233,6 @@ def methods_section(findings: Findings) -> Section | None:
     best = [method_areas(comparison, summary).index[0] for summary in AREAS]
     short = best[0] if best[0] == best[1] else "It depends on what you count"
     scope = f"This report is ordered by {findings.results.ranking.method}."
-    scope += " The tests are of this one log's rankings." * is_single
     return Section("methods", "Which ranking is best?", blocks, Answer(short, scope, verdicts))
 
 

@@ -62,6 +62,9 @@ def view_words(image: Array, direction: int | None) -> str:
     things = [place for place in nearest if DOOR <= seen[place][0] <= GOAL]
     lava = [place for place in nearest if seen[place][0] == LAVA]
     walls = [place for place in NEIGHBOURS if place in seen and seen[place][0] == WALL]
+    blocked = [place for place in nearest if place[1] == 0][:1]
+    if not things and blocked and seen[blocked[0]][0] == WALL:
+        walls = list(dict.fromkeys([*blocked, *walls]))
     parts = [f"carrying a {_name(held)}"] if held else []
     parts += [f"{_name(seen[place])} {_where(place)}" for place in things[:MOST_THINGS]]
     for name, places in (
@@ -82,7 +85,7 @@ def _name(cell: Sequence[int]) -> str:
 
 def _where(place: tuple[int, int]) -> str:
     ahead, right = place
-    parts = [f"{ahead} ahead"] * (ahead > 0) + [
-        f"{abs(right)} {'right' if right > 0 else 'left'}"
-    ] * (right != 0)
-    return NEIGHBOURS.get(place, " and ".join(parts))
+    if place in NEIGHBOURS:
+        return NEIGHBOURS[place]
+    side = f"{abs(right)} to the {'right' if right > 0 else 'left'}"
+    return f"{ahead} cells ahead" if not right else f"{ahead} ahead and {side}" if ahead else side

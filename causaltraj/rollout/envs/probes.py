@@ -28,7 +28,7 @@ def own_global_noise() -> Iterator[None]:
         random.setstate(saved[1])
 
 
-def seeds_globally(env: Any) -> bool:
+def seeds_globally(env: Any, seed: int) -> bool:
     """Does a reset seed a global generator?"""
     draws = []
     with own_global_noise():
@@ -36,31 +36,31 @@ def seeds_globally(env: Any) -> bool:
             np.random.seed(start)  # noqa: NPY002
             random.seed(start)
             try:
-                env.reset(seed=0)
+                env.reset(seed=seed)
             except Exception:  # The first episode will say what is wrong, and where.
                 return False
             draws.append((np.random.random(), random.random()))  # noqa: NPY002
     return any(first == second for first, second in zip(*draws, strict=True))
 
 
-def refuse_old_api(env: Any, *, stepping: bool) -> None:
+def refuse_old_api(env: Any, seed: int, *, stepping: bool) -> None:
     """A wrapper may bring an old environment up to date, so it is judged from the outside in."""
     with own_global_noise():
-        is_old = _has_old_api(env, stepping)
+        is_old = _has_old_api(env, seed, stepping)
         if is_old is None and env is not env.unwrapped:
-            is_old = _has_old_api(env.unwrapped, stepping)
+            is_old = _has_old_api(env.unwrapped, seed, stepping)
     if is_old:
         raise InputError(f"Cannot play the environment {type(env.unwrapped).__name__}. {OLD_API}")
 
 
-def _has_old_api(env: Any, stepping: bool) -> bool | None:
+def _has_old_api(env: Any, seed: int, stepping: bool) -> bool | None:
     """None if it raised, and so did not show."""
     with suppress(Exception):
         try:
-            inspect.signature(env.reset).bind(seed=0)
+            inspect.signature(env.reset).bind(seed=seed)
         except TypeError:
             return True
-        start = env.reset(seed=0)
+        start = env.reset(seed=seed)
         if not (
             isinstance(start, tuple | list)
             and len(start) == 2

@@ -1,0 +1,194 @@
+import pickle
+
+import gymnasium as gym
+import numpy as np
+import pandas as pd
+import pytest
+
+import causaltraj as ct
+from benchmarks.cases import TablePolicy, toy_case
+from benchmarks.faults import planted_table, value_of
+from causaltraj.evaluation.exact import toy_text_task
+from tests.helpers import Counter
+
+QUIET = {"progress": False}
+
+
+@pytest.fixture(scope="module")
+def planted():
+    case = toy_case("Taxi-v4")
+    policy, costs = planted_table(case, np.random.default_rng(0), 3)
+    return case, policy, costs, ct.debug(case.env, policy, **QUIET)
+
+
+def episode_return(env, policy, seed):
+    (observation, _), total, done = env.reset(seed=seed), 0, False
+    while not done:
+        observation, reward, terminated, truncated, _ = env.step(policy(observation))
+        total, done = total + reward, terminated or truncated
+    return total
+
+
+def test_planted_faults_and_no_others_are_confirmed_and_mended(planted):
+    case, policy, costs, faults = planted
+    confirmed, mended = faults.to_frame().query("confirmed"), ct.PatchedPolicy(policy, faults)
+    assert (
+        {s for s, cost in costs.items() if cost >= 0.1}
+        <= set(confirmed["state"].astype(int))
+        <= set(costs)
+    )
+    assert value_of(case, mended) > case.ends[1] - 0.1
+    assert faults.return_before < faults.return_after == pytest.approx(case.ends[1], abs=0.3)
+    for seed in confirmed["episode_seed"]:
+        env = gym.make(case.env)
+        assert episode_return(env, mended, seed) > episode_return(env, policy, seed)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "json"])
+def test_saved_faults_patch_the_same(planted, tmp_path, suffix):
+    _, policy, _, faults = planted
+    faults.save(path := tmp_path / f"faults.{suffix}")
+    pd.testing.assert_frame_equal(ct.Faults.load(path).to_frame(), faults.to_frame())
+    actions = [
+        list(map(ct.PatchedPolicy(policy, f), range(500)))
+        for f in (faults, path, pickle.loads(pickle.dumps(faults)))
+    ]
+    assert actions[0] == actions[1] == actions[2] != policy.actions
+
+
+def test_an_optimal_policy_on_slippery_ice_has_no_faults(tmp_path):
+    policy = TablePolicy(
+        toy_text_task(gym.make("FrozenLake-v1")).greedy_policy(0.9995).argmax(axis=1)
+    )
+    runs = [
+        ct.debug("FrozenLake-v1", policy, max_steps=1000, budget=25_000, seed=s, **QUIET)
+        for s in range(10)
+    ]
+    assert sum(len(run.to_frame()) for run in runs) > 10  # Suspects there are.
+    assert sum(run.to_frame()["confirmed"].any() for run in runs) <= 1
+    assert "could have been missed" in runs[0].notes[1] and 0 < runs[0].missable < 1
+
+
+class Counted(Counter):
+    steps = 0
+
+    def step(self, action):
+        Counted.steps += 1
+        return super().step(action)
+
+
+def test_the_budget_holds_and_a_result_with_no_rows_reads_back(tmp_path):
+    faults = ct.debug(Counted, lambda _: 2, budget=3000, **QUIET)
+    assert 1000 < Counted.steps <= 3000 and faults.to_frame().empty
+    faults.save(tmp_path / "none.csv")
+    assert ct.Faults.load(tmp_path / "none.csv").return_before == 10
+    assert ct.PatchedPolicy(lambda _: 2, tmp_path / "none.csv")(0) == 2
+    assert faults.plot()._repr_png_().startswith(b"\x89PNG")
+
+
+class Masked(Counter):
+    """The best action is never allowed."""
+
+    def action_masks(self):
+        return [True, True, False]
+
+    def step(self, action):
+        assert action < 2
+        return super().step(action)
+
+
+def test_masks_are_respected_and_workers_change_nothing():
+    one, two = (
+        ct.debug(Masked, lambda o: int(o != 3), action_mask=True, budget=6000, workers=n, **QUIET)
+        for n in (1, 2)
+    )
+    pd.testing.assert_frame_equal(one.to_frame(), two.to_frame())
+    assert one.to_frame().query("confirmed")[
+        ["state", "better_action", "gain"]
+    ].values.tolist() == [["3", 1, 1.0]]
+
+
+class Signs(gym.Env):
+    """Pays for an action with the sign of the first of two random numbers."""
+
+    observation_space = gym.spaces.Box(-1, 1, (2,), np.float32)
+
+    def __init__(self, is_box=False):
+        self.action_space = gym.spaces.Box(-1, 1, (1,)) if is_box else gym.spaces.Discrete(2)
+
+    def look(self):
+        self.seen = self.np_random.uniform(-1, 1, 2).astype(np.float32)
+        return self.seen
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.look(), {}
+
+    def step(self, action):
+        reward = float((np.sum(action) > 0) == (self.seen[0] > 0))
+        return self.look(), reward, False, False, {}
+
+
+@pytest.mark.parametrize("is_box", [False, True])
+def test_a_fault_in_a_region_becomes_a_rule(is_box):
+    def acting(is_right):
+        return [0.5 if is_right else -0.5] if is_box else int(is_right)
+
+    def policy(seen):
+        return acting(seen[0] > 0 and seen[1] < 0.4)
+
+    options = {
+        "env_kwargs": {"is_box": is_box},
+        "max_steps": 10,
+        "feature_names": ["x", "y"],
+        **QUIET,
+    }
+    if is_box:
+        with pytest.raises(ct.InputError, match="--reference"):
+            ct.debug(Signs, policy, **options)
+        options["reference"] = lambda seen: acting(True)
+    faults = ct.debug(Signs, policy, budget=50_000, **options)
+    rule = faults.to_frame().query("confirmed")["state"].iloc[0]
+    assert "x >" in rule or "< x" in rule
+    points, mended = (
+        np.random.default_rng(0).uniform(-1, 1, (1000, 2)),
+        ct.PatchedPolicy(policy, faults),
+    )
+    assert np.mean([(np.sum(mended(p)) > 0) != (p[0] > 0) for p in points]) < 0.04  # It was 0.15.
+
+
+def test_run_confirms_faults_and_leads_with_them(tmp_path, capsys):
+    from causaltraj.reporting import terminal
+
+    study = ct.run(
+        Counter,
+        lambda o: 2 * (o != 3),
+        out=tmp_path,
+        episodes=300,
+        methods=["auto"],
+        eval_episodes=40,
+    )
+    assert list(ct.Faults.load(tmp_path / "faults.csv").to_frame().query("confirmed")["state"]) == [
+        "3"
+    ]
+    terminal.show_story(study._story)
+    for text in (
+        capsys.readouterr().out,
+        (tmp_path / "report.md").read_text(),
+        study.report.read_text(),
+    ):
+        order = [
+            text.index(words)
+            for words in (
+                "1 fault confirmed",
+                "Pruning raises the return",
+                "Which decisions matter?",
+            )
+        ]
+        assert order == sorted(order) and "goes from 8.0 to 10.0" in text
+
+
+def test_weaker_evidence_makes_only_a_suspect(tmp_path):
+    log = ct.collect(Counter, lambda o: 2 * (o != 3), episodes=300)
+    page = ct.report(log, out=tmp_path / "report.md").read_text()
+    assert "Suspects" in page and "no confirmed fault" in page and " bug" not in page
