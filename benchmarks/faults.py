@@ -12,6 +12,7 @@ import causaltraj as ct
 from benchmarks.agents import AGENTS
 from benchmarks.cases import TablePolicy, toy_case
 from causaltraj.evaluation.exact import toy_text_task
+from causaltraj.policies.actors import actor_for
 
 CHECK_EPISODES = 60
 
@@ -111,6 +112,10 @@ class Planted:
         return (
             self.signs * (np.asarray(observations)[..., self.features] - self.thresholds) > 0
         ).all(axis=-1)
+
+    def act_batch(self, observations, *, rngs, memories):
+        own = actor_for(self.policy, None, False).outputs(observations, [])
+        return np.where(self.inside(observations), self.action, own).tolist()
 
     def __call__(self, observation):
         return self.action if self.inside(observation) else self.policy(observation)

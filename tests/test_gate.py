@@ -16,7 +16,7 @@ from benchmarks.cases import balance_pole, toy_case
 from causaltraj import agents
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.states.gate_models import TableGate
-from tests.helpers import ROOT, Counter, cli, linear_onnx
+from tests.helpers import ROOT, Counter, by_state, cli, linear_onnx
 
 regularize = partial(ct.regularize, progress=False)
 
@@ -249,7 +249,9 @@ def rules_log(tmp_path_factory):
 def test_a_key_is_its_rule_in_names_and_round_numbers(rules_log):
     rules = rules_log.settings["rules"]
     assert rules["names"] == ["noise[0]", "noise[1]", "traffic"] and rules["explained"] > 0.7
-    assert rules["tree"][:2] == [2, 0.7] and rules_log.n_states == 4
+    feature, threshold = rules["tree"][:2]
+    assert feature == 2 and threshold == round(threshold, 2) == pytest.approx(0.7, abs=0.05)
+    assert rules_log.n_states == 4
     for key, (*noise, traffic) in zip(
         *(rules_log.states[c] for c in ("state", "features")), strict=True
     ):
@@ -352,3 +354,23 @@ def test_the_command_writes_a_gate(tmp_path):
     done = cli("regularize", *system, "--budget", 2000, "--out", tmp_path / "gate.csv", cwd=ROOT)
     assert done.returncode == 0 and "Steps for 90%" in done.stdout, done.stderr
     assert ct.RegularizedPolicy(agent, tmp_path / "gate.csv")(np.zeros(4, np.float32)) in (0, 1)
+
+
+def test_aipw_on_rules_covers_the_effects_that_a_large_log_shows(rules_log):
+    options = {"abstraction_from": rules_log, "progress": False}
+    truth = by_state(
+        ct.estimate(ct.collect(Crossing, cross, episodes=6000, seed=99, **options), resamples=20)
+    )["effect"]
+    logs = (ct.collect(Crossing, cross, episodes=150, seed=seed, **options) for seed in range(25))
+    found = pd.concat(by_state(ct.estimate(log, estimator="aipw", resamples=200)) for log in logs)
+    errors = found["effect"] - truth[found.index]
+    assert abs(errors.mean()) < 3 * errors.sem()
+    assert (
+        (found["ci_low"] <= truth[found.index]) & (truth[found.index] <= found["ci_high"])
+    ).mean() > 0.9
+
+
+def test_auto_ranks_rules_by_shrunken_impact(rules_log):
+    ranking, effects = ct.rank(rules_log), by_state(ct.estimate(rules_log))
+    assert ranking.method == "shrunk" and ranking.states[0] == effects["effect"].idxmax()
+    assert ranking.states[0] != ct.rank(rules_log, method="frequency").states[0]

@@ -13,6 +13,8 @@ from causaltraj.effects.inference.arms import arm_weights
 from causaltraj.effects.markov_model import one_step_targets, transitions_of, weighted_model
 from causaltraj.logs.log import Log, column
 from causaltraj.logs.rows import Rows
+from causaltraj.states.catalogue import logged_abstraction
+from causaltraj.states.rules import Rules
 
 FOLDS, LEAST_EPISODES = 5, 20
 # A mean of this many rows is trusted halfway.
@@ -42,7 +44,28 @@ def control_variates(log: Log, discount: float, seed: int) -> Array:
         advantage = one_step_targets(rows, transitions, model, values) - values[rows.state]
         luck = _luck(rows, advantage, train, actions)
         terms[~train] = _terms(rows, luck, returns, train, discount)[~train]
+    if isinstance(logged_abstraction(log), Rules):
+        terms = np.column_stack([terms, _earlier_coins(rows, returns, fold)])
     return _combined(rows, terms, returns, fold)
+
+
+def _earlier_coins(rows: Rows, returns: Array, fold: Array) -> Array:
+    """Per row, what the episode's coins so far are worth. They are known before its own.
+
+    Rules come up again and again, so a coin that fell long ago still shapes the return.
+    """
+    worth, surprise = np.zeros(len(fold)), rows.followed - rows.propensity
+    for train in (fold != number for number in range(FOLDS)):
+        policy, default = (
+            _shrunk_means(rows.state, returns, train & rows.randomized & arm, rows.n_states, 0)
+            for arm in (rows.followed, ~rows.followed)
+        )
+        counts = np.bincount(
+            rows.state[train & rows.randomized & ~rows.followed], None, rows.n_states
+        )
+        gap = (policy - default) * counts / (counts + HALF_TRUST_COINS)
+        worth[~train] = (surprise * gap[rows.state])[~train]
+    return np.bincount(rows.episode, worth)[rows.episode] - rows.sums_onward(worth, 1.0)
 
 
 def _terms(rows: Rows, luck: Luck, returns: Array, train: Array, discount: float) -> Array:
