@@ -46,6 +46,7 @@ def test_two_logs_show_the_changed_decisions(tmp_path):
         ct.report(ct.collect(ENV, old, episodes=20), comparison=found, out=tmp_path / "r.md")
 
 
+@pytest.mark.slow
 def test_logs_of_one_policy_seldom_differ_and_intervals_cover():
     def log(seed):
         rng = np.random.default_rng(seed)

@@ -17,6 +17,7 @@ LAYERS = ["core", "logs", "states", "policies", "rollout", "effects", "ranking",
 LAYERS += ["evaluation", "reporting", "study", "cli"]
 
 
+@pytest.mark.slow
 def test_run_repeats_and_its_reported_command_reproduces_it(tmp_path):
     options = ["--episodes", 150, "--eval-episodes", 40, "--method", "auto", "--method", "ochiai"]
     done = cli("run", *LAKE, *options, "--repeats", 2, "--seed", 3, "--out", tmp_path / "a")

@@ -43,6 +43,7 @@ def assert_nominal(p_values):
     assert stats.binomtest(alarms, count, 0.05).pvalue > 0.001, f"{alarms} of {count}"
 
 
+@pytest.mark.slow
 def test_equal_methods_differ_at_the_nominal_rate_across_runs():
     rng, p_values, covered = np.random.default_rng(0), [], []
     for _ in range(150):
@@ -83,6 +84,7 @@ def test_files_of_one_run_are_joined_and_repeated_curves_count_once(lake, lake_l
     assert list(methods) == ["elimination", "elimination (2)"]
 
 
+@pytest.mark.slow
 def test_estimators_of_one_quantity_differ_at_the_nominal_rate():
     rng, overall, per_state = np.random.default_rng(0), [], []
     for seed in range(60):

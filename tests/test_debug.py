@@ -56,6 +56,7 @@ def test_saved_faults_patch_the_same(planted, tmp_path, suffix):
     assert actions[0] == actions[1] == actions[2] != policy.actions
 
 
+@pytest.mark.slow
 def test_an_optimal_policy_on_slippery_ice_has_no_faults(tmp_path):
     policy = TablePolicy(
         toy_text_task(gym.make("FrozenLake-v1")).greedy_policy(0.9995).argmax(axis=1)
@@ -97,6 +98,7 @@ class Masked(Counter):
         return super().step(action)
 
 
+@pytest.mark.slow
 def test_masks_are_respected_and_workers_change_nothing():
     one, two = (
         ct.debug(Masked, lambda o: int(o != 3), action_mask=True, budget=6000, workers=n, **QUIET)

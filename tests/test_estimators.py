@@ -30,6 +30,7 @@ def test_paired_is_exact_in_deterministic_tasks(name, discount):
     assert len(unreached) and (effects["status"][unreached] == "off_policy").all()
 
 
+@pytest.mark.slow
 def test_paired_is_unbiased_where_states_recur(lake):
     effects = by_state(ct.estimate(lake.collect(400, 0, design="branch")))
     errors = effects["effect"] - effects.index.map(lake.task.one_step_effects(lake.table, 0))

@@ -167,6 +167,7 @@ def test_the_budget_counts_steps_and_evaluation_has_its_own_resets():
     assert steps[False] == 1234 and seeds[True] == fresh
 
 
+@pytest.mark.slow
 def test_workers_and_dask_give_the_same_gate():
     distributed = pytest.importorskip("distributed")
     learn = partial(
@@ -227,6 +228,7 @@ class Screen(gym.ObservationWrapper):
         return np.uint8(255 * (np.arange(32)[:, None] < 32 * observation["traffic"]).repeat(32, 1))
 
 
+@pytest.mark.slow
 def test_pixels_become_bands_shown_by_frames(tmp_path):
     study = ct.run(Screen, cross, out=tmp_path, episodes=700, methods=["auto"], progress=False)
     effects = study.effects.to_frame()
@@ -348,6 +350,7 @@ def test_a_state_shows_the_mix_of_the_policys_actions(tmp_path):
     assert "2 75%, 1 25%" in ct.report(log, out=tmp_path / "report.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_command_writes_a_gate(tmp_path):
     agent = linear_onnx(tmp_path / "pole.onnx", [[0, 0], [0, 0.05], [0, 1], [0, 0.5]])
     system = ["--env", "CartPole-v1", "--policy", agent, "--max-steps", 60]
@@ -356,6 +359,7 @@ def test_the_command_writes_a_gate(tmp_path):
     assert ct.RegularizedPolicy(agent, tmp_path / "gate.csv")(np.zeros(4, np.float32)) in (0, 1)
 
 
+@pytest.mark.slow
 def test_aipw_on_rules_covers_the_effects_that_a_large_log_shows(rules_log):
     options = {"abstraction_from": rules_log, "progress": False}
     truth = by_state(

@@ -160,6 +160,7 @@ def test_aipw_has_less_variance_and_the_same_mean():
 
 
 @pytest.mark.parametrize("design", ["state", "step"])
+@pytest.mark.slow
 def test_aipw_covers_the_exact_effect_and_finds_nothing_in_a_null(design):
     exact = coverage.truth("FrozenLake-v1", design)
     found = coverage.study("FrozenLake-v1", design, 30, exact, (20, 60, 200), estimators=["aipw"])

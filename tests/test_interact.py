@@ -135,6 +135,7 @@ def test_results_read_back_and_reach_the_report(tmp_path, episodes):
         assert (words in page) == (episodes > 5)
 
 
+@pytest.mark.slow
 def test_the_command_prints_sentences_and_draws(tmp_path):
     planted_log("either", 600, 0).steps.to_csv(tmp_path / "t.csv")
     done = cli("interact", "t.csv", "--graph", "pc", "--figure", "g.png", cwd=tmp_path)

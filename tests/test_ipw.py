@@ -85,6 +85,7 @@ def test_the_exact_state_truth_agrees_with_brute_simulation():
         ("lava layout", "branch", 20),
     ],
 )
+@pytest.mark.slow
 def test_intervals_cover_the_exact_effect(name, design, logs):
     exact = coverage.truth(name, design, 100_000)
     sizes = (4, 16) if design == "branch" else (20, 60, 200)

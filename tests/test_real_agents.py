@@ -300,6 +300,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_workers_know_the_registered_environments(tmp_path):
     (tmp_path / "study.py").write_text("import gymnasium.envs.toy_text\n" + REGISTERING)
     done = subprocess.run(

@@ -131,3 +131,20 @@ def test_a_pruned_policy_acts_as_it_did():
     pruned = ct.PrunedPolicy.load(STORED / "pruned.json", POLE[1], seed=5)
     actions = [pruned(np.array(seen)) for seen in ct.read_log(STORED / "step").states["features"]]
     assert actions == json.loads((STORED / "pruned-actions.json").read_text())
+
+
+def test_stored_rules_gates_and_faults_act_as_they_did():
+    folder = STORED.parent / "results-2"
+    log, stored = ct.read_log(folder / "rules"), json.loads((folder / "scores.json").read_text())
+    assert ct.prune(log, *POLE, methods=["random"], eval_episodes=2)  # It replays the rules.
+    scores = ct.Gate.load(folder / "gate.parquet").score(np.array(stored["points"]), policy=POLE[1])
+    assert scores == pytest.approx(stored["scores"], abs=1e-3)
+    assert ct.PatchedPolicy(lambda _: 1, folder / "faults.csv")(14) == 2
+    for kind, name in (
+        (ct.Explanation, "explanation"),
+        (ct.Interactions, "interactions"),
+        (ct.Comparison, "changes"),
+    ):
+        assert len(kind.load(folder / f"{name}.csv").to_frame()) == len(
+            pd.read_csv(folder / f"{name}.csv")
+        )

@@ -54,6 +54,7 @@ def test_extending_gives_the_unbroken_log(tmp_path, lake, design, whole, request
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.slow
 def test_a_stopped_run_resumes(tmp_path, lake, stop):
     arguments = ["collect", *LAKE, "--out", str(tmp_path), "--episodes"]
     # A job that a shell started in the background would pass on its deafness to Ctrl-C.

@@ -101,6 +101,7 @@ def command(line, monkeypatch):
 
 
 @pytest.mark.parametrize("by_run", [True, False])
+@pytest.mark.slow
 def test_the_printed_commands_make_the_same_report(tmp_path, monkeypatch, by_run):
     monkeypatch.chdir(tmp_path)
     files = {

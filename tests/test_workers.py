@@ -28,6 +28,7 @@ def test_processes_and_threads_give_the_same_log_and_curves(layout):
     pd.testing.assert_frame_equal(spread.to_frame(), alone.to_frame())
 
 
+@pytest.mark.slow
 def test_a_policy_from_a_script_without_a_main_guard(tmp_path):
     (tmp_path / "script.py").write_text(
         "import causaltraj as ct\n"
@@ -38,6 +39,7 @@ def test_a_policy_from_a_script_without_a_main_guard(tmp_path):
     subprocess.run([sys.executable, "script.py"], cwd=tmp_path, check=True)
 
 
+@pytest.mark.slow
 def test_dask_needs_no_shared_disk_and_survives_a_killed_worker(tmp_path, lake, lake_log):
     distributed = pytest.importorskip("distributed")
     source = tmp_path / "private" / "slow_policy.py"

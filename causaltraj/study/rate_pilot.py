@@ -21,7 +21,8 @@ from causaltraj.states.abstractions import ONE_STATE
 LEAST_KEPT, MOST_KEPT, AIMED_KEPT = 0.4, 0.95, 0.7  # shares of the reward
 LEAST_RATE, MOST_RATE, MOST_MOVES = 0.002, 0.5, 5
 LEAST_EPISODES, MOST_EPISODES, EPISODES_PER_PILOT_EPISODE = 2, 20, 12
-LEAST_EPISODES_TO_TUNE = 8
+LEAST_EPISODES_TO_TUNE = 8  # of the log
+LEAST_EPISODES_TO_RAISE = 6  # of the pilot: fewer often all escape a failure by luck
 # The first move needs a share that lies outside by this many standard errors.
 MARGIN = 1.5
 
@@ -66,7 +67,7 @@ class RatePilot:
                 margin = 0 if move else MARGIN * stats.sem(gained - kept * gain) / gain.mean()
                 if kept + margin < (LEAST_KEPT + 0.1 * (move > 0)):
                     too_high, rate = design.rate, design.rate * _factor(kept)
-                elif kept - margin > MOST_KEPT:
+                elif kept - margin > MOST_KEPT and len(gain) >= LEAST_EPISODES_TO_RAISE:
                     too_low, rate = design.rate, design.rate * 1.75
                 else:
                     break

@@ -129,8 +129,8 @@ def _answer(findings: Findings, curves: Curves) -> Answer:
     )
     if kept > n_clear > 0:
         detail += (
-            f" That takes more than the {n_clear:,} clear ones, since small and rare effects add "
-            "up."
+            f" That is more than the {n_clear:,} with a clear gain, since small and rare effects "
+            "add up."
         )
     return Answer(f"{percent(1 - states)} of the situations", detail)
 
@@ -230,8 +230,12 @@ def methods_section(findings: Findings) -> Section | None:
     blocks.append(Bullets(notes, True))
     if not verdicts:
         return Section("methods", "Which ranking is best?", blocks)
-    best = [method_areas(comparison, summary).index[0] for summary in AREAS]
-    short = best[0] if best[0] == best[1] else "It depends on what you count"
+    tops = {summary: method_areas(comparison, summary).index[:2] for summary in AREAS}
+    tests = [pair_test(comparison, summary, *top) for summary, top in tops.items()]
+    best = {top[0] for top in tops.values()}
+    short = best.pop() if len(best) == 1 else "It depends on what you count"
+    if not any(test and test["p_holm"] < DISCOVERY_LEVEL for test in tests):
+        short = "No clear winner"
     scope = f"This report is ordered by {findings.results.ranking.method}."
     return Section("methods", "Which ranking is best?", blocks, Answer(short, scope, verdicts))
 
