@@ -148,3 +148,15 @@ def test_stored_rules_gates_and_faults_act_as_they_did():
         assert len(kind.load(folder / f"{name}.csv").to_frame()) == len(
             pd.read_csv(folder / f"{name}.csv")
         )
+
+
+def test_a_row_of_totals_is_refused():
+    folder = STORED.parent / "results-2"
+    tables = {
+        ct.Gate: pd.read_parquet(folder / "gate.parquet"),
+        ct.Comparison: pd.read_csv(folder / "changes.csv"),
+    }
+    for kind, table in tables.items():
+        table.iloc[-1, 0] = "Total"
+        with pytest.raises(ct.InputError, match="'Total'"):
+            kind.load(table)

@@ -108,6 +108,15 @@ def _parsed(table: pd.DataFrame, name: str, build: Callable[[Any], Any]) -> Any:
         raise InputError(f"The column {name!r} is damaged ({error}). {remedy}") from error
 
 
+def refuse_other_rows(table: pd.DataFrame, column: str, known: Sequence[str]) -> None:
+    """Such as a row of totals that a spreadsheet has added."""
+    for value in table[column][~table[column].isin(known)].head(1):
+        raise InputError(
+            f"The column {column!r} holds {value!r}, which is none of {', '.join(known)}. Remove "
+            "that row."
+        )
+
+
 def table_of(rows: Sequence[Mapping[str, Any]], kinds: Mapping[str, type]) -> pd.DataFrame:
     """A result's table, with the types that it will have when read back."""
     table = pd.DataFrame(list(rows), columns=list(kinds), dtype=object)

@@ -11,7 +11,7 @@ import pandas as pd
 from scipy import optimize
 
 from causaltraj.core.errors import InputError
-from causaltraj.core.results import Result
+from causaltraj.core.results import Result, refuse_other_rows
 from causaltraj.core.types import Array
 from causaltraj.evaluation.mixed_policy import recorded_reader
 from causaltraj.policies.actions import ActionSpace
@@ -54,6 +54,13 @@ class Gate(Result):
 
     def _attached(self) -> dict[str, Any]:
         return {"model": self._model.to_data()}
+
+    @classmethod
+    def _checked(cls, table: pd.DataFrame) -> pd.DataFrame:
+        refuse_other_rows(table, "method", (GATE, RANDOM, SPREAD))
+        if table[["steps_fraction", "setting"]].isna().any(axis=None):
+            raise InputError("A point of the gate's curve has no steps_fraction or setting.")
+        return table
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_code": {}}

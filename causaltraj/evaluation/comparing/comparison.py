@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import pandas as pd
 
-from causaltraj.core.results import Result
+from causaltraj.core.results import Result, refuse_other_rows
 
 METHOD_COLUMNS = {
     **dict.fromkeys(("kind", "summary", "method", "other"), str),
@@ -41,6 +41,11 @@ class Comparison(Result):
 
     _COLUMNS: ClassVar[Mapping[str, type]] = METHOD_COLUMNS | ESTIMATOR_COLUMNS | LOG_COLUMNS
     _NEEDED: ClassVar[tuple[str, ...]] = ("kind", "difference", "p_value")
+
+    @classmethod
+    def _checked(cls, table: pd.DataFrame) -> pd.DataFrame:
+        refuse_other_rows(table, "kind", ("method", "pair", "overall", "state"))
+        return table
 
     def select(self, kind: str) -> pd.DataFrame:
         """The rows of one `kind`, without the columns that they leave empty."""

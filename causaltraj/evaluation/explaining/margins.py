@@ -34,7 +34,10 @@ def margins(
 ) -> tuple[dict[int, int], int]:
     """By step, from coarse to fine while the budget lasts; and the runs behind each, 0 if exact."""
     found = {step: 0 for step, own in effects.items() if own.effect >= tolerance}
-    steps = [t for t in coarse_to_fine(len(forker.course)) if t in effects and t not in found]
+    order = dict.fromkeys(
+        [measurer.lost_step(dict(effects), tolerance), *coarse_to_fine(len(forker.course))]
+    )
+    steps = [t for t in order if t is not None and t in effects and t not in found]
     if is_enumerable:
         known: dict[Hashable, Ending] = {}
         for step in steps:

@@ -63,7 +63,9 @@ def pruning_section(findings: Findings) -> Section | None:
         number(table[n].mean() if n in table else None)
         for n in ("default_return", "original_return")
     ]
-    n_runs = table["run"].nunique()
+    n_runs, count = table["run"].nunique(), ""
+    if "returns" in table:
+        count = f"{len(table['returns'].iloc[0]):,} "
     bands = (
         f"Lines are means of {n_runs} runs, and bands one standard error."
         if n_runs > 1
@@ -72,9 +74,9 @@ def pruning_section(findings: Findings) -> Section | None:
     blocks: list[Any] = [
         Text(
             f"To prune is to keep the policy in the top of a ranking, with {default} everywhere "
-            "else. It is tried on new episodes, which the ranking never saw. A reward of 0% is the "
-            f"mean return with no policy at all ({ends[0]}), and 100% is the whole policy's "
-            f"({ends[1]})."
+            f"else. It is tried on {count}new episodes, which the ranking never saw. A reward of "
+            f"0% is the mean return with no policy at all ({ends[0]}), and 100% is the whole "
+            f"policy's ({ends[1]})."
         ),
         Pictures(
             [
@@ -236,7 +238,12 @@ def methods_section(findings: Findings) -> Section | None:
     short = best.pop() if len(best) == 1 else "It depends on what you count"
     if not any(test and test["p_holm"] < DISCOVERY_LEVEL for test in tests):
         short = "No clear winner"
-    scope = f"This report is ordered by {findings.results.ranking.method}."
+    own = findings.results.ranking.method
+    scope = (
+        "It is the one that orders this report."
+        if short == own
+        else f"This report is ordered by {own}."
+    )
     return Section("methods", "Which ranking is best?", blocks, Answer(short, scope, verdicts))
 
 

@@ -72,5 +72,6 @@ def _opening(findings: Findings) -> str:
         return f"{opening} on average."
     return (
         f"{opening}, against about {number(pilot.policy_return)} for the policy alone and "
-        f"{number(pilot.default_return)} with no policy."
+        f"{number(pilot.default_return)} with no policy (in "
+        f"{counted(pilot.episodes, 'trial episode')})."
     )

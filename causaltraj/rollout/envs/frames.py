@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from copy import copy
 from typing import Any
 
@@ -40,7 +40,7 @@ def render_states(
         return {}
     kwargs = system.env_kwargs if takes_logged_kwargs(env, system.env) else {}
     make = env_maker(env, kwargs, wrappers, system.max_steps)
-    with closing(make(render_mode="rgb_array") if make.can_render else make()) as instance:
+    with _filmed(make) as instance:
         # In MiniGrid the logged view says more than a frame does.
         if is_minigrid(instance) or (camera := _camera(instance)) is None:
             return {}
@@ -64,11 +64,28 @@ def render_states(
 
 def film(make: EnvMaker, reset_seed: int | None, actions: Sequence[Any]) -> list[Array]:
     """A small frame of the moment before each action. Empty if there are none."""
-    with closing(make(render_mode="rgb_array") if make.can_render else make()) as env:
+    with _filmed(make) as env:
         if (camera := _camera(env)) is None:
             return []
         frames = [_shrunk(camera(env.reset(seed=reset_seed)[0]))]
         return frames + [_shrunk(camera(env.step(copy(action))[0])) for action in actions[:-1]]
+
+
+@contextmanager
+def _filmed(make: EnvMaker) -> Iterator[Any]:
+    """With no screen to find, pygame complains of that on standard error."""
+    if is_added := _is_headless() and "SDL_VIDEODRIVER" not in os.environ:
+        os.environ["SDL_VIDEODRIVER"] = "dummy"
+    try:
+        with closing(make(render_mode="rgb_array") if make.can_render else make()) as env:
+            yield env
+    finally:
+        if is_added:
+            del os.environ["SDL_VIDEODRIVER"]
+
+
+def _is_headless() -> bool:
+    return sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & set(os.environ)
 
 
 def _shrunk(frame: Any) -> Array:
@@ -92,8 +109,11 @@ def _camera(env: Any) -> Callable[[Any], Any] | None:
 
 def _lacks_graphics(env: Any) -> bool:
     """MuJoCo can end the whole process when it finds no display."""
-    is_headless = sys.platform == "linux" and not {"DISPLAY", "MUJOCO_GL"} & set(os.environ)
-    return is_headless and hasattr(env.unwrapped, "mujoco_renderer")
+    return (
+        _is_headless()
+        and "MUJOCO_GL" not in os.environ
+        and hasattr(env.unwrapped, "mujoco_renderer")
+    )
 
 
 def _newest_image(observation: Any) -> Array:
