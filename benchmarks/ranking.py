@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 import causaltraj as ct
-from benchmarks.cases import OWN_AGENT, balance_pole, lava_case, toy_case
+from benchmarks.cases import OWN_AGENT, lava_case, toy_case
 from causaltraj.ranking.catalogue import SBFL_METHODS
 
 METHODS = ("auto", "impact", "effect", "frequency", "random", *SBFL_METHODS)
@@ -28,16 +28,6 @@ def exact_summary(case, order):
 
 
 def one_log(name, agent, threshold, seed):
-    if name == "CartPole-v1":
-        options = {"abstraction": "round:1", "mutation_rate": 0.4, "episodes": 5000}
-        log = ct.collect(name, balance_pole, seed=seed, progress=False, **options)
-        methods = [method for method in METHODS if method not in ("impact", "effect", "random")]
-        pure = lambda observation: balance_pole(observation)  # noqa: E731
-        pure.pure = True
-        curves = ct.prune(
-            log, name, pure, methods=methods, eval_episodes=40, seed=seed, progress=False
-        )
-        return curves.summary().assign(method=methods)
     case = lava_case(agent) if name.startswith("lava") else toy_case(name)
     log = case.collect(500 if name == "lava-500" else 5000, seed)
     orders = {

@@ -77,3 +77,20 @@ class Turns(Counter):
     def step(self, action):
         assert self.action_masks()[action]
         return super().step(action)
+
+
+class Road(Counter):
+    """Action 0 cashes 1 and ends it. Action 1 starts a road that pays a little, then `end`."""
+
+    observation_space = gym.spaces.Discrete(2)
+
+    def __init__(self, length, end):
+        super().__init__(gym.spaces.Discrete(2), length)
+        self.end = end
+
+    def step(self, action):
+        if not self.time and not action:
+            return 0, 1.0, True, False, {}
+        self.time += 1
+        done = self.time == self.length
+        return 1, self.end if done else 0.1, done, False, {}

@@ -9,7 +9,7 @@ import causaltraj as ct
 from benchmarks.cases import TablePolicy, toy_case
 from benchmarks.faults import planted_table, value_of
 from causaltraj.evaluation.exact import toy_text_task
-from tests.helpers import Counter
+from tests.helpers import Counter, Road
 
 QUIET = {"progress": False}
 
@@ -194,3 +194,12 @@ def test_weaker_evidence_makes_only_a_suspect(tmp_path):
     log = ct.collect(Counter, lambda o: 2 * (o != 3), episodes=300)
     page = ct.report(log, out=tmp_path / "report.md").read_text()
     assert "Suspects" in page and "no confirmed fault" in page and " bug" not in page
+
+
+@pytest.mark.parametrize("budget", [2000, 10_000])
+def test_a_long_episode_is_never_judged_by_its_beginning(budget):
+    harmful = ct.debug(lambda: Road(300, -100), lambda _: 0, budget=budget, max_steps=300, **QUIET)
+    assert not harmful.to_frame()["confirmed"].any()
+    assert ct.debug(
+        lambda: Road(300, 10), lambda _: 1, budget=10_000, **QUIET
+    ).return_before == pytest.approx(39.9)

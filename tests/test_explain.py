@@ -5,7 +5,7 @@ import pytest
 
 import causaltraj as ct
 from benchmarks.cases import LAVA, OWN_AGENT, TablePolicy, balance_pole, toy_case
-from tests.helpers import Counter, Unseeded
+from tests.helpers import Counter, Road, Unseeded
 
 QUIET = {"progress": False}
 
@@ -131,3 +131,31 @@ def test_an_environment_that_does_not_repeat_is_refused():
 
     with pytest.raises(ct.InputError, match="cannot be reproduced"):
         ct.explain(Drifting, lambda _: 0, budget=2000, **QUIET)
+
+
+def test_forks_that_outlast_the_episode_are_played_to_their_end():
+    found = ct.explain(lambda: Road(150, -100), lambda _: 0, budget=4000, episode_seed=0, **QUIET)
+    assert found.to_frame()["effect"][0] == pytest.approx((1 - (14.9 - 100)) / 2)
+    assert found.lost_step is None
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [lambda seed: [np.random.default_rng(seed)], lambda seed: gym.spaces.Discrete(2, seed=seed)],
+)
+def test_a_generator_anywhere_in_the_environment_gives_no_hindsight(hold):
+    class Bet(Counter):
+        def reset(self, *, seed=None, options=None):
+            self.held = hold(seed)
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            draw = self.held[0].integers(2) if isinstance(self.held, list) else self.held.sample()
+            return 1, float(draw == action), True, False, {}
+
+    row = (
+        ct.explain(lambda: Bet(gym.spaces.Discrete(2)), lambda _: 0, budget=3000, **QUIET)
+        .to_frame()
+        .iloc[0]
+    )
+    assert row["replicates"] > 100 and abs(row["effect"]) < 0.15  # Hindsight gives a half.

@@ -315,3 +315,28 @@ def test_a_killed_worker_gets_a_plain_message():
         ct.collect(
             Counter, lambda _: 0 if os.getpid() == parent else os._exit(9), episodes=20, workers=2
         )
+
+
+def test_a_graphs_own_action_counts_before_its_top_score(tmp_path):
+    path = graph_file(
+        tmp_path / "a.onnx", 1, [("logits", [[0, 0, 1]]), ("action", [[0, 1, 0]], "ArgMax")]
+    )
+    assert set(chosen(Constant, path)) == {1}
+
+
+@pytest.mark.parametrize("default", ["random", "repeat"])
+def test_multidiscrete_defaults_keep_to_the_mask(default):
+    class Pairs(Counter):
+        def action_masks(self):
+            return [self.time % 2, 1 - self.time % 2, 1, 0, 1]
+
+    env = partial(Pairs, gym.spaces.MultiDiscrete([2, 3]))
+    options = {"action_mask": True, "default_action": default, "mutation_rate": 0.9, "episodes": 20}
+    steps = ct.collect(env, lambda o: [1 - o % 2, 0], **options).steps
+    actions = np.stack(steps["action"])
+    assert (actions[:, 0] == 1 - steps["step"] % 2).all() and set(actions[:, 1]) == {0, 2}
+
+
+def test_running_statistics_are_reported():
+    with pytest.warns(ct.CausalTrajWarning, match="NormalizeReward goes on updating"):
+        ct.collect(Counter, lambda _: 1, wrappers=[gym.wrappers.NormalizeReward], episodes=2)

@@ -19,8 +19,7 @@ CLEAN = pd.DataFrame(NUMBERS, columns=NAMES).astype(
 
 def assert_is_clean(source):
     steps = ct.convert(source).steps
-    steps = steps.astype({"episode": float, "state": float}).sort_values(["episode", "step"])
-    assert np.array_equal(steps[NAMES].to_numpy(float), NUMBERS)
+    assert steps[NAMES].equals(ct.convert(CLEAN).steps)
 
 
 @pytest.mark.parametrize(

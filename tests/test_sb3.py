@@ -193,3 +193,19 @@ def test_the_standard_atari_setup():
         ct.collect(name, model, wrappers=[atari.AtariWrapper], **options),
     )
     assert first.steps.equals(second.steps) and first.settings["reproducible"]["policy"]
+
+
+def test_frames_that_were_normalized_before_stacking():
+    inner = vec_env.VecNormalize(vec_env.DummyVecEnv([lambda: gym.make("Pendulum-v1")]))
+    own = vec_env.VecFrameStack(inner, 3)
+    model = sb3.PPO("MlpPolicy", own, seed=0, **ON_POLICY).learn(128)
+    log, inner.training = (
+        ct.collect("Pendulum-v1", model, episodes=1, mutation_rate=1e-12, **LIMIT),
+        False,
+    )
+    own.seed(int(log.episodes["seed"][0]))
+    seen = own.reset()
+    for logged in log.steps["action"]:
+        action = model.predict(seen, deterministic=True)[0]
+        assert logged == pytest.approx(action[0], abs=1e-6)
+        seen = own.step(action)[0]

@@ -70,8 +70,8 @@ def test_both_curves_get_a_verdict():
             }
             rows.append(pd.DataFrame(curve | {"recovered": [0, 0.9 + rng.normal(0, 0.02), 1]}))
     by_states, by_steps = method_verdicts(ct.compare(ct.Curves.load(pd.concat(rows))))
-    assert re.search("best is lean. Its lead over (quick|twin) is real", by_states)
-    assert re.search("best is (quick|twin). Its lead over (quick|twin) could be chance", by_steps)
+    assert re.search("goes to lean. Its lead over (quick|twin) is real", by_states)
+    assert re.search("goes to (quick|twin). Its lead over (quick|twin) could be chance", by_steps)
 
 
 def test_the_example_episode_is_typical():

@@ -53,6 +53,10 @@ class ActionSpace:
         return self.kind == "Discrete"
 
     @property
+    def takes_mask(self) -> bool:
+        return self.is_discrete or (self.kind == "MultiDiscrete" and len(self.shape) == 1)
+
+    @property
     def is_continuous(self) -> bool:
         return self.dtype.startswith("float")
 

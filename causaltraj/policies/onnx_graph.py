@@ -16,7 +16,7 @@ NOT_AN_ACTION = re.compile(
     r"(?<!q)(?<!q_)(?<!action_)value|critic|^vf?$|log_?std|hidden|state", re.I
 )
 RANDOM_OPERATIONS = ("Random", "Multinomial", "Bernoulli")
-RESHAPING = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast"}
+PASSING_ON = {"Clip", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast"}
 
 
 class Output(NamedTuple):
@@ -54,7 +54,7 @@ def read_onnx(path: Path) -> tuple[bytes, dict[str, tuple[str, bool]]]:
 
 
 def _last_operation(name: str, makers: Mapping[str, Any]) -> str:
-    while name in makers and makers[name].op_type in RESHAPING:
+    while name in makers and makers[name].op_type in PASSING_ON:
         name = makers[name].input[0]
     return makers[name].op_type if name in makers else ""
 

@@ -103,9 +103,15 @@ class OnnxPolicy(Network):
                 "Leave out stochastic."
             )
 
+        # The graph's own choice may differ from its top score, as where it applies a mask.
+        chosen = (o for o in self._outputs if not o.is_float and not o.is_random)
+        own = next((o.name for o in chosen if o.name in ("action", "actions")), None)
+
         def scored(observations: Sequence[Any], contexts: Any) -> tuple[Sequence[Any], Array]:
             values = self._run(output.name, observations).reshape(len(observations), -1)
             self._check_scores(values, space)
+            if not stochastic and own is not None:
+                return list(self._run(own, observations)), values
             if not stochastic:
                 return self._top_actions(values, space, kind), values
             return cumulative_probabilities(_odds(values, kind)), values
@@ -188,7 +194,8 @@ class OnnxPolicy(Network):
         if scores.shape[1] != (needed := n_scores(space)):
             raise InputError(
                 f"{self.name} scores {scores.shape[1]} actions, but the action space {space} "
-                f"needs {needed}. Check that the policy was trained on this environment."
+                f"needs {needed}. Check that the policy was trained on this environment. If the "
+                f"output is the action itself, write {self._file}:=action."
             )
 
     def _top_actions(self, scores: Array, space: ActionSpace | None, kind: str) -> list[Any]:

@@ -48,6 +48,12 @@ class Sb3Policy(Network):
         self.normalizer_sha256 = file_hash(vec_normalize)
         self.needs_mask = "action_masks" in inspect.signature(self._loaded[0].predict).parameters
 
+    @cached_property
+    def _frame_width(self) -> int:
+        """If frames were normalized before stacking, that of one. Their padding must stay zero."""
+        mean = getattr(self._normalizer and self._normalizer.statistics, "mean", None)
+        return 0 if mean is None or mean.size == np.prod(self._space.shape) else mean.shape[-1]
+
     @property
     def observation_space(self) -> Any:
         return self._space
@@ -105,8 +111,8 @@ class Sb3Policy(Network):
         ):
             raise InputError(f"{self.name} acts in {own}, but the environment takes {space}.")
         recurrent = hasattr(network, "lstm_actor")
-        if self.needs_mask:  # The action depends on more than the observation.
-            if stochastic and own.is_discrete:
+        if self.needs_mask or self._frame_width:  # The action depends on more than the observation.
+            if stochastic and own.is_discrete and not self._frame_width:
                 return Actor(self._probabilities, batched=True, sampled=True)
             return Actor(self._sampled_actions if stochastic else self._top_actions, batched=True)
         if own.is_discrete and not recurrent:
@@ -154,9 +160,12 @@ class Sb3Policy(Network):
         if hasattr(network, "lstm_actor"):
             blank = np.zeros((2, *network.lstm_hidden_state_shape), np.float32)
             state = tuple(np.concatenate([m.get("lstm", blank) for m in memories], axis=2))
-        actions, state = network.predict(
-            self._batch(observations), state, None, deterministic, **masks
-        )
+        batch = self._batch(observations)
+        if self._frame_width:
+            for row, memory in zip(batch, memories, strict=True):
+                memory["steps"] = memory.get("steps", 0) + 1
+                row[..., : -memory["steps"] * self._frame_width] = 0
+        actions, state = network.predict(batch, state, None, deterministic, **masks)
         if state is not None:
             for index, memory in enumerate(memories):
                 memory["lstm"] = np.array(state)[:, :, index : index + 1]
@@ -263,9 +272,17 @@ class Normalizer:
         return batch if self.statistics is None else self._scale(batch, self.statistics)
 
     def _scale(self, values: Any, moments: Any) -> Any:
-        if values.shape[1:] != moments.mean.shape:
-            raise InputError("The VecNormalize statistics are of another observation shape.")
-        scaled = (values - moments.mean) / np.sqrt(moments.var + self.epsilon)
+        count = max(1, values[0].size // moments.mean.size)  # of stacked frames
+        mean, variance = (
+            np.tile(m, count) if count > 1 else m for m in (moments.mean, moments.var)
+        )
+        if values.shape[1:] != mean.shape:
+            raise InputError(
+                f"The VecNormalize statistics are of the shape {moments.mean.shape}, but "
+                f"observations have {values.shape[1:]}. Use the file that was saved with this "
+                "model."
+            )
+        scaled = (values - mean) / np.sqrt(variance + self.epsilon)
         return scaled.clip(-self.clip, self.clip).astype(np.float32)
 
 

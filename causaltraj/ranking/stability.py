@@ -30,6 +30,10 @@ def stability_check(
         ]
     overlap = float(np.mean([len(set(other) & set(order[:top])) / top for other in tops]))
     verdict = f"Over {count} resamples of the episodes, {overlap:.0%} of the top {top} stay there."
+    if top == 1:
+        verdict = (
+            f"The top state stays there in {overlap:.0%} of {count} resamples of the episodes."
+        )
     if overlap < LEAST_OVERLAP:
         return Diagnostic(NAME, False, f"{verdict} Read the top as one of many plausible ones.")
     return Diagnostic(NAME, True, verdict)

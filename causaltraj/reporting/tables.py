@@ -60,7 +60,9 @@ def ranking_table(ranking: pd.DataFrame) -> Table:
 def curves_table(curves: Curves) -> Table:
     """Means over runs. A share is left out unless every run reached its target."""
     by_method = curves.summary().groupby("method", sort=False)[list(SUMMARY_TITLES)]
-    means = by_method.mean(skipna=False).sort_values("area", ascending=False)
+    means = (
+        by_method.mean(skipna=False).round(9).sort_values("area", ascending=False, kind="stable")
+    )
     rows = [
         [method, *map(_area, figures[:2]), *map(percent, figures[2:])]
         for method, *figures in means.itertuples()
@@ -84,7 +86,11 @@ def method_areas(comparison: Comparison, summary: str) -> pd.DataFrame:
     """By method, the best first."""
     table = comparison._table
     rows = table[(table["summary"] == summary) & (table["kind"] == "method")]
-    return rows.set_index("method").sort_values("mean", ascending=False, kind="stable")
+    return (
+        rows.set_index("method")
+        .round({"mean": 9})
+        .sort_values("mean", ascending=False, kind="stable")
+    )
 
 
 def pair_test(

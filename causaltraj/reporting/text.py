@@ -64,3 +64,7 @@ def counted(count: int, noun: str) -> str:
 
 def listed(parts: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
+
+
+def likely(low: float, high: float) -> str:
+    return "in every episode" if low == high else f"likely {interval(low, high)}"

@@ -27,6 +27,16 @@ def warn_of_doubts(policy: Any, env: Any, space: ActionSpace) -> None:
         )
 
 
+def warn_of_running_statistics(env: Any) -> None:
+    for layer in layers(env):
+        if getattr(layer, "update_running_mean", False) is True:
+            warn(
+                f"{type(layer).__name__} goes on updating its statistics, so each episode is "
+                "scaled differently and none can be repeated. Load the statistics and set "
+                "update_running_mean = False, or leave the wrapper out."
+            )
+
+
 def warn_if_below_training(policy: Any, max_steps: int | None, mean: float, episodes: int) -> None:
     """`mean` is the policy's own return here, over that many episodes."""
     recorded = policy.last_training_episodes if isinstance(policy, Sb3Policy) else []

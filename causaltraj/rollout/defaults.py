@@ -29,8 +29,10 @@ class DefaultAction:
 
     @classmethod
     def parse(cls, space: ActionSpace, rule: Any, masked: bool, names: Sequence[str]) -> Self:
-        if masked and not space.is_discrete:
-            raise InputError(f"An action mask needs a Discrete action space, not {space}.")
+        if masked and not space.takes_mask:
+            raise InputError(
+                f"An action mask needs Discrete or MultiDiscrete actions, not {space}."
+            )
         if (source := default_policy_source(rule)) is not None:
             policy = load_policy(source)
             name = policy.name if isinstance(source, Network) else name_of(source)
@@ -62,6 +64,11 @@ class DefaultAction:
         if self.space.is_discrete:
             legal = self.legal(info)
             return legal[int(draws[DEFAULT_DRAW] * len(legal))]
+        if self.masked:
+            choices = zip(self._legal_parts(info), draws[DEFAULT_DRAW:], strict=True)
+            return np.array(
+                [part[int(draw * len(part))] for part, draw in choices], self.space.dtype
+            )
         return self.space.uniform(draws[DEFAULT_DRAW:])
 
     def options(
@@ -97,20 +104,36 @@ class DefaultAction:
         if self.rule == "random":
             return None
         action = last if self.rule == "repeat" else self.space.coerce(self.rule)
-        return None if self.masked and action not in self.legal(info) else action
+        if action is None or not self.masked:
+            return action
+        parts = zip(np.ravel(action), self._legal_parts(info), strict=True)
+        return action if all(value in legal for value, legal in parts) else None
 
     def legal(self, info: Mapping[str, Any]) -> Sequence[int]:
-        actions = range(self.space.low[0], self.space.high[0] + 1)
+        """Of a Discrete space."""
         if not self.masked:
-            return actions
-        mask = info.get("action_mask")
-        if mask is None or len(mask) != len(actions) or not any(mask):
+            return range(self.space.low[0], self.space.high[0] + 1)
+        return self._legal_parts(info)[0]
+
+    def _legal_parts(self, info: Mapping[str, Any]) -> list[list[int]]:
+        """For each number of the action. The mask holds their flags one after another."""
+        ranges = [
+            range(low, high + 1) for low, high in zip(self.space.low, self.space.high, strict=True)
+        ]
+        mask, size, parts = info.get("action_mask"), sum(map(len, ranges)), []
+        if (
+            mask is not None
+            and len(flags := np.hstack(mask) if isinstance(mask, tuple) else mask) == size
+        ):
+            remaining = iter(flags)
+            parts = [[value for value in values if next(remaining)] for values in ranges]
+        if not parts or not all(parts):
             raise InputError(
                 f"info['action_mask'] or the environment's action_masks() must flag the legal ones "
-                f"of {len(actions)} actions at every step, but the mask is {mask}. Provide it, or "
+                f"of {size} actions at every step, but the mask is {mask}. Provide it, or "
                 "leave out the action mask option."
             )
-        return [action for action, is_legal in zip(actions, mask, strict=True) if is_legal]
+        return parts
 
 
 def default_policy_source(rule: Any) -> Any:

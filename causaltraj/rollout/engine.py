@@ -79,6 +79,10 @@ class Simulator:
         """Do the actions depend on nothing but the observation and the step's draws?"""
         return self.actor.pure and (self.default_actor is None or self.default_actor.pure)
 
+    def was_stopped(self, episode: Episode, most_steps: int) -> bool:
+        """Did `most_steps` end it, before the environment or the system's own limit could?"""
+        return len(episode.steps) == most_steps < self.system.step_limit and not episode.terminated
+
     def warn_once(self, message: str) -> None:
         """Once for the system, since each simulator would find the same again."""
         if not (told := self.system.caches["warnings"]):

@@ -140,8 +140,10 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
         self._toss = self._setup.experiment.design.start_episode()
         self._draws = streams.step_draws(len(self._interface.default.space.low))
         self._see(observation, info)
-        self._steps = []
-        return observation, info
+        self._steps, space = [], self._interface.default.space
+        # Collectors such as Minari's want the same keys at a reset as at a step.
+        blank = {"followed_policy": True, "propensity": 1.0, "state": self._state}
+        return observation, {**blank, "action": space.coerce(space.low), **info}
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         if (steps := self._steps) is None:

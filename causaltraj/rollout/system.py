@@ -18,7 +18,7 @@ from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.actors import Context, Network, actor_for
 from causaltraj.policies.load import load_policy
 from causaltraj.policies.sb3_policy import Sb3Policy
-from causaltraj.rollout.agent_checks import warn_of_doubts
+from causaltraj.rollout.agent_checks import warn_of_doubts, warn_of_running_statistics
 from causaltraj.rollout.defaults import DefaultAction, default_policy_source
 from causaltraj.rollout.envs.environments import (
     EnvMaker,
@@ -129,6 +129,7 @@ def build_system(env: Any, policy: Any, options: SystemOptions, trial_seed: int 
         interface.default.actor(stochastic)
         facts = env_facts(sample, options.max_steps, shows_scores=actor.scored is not None)
         facts["seeds_globally"] = seeds_globally(sample, trial_seed)
+        warn_of_running_statistics(sample)
         for agent in (loaded, interface.default.policy):
             warn_of_doubts(agent, sample, interface.default.space)
     hashes = {
@@ -158,7 +159,7 @@ def _as_trained(
             warn(
                 f"{policy.name} takes {count} observations, which are stacked as by VecFrameStack."
             )
-        if policy.needs_mask and ActionSpace.of(action_space_of(env)).is_discrete:
+        if policy.needs_mask and ActionSpace.of(action_space_of(env)).takes_mask:
             options = replace(options, action_mask=True)
     stack = [partial(StackedFrames, count=count)] * (count > 1)
     return replace(make_env, wrappers=[*make_env.wrappers, *stack]), options

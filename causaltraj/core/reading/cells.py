@@ -1,6 +1,7 @@
 """A column's cells as numbers, flags or keys, with errors that name the first bad row."""
 
 import re
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,9 @@ FLAG_WORDS = dict.fromkeys(("true", "t", "yes", "y"), True) | dict.fromkeys(
 NUMBER = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
 # 1,234 and 1.234 are each a thousand in one convention and a little over one in the other.
 MAYBE_GROUPED = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
+
+
+PADDED_NUMBER = r"-?\d\.\d{6,}e[+-]\d\d|-?\d+\.0{3,}"
 
 
 def refuse_first(cells: pd.Series, bad: "pd.Series | Array", problem: str) -> None:
@@ -84,10 +88,13 @@ def _flag(word: str) -> bool | None:
 
 
 def keys(cells: pd.Series) -> pd.Series:
-    """Text as it was typed."""
+    """Text as it was typed, but for whole numbers that a format has padded, as np.savetxt does."""
     text = cells.map(_key_text, na_action="ignore") if cells.dtype == object else cells
     text = text.astype(str)
     refuse_first(cells, text.isna() | (text == ""), "is empty. Every row needs one.")
+    distinct = pd.Series(text.unique())
+    if distinct.str.fullmatch(PADDED_NUMBER).all() and (distinct.astype(float) % 1 == 0).all():
+        return text.map({cell: str(int(Decimal(cell))) for cell in distinct})
     return text
 
 

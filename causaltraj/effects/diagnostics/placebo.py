@@ -31,7 +31,7 @@ def placebo_check(coins: Coins, tested: str, seed: int) -> Diagnostic:
     alarms = sum(found for _, found in fakes)
     most = int(stats.binom.isf(FALSE_ALARM_RATE, PLACEBOS, DISCOVERY_LEVEL))
     count = (
-        f"With the coins redrawn {PLACEBOS} times, {tested} made a discovery in {alarms}. "
+        f"With the coins redrawn {PLACEBOS} times, {tested} made a discovery in {alarms} of them. "
         f"Chance gives about 1, and rarely more than {most}."
     )
     if alarms > most:

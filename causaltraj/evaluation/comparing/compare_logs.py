@@ -50,8 +50,8 @@ def compare_logs(
     tested = table["q_value"].dropna()
     if tested.empty:
         raise InputError(
-            f"No state has an effect with an interval from {estimator} in both logs. Collect more "
-            "episodes, or use the default estimator."
+            f"No state has an effect with an interval from {estimator} in both logs. That takes "
+            "returns that vary, episodes in both arms, and an estimator that gives intervals."
         )
     # The least q-value is Simes's test that no state's effect differs.
     overall = {"kind": "overall", "n": len(tested), "p_value": tested.min()}
@@ -92,6 +92,10 @@ def _refuse_other_questions(first: Log, second: Log) -> list[str]:
                 f"--{name.replace('_', '-')}."
             )
     notes, systems = [], (first.setup.system, second.setup.system)
+    if is_named and not is_built_in and "abstraction" not in a.sha256.keys() & b.sha256.keys():
+        notes.append(
+            "The logs name their abstraction but do not hold it, so it is taken to be the same."
+        )
     if systems[0] is not None and systems[1] is not None:
         names = ("env", "env_kwargs", "env_seed", "max_steps", "wrappers", "abstraction")
         hashes = {

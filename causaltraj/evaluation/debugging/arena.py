@@ -14,15 +14,19 @@ from causaltraj.rollout.engine import Playing, Simulator
 from causaltraj.rollout.workers import Runner
 from causaltraj.states.patches import Fix, Patches
 
-EPISODES_PER_TASK, LEAST_CHUNK = 32, 4
+EPISODES_PER_TASK, LEAST_CHUNK, HORIZON_GROWTH = 32, 4, 3
 
 
 @dataclass
 class Budget:
-    """The steps that are left, and what any one episode may take."""
+    """The steps that are left, and what is set aside for any one episode.
+
+    An episode that passes the horizon does not count. It is played again under a longer one.
+    """
 
     left: int
     horizon: int
+    step_limit: int
     advance: Callable[[int], None]
     episodes_drawn: int = 0
 
@@ -66,6 +70,8 @@ class Arena:
         self.seeds: list[EpisodeSeed] = []
         self._played: list[list[Played]] = []
         self.steps = self.plays = 0
+        self.is_cut = False  # the last comparison stopped at an episode that was too long to finish
+        self._unfinished: set[int] = set()
 
     def compare(
         self,
@@ -79,26 +85,25 @@ class Arena:
         bits, stop = [own for own, _ in variants], self.steps + allowance
         rows: list[list[Any]] = []
         chunk = LEAST_CHUNK
-        while len(rows) < episodes:
+
+        def take_known() -> None:
+            for entries in self._played[len(rows) : episodes]:
+                if None in (row := [_recall(entries, own, self._repeats) for own in bits]):
+                    return
+                rows.append(row)
+
+        take_known()
+        # An episode that was begun is finished if it can be, or the long ones would go missing.
+        while len(rows) < episodes and (self.steps < stop or len(rows) in self._unfinished):
             # However long they turn out, the chunk's episodes must fit in the budget.
-            room = self._budget.left // (self._budget.horizon * len(variants))
-            numbers = range(len(rows), min(episodes, len(rows) + max(1, min(chunk, room))))
-            self._draw(numbers.stop)
-            found = [
-                [_recall(self._played[n], own, self._repeats) for own in bits] for n in numbers
-            ]
-            if lacking := [n for n, row in zip(numbers, found, strict=True) if None in row]:
-                if not room or self.steps >= stop:
-                    rows += found[: lacking[0] - numbers.start]
-                    break
-                cost = self._play(lacking, variants) / len(lacking)
-                found = [
-                    [_recall(self._played[n], own, self._repeats) for own in bits] for n in numbers
-                ]
-                chunk = int(np.clip((stop - self.steps) / cost / 2, 1, 4 * len(lacking)))
-            else:
-                chunk *= 2
-            rows += found
+            if not (room := self._budget.left // (self._budget.horizon * len(variants))):
+                break
+            numbers = list(range(len(rows), min(episodes, len(rows) + min(chunk, room))))
+            self._draw(numbers[-1] + 1)
+            cost = self._play(numbers, variants) / len(numbers)
+            chunk = int(np.clip((stop - self.steps) / cost / 2, 1, 4 * len(numbers)))
+            take_known()
+        self.is_cut = len(rows) < episodes and len(rows) in self._unfinished
         returns = np.array([[p.total_reward for p in row] for row in rows]).reshape(
             len(rows), len(bits)
         )
@@ -137,6 +142,16 @@ class Arena:
                 self.plays += len(entries) - len(self._played[number])
                 self._played[number] = entries
             spent += steps
+        self._unfinished -= set(numbers)
+        if cut := [
+            n
+            for n in numbers
+            if any(_recall(self._played[n], bits, self._repeats) is None for bits, _ in variants)
+        ]:
+            self._unfinished.update(cut)
+            self._budget.horizon = min(
+                HORIZON_GROWTH * self._budget.horizon, self._budget.step_limit
+            )
         self.steps += spent
         self._budget.spend(spent)
         return spent
@@ -171,13 +186,15 @@ def _play_all(
         for bits, patches in variants:
             if _recall(entries, bits, repeats) is None:
                 toss = patches.start_episode()
-                steps = (yield from simulator.play(env, seed, toss, most_steps=horizon)).steps
+                episode = yield from simulator.play(env, seed, toss, most_steps=horizon)
+                spent += len(steps := episode.steps)
+                if simulator.was_stopped(episode, horizon):
+                    break
                 met = {owner[index] for step in steps for index in watched.matching(step.state)}
                 total = sum(step.reward for step in steps)
                 if not np.isfinite(total):
                     raise InputError("The environment gave a reward that is not finite.")
                 entries.append(Played(bits, sum(1 << index for index in met), total))
-                spent += len(steps)
         return entries
 
     played = simulator.run(partial(play, *episode) for episode in episodes)

@@ -67,7 +67,8 @@ def debug(
         env: The environment, as in `collect`.
         policy: The policy, as in `collect`.
         budget: The most environment steps to play: by default 600,000, or 100,000 on pixels.
-        reference: A policy whose action is the one alternative to try. Box actions need it.
+        reference: A policy whose action is the one alternative to try. Actions that are not
+            Discrete need it.
         level: The confidence level of the intervals.
         seed: The seed of every random draw.
         workers: The number of local processes.
@@ -107,8 +108,8 @@ def why_not_debuggable(system: System) -> str | None:
     if system.default.policy is not None or (space.is_discrete and is_few):
         return None
     return (
-        f"The actions of {space} are too many to try one by one. Name a policy whose action is "
-        "the alternative: debug --reference POLICY."
+        f"debug tries each action in turn only if they are Discrete and few, unlike {space}. Name "
+        "a policy whose action is the alternative: debug --reference POLICY."
     )
 
 
@@ -144,7 +145,11 @@ def find_faults(
     ):
         repeats, spent = quick_trial(system, seed, steps // 100)
         budget = Budget(
-            steps, min(system.step_limit, steps // LEAST_EPISODES_IN_BUDGET), advance, FIRST_EPISODE
+            steps,
+            min(system.step_limit, steps // LEAST_EPISODES_IN_BUDGET),
+            system.step_limit,
+            advance,
+            FIRST_EPISODE,
         )
         budget.spend(spent)
         runner = Runner(simulator, pool)
@@ -174,8 +179,6 @@ def find_faults(
         _missable(search, paired, search.race_steps / length),
     )
     notes = _notes(found, len(confirmed), level)
-    if budget.horizon < system.step_limit and length > budget.horizon / 2:
-        notes.append(f"Episodes were cut at {budget.horizon:,} steps, to fit the budget.")
     table = table_of(_rows(fixes, search.verdicts, level), Faults._COLUMNS)
     asked = {"budget": steps, "level": level, "seed": seed}
     return Faults(table, origin.of_result(asked, notes), found)
@@ -221,14 +224,23 @@ def _missable(search: Search, paired: Paired, episodes: float) -> float:
 
 
 def _notes(found: FaultSearch, n_confirmed: int, level: float) -> list[str]:
-    low, high = found.gain_interval
-    outcome = (
-        f"With the confirmed patches the mean return goes from {found.return_before:.4g} to "
-        f"{found.return_after:.4g} (a gain of {low:.3g} to {high:.3g}, at the {level:.0%} level), "
-        f"on {found.episodes:,} episodes that chose nothing."
-        if n_confirmed
-        else f"No fault was confirmed. The mean return is {found.return_before:.4g}."
-    )
+    outcome = "No fault was confirmed." * (not n_confirmed)
+    if n_confirmed and found.episodes:
+        low, high = found.gain_interval
+        gain = (
+            f"{low:.3g}"
+            if low == high
+            else f"between {low:.3g} and {high:.3g} ({level:.0%} interval)"
+        )
+        outcome = (
+            f"With the confirmed patches the mean return goes from {found.return_before:.4g} to "
+            f"{found.return_after:.4g}, a gain of {gain}, on {found.episodes:,} new episodes that "
+            "were not used to pick them."
+        )
+    elif found.episodes:
+        outcome += f" The mean return is {found.return_before:.4g} in {found.episodes:,} episodes."
+    elif n_confirmed:
+        outcome = "The budget left no episode to measure the patched policy's return on."
     if math.isinf(found.missable):
         return [outcome, "The budget allowed too few episodes to rule out a fault of any size."]
     small = f"costs less than about {found.missable:.2g} in mean return, " * (found.missable > 0)

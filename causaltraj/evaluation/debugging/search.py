@@ -53,10 +53,13 @@ class Search:
     ) -> None:
         self._simulator, self._player, self._proposer = simulator, player, proposer
         self._new_arena, self._budget, self._total = new_arena, budget, budget.left
-        # An episode starts only if its longest course fits, so the last ones need that room.
-        self._headroom = 2 * budget.horizon
         self.verdicts: dict[Fix, Verdict] = {}
         self.race_steps = 0.0  # what a round had for testing its candidates
+
+    @property
+    def _headroom(self) -> int:
+        """An episode starts only if its longest course fits, so the last ones need that room."""
+        return 2 * self._budget.horizon
 
     def finalists(self) -> list[Fix]:
         """Explore, propose and race, again and again on top of the winners so far."""
@@ -131,7 +134,9 @@ class Search:
             episodes = int(np.clip(planned, LEAST_PLANNED, MOST_EPISODES))
             verdict = _verdict(arena, arena.compare(confirmed, [[fix]], episodes, allowance)[0])
             q_value = (
-                min(1.0, len(finalists) * verdict.gain.p_value) if verdict.gain.mean > 0 else 1.0
+                min(1.0, len(finalists) * verdict.gain.p_value)
+                if verdict.gain.mean > 0 and not arena.is_cut
+                else 1.0
             )
             self.verdicts[fix] = verdict._replace(q_value=q_value, is_finalist=True)
             confirmed += [fix] * self.verdicts[fix].confirmed

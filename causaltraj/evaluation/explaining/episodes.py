@@ -21,33 +21,36 @@ MOST_SHOWN_NUMBERS = 12
 
 
 class Survey(NamedTuple):
+    """Of the episodes that ended by themselves."""
+
     seeds: list[EpisodeSeed]
     returns: list[float]
     lengths: list[int]
+    spent: int
 
 
 def survey(
     simulator: Simulator, controller: Controller, first: EpisodeSeed, count: int, allowance: float
 ) -> Survey:
     """Up to `count` episodes, in growing blocks while the allowance of steps lasts."""
-    found, size = Survey([], [], []), 1
+    found, size, drawn = Survey([], [], [], 0), 1, 0
     while size > 0:
-        numbers = range(len(found.seeds), len(found.seeds) + size)
+        numbers, drawn = range(drawn, drawn + size), drawn + size
         seeds = [first.from_reset(first.numbered(number).reset_seed()) for number in numbers]
-        cap = max(1, int(allowance - sum(found.lengths)) // size)
+        cap = max(1, int(allowance - found.spent) // size)
         jobs = (
             partial(simulator.play, seed=s, toss=controller.start_episode(), most_steps=cap)
             for s in seeds
         )
         for seed, played in zip(seeds, simulator.run(jobs), strict=True):
-            found.seeds.append(seed)
-            found.returns.append(sum(step.reward for step in played.steps))
-            found.lengths.append(len(played.steps))
+            found = found._replace(spent=found.spent + len(played.steps))
+            if not simulator.was_stopped(played, cap):
+                found.seeds.append(seed)
+                found.returns.append(sum(step.reward for step in played.steps))
+                found.lengths.append(len(played.steps))
         # Room for four times the longest so far, so that hardly any is cut.
-        room = int(allowance - sum(found.lengths)) // min(
-            4 * max(found.lengths), simulator.system.step_limit
-        )
-        size = min(room, count - len(found.seeds))
+        longest = min(4 * max(found.lengths, default=cap), simulator.system.step_limit)
+        size = min(int(allowance - found.spent) // longest, count - drawn)
     return found
 
 
@@ -93,14 +96,21 @@ def use_snapshots_if_faithful(forker: Forker, simulator: Simulator) -> None:
         return
     steps = dict.fromkeys(len(course) * quarter // 4 for quarter in (3, 1, 2))
     forks = [Fork(step, tuple(course.actions[step:]), replicate=None) for step in steps]
-    forker.course = replace(course, has_snapshots=True, horizon=len(course))
+    forker.course = replace(
+        course, has_snapshots=True, horizon=min(len(course) + 1, course.horizon)
+    )
     try:
         found = forker.play([[fork] for fork in forks], forker.budget / 4)
     except (InputError, EpisodeError):  # A wrapper holds something that cannot be saved.
         found = []
     is_faithful = bool(found) and all(
         ending
-        == (course.value(course.rewards[step:]), (len(course) - step, course.views[-1]), None)
+        == (
+            course.value(course.rewards[step:]),
+            (len(course) - step, course.views[-1]),
+            None,
+            False,
+        )
         for step, (ending,) in zip(steps, found, strict=False)
     )
     forker.course = replace(course, has_snapshots=is_faithful)

@@ -39,7 +39,7 @@ LEAST_BUDGET = 100
 CANDIDATE_EPISODES, REFERENCE_EPISODES = 36, 8
 CHOOSING_SHARE, REFERENCE_SHARE = 0.2, 0.03  # of the budget
 TOLERATED_SHARE = 0.05  # of the gap between the policy's return and the default's
-LEAST_HORIZON, HORIZONS_PER_LONGEST_EPISODE, FORKS_IN_BUDGET = 1000, 3, 300
+HORIZONS_PER_LONGEST_EPISODE = 2
 
 
 def explain(
@@ -96,21 +96,22 @@ def explain(
         default = survey(
             simulator, StepDesign(1.0), first, REFERENCE_EPISODES, REFERENCE_SHARE * budget
         )
-        start = (
-            own.seeds[np.argmin(own.returns)]
-            if episode_seed is None
-            else first.from_reset(int(episode_seed))
-        )
+        if episode_seed is not None:
+            start = first.from_reset(int(episode_seed))
+        else:
+            start = (
+                own.seeds[np.argmin(own.returns)]
+                if own.seeds
+                else first.from_reset(first.reset_seed())
+            )
         course, texts = record(simulator, start, discount, budget // 4)
-        # Every fork is charged in advance for running that long.
-        least = min(LEAST_HORIZON, budget // FORKS_IN_BUDGET)
-        longest = HORIZONS_PER_LONGEST_EPISODE * max(len(course), *own.lengths)
-        course = replace(course, horizon=min(course.horizon, max(longest, least)))
-        returns = np.mean(own.returns), np.mean(default.returns), course.rewards.sum()
-        warn_if_below_training(built.policy, options.max_steps, float(returns[0]), len(own.returns))
-        tolerance = float(tolerance or TOLERATED_SHARE * np.ptp(returns) or 1e-9)
-
-        advance(spent := len(course) + sum(own.lengths) + sum(default.lengths))
+        longest = HORIZONS_PER_LONGEST_EPISODE * max([len(course), *own.lengths, *default.lengths])
+        course = replace(course, horizon=min(course.horizon, longest))
+        total = float(course.rewards.sum())
+        usual, without = (float(np.mean(found.returns or total)) for found in (own, default))
+        warn_if_below_training(built.policy, options.max_steps, usual, len(own.returns))
+        tolerance = float(tolerance or TOLERATED_SHARE * np.ptp([usual, without, total]) or 1e-9)
+        advance(spent := len(course) + own.spent + default.spent)
         forker = Forker(Runner(simulator, pool), course, budget - spent, advance)
         use_snapshots_if_faithful(forker, simulator)
         measurer = StepEffects(forker, built.default, level)
@@ -143,16 +144,15 @@ def explain(
     result = Explanation(
         table, Provenance(), episode, partial(film, built.make_env, reset, course.actions)
     )
+    count, others = len(own.returns), ""
+    if is_chosen and count > 1:
+        others = f" It is the worst of {count}, whose mean return is {usual:.4g}."
+    elif count and not is_chosen:
+        others = f" The policy's mean return is {usual:.4g}, from {count} of its episodes."
     notes = [
-        f"The episode of seed {start.reset} returns {returns[2]:.4g} in {len(course):,} steps. "
-        + (
-            f"It is the worst of {len(own.returns)}, whose"
-            if is_chosen
-            else f"In {len(own.returns)} others, the policy's"
-        )
-        + f" mean return is {returns[0]:.4g}.",
-        _verdict(result),
-        *_method(measurer, forker.course, built.step_limit, effects, found, runs, tolerance),
+        f"The episode of seed {start.reset} returns {total:.4g} in {len(course):,} steps.{others}",
+        _verdict(result, measurer.is_exact, discount),
+        *_method(measurer, forker.course, effects, found, runs, tolerance),
     ]
     asked = {"episode_seed": start.reset, "budget": budget, "tolerance": tolerance}
     asked |= {"discount": discount, "level": level, "seed": seed}
@@ -207,9 +207,12 @@ def _rows(
     return rows
 
 
-def _verdict(result: Explanation) -> str:
+def _verdict(result: Explanation, is_exact: bool, discount: float) -> str:
     if (step := result.lost_step) is None:
-        return "No measured step lost the episode: none offered a much better return."
+        return (
+            "No measured step lost the episode: at none did a default action lead to a much "
+            "better return."
+        )
     row, after = result._table.iloc[step], result._table["effect"][step + 1 :]
     action, best = (result._action_name(row[name]) for name in ("action", "best_action"))
     cause = (
@@ -221,14 +224,17 @@ def _verdict(result: Explanation) -> str:
     where = f"step {step}" + (
         f" or one of the {unsure} unmeasured steps that follow it" if unsure else ""
     )
-    hope = f"Until then a return of {row['outlook']:.4g} was within reach."
+    kind, reach = (
+        "discounted " * (discount < 1),
+        "was within reach" if is_exact else "could be expected",
+    )
+    hope = f"Until then a {kind}return of {row['outlook']:.4g} {reach}."
     return f"It was lost after {where}. {hope} {cause}"
 
 
 def _method(
     measurer: StepEffects,
     course: Course,
-    step_limit: int,
     effects: Mapping[int, StepEffect],
     found: Mapping[int, int],
     runs: int,
@@ -244,8 +250,6 @@ def _method(
         + (f"It is estimated from {runs} runs a length." if runs else "It is exact."),
         f"Forks started from {'snapshots' if course.has_snapshots else 'replays of the episode'}.",
     ]
-    if course.horizon < step_limit:
-        notes.append(f"A fork that reached step {course.horizon:,} was cut there.")
     if len(found) < len(course):
         notes.append(
             f"The budget covered the effect of {len(effects):,} and the margin of {len(found):,} "

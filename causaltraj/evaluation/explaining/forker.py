@@ -22,7 +22,7 @@ from causaltraj.rollout.envs.snapshots import (
 )
 from causaltraj.rollout.workers import Runner
 
-FORKS_PER_TASK = 128
+FORKS_PER_TASK, HORIZON_GROWTH = 128, 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ class Course:
     rewards: Array
     views: list[Hashable]  # fingerprints of the observations
     masks: list[Any]
-    horizon: int  # the step at which forks are cut
+    horizon: int  # set aside for a fork. One that passes it is played again under a longer one.
     discount: float
     has_snapshots: bool = False
 
@@ -59,6 +59,7 @@ class Ending(NamedTuple):
     value: float  # the return from the fork's step on
     trace: Hashable  # tells two courses apart. After a peek, the situation; None if it ended.
     mask: Any = None  # after a peek
+    is_cut: bool = False
 
 
 class Forker:
@@ -81,7 +82,14 @@ class Forker:
             if not chunk:
                 break
             endings = iter(self._run([fork for group in chunk for fork in group]))
-            found += [[next(endings) for _ in group] for group in chunk]
+            for played in ([next(endings) for _ in group] for group in chunk):
+                if any(ending.is_cut for ending in played):
+                    limit = self._runner.simulator.system.step_limit
+                    self.course = replace(
+                        self.course, horizon=min(HORIZON_GROWTH * self.course.horizon, limit)
+                    )
+                    break
+                found.append(played)
         return found
 
     def _most_steps(self, group: Sequence[Fork]) -> int:
@@ -190,4 +198,9 @@ def _play_fork(
         raise InputError("The environment gave a reward that is not finite.")
     if fork.peeks:
         return Ending(course.value(rewards[: len(fork.script)]), *seen), len(played.steps)
-    return Ending(course.value(rewards), (len(rewards), fingerprint(seen[0]))), len(played.steps)
+    is_cut = (
+        skipped + len(played.steps) == course.horizon < simulator.system.step_limit
+        and not played.terminated
+    )
+    trace = len(rewards), fingerprint(seen[0])
+    return Ending(course.value(rewards), trace, is_cut=is_cut), len(played.steps)

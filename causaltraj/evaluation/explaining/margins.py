@@ -47,7 +47,7 @@ def margins(
             found[step] = margin
         return found, 0
     cost = HALVINGS * max(len(steps), 1) * forker.spent / max(forker.n_played, 1)
-    runs = int(np.clip(0.8 * (forker.budget - forker.spent) // cost, LEAST_RUNS, MOST_RUNS))
+    runs = int(np.clip(0.6 * (forker.budget - forker.spent) // cost, LEAST_RUNS, MOST_RUNS))
     size = max(1, STEPS_PER_BATCH * LEAST_RUNS // runs)
     for start in range(0, len(steps), size):
         floors = {step: effects[step].value - tolerance for step in steps[start : start + size]}
@@ -94,7 +94,7 @@ def _enumerated(
         if (peeked := _onward(forker, step, moves, known)) is None:
             return None
         reached: dict[Hashable, Branch] = {}
-        for (branch, action), (value, place, mask) in zip(moves, peeked, strict=True):
+        for (branch, action), (value, place, mask, _) in zip(moves, peeked, strict=True):
             gathered += branch.chance * value
             if place is not None:
                 new = Branch((*branch.script, action), branch.script_value + value, 0, mask, place)

@@ -216,8 +216,9 @@ def coarse_to_fine(length: int) -> list[int]:
 
 
 def action_text(action: Any) -> str:
-    return (
-        json.dumps(np.round(np.asarray(action, float), 6).tolist())
-        if np.ndim(action)
-        else str(action)
+    if not np.ndim(action):
+        return str(action)
+    values = np.asarray(action)
+    return json.dumps(
+        (values.astype(float).round(6) if values.dtype.kind == "f" else values.astype(int)).tolist()
     )

@@ -142,7 +142,7 @@ def _notes(log: Log, n_states: int, n_tested: int, n_pairs: int) -> list[str]:
             "or hardly any mutated both."
         )
     elif not n_pairs:
-        notes.append(f"No two states had a coin in {LEAST_EPISODES} episodes, so there is no pair.")
+        notes.append(f"There is no pair: fewer than two states have {LEAST_EPISODES} episodes.")
     return notes
 
 

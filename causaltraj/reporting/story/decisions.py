@@ -22,6 +22,7 @@ from causaltraj.reporting.story.blocks import (
     Section,
     Text,
 )
+from causaltraj.reporting.story.situations import Situations
 from causaltraj.reporting.tables import Table
 from causaltraj.reporting.text import counted, interval, listed, number, percent, signed, told_apart
 
@@ -65,7 +66,10 @@ def verdict_of(row: Any) -> str:
         return "Not proven"
     effect, low, high = told_apart(row.effect, row.ci_low, row.ci_high)
     if row.clear:
-        return f"Clear {tone_of(row)}: {'+' * bool(row.effect > 0)}{effect}, likely {low} to {high}"
+        return (
+            f"Clear {tone_of(row)}: {'+' * bool(row.effect > 0)}{effect}"
+            + f", likely {low} to {high}" * (low != high)
+        )
     if row.ci_low * row.ci_high > 0:
         if row.q_value < DISCOVERY_LEVEL:
             return "Not proven: a check behind this estimate failed"
@@ -149,21 +153,29 @@ def decisions_section(findings: Findings) -> Section:
     )
 
 
+def _line(situations: Situations, row: Any) -> str:
+    verdict = (
+        f"Clear {tone_of(row)}: {signed(float(f'{row.effect:.2g}'))}."
+        if row.clear
+        else "Not proven."
+    )
+    return f"#{row.rank} {situations.decision(row.state)} {verdict}"
+
+
 def _answer(findings: Findings) -> Answer:
     situations, count = findings.situations, len(findings.gains)
-    lines = [
-        f"#{row.rank} {situations.decision(row.state)} "
-        + (
-            f"Clear {tone_of(row)}: {signed(float(f'{row.effect:.2g}'))}."
-            if row.clear
-            else "Not proven."
-        )
-        for row in findings.states.head(ANSWER_LINES).itertuples()
-    ]
+    lines = [_line(situations, row) for row in findings.states.head(ANSWER_LINES).itertuples()]
     total = counted(len(findings.states), "situation")
+    if (findings.states["status"] == "constant_outcome").any():
+        same = "Every episode had the same return, so no decision can be told from another."
+        return Answer("Nothing to measure", same, is_alert=True)
     if findings.states["q_value"].isna().all():
         return Answer(f"{total} ranked, none tested", "The top of the ranking:", lines)
     short = f"A clear gain in {count:,} of {total}" if count else f"No clear gain in any of {total}"
+    if len(losses := findings.losses):
+        short = f"A clear gain in {count:,} and a clear loss in {len(losses):,} of {total}"
+        worst = losses.nsmallest(1, "effect").query(f"rank > {ANSWER_LINES}")
+        lines += [f"And further down: {_line(situations, row)}" for row in worst.itertuples()]
     return Answer(short, "The top of the ranking:", lines)
 
 

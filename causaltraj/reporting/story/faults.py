@@ -10,7 +10,7 @@ from causaltraj.reporting.findings import SUSPECT_CARDS, Findings
 from causaltraj.reporting.story.blocks import Answer, Bullets, Card, Cards, Heading, Section, Text
 from causaltraj.reporting.story.decisions import decisions_table, state_cards
 from causaltraj.reporting.tables import Table
-from causaltraj.reporting.text import counted, interval, number, told_apart
+from causaltraj.reporting.text import counted, interval, likely, number, told_apart
 
 TITLE = "Is the policy wrong anywhere?"
 ANSWER_LINES, MOST_CARDS = 3, 12
@@ -19,6 +19,8 @@ ANSWER_LINES, MOST_CARDS = 3, 12
 def faults_headline(faults: Faults) -> str:
     if not (count := faults._confirmed["patch"].nunique()):
         return ""
+    if not faults._search.episodes:
+        return f"{counted(count, 'fault')} confirmed."
     before, after = told_apart(faults.return_before, faults.return_after)
     return (
         f"{counted(count, 'fault')} confirmed. With the better actions, the mean return on new "
@@ -55,7 +57,11 @@ def faults_section(findings: Findings) -> Section:
     faults, losses = findings.results.faults, findings.losses
     blocks: list[Any] = []
     if faults is None:
-        answer = Answer("Not searched", "Run causaltraj debug to find faults and confirm them.")
+        answer = Answer(
+            "Not searched",
+            "The command debug does that. Unless the actions are Discrete, give it a --reference "
+            "policy.",
+        )
         blocks.append(Text(f"No search for faults is part of this report. {answer.detail}"))
     else:
         answer, blocks = _searched(findings, faults)
@@ -122,8 +128,7 @@ def _card(findings: Findings, faults: Faults, place: int, row: Any) -> Card:
         row.state,
         fault_sentence(faults, row, name),
         f"Tested on {row.episodes:,} new episodes. {seed}".strip(),
-        f"Confirmed: the change gains {number(row.gain)}, likely "
-        f"{interval(row.ci_low, row.ci_high)}",
+        f"Confirmed: the change gains {number(row.gain)}, {likely(row.ci_low, row.ci_high)}",
         "loss",
         findings.situations.picture(row.state, f"fault-{place}") if rank else None,
     )

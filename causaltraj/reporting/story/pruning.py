@@ -75,7 +75,7 @@ def pruning_section(findings: Findings) -> Section | None:
         Text(
             f"To prune is to keep the policy in the top of a ranking, with {default} everywhere "
             f"else. It is tried on {count}new episodes, which the ranking never saw. A reward of "
-            f"0% is the mean return with no policy at all ({ends[0]}), and 100% is the whole "
+            f"0% is the mean return with those alone ({ends[0]}), and 100% is the whole "
             f"policy's ({ends[1]})."
         ),
         Pictures(
@@ -108,7 +108,9 @@ def _answer(findings: Findings, curves: Curves) -> Answer:
     if table["recovered"].isna().all():
         return Answer(
             "No reward to recover",
-            f"The policy is not clearly better than play with {findings.situations.default}.",
+            f"The policy returns {number(table['original_return'].mean())}, which is no clear "
+            f"lead over {number(table['default_return'].mean())} with "
+            f"{findings.situations.default} alone.",
             is_alert=True,
         )
     method = findings.results.ranking.method
@@ -123,6 +125,8 @@ def _answer(findings: Findings, curves: Curves) -> Answer:
         )
         return Answer("90% of the reward is out of reach", detail)
     n_states, n_clear = len(findings.states), len(findings.gains)
+    if states == 1:
+        return Answer("Nothing", "With any situation left out, under 90% of the reward remains.")
     kept, by = round(states * n_states), "" if is_own else f" by {own['method'].iloc[0]}"
     detail = (
         f"Keep the policy in the top {kept:,} of {n_states:,}{by}, with "
@@ -190,7 +194,7 @@ def method_verdicts(comparison: Comparison) -> list[str]:
             lead = (
                 f"Its lead over {second} could be chance (a score of {first} against {next_best})."
             )
-        verdicts.append(f"To keep few {words}, the best is {_introduced(best)}. {lead}")
+        verdicts.append(f"To keep few {words}, the top score goes to {_introduced(best)}. {lead}")
     return verdicts
 
 
@@ -218,7 +222,7 @@ def methods_section(findings: Findings) -> Section | None:
             ]
     notes = [
         "A lead is called real if a paired t-test gives p below 0.05, after Holm's correction for "
-        "testing every pair of methods.",
+        "testing every pair of methods. The tables give that as Holm p.",
         *comparison.notes,
     ]
     if methods & set(SBFL_METHODS):
@@ -229,7 +233,7 @@ def methods_section(findings: Findings) -> Section | None:
             f"SBFL counts an episode as passed from a return of {number(threshold)} up, which "
             f"{percent(passed.mean())} reach."
         )
-    blocks.append(Bullets(notes, True))
+    blocks.insert(3, Bullets(notes, True))
     if not verdicts:
         return Section("methods", "Which ranking is best?", blocks)
     tops = {summary: method_areas(comparison, summary).index[:2] for summary in AREAS}

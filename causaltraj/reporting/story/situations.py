@@ -176,6 +176,8 @@ class Situations:
             return f"{self.name(key)}."
         if share > MOSTLY:
             return f"{self.name(key)}: it mostly {self.verb(action)} ({mix})."
+        if not share:
+            return f"{self.name(key)}: its action is ({mix})."
         return f"{self.name(key)}: its actions are {mix}."
 
     @cached_property

@@ -62,7 +62,7 @@ def _opening(findings: Findings) -> str:
         )
     rate = log.setup.experiment.design.mutation_rate
     share = percent(rate) if rate else "some"
-    where = "the situations that it met" if log.design == "state" else "its steps"
+    where = "the situations of each episode" if log.design == "state" else "its steps"
     opening = (
         f"The policy played {episodes}. In {share} of {where}, picked by chance, it was overruled "
         f"with {default}, to see what its own decision was worth. Those episodes return "
@@ -72,6 +72,6 @@ def _opening(findings: Findings) -> str:
         return f"{opening} on average."
     return (
         f"{opening}, against about {number(pilot.policy_return)} for the policy alone and "
-        f"{number(pilot.default_return)} with no policy (in "
+        f"{number(pilot.default_return)} with {default} alone (in "
         f"{counted(pilot.episodes, 'trial episode')})."
     )

@@ -25,8 +25,8 @@ CAVEATS = {
     "Coins match propensities": "The log's stated chances are wrong, so no effect can be trusted.",
     "Enough data": "Most steps are in situations that were met too seldom to measure.",
     "Placebo": "The effects cannot be told from what chance alone gives.",
-    "Subset refuter": "One of the strongest effects rests on a few episodes.",
-    "Random common cause refuter": "One of the strongest effects rests on a few episodes.",
+    "Subset refuter": "One of the largest estimates rests on a few episodes.",
+    "Random common cause refuter": "One of the largest estimates rests on a few episodes.",
     "Ranking stability": "Other episodes would put other situations at the top.",
     "Logged return": "So many actions were replaced that the agent mostly failed.",
 }
@@ -57,6 +57,7 @@ def trust_section(findings: Findings) -> Section:
             if caveats
             else "Yes: no check found a problem"
         )
+        short = "Only in part" if {"Enough data", "Logged return"} & set(failed) else short
         answer = Answer(short, "At most about 1 in 20 clear findings is chance.", caveats)
     blocks = [
         Text("These checks look for the ways in which the figures could mislead."),
@@ -70,9 +71,10 @@ def method_section(findings: Findings) -> Section:
     log, results, first = findings.log, findings.results, findings.states.iloc[0]
     verdicts = {check.verdict for check in findings.diagnostics} | sbfl_notes(findings)
     notes = [
-        n
-        for n in dict.fromkeys((*results.effects.notes, *results.ranking.notes))
-        if n not in verdicts
+        f"On the {name}: {note}"
+        for name, result in (("effects", results.effects), ("ranking", results.ranking))
+        for note in result.notes
+        if note not in verdicts and (result is results.effects or note not in results.effects.notes)
     ]
     if results.ranking.provenance.log_id is None:
         notes.append("The ranking does not name its log, and is taken to be of this one.")

@@ -3,9 +3,9 @@
 import io
 import pickle
 import random
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -23,6 +23,10 @@ FIXED = {
     *("P", "initial_state_distrib", "model", "mujoco_renderer", "ale", "gen_obs"),
     *("spec", "_cached_spec", "metadata", "_saved_kwargs", "screen", "window", "clock"),
 }
+
+
+STOCK = ("gymnasium.", "minigrid.", "ale_py.", "causaltraj.")  # whose generators are attributes
+GENERATOR_DEPTH, LONGEST_CONTAINER = 4, 64
 
 
 def may_snapshot(env: Any) -> bool:
@@ -80,9 +84,9 @@ class Resumed(gym.Wrapper[Any, Any, Any, Any]):
 
 def renew_noise(env: Any, seed: int, emulator_noise: Any = None) -> None:
     """Reseed every generator that the environment or a wrapper holds."""
-    kinds = (np.random.Generator, np.random.RandomState, random.Random)
-    held = (v for layer in layers(env) for v in vars(layer).values() if isinstance(v, kinds))
-    for number, generator in enumerate(held):
+    depth = 1 if all(type(w).__module__.startswith(STOCK) for w in layers(env)) else GENERATOR_DEPTH
+    held = {id(g): g for layer in layers(env) for g in _generators(layer, depth)}
+    for number, generator in enumerate(held.values()):
         if isinstance(generator, np.random.Generator):
             generator.bit_generator.state = type(generator.bit_generator)([seed, number]).state
         else:
@@ -92,6 +96,17 @@ def renew_noise(env: Any, seed: int, emulator_noise: Any = None) -> None:
         game = ale.cloneState(include_rng=False)
         ale.restoreState(emulator_noise)
         ale.restoreState(game)
+
+
+def _generators(thing: Any, depth: int) -> Iterator[Any]:
+    """Also those inside spaces, short containers and further objects."""
+    if isinstance(thing, np.random.Generator | np.random.RandomState | random.Random):
+        yield thing
+    elif depth and not isinstance(thing, type | ModuleType | FunctionType):
+        parts = thing if isinstance(thing, list | tuple | dict) else getattr(thing, "__dict__", ())
+        if len(parts) <= LONGEST_CONTAINER or isinstance(thing, gym.Env):
+            for part in parts.values() if isinstance(parts, dict) else parts:
+                yield from _generators(part, depth - 1) if not isinstance(part, gym.Env) else ()
 
 
 def emulator_noise(env: Any, seed: int) -> Any:
