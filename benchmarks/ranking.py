@@ -11,7 +11,7 @@ from causaltraj.ranking.catalogue import SBFL_METHODS
 
 METHODS = ("auto", "impact", "effect", "frequency", "random", *SBFL_METHODS)
 SHARES = np.r_[0, 0.02, 0.05, 0.075, np.arange(0.1, 0.4, 0.05), np.arange(0.4, 1.01, 0.1)]
-CASES = ("lava", "lava-500", "Taxi-v4", "FrozenLake8x8-v1", "CartPole-v1")
+CASES = ("lava", "lava-500", "Taxi-v4", "FrozenLake8x8-v1")
 
 
 def exact_summary(case, order):

@@ -64,12 +64,9 @@ def evidence_of(row: Any, default: str) -> str:
 def verdict_of(row: Any) -> str:
     if not math.isfinite(row.ci_low):
         return "Not proven"
-    effect, low, high = told_apart(row.effect, row.ci_low, row.ci_high)
+    _, low, high = told_apart(row.effect, row.ci_low, row.ci_high)
     if row.clear:
-        return (
-            f"Clear {tone_of(row)}: {'+' * bool(row.effect > 0)}{effect}"
-            + f", likely {low} to {high}" * (low != high)
-        )
+        return _size_of(row) + f", likely {low} to {high}" * (low != high)
     if row.ci_low * row.ci_high > 0:
         if row.q_value < DISCOVERY_LEVEL:
             return "Not proven: a check behind this estimate failed"
@@ -120,10 +117,9 @@ def decisions_section(findings: Findings) -> Section:
             "situations are tested. One that is not proven may be real, but too small or too rare "
             "to show in these episodes."
         ),
+        *[Text(RULES_KEY)] * findings.has_rules,
         state_cards(findings, top),
     ]
-    if findings.has_rules:
-        blocks.append(Text(RULES_KEY, True))
     first = top["state"].iloc[0]
     if situations.image(first) is None and situations.sketch(first):
         blocks.append(Text(SKETCH_KEY, True))
@@ -154,12 +150,13 @@ def decisions_section(findings: Findings) -> Section:
 
 
 def _line(situations: Situations, row: Any) -> str:
-    verdict = (
-        f"Clear {tone_of(row)}: {signed(float(f'{row.effect:.2g}'))}."
-        if row.clear
-        else "Not proven."
-    )
-    return f"#{row.rank} {situations.decision(row.state)} {verdict}"
+    verdict = _size_of(row) if row.clear else "Not proven"
+    return f"#{row.rank} {situations.decision(row.state)} {verdict}."
+
+
+def _size_of(row: Any) -> str:
+    effect = told_apart(row.effect, row.ci_low, row.ci_high)[0]
+    return f"Clear {tone_of(row)}: {'+' * bool(row.effect > 0)}{effect}"
 
 
 def _answer(findings: Findings) -> Answer:
@@ -180,6 +177,8 @@ def _answer(findings: Findings) -> Answer:
 
 
 def _by_action(findings: Findings) -> list[Any]:
+    if findings.has_rules and findings.log.design == "state":
+        return []  # One coin then covers all the actions that a rule holds.
     first = findings.states.iloc[0]
     table = effects_by_action(findings.log, first["discount"], first["level"])
     if len(table) < 2:

@@ -22,7 +22,7 @@ from causaltraj.reporting.story.views import is_view, view_sketch, view_words
 from causaltraj.reporting.text import number
 from causaltraj.states.abstractions import Exact, MiniGridPose, MiniGridView, StateAbstraction
 from causaltraj.states.catalogue import logged_abstraction
-from causaltraj.states.rules import Rules
+from causaltraj.states.rules import ONLY_RULE, Rules
 
 MOST_FEATURES = 8
 TAXI_STOPS = ("red", "green", "yellow", "blue")
@@ -128,8 +128,9 @@ class Situations:
         return ""
 
     def name(self, key: str) -> str:
-        is_rule = isinstance(self.abstraction, Rules) or " " in key
-        return self.words(key) or (key if is_rule else f"State {key}")
+        if isinstance(self.abstraction, Rules):
+            return self.words(key) or (key if key == ONLY_RULE else f"When {key}")
+        return self.words(key) or (key if key[0].isalpha() and " " in key else f"State {key}")
 
     def numbers(self, key: str) -> str:
         """The small features of the state's first observation, where words do not say more."""
