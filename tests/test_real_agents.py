@@ -340,3 +340,9 @@ def test_multidiscrete_defaults_keep_to_the_mask(default):
 def test_running_statistics_are_reported():
     with pytest.warns(ct.CausalTrajWarning, match="NormalizeReward goes on updating"):
         ct.collect(Counter, lambda _: 1, wrappers=[gym.wrappers.NormalizeReward], episodes=2)
+
+
+@pytest.mark.parametrize("head", [("action", [[0.5, 0.25]]), ("12", [[0.5]])])
+def test_a_box_policy_called_by_hand_gives_its_action(tmp_path, head):
+    policy = ct.load_policy(graph_file(tmp_path / "a.onnx", 1, [head]))
+    assert list(policy(np.ones(1))) == head[1][0]

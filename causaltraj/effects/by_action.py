@@ -5,6 +5,7 @@ import pandas as pd
 from scipy import stats
 
 from causaltraj.core.types import Array
+from causaltraj.effects.control_variates import control_variates
 from causaltraj.effects.estimators.paired import fork_gains
 from causaltraj.effects.inference.arms import arm_weights
 from causaltraj.effects.inference.randomization import q_values
@@ -69,11 +70,8 @@ def _actions(log: Log) -> Array:
 def _coin_scores(log: Log, discount: float) -> tuple[Array, Array, tuple[Array, ...]]:
     """Each decision's weighted return, less what the state's other episodes lead one to expect."""
     rows, used = log.rows, log.rows.randomized
-    state, followed, outcome = (
-        rows.state[used],
-        rows.followed[used],
-        rows.returns_onward(discount)[used],
-    )
+    outcome = (rows.returns_onward(discount) - control_variates(log, discount, seed=0))[used]
+    state, followed = rows.state[used], rows.followed[used]
     visit = pd.factorize(rows.episode[used] * rows.n_states + state)[0]
     sums, counts = (
         np.bincount(state, values)[state] - np.bincount(visit, values)[visit]

@@ -131,7 +131,13 @@ def output_kind(output: Output, space: ActionSpace | None) -> str:
     if space is not None and space.kind == "Box":
         is_unit = {*space.low} == {-1} and {*space.high} == {1}
         return "squashed" if output.last_operation == "Tanh" and not is_unit else "action"
-    if not output.is_float:
+    # Called by hand, the policy knows no action space, and only the graph can tell.
+    is_amount = (
+        output.name in ("action", "actions") or output.width == 1 or output.last_operation == "Tanh"
+    )
+    if not output.is_float or (
+        space is None and is_amount and output.name not in ("logits", "probs")
+    ):
         return "action"
     is_binary = space is not None and space.kind == "MultiBinary"
     if output.name == "probs" or output.last_operation == ("Sigmoid" if is_binary else "Softmax"):

@@ -107,7 +107,9 @@ def _searched(findings: Findings, faults: Faults) -> tuple[Answer, list[Any]]:
     small = f"that costs under about {faults.missable:.2g} in return, or one " * (
         0 < faults.missable < math.inf
     )
-    missed = f"one {small}in a rare situation" if math.isfinite(faults.missable) else "one of any size"
+    missed = (
+        f"one {small}in a rare situation" if math.isfinite(faults.missable) else "one of any size"
+    )
     detail = f"The search could have missed {missed}. The command debug searches for longer."
     return Answer("No fault was confirmed", detail), blocks
 
