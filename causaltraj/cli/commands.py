@@ -139,7 +139,7 @@ def debug(
     env: f.Env,
     policy: f.Policy,
     out: f.OutTable = None,
-    budget: f.StepBudget = None,
+    budget: f.SearchBudget = None,
     reference: f.Reference = None,
     level: f.Level = 0.95,
     **flags: Any,

@@ -156,6 +156,10 @@ Budget = Annotated[int, Option(help="The environment steps to learn from.")]
 StepBudget = Annotated[
     int | None, Option(help="The most environment steps. Default: 600,000, or 100,000 on pixels.")
 ]
+SearchBudget = Annotated[
+    int | None,
+    Option(help="The most steps. Default: 600,000; 1,500,000 on floats; 100,000 on pixels."),
+]
 Reference = Annotated[
     str | None, Option(metavar="POLICY", help="Try this policy's action as the one alternative.")
 ]

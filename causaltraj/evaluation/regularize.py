@@ -24,6 +24,8 @@ from causaltraj.states.abstractions import StateAbstraction
 from causaltraj.states.gate_models import GateModel, NetworkGate
 
 LEAST_BUDGET = 100
+# With fewer, luck in the policy's own episodes decides where the curve reaches 90%.
+LEAST_DEFAULT_EPISODES = 16
 EVALUATION_STEPS_PER_LEARNING_STEP = 2
 
 
@@ -48,7 +50,7 @@ def regularize(
         policy: The policy, as in `collect`.
         budget: The environment steps to learn from. Measuring the curves takes further ones.
         eval_episodes: New episodes for each point of the curves. By default, as many as take
-            about twice the budget in all, from 8 to 400.
+            about twice the budget in all, from 16 to 400.
         level: The confidence level of the intervals.
         seed: The seed of every random draw.
         workers: The number of local processes.
@@ -68,7 +70,8 @@ def regularize(
     with open_executor(workers, scheduler, executor) as pool:
         learned = learn_gate(built, int(budget), seed, pool, progress)
         steps = EVALUATION_STEPS_PER_LEARNING_STEP * budget
-        episodes = eval_episodes or affordable_episodes(steps, learned.steps.episode_length)
+        affordable = affordable_episodes(steps, learned.steps.episode_length)
+        episodes = eval_episodes or max(affordable, LEAST_DEFAULT_EPISODES)
         first = EpisodeSeed(seed, Purpose.EVALUATION, 0)
         gate = evaluated_gate(
             learned.model, learned.reader, built, episodes, first, level, pool, progress

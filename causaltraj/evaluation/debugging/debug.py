@@ -40,6 +40,8 @@ from causaltraj.states.patches import Fix
 from causaltraj.states.rules import Rules
 
 LEAST_BUDGET, LEAST_EPISODES_IN_BUDGET = 1000, 40
+# A rule is met in most episodes, so its test has the noise of whole returns and needs many of them.
+RULE_BUDGET = 1_500_000
 MOST_RULE_ACTIONS = 64
 # Past the numbers of `prune` and `regularize`, whose episodes may have led the user here.
 FIRST_EPISODE = 1_000_000
@@ -66,7 +68,8 @@ def debug(
     Args:
         env: The environment, as in `collect`.
         policy: The policy, as in `collect`.
-        budget: The most environment steps to play: by default 600,000, or 100,000 on pixels.
+        budget: The most environment steps to play: by default 600,000 where states recur,
+            1,500,000 on floats and 100,000 on pixels.
         reference: A policy whose action is the one alternative to try. Actions that are not
             Discrete need it.
         level: The confidence level of the intervals.
@@ -95,7 +98,7 @@ def debug(
         raise InputError(obstacle)
     built = with_fitted_bins(built, seed, RATE)
     with open_executor(workers, scheduler, executor) as pool:
-        faults = find_faults(built, budget or built.default_budget, level, seed, pool, progress)
+        faults = find_faults(built, budget or _default_budget(built), level, seed, pool, progress)
     own = faults.return_before, faults._search.episodes
     warn_if_below_training(built.policy, options.max_steps, *own)
     code = {"features": options.features, "abstraction": options.abstraction}
@@ -115,6 +118,11 @@ def why_not_debuggable(system: System) -> str | None:
 
 def _is_table(system: System) -> bool:
     return system.features is None and not isinstance(system.abstraction, Rules)
+
+
+def _default_budget(system: System) -> int:
+    is_on_floats = not _is_table(system) and system.default_features.is_readable
+    return RULE_BUDGET if is_on_floats else system.default_budget
 
 
 def find_faults(
