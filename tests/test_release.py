@@ -1,4 +1,4 @@
-"""The two promises, held against what release 0.1 (commit b2ae8ab) offered and stored."""
+"""The two promises, held against what the releases b2ae8ab and bc27a6e offered and stored."""
 
 import json
 import shutil
@@ -13,6 +13,7 @@ from tests.helpers import ROOT
 from tests.release_surface import command_line_surface, python_surface
 
 STORED = ROOT / "tests" / "fixtures" / "release-0.1"
+SECOND = STORED.parent / "release-bc27a6e"
 LAKE = "FrozenLake-v1", f"{STORED / 'lake.py'}:act"
 POLE = "CartPole-v1", f"{STORED / 'pole.py'}:act"
 BINS = {"design": "step", "abstraction": "bins:3", "max_steps": 25, "default_action": "repeat"}
@@ -39,9 +40,10 @@ LEFT_OPEN = {
 }
 
 
-def test_every_name_keyword_and_flag_remains():
+@pytest.mark.parametrize("release", [STORED, SECOND], ids=lambda folder: folder.name)
+def test_every_name_keyword_and_flag_remains(release):
     now = {"python": python_surface(), "command line": command_line_surface()}
-    for side, name, before in map(json.loads, (STORED / "surface.jsonl").read_text().splitlines()):
+    for side, name, before in map(json.loads, (release / "surface.jsonl").read_text().splitlines()):
         current = now[side][name]
         for option, form in before.items():
             if option in LEFT_OPEN.get(name, ()):
@@ -160,3 +162,71 @@ def test_a_row_of_totals_is_refused():
         table.iloc[-1, 0] = "Total"
         with pytest.raises(ct.InputError, match="'Total'"):
             kind.load(table)
+
+
+def test_a_log_with_rules_opens_whole_and_resumes_to_the_same_rows(tmp_path):
+    folder = shutil.copytree(SECOND / "rules", tmp_path / "log")
+    before = ct.read_log(folder)
+    for table in ("steps", "episodes", "states"):
+        pd.testing.assert_frame_equal(getattr(before, table), pd.read_parquet(folder / table))
+    log = ct.collect(*POLE, episodes=15, out=folder, abstraction="rules:4", max_steps=25)
+    added = pd.read_parquet(SECOND / "rules-resumed.parquet")
+    pd.testing.assert_frame_equal(log.steps, pd.concat([before.steps, added], ignore_index=True))
+    assert log.settings == json.loads((SECOND / "rules/manifest.json").read_text())["settings"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        (ct.Gate, "network-gate.csv"),
+        (ct.Faults, "rule-faults.csv"),
+        (ct.Faults, "state-faults.csv"),
+        (ct.Explanation, "explanation.csv"),
+        (ct.Interactions, "interactions.csv"),
+    ],
+)
+def test_results_of_the_second_release_open_whole(tmp_path, kind, name):
+    stored = pd.read_csv(SECOND / name)
+    result = kind.load(SECOND / name)
+    numbers = stored.select_dtypes("number")
+    assert np.allclose(result.to_frame()[numbers.columns].astype(float), numbers, equal_nan=True)
+    assert "\t".join(result.notes) == stored["notes"].fillna("")[0]
+    assert result.plot()._repr_png_().startswith(b"\x89PNG")
+    result.save(tmp_path / name)
+    assert set(stored) <= set(pd.read_csv(tmp_path / name))
+    pd.testing.assert_frame_equal(kind.load(tmp_path / name).to_frame(), result.to_frame())
+
+
+def test_stored_results_keep_their_attributes(tmp_path):
+    faults = ct.Faults.load(SECOND / "state-faults.csv")
+    assert (faults.return_before, faults.return_after, faults.missable) == (0, 1, 0)
+    explanation = ct.Explanation.load(SECOND / "explanation.csv")
+    stored = json.loads(pd.read_csv(SECOND / "explanation.csv")["episode"][0])
+    assert (explanation.episode_seed, explanation.lost_step) == (0, stored["lost_step"])
+    explanation.save(tmp_path / "page.html")
+    pairs = ct.Interactions.load(SECOND / "interactions.csv")
+    stored = json.loads(pd.read_csv(SECOND / "interactions.csv")["further"][0])
+    assert pairs.shapley.to_dict("records") == stored["shapley"]
+    assert pairs.graph.to_dict("records") == stored["graph"]
+
+
+POINTS = np.random.default_rng(0).normal(0, 0.1, (200, 4)).round(4).astype(np.float32)
+CELLS = list(range(16)) * 5
+STORED_POLICIES = {
+    "pruned.json": (lambda file: ct.PrunedPolicy.load(file, POLE[1], seed=5), POINTS),
+    "network-gate.csv": (lambda file: ct.RegularizedPolicy(POLE[1], file, seed=5), POINTS),
+    "table-gate.json": (
+        lambda file: ct.RegularizedPolicy(LAKE[1], file, steps_fraction=0.5, seed=5),
+        CELLS,
+    ),
+    "rule-faults.csv": (lambda file: ct.PatchedPolicy(f"{SECOND}/leaning.py:act", file), POINTS),
+    "state-faults.csv": (lambda file: ct.PatchedPolicy(f"{SECOND}/stuck.py:act", file), CELLS),
+}
+
+
+@pytest.mark.parametrize("name", STORED_POLICIES)
+def test_policies_from_stored_files_act_as_they_did(name):
+    build, observations = STORED_POLICIES[name]
+    policy = build(SECOND / name)
+    acted = [[policy(observation), policy.followed] for observation in observations]
+    assert acted == json.loads((SECOND / "actions.json").read_text())[name]
