@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 import causaltraj as ct
-from causaltraj.evaluation.exact import Task, minigrid_task, toy_text_task
+from benchmarks.exact import Task, minigrid_task, toy_text_task
 from causaltraj.policies.actors import actor_for
 from causaltraj.states.catalogue import built_in
 

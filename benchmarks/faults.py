@@ -11,7 +11,7 @@ import pandas as pd
 import causaltraj as ct
 from benchmarks.agents import AGENTS
 from benchmarks.cases import TablePolicy, toy_case
-from causaltraj.evaluation.exact import toy_text_task
+from benchmarks.exact import toy_text_task
 from causaltraj.policies.actors import actor_for
 
 CHECK_EPISODES = 60

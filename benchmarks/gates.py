@@ -52,7 +52,7 @@ def on_lava(agent, seed):
     return {method: exact_steps_for_90(case, values) for method, values in scores.items()}
 
 
-def recovered_in_a_plain_loop(env, agent, gate, episodes, most_steps):
+def recovered_in_a_plain_loop(env, agent, gate, episodes, max_steps):
     """What a policy that was asked for 90% keeps, on episodes that the gate's curve never saw."""
     env, ends = (
         gym.make(env) if isinstance(env, str) else env(),
@@ -62,7 +62,7 @@ def recovered_in_a_plain_loop(env, agent, gate, episodes, most_steps):
     for seed in range(episodes):
         observation, _ = env.reset(seed=seed)
         policy.reset()
-        for _ in range(most_steps):
+        for _ in range(max_steps):
             observation, reward, terminated, truncated, _ = env.step(policy(observation))
             total += reward
             if terminated or truncated:

@@ -18,10 +18,12 @@ from benchmarks.agents import AGENTS
 from benchmarks.cases import LAVA, OWN_AGENT, balance_pole, grid_walk
 from causaltraj.effects.decisions import decisions_of
 from causaltraj.effects.fit import Options
-from causaltraj.evaluation.pruning import Pruning
-from causaltraj.learning.gate import learn_gate
 from causaltraj.logs.settings import SystemOptions
+from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.rollout.system import build_system
+from causaltraj.rollout.trial import open_rollouts
+from causaltraj.verbs.prune.pruning import Pruning
+from causaltraj.verbs.regularize.learn import learn_gate
 
 PEAK = "import re; print(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1])"
 
@@ -75,7 +77,7 @@ def rollouts(agent, folder):
     rankings = [ct.rank(log, method=m) for m in ("auto", "frequency", "ochiai:kept", "random")]
     seconds, _ = timed(ct.prune, log, LAVA, agent, rankings=rankings, progress=False)
     asked = sum(outcomes.steps.sum() for outcomes in trials[0].outcomes.values()) / seconds
-    stepped = trials[0].trials.simulated_steps / seconds
+    stepped = trials[0].rollouts.budget.spent / seconds
     print(
         f"prune, lava: {asked / plain:.1f}x by steps evaluated, {stepped / plain:.1f}x by steps run"
     )
@@ -182,9 +184,14 @@ def bare_batched_seconds(env_id, agent, steps, copies=32):
 def gate(agent, folder):
     env, file, _ = AGENTS["lunarlander"]
     system = build_system(env, Path(agent).with_name(file), SystemOptions())
-    learn_gate(system, 2000, 0, None, False)  # imports
+
+    def learn(steps):
+        with open_rollouts(system, EpisodeSeed(0, Purpose.PILOT, 0), None, steps) as rollouts:
+            learn_gate(rollouts, 0)
+
+    learn(2000)  # imports
     bare = bare_batched_seconds(env, Path(agent).with_name(file), 250_000)
-    seconds, _ = timed(learn_gate, system, 250_000, 0, None, False)
+    seconds, _ = timed(learn, 250_000)
     print(f"learning a gate, LunarLander: {seconds / bare:.2f}x a bare batched loop's {bare:.0f} s")
 
 

@@ -9,7 +9,7 @@ from benchmarks.cases import OWN_AGENT, lava_case, toy_case
 from causaltraj.effects.catalogue import fit_estimator
 from causaltraj.effects.fit import Options
 
-LEAST_EPISODES = 20
+MIN_EPISODES = 20
 
 
 def across_logs(case, logs, episodes, design="state"):
@@ -19,7 +19,7 @@ def across_logs(case, logs, episodes, design="state"):
         log = case.collect(episodes, seed, design=design)
         for name, found in effects.items():
             fit = fit_estimator(log, name, Options(seed=seed))
-            enough = np.minimum(fit.n_policy, fit.n_default) >= LEAST_EPISODES
+            enough = np.minimum(fit.n_policy, fit.n_default) >= MIN_EPISODES
             found.append(pd.Series(fit.effect, log.rows.keys)[enough])
     plain, adjusted = (pd.DataFrame(found).dropna(axis="columns") for found in effects.values())
     gaps = (adjusted - plain).mean(axis=1)

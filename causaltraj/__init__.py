@@ -8,23 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from causaltraj.core.errors import CausalTrajWarning, EpisodeError, InputError
+    from causaltraj.deploy.patched_policy import PatchedPolicy
+    from causaltraj.deploy.pruned_policy import PrunedPolicy
+    from causaltraj.deploy.regularized_policy import RegularizedPolicy
     from causaltraj.effects.estimate import estimate
     from causaltraj.effects.result import Effects
-    from causaltraj.evaluation.comparing.compare import compare
-    from causaltraj.evaluation.comparing.comparison import Comparison
-    from causaltraj.evaluation.curves import Curves
-    from causaltraj.evaluation.debugging.debug import debug
-    from causaltraj.evaluation.debugging.faults import Faults
-    from causaltraj.evaluation.debugging.patched_policy import PatchedPolicy
-    from causaltraj.evaluation.explaining.explain import explain
-    from causaltraj.evaluation.explaining.explanation import Explanation
-    from causaltraj.evaluation.gate import Gate
-    from causaltraj.evaluation.interacting.interact import interact
-    from causaltraj.evaluation.interacting.interactions import Interactions
-    from causaltraj.evaluation.prune import prune
-    from causaltraj.evaluation.pruned_policy import PrunedPolicy
-    from causaltraj.evaluation.regularize import regularize
-    from causaltraj.evaluation.regularized_policy import RegularizedPolicy
     from causaltraj.logs.log import Log
     from causaltraj.logs.tables.convert import convert, read_log
     from causaltraj.policies.load import load_policy
@@ -33,9 +21,21 @@ if TYPE_CHECKING:
     from causaltraj.ranking.result import Ranking
     from causaltraj.reporting.report import report
     from causaltraj.rollout.recorder import Recorder
-    from causaltraj.study.collect import collect
     from causaltraj.study.demo import demo
     from causaltraj.study.run import Study, run
+    from causaltraj.verbs.collect.collect import collect
+    from causaltraj.verbs.compare.compare import compare
+    from causaltraj.verbs.compare.comparison import Comparison
+    from causaltraj.verbs.debug.debug import debug
+    from causaltraj.verbs.debug.faults import Faults
+    from causaltraj.verbs.explain.explain import explain
+    from causaltraj.verbs.explain.explanation import Explanation
+    from causaltraj.verbs.interact.interact import interact
+    from causaltraj.verbs.interact.interactions import Interactions
+    from causaltraj.verbs.prune.curves import Curves
+    from causaltraj.verbs.prune.prune import prune
+    from causaltraj.verbs.regularize.gate import Gate
+    from causaltraj.verbs.regularize.regularize import regularize
 
 __version__ = "0.1.0"
 
@@ -81,7 +81,7 @@ _EXPORTS = {
     "core.errors": ("CausalTrajWarning", "EpisodeError", "InputError"),
     "logs.tables.convert": ("convert", "read_log"),
     "logs.log": ("Log",),
-    "study.collect": ("collect",),
+    "verbs.collect.collect": ("collect",),
     "policies.load": ("load_policy",),
     "policies.protocols": ("Abstraction", "Policy"),
     "rollout.recorder": ("Recorder",),
@@ -89,21 +89,21 @@ _EXPORTS = {
     "effects.result": ("Effects",),
     "ranking.rank": ("rank",),
     "ranking.result": ("Ranking",),
-    "evaluation.comparing.compare": ("compare",),
-    "evaluation.comparing.comparison": ("Comparison",),
-    "evaluation.curves": ("Curves",),
-    "evaluation.prune": ("prune",),
-    "evaluation.pruned_policy": ("PrunedPolicy",),
-    "evaluation.gate": ("Gate",),
-    "evaluation.regularize": ("regularize",),
-    "evaluation.regularized_policy": ("RegularizedPolicy",),
-    "evaluation.debugging.debug": ("debug",),
-    "evaluation.debugging.faults": ("Faults",),
-    "evaluation.debugging.patched_policy": ("PatchedPolicy",),
-    "evaluation.explaining.explain": ("explain",),
-    "evaluation.explaining.explanation": ("Explanation",),
-    "evaluation.interacting.interact": ("interact",),
-    "evaluation.interacting.interactions": ("Interactions",),
+    "verbs.compare.compare": ("compare",),
+    "verbs.compare.comparison": ("Comparison",),
+    "verbs.prune.curves": ("Curves",),
+    "verbs.prune.prune": ("prune",),
+    "deploy.pruned_policy": ("PrunedPolicy",),
+    "verbs.regularize.gate": ("Gate",),
+    "verbs.regularize.regularize": ("regularize",),
+    "deploy.regularized_policy": ("RegularizedPolicy",),
+    "verbs.debug.debug": ("debug",),
+    "verbs.debug.faults": ("Faults",),
+    "deploy.patched_policy": ("PatchedPolicy",),
+    "verbs.explain.explain": ("explain",),
+    "verbs.explain.explanation": ("Explanation",),
+    "verbs.interact.interact": ("interact",),
+    "verbs.interact.interactions": ("Interactions",),
     "reporting.report": ("report",),
     "study.run": ("Study", "run"),
     "study.demo": ("demo",),

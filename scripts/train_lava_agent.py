@@ -14,7 +14,7 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 from torch import nn
 
-from causaltraj.evaluation.exact import minigrid_task
+from benchmarks.exact import minigrid_task
 
 OUT = Path(__file__).parents[1] / "causaltraj" / "agents" / "lava-crossing.onnx"
 CELL_KINDS = np.array([1, 2, 8, 9], np.uint8)  # empty, wall, goal, lava

@@ -94,3 +94,26 @@ class Road(Counter):
         self.time += 1
         done = self.time == self.length
         return 1, self.end if done else 0.1, done, False, {}
+
+
+class Chain(Counter):
+    """Observes the step number. Of its two actions, `pay(env, step, action)` is the reward."""
+
+    def __init__(self, length, pay):
+        super().__init__(gym.spaces.Discrete(2), length)
+        self.observation_space = gym.spaces.Discrete(length + 1)
+        self.pay = pay
+
+    def step(self, action):
+        reward = float(self.pay(self, self.time, action))
+        self.time += 1
+        return self.time, reward, self.time == self.length, False, {}
+
+
+def zero(observation):
+    return 0
+
+
+def quarter_of(seed):
+    """Streams that choose draw from quarters 0 and 1, confirmations from 2, measurements from 3."""
+    return (seed * 0x9E3779B97F4A7C15 >> 62) & 3

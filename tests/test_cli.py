@@ -13,8 +13,8 @@ from causaltraj import cli as command_line
 from tests.helpers import LAKE, ROOT, cli
 
 LOG = ROOT / "data" / "frozen-lake"
-LAYERS = ["core", "logs", "states", "policies", "rollout", "effects", "ranking", "learning"]
-LAYERS += ["evaluation", "reporting", "study", "cli"]
+LAYERS = ["core", "stats", "logs", "models", "states", "policies", "rollout", "effects", "ranking"]
+LAYERS += ["deploy", "verbs", "reporting", "study", "cli"]
 
 
 @pytest.mark.slow
@@ -104,3 +104,13 @@ def test_every_public_parameter_is_documented():
         if inspect.isfunction(thing) or name.endswith(("Recorder", "edPolicy")):
             documented = re.findall(r"^    (\w+): ", inspect.getdoc(thing), re.M)
             assert documented == list(inspect.signature(thing).parameters), name
+
+
+@pytest.mark.parametrize("verb", [["rank"], ["interact", "--top", "4"]])
+def test_verbs_that_only_read_logs_import_no_plots_and_no_environments(verb):
+    script = (
+        "import sys; from causaltraj.cli import app; app(sys.argv[1:], standalone_mode=False)\n"
+        "print({'gymnasium', 'matplotlib'} & set(sys.modules))"
+    )
+    command = [sys.executable, "-c", script, *verb, LOG]
+    assert subprocess.check_output(command, text=True).endswith("set()\n")

@@ -1,4 +1,5 @@
 import pickle
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -7,9 +8,9 @@ import pytest
 
 import causaltraj as ct
 from benchmarks.cases import TablePolicy, toy_case
+from benchmarks.exact import toy_text_task
 from benchmarks.faults import planted_table, value_of
-from causaltraj.evaluation.exact import toy_text_task
-from tests.helpers import Counter, Road
+from tests.helpers import Chain, Counter, Road, quarter_of, zero
 
 QUIET = {"progress": False}
 
@@ -203,3 +204,29 @@ def test_a_long_episode_is_never_judged_by_its_beginning(budget):
     assert ct.debug(
         lambda: Road(300, 10), lambda _: 1, budget=10_000, **QUIET
     ).return_before == pytest.approx(39.9)
+
+
+def gaining_in(quarters, steps):
+    def pay(env, step, action):
+        return action * (step in steps) * (quarter_of(env.np_random_seed) in quarters)
+
+    return partial(Chain, 4, pay)
+
+
+def test_a_gain_on_the_search_episodes_alone_is_not_confirmed():
+    table = ct.debug(gaining_in({0, 1}, {1}), zero, budget=6000, **QUIET).to_frame()
+    assert table[["state", "stage", "gain", "confirmed"]].values.tolist() == [
+        ["1", "confirmation", 0, False]
+    ]
+
+
+def test_the_returns_are_measured_on_episodes_that_confirmed_nothing():
+    faults = ct.debug(gaining_in({0, 1, 2}, {1}), zero, budget=6000, **QUIET)
+    assert faults.to_frame()["gain"][0] == 1 and faults.return_after == 0
+
+
+def test_q_values_are_corrected_for_the_number_of_finalists():
+    table = ct.debug(gaining_in(range(4), {0, 1, 3}), zero, budget=6000, **QUIET).to_frame()
+    # Where all n episodes gain alike, the sign-flip test's p-value is 2 / 2^n.
+    assert len(table) == 3
+    assert np.allclose(table["q_value"], 3 * 2.0 ** (1 - table["episodes"]), atol=0)

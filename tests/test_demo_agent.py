@@ -3,7 +3,7 @@ import numpy as np
 
 import causaltraj as ct
 from benchmarks.cases import LAVA
-from causaltraj.agents import lava
+from causaltraj.agents.__init__ import lava
 from causaltraj.core.caches import BoundedCache
 from causaltraj.rollout.envs.minigrid_cache import install_view_cache
 

@@ -1,3 +1,5 @@
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 import pandas as pd
@@ -5,7 +7,7 @@ import pytest
 
 import causaltraj as ct
 from benchmarks.cases import LAVA, OWN_AGENT, TablePolicy, balance_pole, toy_case
-from tests.helpers import Counter, Road, Unseeded
+from tests.helpers import Chain, Counter, Road, Unseeded, zero
 
 QUIET = {"progress": False}
 
@@ -112,7 +114,7 @@ def test_the_worst_episode_is_picked_and_its_deciding_step_named_within_the_budg
 def test_snapshots_give_what_replays_do(env, policy, monkeypatch):
     options = {"episode_seed": 1, "max_steps": 14, "budget": 30_000, **QUIET}
     quick = ct.explain(env, policy, **options)
-    monkeypatch.setattr("causaltraj.evaluation.explaining.episodes.may_snapshot", lambda env: False)
+    monkeypatch.setattr("causaltraj.verbs.explain.episodes.may_snapshot", lambda env: False)
     slow = ct.explain(env, policy, **options)
     assert "snapshots" in str(quick.notes) and "replays" in str(slow.notes)
     assert quick.to_frame()["effect"].equals(slow.to_frame()["effect"])
@@ -159,3 +161,22 @@ def test_a_generator_anywhere_in_the_environment_gives_no_hindsight(hold):
         .iloc[0]
     )
     assert row["replicates"] > 100 and abs(row["effect"]) < 0.15  # Hindsight gives a half.
+
+
+def test_effects_are_discounted():
+    def pay(env, step, action):
+        env.first = action if step == 0 else env.first
+        return 8 * (step == 3 and env.first == 0)
+
+    found = ct.explain(partial(Chain, 4, pay), zero, discount=0.5, budget=2000, **QUIET)
+    assert found.to_frame()["effect"][0] == 8 * 0.5**3 / 2
+
+
+@pytest.mark.parametrize(("tolerance", "margin"), [(1.25, 2), (2.25, 4)])
+def test_sampled_margins_find_the_known_value(tolerance, margin):
+    """Each random action loses a half, whatever the noise."""
+    env = partial(Chain, 8, lambda env, step, action: 1 - action)
+    found = ct.explain(env, zero, tolerance=tolerance, episode_seed=0, budget=40_000, **QUIET)
+    margins = list(found.to_frame()["margin"])
+    assert "estimated from" in str(found.notes)
+    assert margins == [margin] * (8 - margin) + [16] * margin

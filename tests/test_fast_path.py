@@ -117,7 +117,7 @@ def test_views_are_drawn_once_and_tiny_caches_change_nothing(monkeypatch):
     pd.testing.assert_frame_equal(ct.collect(LAVA, OWN_AGENT, **options).steps, plain)
     assert len(drawn) <= 49 * 4 < len(plain)
 
-    monkeypatch.setattr(caches, "MOST_ENTRIES", 3)
+    monkeypatch.setattr(caches, "MAX_ENTRIES", 3)
     pd.testing.assert_frame_equal(ct.collect(LAVA, OWN_AGENT, **options).steps, plain)
     cache = caches.BoundedCache()
     assert [cache.remember(n, n) for n in range(10)] == list(range(10)) and len(cache) <= 3

@@ -378,3 +378,30 @@ def test_auto_ranks_rules_by_shrunken_impact(rules_log):
     ranking, effects = ct.rank(rules_log), by_state(ct.estimate(rules_log))
     assert ranking.method == "shrunk" and ranking.states[0] == effects["effect"].idxmax()
     assert ranking.states[0] != ct.rank(rules_log, method="frequency").states[0]
+
+
+def test_the_curves_intervals_cover_the_true_share(gate):
+    """Steps handed back at random recover their own share of the reward."""
+    random = gate.to_frame().query("method == 'random' and 0 < setting < 1")
+    covers = (random["ci_low"] <= random["setting"]) & (random["setting"] <= random["ci_high"])
+    assert len(random) == 6 and covers.sum() >= 4
+    assert (random["ci_high"] - random["ci_low"]).between(0.03, 0.25).all()
+
+
+def test_the_gate_finds_an_action_that_pays_many_steps_later():
+    class Postponed(Crossing):
+        """What a step earns is paid ten steps later, and nothing shows it meanwhile."""
+
+        def reset(self, *, seed=None, options=None):
+            self.owed = [0.0] * 10
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            observation, earned, _, _, info = super().step(action)
+            self.owed.append(earned)
+            ended = self.time == 20
+            return observation, sum(self.owed) if ended else self.owed.pop(0), ended, False, info
+
+    found = regularize(Postponed, cross, budget=20_000, eval_episodes=30)
+    quiet, busy = found.score(situations(0.3, 0.9))
+    assert busy > quiet + 2 and steps_for_90(found)["gate"] < 0.65

@@ -13,8 +13,8 @@ from scipy import stats
 import causaltraj as ct
 from benchmarks import coverage, discoveries, hard_logs, variance
 from benchmarks.cases import toy_case
-from causaltraj.effects.inference.permutation import permutation_p_values
-from causaltraj.effects.inference.randomization import Coins
+from causaltraj.stats.permutation import permutation_p_values
+from causaltraj.stats.randomization import Coins
 from tests.helpers import Counter, by_state, one_step_table
 
 ESTIMATORS = ["ipw", "aipw", "markov", "regression"]

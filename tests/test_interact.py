@@ -14,7 +14,7 @@ from benchmarks.worlds import (
     true_interactions,
     true_shapley,
 )
-from tests.helpers import cli
+from tests.helpers import Chain, cli, zero
 
 KINDS = {
     "either": "substitutes",
@@ -140,3 +140,21 @@ def test_the_command_prints_sentences_and_draws(tmp_path):
     planted_log("either", 600, 0).steps.to_csv(tmp_path / "t.csv")
     done = cli("interact", "t.csv", "--graph", "pc", "--figure", "g.png", cwd=tmp_path)
     assert "either will do" in done.stdout and (tmp_path / "g.png").stat().st_size > 1000
+
+
+def test_noise_alone_is_seldom_confirmed():
+    """The pairs are additive, but each way of playing an episode has noise of its own."""
+
+    def pay(env, step, action):
+        env.code = action + (2 * env.code if step else 1)
+        noise = np.random.default_rng([env.np_random_seed, env.code]).normal()
+        return (action == 0) + noise * (step == 2)
+
+    system = partial(Chain, 3, pay), zero
+    log = ct.collect(*system, episodes=200, mutation_rate=0.5)
+    found = pd.concat(
+        ct.interact(log, *system, eval_episodes=20, seed=seed, progress=False).to_frame()
+        for seed in range(8)
+    )
+    assert len(found) == 24 and (found["fresh_interaction"] != 0).all()
+    assert found["confirmed"].sum() <= 2

@@ -10,10 +10,10 @@ from statsmodels.stats.multitest import multipletests
 import causaltraj as ct
 from benchmarks import coverage, discoveries
 from benchmarks.cases import Case, simulated_state_truth, state_design_truth, toy_case
+from benchmarks.exact import toy_text_task
 from causaltraj.effects.causal_model import decision_graph
 from causaltraj.effects.estimators import ipw
-from causaltraj.effects.inference.randomization import Coins, p_values
-from causaltraj.evaluation.exact import toy_text_task
+from causaltraj.stats.randomization import Coins, p_values
 from tests.helpers import by_state, one_step_table
 
 

@@ -10,9 +10,9 @@ from scipy.sparse.linalg import spsolve
 
 import causaltraj as ct
 from benchmarks.cases import toy_case
-from causaltraj.effects import solver
 from causaltraj.effects.markov_model import DEFAULT, fit_model, transitions_of
 from causaltraj.logs.schema import REQUIRED
+from causaltraj.models import solver
 from causaltraj.ranking.catalogue import SBFL_METHODS
 from causaltraj.ranking.pooling import pooled_model
 from tests.helpers import Counter, by_state, one_step_table
@@ -148,7 +148,7 @@ def test_pooling_is_exact_for_uniform_defaults_and_off_for_others():
 def test_the_iterative_solver_gives_the_factorized_impacts(lake_log, monkeypatch):
     direct = by_state(ct.rank(lake_log, method="impact"))["score"]
     order = ct.rank(lake_log).states
-    monkeypatch.setattr(solver, "MOST_STATES_TO_FACTORIZE", 0)
+    monkeypatch.setattr(solver, "MAX_STATES_TO_FACTORIZE", 0)
     monkeypatch.setattr(solver, "splu", None)
     assert np.allclose(by_state(ct.rank(lake_log, method="impact"))["score"], direct, rtol=1e-5)
     assert ct.rank(lake_log).states == order

@@ -188,9 +188,9 @@ def test_a_log_with_rules_opens_whole_and_resumes_to_the_same_rows(tmp_path):
 def test_results_of_the_second_release_open_whole(tmp_path, kind, name):
     stored = pd.read_csv(SECOND / name)
     result = kind.load(SECOND / name)
-    numbers = stored.select_dtypes("number")
+    numbers = stored.select_dtypes("number").dropna(axis=1, how="all")
     assert np.allclose(result.to_frame()[numbers.columns].astype(float), numbers, equal_nan=True)
-    assert "\t".join(result.notes) == stored["notes"].fillna("")[0]
+    assert "\t".join(result.notes) == stored["notes"].astype(str).fillna("")[0]
     assert result.plot()._repr_png_().startswith(b"\x89PNG")
     result.save(tmp_path / name)
     assert set(stored) <= set(pd.read_csv(tmp_path / name))

@@ -5,7 +5,7 @@ import pytest
 
 import causaltraj as ct
 from causaltraj.core.files import STALE_NOTE
-from causaltraj.evaluation.recovery import Recovery
+from causaltraj.stats.recovery import Recovery
 from tests.helpers import LAKE_POLICY
 
 OPTIONS = {"episodes": 40, "eval_episodes": 20, "methods": ["frequency", "random"]}

@@ -1,5 +1,7 @@
 """One command for each verb."""
 
+import atexit
+import gc
 import io
 import json
 import sys
@@ -11,9 +13,12 @@ import typer
 
 import causaltraj as ct
 from causaltraj.cli import flags as f
-from causaltraj.core.errors import CausalTrajWarning, EpisodeError, InputError
+from causaltraj.core.errors import INTERRUPTED, CausalTrajWarning, EpisodeError, InputError
+from causaltraj.core.limits import ALLOCATIONS_BETWEEN_COLLECTIONS
 
-WRONG_INPUT, FAILURE = 2, 1
+FAILURE = 1
+WRONG_INPUT = 2
+INTERRUPTION = 130
 
 app = typer.Typer(
     help="Find the decisions of a trained RL policy that earn its reward.",
@@ -255,7 +260,8 @@ def _make_table(verb: Any, arguments: dict[str, Any], *suffixes: str) -> None:
     from causaltraj.reporting import terminal
 
     options = _given(arguments)
-    out, diagnostics = options.pop("out", None), options.pop("diagnostics", False)
+    out = options.pop("out", None)
+    diagnostics = options.pop("diagnostics", False)
     if out is not None:
         inputs = [options.get("log"), *options.get("sources", []), *options.get("rankings", [])]
         if output_path(out, (*TABLE_SUFFIXES, *suffixes)).resolve() in {
@@ -272,6 +278,12 @@ def _make_table(verb: Any, arguments: dict[str, Any], *suffixes: str) -> None:
     terminal.show(result)
     if diagnostics:
         terminal.show_diagnostics(result.diagnostics)
+    _exit_if_interrupted(result)
+
+
+def _exit_if_interrupted(result: Any) -> None:
+    if result is not None and INTERRUPTED in result.notes:
+        raise typer.Exit(INTERRUPTION)
 
 
 def _show_study(study: Any) -> None:
@@ -279,6 +291,7 @@ def _show_study(study: Any) -> None:
 
     terminal.show_story(study._story)
     terminal.say(f"Report: {study.report}")
+    _exit_if_interrupted(study.faults)
 
 
 def _tell(kind: str, message: object) -> None:
@@ -288,6 +301,8 @@ def _tell(kind: str, message: object) -> None:
 
 
 def main() -> None:
+    gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # No cycle needs finding on the way out.
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show every key.
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():

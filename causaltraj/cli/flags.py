@@ -49,6 +49,9 @@ VecNormalize = Annotated[
 ]
 FastPath = Annotated[bool, Option(help="Remember MiniGrid's views. No result depends on it.")]
 
+MaxCopies = Annotated[
+    int | None, Option(help="The most copies of the environment that a worker may have open.")
+]
 Episodes = Annotated[
     int | None, Option(help="How many episodes the log should hold. Default: 1,000.")
 ]
@@ -209,6 +212,7 @@ def system(
     features: Features = None,
     feature_names: FeatureNames = None,
     fast_path: FastPath = True,
+    max_copies: MaxCopies = None,
 ) -> None: ...
 
 

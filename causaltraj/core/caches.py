@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-MOST_ENTRIES = 50_000
+MAX_ENTRIES = 50_000
 LARGEST_KEPT_BYTES = 512
 
 
@@ -15,7 +15,7 @@ class BoundedCache(dict[Hashable, Any]):
     """Starts afresh when full, which keeps a look-up as cheap as a plain dict's."""
 
     def remember(self, key: Hashable, value: Any) -> Any:
-        if len(self) >= MOST_ENTRIES:
+        if len(self) >= MAX_ENTRIES:
             self.clear()
         self[key] = value
         return value

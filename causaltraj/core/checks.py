@@ -24,7 +24,8 @@ def check_share(name: str, value: object, *, zero: bool = False, one: bool = Fal
         share = float(value)
         if 0 < share < 1 or (zero and share == 0) or (one and share == 1):
             return
-    low, high = "at least 0" if zero else "above 0", "at most 1" if one else "below 1"
+    low = "at least 0" if zero else "above 0"
+    high = "at most 1" if one else "below 1"
     raise InputError(f"{name} must be {low} and {high}, not {value!r}.")
 
 

@@ -1,6 +1,8 @@
 """The package's exceptions and warnings."""
 
 import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 
@@ -21,6 +23,12 @@ def warn(message: str) -> None:
     warnings.warn(message, CausalTrajWarning, stacklevel=3)
 
 
+def warn_ignored(options: Iterable[str], reason: str) -> None:
+    """Released programs may pass such options, so they are named and not refused."""
+    for option in options:
+        warn(f"The option {option} has no effect here: {reason}.")
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return import_module(module)
@@ -29,3 +37,20 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"This needs the '{extra}' extra ({error}). "
             f'In the causaltraj folder, run: pip install ".[{extra}]"'
         ) from error
+
+
+INTERRUPTED = (
+    "The work was interrupted. This is what had been found by then, and whatever is not marked as "
+    "confirmed or measured is only a lead."
+)
+
+
+@contextmanager
+def until_interrupted() -> Iterator[list[str]]:
+    """Ctrl-C ends only the block. The list then holds a note for the result."""
+    notes: list[str] = []
+    try:
+        yield notes
+    except KeyboardInterrupt:
+        notes.append(INTERRUPTED)
+        warn(INTERRUPTED)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -80,7 +81,8 @@ def lock_folder(folder: Path) -> FileLock:
 
 def output_path(out: AnyPath, suffixes: Iterable[str]) -> Path:
     """Check a destination before the work that it will hold is done."""
-    path, known = Path(out), list(suffixes)
+    path = Path(out)
+    known = list(suffixes)
     if path.suffix.lower() not in known:
         raise InputError(f"Cannot tell a format from {path.name!r}. End it in {', '.join(known)}.")
     if path.is_dir():
@@ -95,6 +97,13 @@ def check_folder(folder: Path) -> None:
         if part.exists() and not part.is_dir():
             raise InputError(f"{part} is a file, where a folder is needed. Name another place.")
     _refuse_log_files(folder)
+    nearest = next(part for part in (folder, *folder.absolute().parents) if part.exists())
+    try:  # Permissions alone do not tell, on a read-only or a network disk.
+        tempfile.TemporaryFile(prefix=".", dir=nearest).close()
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {nearest} ({error.strerror}). Name another place."
+        ) from error
 
 
 def _refuse_log_files(path: Path) -> None:

@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -31,13 +32,19 @@ def progress_bar(
 
 def _line_printer(label: str, total: int, done: int) -> Callable[[int], None]:
     """A batch job's output file cannot redraw a bar, so it gets a line now and then."""
-    last_line = time.monotonic()
+    start = time.monotonic()
+    last_line = start
+    done_before = done
 
     def advance(amount: int) -> None:
         nonlocal done, last_line
         done += amount
         if done >= total or time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
-            print(f"{label}: {done:,}/{total:,}", file=sys.stderr, flush=True)
+            line = f"{label}: {done:,}/{total:,}"
+            if done_before < done < total:
+                seconds = (time.monotonic() - start) * (total - done) / (done - done_before)
+                line += f", about {timedelta(seconds=round(seconds))} left"
+            print(line, file=sys.stderr, flush=True)
             last_line = time.monotonic()
 
     return advance
@@ -46,7 +53,9 @@ def _line_printer(label: str, total: int, done: int) -> Callable[[int], None]:
 @contextmanager
 def late_progress_bar(label: str, total: int, *, show: bool) -> Iterator[Callable[[int], None]]:
     """For work that is usually quick: nothing shows unless it has taken a few seconds."""
-    start, done, shown = time.monotonic(), 0, None
+    start = time.monotonic()
+    done = 0
+    shown = None
 
     def advance(amount: int) -> None:
         nonlocal done, shown

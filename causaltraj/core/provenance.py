@@ -3,7 +3,20 @@
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Self
+from typing import Annotated, Any, Self
+
+import msgspec
+
+
+@dataclass
+class _ActionSpace:
+    """The form in which files hold one."""
+
+    kind: str
+    low: Annotated[list[float], msgspec.Meta(min_length=1)]
+    high: Annotated[list[float], msgspec.Meta(min_length=1)]
+    shape: list[int]
+    dtype: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,9 +45,10 @@ class Provenance:
     @classmethod
     def from_origin(cls, stored: Mapping[str, Any]) -> Self:
         known = {name: stored[name] for name in cls().origin() if stored.get(name) is not None}
-        for name in known.keys() & {"fitted_abstraction", "action_space", "sha256"}:
-            known[name] = dict(known[name])
-        return cls(**known)
+        origin = msgspec.convert(known, cls)
+        if origin.action_space is not None:
+            msgspec.convert(origin.action_space, _ActionSpace)
+        return origin
 
     def keys_clash_with(self, other: "Provenance") -> bool:
         """Do equal keys name different states, because the abstractions were fitted apart?"""

@@ -23,7 +23,8 @@ PLAIN_NUMBER = re.compile(cells.NUMBER)
 # A spreadsheet cuts a cell at 32,767 characters. Longer text goes on in further columns, where
 # a leading mark keeps a piece from being taken for a number or a formula.
 LONGEST_CELL = 32_000
-CONTINUED, CONTINUATION_MARK = "{}_continued_{}", "~"
+CONTINUED = "{}_continued_{}"
+CONTINUATION_MARK = "~"
 
 
 def write_table(table: pd.DataFrame, out: AnyPath) -> None:

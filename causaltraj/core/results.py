@@ -7,6 +7,7 @@ from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+import msgspec
 import pandas as pd
 
 from causaltraj.core.errors import InputError
@@ -32,7 +33,10 @@ class Result:
     _NEEDED: ClassVar[tuple[str, ...]] = ()
     _ATTACHED: ClassVar[Mapping[str, Callable[[Any], Any]]] = {}  # how to rebuild each
     _SUFFIXES: ClassVar[tuple[str, ...]] = TABLE_SUFFIXES
-    _MAY_BE_EMPTY: ClassVar[bool] = False
+    # A list of findings. Any row may be deleted, so each carries the provenance.
+    _IS_LIST: ClassVar[bool] = False
+    _NEEDS_ACTIONS: ClassVar[bool] = False  # a policy is built from it
+    _WHAT: ClassVar[str] = ""  # the public name, for a class that stands in for it
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -51,10 +55,16 @@ class Result:
             return write_result_page(self, Path(out))
         # With nothing to list, one blank row carries the provenance.
         table = self._table if len(self._table) else pd.DataFrame("", [0], self._table.columns)
-        blanks, provenance = [""] * (len(table) - 1), self.provenance
-        first = ("\t".join(self.notes), *map(json.dumps, (provenance.options, provenance.origin())))
-        columns = {n: [cell, *blanks] for n, cell in zip(PROVENANCE_COLUMNS, first, strict=True)}
-        columns |= {name: [json.dumps(data), *blanks] for name, data in self._attached().items()}
+        first = {
+            "notes": "\t".join(self.notes),
+            "options": json.dumps(self.provenance.options),
+            "provenance": json.dumps(self.provenance.origin()),
+            **{name: json.dumps(data) for name, data in self._attached().items()},
+        }
+        columns = {
+            name: [cell] + [cell if self._IS_LIST else ""] * (len(table) - 1)
+            for name, cell in first.items()
+        }
         return write_table(table.assign(**columns), out)
 
     def _attached(self) -> dict[str, Any]:
@@ -64,20 +74,33 @@ class Result:
     @classmethod
     def load(cls, source: "AnyPath | pd.DataFrame | Result") -> Self:
         """Read `source`: a file that `save` wrote, or any table with the same columns."""
+        what = cls._WHAT or cls.__name__
         if isinstance(source, cls):
             return source
         if isinstance(source, Result):
-            raise InputError(f"Expected {cls.__name__}, not {type(source).__name__}.")
+            raise InputError(f"Expected {what}, not {type(source).__name__}.")
         kinds = {**cls._COLUMNS, **dict.fromkeys((*PROVENANCE_COLUMNS, *cls._ATTACHED), str)}
-        table = read_table(source, kinds, cls._NEEDED, cls.__name__)
+        table = read_table(source, kinds, cls._NEEDED, what)
         notes = [note for cell in table.get("notes", []) if cell for note in cell.split("\t")]
         origin = _parsed(table, "provenance", Provenance.from_origin)
         provenance = origin.of_result(_parsed(table, "options", dict), notes)
         attached = [_parsed(table, name, build) for name, build in cls._ATTACHED.items()]
         table = table.drop(columns=[*PROVENANCE_COLUMNS, *cls._ATTACHED], errors="ignore")
-        if cls._MAY_BE_EMPTY and table[list(cls._NEEDED[:1])].fillna("").eq("").all(axis=None):
+        if cls._IS_LIST and table[list(cls._NEEDED[:1])].fillna("").eq("").all(axis=None):
             table = table.iloc[:0]
-        return cls(cls._checked(typed_table(table, kinds)), provenance, *attached)
+        if cls._NEEDS_ACTIONS and provenance.action_space is None:
+            raise InputError(
+                "The column 'provenance' does not say which actions the policy has. Use the file "
+                "as it was saved."
+            )
+        table = table.assign(
+            **{n: _blank_as_false(table[n]) for n in table if kinds.get(n) is bool}
+        )
+        return cls(cls._checked(typed_table(table, kinds)), provenance, *attached)._as_edited()
+
+    def _as_edited(self) -> Self:
+        """Refuse or note edits that set the table against the data beside it."""
+        return self
 
     @classmethod
     def _checked(cls, table: pd.DataFrame) -> pd.DataFrame:
@@ -103,9 +126,14 @@ def _parsed(table: pd.DataFrame, name: str, build: Callable[[Any], Any]) -> Any:
     cells = list(dict.fromkeys(filter(None, table.get(name, []))))
     try:
         return build(dict(json.loads(cells[0] if cells else "{}")))
-    except (ValueError, TypeError, KeyError) as error:
-        remedy = "Clear it." if name in PROVENANCE_COLUMNS else "Use the file as it was saved."
-        raise InputError(f"The column {name!r} is damaged ({error}). {remedy}") from error
+    except (ValueError, TypeError, KeyError, RecursionError, msgspec.ValidationError) as error:
+        fault = f"is damaged ({error})" if cells else "is empty, as when the first row is deleted"
+        raise InputError(f"The column {name!r} {fault}. Use the file as it was saved.") from error
+
+
+def _blank_as_false(flags: pd.Series) -> pd.Series:
+    is_blank = flags.isna() | flags.astype(str).str.strip().eq("")
+    return flags.astype(object).mask(is_blank, "False") if is_blank.any() else flags
 
 
 def refuse_other_rows(table: pd.DataFrame, column: str, known: Sequence[str]) -> None:

@@ -2,19 +2,19 @@
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
 from causaltraj.core.types import Array
 from causaltraj.effects.control_variates import control_variates
 from causaltraj.effects.estimators.paired import fork_gains
 from causaltraj.effects.inference.arms import arm_weights
-from causaltraj.effects.inference.randomization import q_values
 from causaltraj.effects.result import is_supported
 from causaltraj.logs.designs import FORKING
 from causaltraj.logs.log import Log, column
 from causaltraj.logs.policy_actions import action_name, action_shares, are_choices
+from causaltraj.stats.multiplicity import q_values
+from causaltraj.stats.paired import Gain
 
-LEAST_EPISODES = 10
+MIN_EPISODES = 10
 
 
 def effects_by_action(log: Log, discount: float, level: float) -> pd.DataFrame:
@@ -23,7 +23,8 @@ def effects_by_action(log: Log, discount: float, level: float) -> pd.DataFrame:
     A state may be too rare to show its effect, where its action is not. Empty unless the actions
     are a few alternatives.
     """
-    rows, names = log.rows, _actions(log)
+    rows = log.rows
+    names = _actions(log)
     is_used, gains, arms = (_fork_scores if log.design in FORKING else _coin_scores)(log, discount)
     steps = pd.DataFrame(
         {"action": names[is_used], "episode": rows.episode[is_used], "gain": gains}
@@ -32,25 +33,12 @@ def effects_by_action(log: Log, discount: float, level: float) -> pd.DataFrame:
     found = []
     for action, own in steps.groupby("action"):
         smaller_arm = min(own["episode"][arm[own.index]].nunique() for arm in arms)
-        if smaller_arm < LEAST_EPISODES:
+        if smaller_arm < MIN_EPISODES:
             continue
-        sums, student = (
-            np.bincount(own["episode"], own["gain"], rows.n_episodes),
-            stats.t(smaller_arm - 1),
-        )
-        effect, error = sums.mean(), stats.sem(sums)
-        margin = student.ppf((1 + level) / 2) * error
-        p_value = 2 * student.sf(abs(effect) / error) if error else float(effect == 0)
-        found.append(
-            (
-                action,
-                counts[action] / rows.n_episodes,
-                effect,
-                effect - margin,
-                effect + margin,
-                p_value,
-            )
-        )
+        sums = np.bincount(own["episode"], own["gain"], rows.n_episodes)
+        gain = Gain.by_student(sums, effective_episodes=smaller_arm)
+        decisions = counts[action] / rows.n_episodes
+        found.append((action, decisions, gain.mean, *gain.interval(level), gain.p_value))
     table = pd.DataFrame(
         found, columns=["action", "decisions", "effect", "ci_low", "ci_high", "p_value"]
     )
@@ -69,9 +57,11 @@ def _actions(log: Log) -> Array:
 
 def _coin_scores(log: Log, discount: float) -> tuple[Array, Array, tuple[Array, ...]]:
     """Each decision's weighted return, less what the state's other episodes lead one to expect."""
-    rows, used = log.rows, log.rows.randomized
+    rows = log.rows
+    used = log.rows.randomized
     outcome = (rows.returns_onward(discount) - control_variates(log, discount, seed=0))[used]
-    state, followed = rows.state[used], rows.followed[used]
+    state = rows.state[used]
+    followed = rows.followed[used]
     visit = pd.factorize(rows.episode[used] * rows.n_states + state)[0]
     sums, counts = (
         np.bincount(state, values)[state] - np.bincount(visit, values)[visit]

@@ -12,7 +12,7 @@ from causaltraj.effects.fit import Fit, Options
 from causaltraj.logs.designs import FORKING, MUTATING, require_design
 from causaltraj.logs.log import Log
 
-LEAST_RESAMPLES = 20
+MIN_RESAMPLES = 20
 
 
 class Estimator(NamedTuple):
@@ -87,6 +87,6 @@ def checked_options(
     if discount is not None:
         check_share("discount", discount, zero=True, one=True)
     check_share("level", level)
-    check_count("resamples", resamples, LEAST_RESAMPLES, MAX_RESAMPLES)
+    check_count("resamples", resamples, MIN_RESAMPLES, MAX_RESAMPLES)
     check_seed(seed)
     return Options(discount, level, resamples, seed, names(covariates), names(states))

@@ -16,7 +16,8 @@ from causaltraj.core.types import Array
 from causaltraj.effects.decisions import numeric_columns
 from causaltraj.effects.inference.arms import Contrast, adjusted_difference, arm_weights
 
-TREATMENT, OUTCOME = "followed_policy", "outcome"
+TREATMENT = "followed_policy"
+OUTCOME = "outcome"
 
 
 def decision_graph(covariates: Sequence[str] = ()) -> nx.DiGraph:
@@ -94,10 +95,13 @@ class StateEffects(CausalEstimator):
         **_: Any,
     ) -> CausalEstimate:
         self._target_units = target_units
-        estimand, keys = self._target_estimand, data["state"].cat.categories
+        estimand = self._target_estimand
+        keys = data["state"].cat.categories
         state = data["state"].cat.codes.to_numpy(np.int64)
-        followed, outcome = data[TREATMENT].to_numpy(bool), data[OUTCOME].to_numpy()
-        weights, regressors = weights_for(data, estimand), regressors_for(data, estimand).to_numpy()
+        followed = data[TREATMENT].to_numpy(bool)
+        outcome = data[OUTCOME].to_numpy()
+        weights = weights_for(data, estimand)
+        regressors = regressors_for(data, estimand).to_numpy()
         episode = data["episode"].to_numpy()
         contrast = Contrast.of(episode, state, followed, weights, outcome, len(keys))
         effects = contrast.effects()

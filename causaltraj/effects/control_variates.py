@@ -16,13 +16,14 @@ from causaltraj.logs.rows import Rows
 from causaltraj.states.catalogue import logged_abstraction
 from causaltraj.states.rules import Rules
 
-FOLDS, LEAST_EPISODES = 5, 20
+FOLDS = 5
+MIN_EPISODES = 20
 # A mean of this many rows is trusted halfway.
 HALF_TRUST_ROWS, HALF_TRUST_COINS = 2.0, 10.0
-MOST_ACTIONS = 64
+MAX_ACTIONS = 64
 
 
-class Luck(NamedTuple):
+class ControlVariates(NamedTuple):
     """Per row, by how much the coin and the default action's draw beat their expectations."""
 
     coin: Array
@@ -31,19 +32,21 @@ class Luck(NamedTuple):
 
 def control_variates(log: Log, discount: float, seed: int) -> Array:
     """Per row, what to subtract from the return of a decision there."""
-    rows, actions = log.rows, _uniform_default_actions(log)
+    rows = log.rows
+    actions = _uniform_default_actions(log)
     fold = (np.random.default_rng(seed).permutation(rows.n_episodes) % FOLDS)[rows.episode]
-    if rows.n_episodes < LEAST_EPISODES:
+    if rows.n_episodes < MIN_EPISODES:
         return np.zeros(len(fold))
-    returns, transitions = rows.returns_onward(discount), transitions_of(log, None)
+    returns = rows.returns_onward(discount)
+    transitions = transitions_of(log, None)
     transitions = transitions._replace(discount=min(discount, transitions.discount))
     terms = np.zeros((len(fold), 4))
     for train in (fold != number for number in range(FOLDS)):
         model = weighted_model(rows, transitions, np.array([train, train]), train * 1.0)
         values = model.on_policy()[1]
         advantage = one_step_targets(rows, transitions, model, values) - values[rows.state]
-        luck = _luck(rows, advantage, train, actions)
-        terms[~train] = _terms(rows, luck, returns, train, discount)[~train]
+        variates = _variates(rows, advantage, train, actions)
+        terms[~train] = _terms(rows, variates, returns, train, discount)[~train]
     if isinstance(logged_abstraction(log), Rules):
         terms = np.column_stack([terms, _earlier_coins(rows, returns, fold)])
     return _combined(rows, terms, returns, fold)
@@ -54,7 +57,8 @@ def _earlier_coins(rows: Rows, returns: Array, fold: Array) -> Array:
 
     Rules come up again and again, so a coin that fell long ago still shapes the return.
     """
-    worth, surprise = np.zeros(len(fold)), rows.followed - rows.propensity
+    worth = np.zeros(len(fold))
+    treatment_residual = rows.followed - rows.propensity
     for train in (fold != number for number in range(FOLDS)):
         policy, default = (
             _shrunk_means(rows.state, returns, train & rows.randomized & arm, rows.n_states, 0)
@@ -64,18 +68,21 @@ def _earlier_coins(rows: Rows, returns: Array, fold: Array) -> Array:
             rows.state[train & rows.randomized & ~rows.followed], None, rows.n_states
         )
         gap = (policy - default) * counts / (counts + HALF_TRUST_COINS)
-        worth[~train] = (surprise * gap[rows.state])[~train]
+        worth[~train] = (treatment_residual * gap[rows.state])[~train]
     return np.bincount(rows.episode, worth)[rows.episode] - rows.sums_onward(worth, 1.0)
 
 
-def _terms(rows: Rows, luck: Luck, returns: Array, train: Array, discount: float) -> Array:
+def _terms(
+    rows: Rows, variates: ControlVariates, returns: Array, train: Array, discount: float
+) -> Array:
     """[rows, 4] The luck of later draws and coins, and how early or late the decision came."""
     drawn = train & rows.randomized
 
     def state_means(of: Array, used: Array = drawn, prior: float = 0) -> Array:
         return _shrunk_means(rows.state, of, used, rows.n_states, prior)[rows.state]
 
-    draws, coins = rows.sums_onward(luck.draw, discount), rows.later_sums(luck.coin, discount)
+    draws = rows.sums_onward(variates.draw, discount)
+    coins = rows.later_sums(variates.coin, discount)
     # What the Markov model misses of a coin's effect, such as its hold on later visits.
     rest = returns - draws - coins
     rest -= state_means(rest)
@@ -88,23 +95,25 @@ def _terms(rows: Rows, luck: Luck, returns: Array, train: Array, discount: float
     return np.column_stack([draws, coins, missed, late])
 
 
-def _luck(
+def _variates(
     rows: Rows, advantage: Array, train: Array, actions: tuple[Array, Array, int] | None
-) -> Luck:
-    state, n_states, surprise = rows.state, rows.n_states, rows.followed - rows.propensity
+) -> ControlVariates:
+    state = rows.state
+    n_states = rows.n_states
+    treatment_residual = rows.followed - rows.propensity
     if actions is None:
         policy, default = (
             _shrunk_means(state, advantage, train & arm, n_states, HALF_TRUST_ROWS)
             for arm in (rows.followed, ~rows.followed)
         )
-        return Luck(surprise * (policy - default)[state], np.zeros(len(state)))
+        return ControlVariates(treatment_residual * (policy - default)[state], np.zeros(len(state)))
     taken, chosen, n_actions = actions
     cell = state * n_actions + taken
     table = _shrunk_means(cell, advantage, train, n_states * n_actions, HALF_TRUST_ROWS)
     table = table.reshape(n_states, n_actions)
     default = table.mean(axis=1)[state]
-    return Luck(
-        surprise * (table[state, chosen] - default),
+    return ControlVariates(
+        treatment_residual * (table[state, chosen] - default),
         ~rows.followed * (table[state, taken] - default),
     )
 
@@ -116,7 +125,8 @@ def _shrunk_means(group: Array, values: Array, used: Array, n_groups: int, prior
 
 def _combined(rows: Rows, terms: Array, returns: Array, fold: Array) -> Array:
     """Weigh the terms by least squares on the other folds, so that a poor model does no harm."""
-    drawn, cell = rows.randomized, 2 * rows.state + rows.followed
+    drawn = rows.randomized
+    cell = 2 * rows.state + rows.followed
     columns = np.column_stack([terms, returns])
     means = np.transpose([_shrunk_means(cell, c, drawn, 2 * rows.n_states, 0) for c in columns.T])
     weight = np.zeros(len(cell))
@@ -138,7 +148,7 @@ def _uniform_default_actions(log: Log) -> tuple[Array, Array, int] | None:
     if system is None or system.default_action != "random" or system.action_mask:
         return None
     space = system.action_space
-    if space["kind"] != "Discrete" or space["high"][0] - space["low"][0] >= MOST_ACTIONS:
+    if space["kind"] != "Discrete" or space["high"][0] - space["low"][0] >= MAX_ACTIONS:
         return None
     taken, chosen = (column(log, name) - space["low"][0] for name in ("action", "policy_action"))
     return taken, chosen, space["high"][0] - space["low"][0] + 1

@@ -13,14 +13,14 @@ from causaltraj.core.reading.delimited import plain_name
 from causaltraj.core.types import Array
 from causaltraj.effects.fit import Fit, Options, arm_status
 from causaltraj.effects.inference.arms import Contrast, arm_weights
-from causaltraj.effects.inference.randomization import Coins, arm_coins
 from causaltraj.logs.log import Log, column
+from causaltraj.stats.randomization import Coins, arm_coins
 
 NOT_COVARIATES = {
     *("episode", "state", "followed_policy", "mutated", "propensity", "action"),
     *("reward", "terminated", "truncated", "outcome", "history"),
 }
-MOST_CATEGORIES = 50
+MAX_CATEGORIES = 50
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +58,8 @@ class Decisions:
         """An estimator's results, with what all estimators of these decisions share."""
         rows = self.log.rows
         if "means" not in results:  # The weighted means, moved equally to differ by the effect.
-            middle, half = np.mean(self.contrast().means(), axis=0), results["effect"] / 2
+            middle = np.mean(self.contrast().means(), axis=0)
+            half = results["effect"] / 2
             results["means"] = middle + half, middle - half
         return Fit(
             n_policy=self.n_policy,
@@ -71,7 +72,8 @@ class Decisions:
 
 
 def decisions_of(log: Log, options: Options, covariates: Sequence[str] = ()) -> Decisions:
-    rows, discount = log.rows, options.return_discount
+    rows = log.rows
+    discount = options.return_discount
     drawn = rows.randomized
     frame = pd.DataFrame(
         {
@@ -113,9 +115,9 @@ def _covariate(log: Log, name: str, drawn: Array) -> pd.Series:
         return values.astype(float).reset_index(drop=True)
     values = values.astype(str)
     refuse_first(values, values.isna(), "is missing. A covariate needs every value.")
-    if values.nunique() > MOST_CATEGORIES:
+    if values.nunique() > MAX_CATEGORIES:
         raise InputError(
-            f"The covariate {name!r} is not numeric and has over {MOST_CATEGORIES} values, such "
+            f"The covariate {name!r} is not numeric and has over {MAX_CATEGORIES} values, such "
             f"as {values.iloc[0]!r}. Make it numeric, or group its values."
         )
     return values.reset_index(drop=True)

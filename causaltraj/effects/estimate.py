@@ -15,12 +15,13 @@ from causaltraj.effects.catalogue import (
     fit_estimator,
 )
 from causaltraj.effects.diagnostics.coin_check import coin_check
-from causaltraj.effects.inference.randomization import q_values
 from causaltraj.effects.inference.testing import randomization_p_values
 from causaltraj.effects.result import Effects, is_supported
+from causaltraj.logs.log import log_cut_notes
 from causaltraj.logs.tables.convert import LogSource, read_log
 from causaltraj.states.catalogue import logged_abstraction
 from causaltraj.states.rules import Rules
+from causaltraj.stats.multiplicity import q_values
 
 
 def estimate(
@@ -85,7 +86,7 @@ def estimate(
         warn(coins.verdict)
     failed = [check.verdict for check in (coins, *fit.checks) if check.passed is False]
     table["clear"] = is_supported(table) & (not failed)
-    notes = (*fit.notes, *failed)
+    notes = (*fit.notes, *failed, *log_cut_notes(log))
     if isinstance(rules := logged_abstraction(log), Rules):
         notes = (rules.summary(), *notes)
     asked: dict[str, object] = {

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from causaltraj.core.types import Array
-from causaltraj.effects.inference.randomization import Coins
+from causaltraj.stats.randomization import Coins
 
 
 @dataclass(frozen=True)

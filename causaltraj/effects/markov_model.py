@@ -5,26 +5,25 @@ abstraction hides something that the policy sees. Rows are weighted by their inv
 since where that varies the arms meet different episodes.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from causaltraj.core.types import Array
-from causaltraj.effects.solver import Solver
 from causaltraj.logs.designs import first_visits
 from causaltraj.logs.log import Log, column
 from causaltraj.logs.rows import Rows
+from causaltraj.models.markov import ENDED, UNKNOWN, ArmRows, MarkovModel, Moves, next_states
+from causaltraj.models.solver import Solver
 
 DEFAULT, POLICY = 0, 1
-ENDED, UNKNOWN = -1, -2
 # Discounting by 1 - this / horizon leaves 5% of a reward at the horizon, so stalling costs.
 DECAYS_PER_HORIZON = 3
 # A loop that the model never leaves has no value at a discount of exactly 1.
 ALMOST_ONE = 1 - 1e-6
-LEAST_HORIZON = 30
+MIN_HORIZON = 30
 HORIZONS_PER_LONGEST_EPISODE = 3
 
 
@@ -37,14 +36,14 @@ class Transitions(NamedTuple):
 def transitions_of(log: Log, discount: float | None) -> Transitions:
     rows = log.rows
     terminated, notes = _terminations(log)
-    next_state = np.where(rows.last, np.where(terminated, ENDED, UNKNOWN), np.roll(rows.state, -1))
+    next_state = next_states(rows.state, rows.last, terminated)
     if discount == 1:
         discount = ALMOST_ONE
     elif discount is None:
         longest = int(rows.step.max()) + 1
         # Without a time-out in the log, the limit lies somewhere beyond its longest episode.
         reach = 1 if (next_state == UNKNOWN).any() else HORIZONS_PER_LONGEST_EPISODE
-        discount = round(1 - DECAYS_PER_HORIZON / max(reach * longest, LEAST_HORIZON), 8)
+        discount = round(1 - DECAYS_PER_HORIZON / max(reach * longest, MIN_HORIZON), 8)
     stated = f"The Markov model discounts by {discount:.6g} a step."
     return Transitions(next_state, discount, (stated, *notes))
 
@@ -66,19 +65,12 @@ def _terminations(log: Log) -> tuple[Array, tuple[str, ...]]:
 
 
 @dataclass(frozen=True, eq=False)
-class MarkovModel:
-    moves: tuple[sparse.csr_array, ...]  # by arm, [states, states]; missing mass ends the episode
-    rewards: Array  # [arms, states]
-    start: Array  # [states]
-    sizes: Array  # [arms, states] rows behind each estimate
-    discount: float
+class TwoArmModel(MarkovModel):
+    """Its arms are the default action and the policy."""
 
     def system(self, kept: Array) -> tuple[sparse.csr_array, Array]:
         """I - discount * P and the rewards, when the policy acts in the `kept` share of a state."""
-        mixed = sparse.diags_array(kept * 1.0) @ self.moves[POLICY]
-        mixed += sparse.diags_array(1.0 - kept) @ self.moves[DEFAULT]
-        rewards = kept * self.rewards[POLICY] + (1.0 - kept) * self.rewards[DEFAULT]
-        return sparse.eye_array(len(kept), format="csr") - self.discount * mixed, rewards
+        return self.bellman_system(np.array([1.0 - kept, kept]))
 
     def on_policy(self) -> tuple[Solver, Array]:
         """The system of the unpruned policy, and its values."""
@@ -100,7 +92,8 @@ def row_weights(log: Log) -> Array:
     All are 1 if the propensity never varies. A row that no coin decided counts only in a state
     and arm that has no other.
     """
-    rows, design = log.rows, log.setup.experiment.design
+    rows = log.rows
+    design = log.setup.experiment.design
     drawn = rows.propensity[rows.randomized]
     tossed = design.is_tossed(rows.episode, rows.state)
     if not drawn.size or (np.ptp(drawn) == 0 and rows.randomized[tossed].all()):
@@ -108,7 +101,8 @@ def row_weights(log: Log) -> Array:
     propensity = np.where(
         tossed, rows.propensity, rows.propensity[first_visits(rows.episode, rows.state)]
     )
-    by_coin, mean = (propensity > 0) & (propensity < 1), drawn.mean()
+    by_coin = (propensity > 0) & (propensity < 1)
+    mean = drawn.mean()
     ratio = np.where(rows.followed, mean, 1 - mean) / np.where(
         rows.followed, propensity, 1 - propensity
     )
@@ -116,9 +110,10 @@ def row_weights(log: Log) -> Array:
     return np.where(by_coin, ratio, np.bincount(cell, by_coin)[cell] == 0)
 
 
-def fit_model(log: Log, transitions: Transitions, counts: Array | None = None) -> MarkovModel:
+def fit_model(log: Log, transitions: Transitions, counts: Array | None = None) -> TwoArmModel:
     """Each arm from its own rows. `counts` weights the episodes."""
-    rows, weight = log.rows, row_weights(log)
+    rows = log.rows
+    weight = row_weights(log)
     if counts is not None:
         weight = weight * counts[rows.episode]
     return weighted_model(rows, transitions, np.array([~rows.followed, rows.followed]), weight)
@@ -126,37 +121,29 @@ def fit_model(log: Log, transitions: Transitions, counts: Array | None = None) -
 
 def weighted_model(
     rows: Rows, transitions: Transitions, shares: Array, weight: Array
-) -> MarkovModel:
+) -> TwoArmModel:
     """`shares` is [arms, rows]: how much each row tells of each arm.
 
     An arm that has no row in a state borrows the other arm's.
     """
-    n_states, state, next_state = rows.n_states, rows.state, transitions.next_state
 
-    def averaging(weights: Array) -> Iterator[Array]:
-        for arm in (DEFAULT, POLICY):
-            is_empty = np.bincount(state, weights[arm], n_states) == 0
-            used = np.where(is_empty[state], weights[1 - arm], weights[arm])
-            totals = np.bincount(state, used, n_states)
-            yield used / np.where(totals > 0, totals, 1)[state]
+    def borrowing(weights: Array, arm: int) -> Array:
+        is_empty = np.bincount(rows.state, weights[arm], rows.n_states) == 0
+        return np.where(is_empty[rows.state], weights[1 - arm], weights[arm])
 
-    rewards, moves = [], []
-    # A time-out hides the next state, but shows that the episode did not terminate. So all rows
-    # tell how often the episode goes on, and those with a known next state tell where to.
-    linked, weights = next_state >= 0, shares * weight
-    for share, where_to in zip(averaging(weights), averaging(weights * linked), strict=True):
-        rewards.append(np.bincount(state, share * rows.reward, n_states))
-        chance = np.bincount(state, share * (next_state != ENDED), n_states)[state] * where_to
-        links = (chance[chance > 0], (state[chance > 0], next_state[chance > 0]))
-        moves.append(sparse.csr_array(links, (n_states, n_states)))
-    start = np.bincount(state[rows.first], minlength=n_states) * 1.0
-    sizes = np.bincount(rows.followed * n_states + state, weight, 2 * n_states).reshape(2, -1)
-    discount = transitions.discount
-    return MarkovModel(tuple(moves), np.array(rewards), start / start.sum(), sizes, discount)
+    weights = shares * weight
+    linked = weights * (transitions.next_state >= 0)
+    arms = (
+        ArmRows(slice(None), borrowing(weights, arm), borrowing(linked, arm))
+        for arm in (DEFAULT, POLICY)
+    )
+    moves = Moves(rows.state, rows.reward, transitions.next_state, rows.first, rows.n_states)
+    sizes = np.bincount(rows.followed * rows.n_states + rows.state, weight, 2 * rows.n_states)
+    return replace(TwoArmModel.fit(moves, arms, transitions.discount), sizes=sizes.reshape(2, -1))
 
 
 def one_step_targets(
-    rows: Rows, transitions: Transitions, model: MarkovModel, values: Array
+    rows: Rows, transitions: Transitions, model: TwoArmModel, values: Array
 ) -> Array:
     """Per row, the reward and the next state's value. Their mean is the arm's action value."""
     next_state = transitions.next_state

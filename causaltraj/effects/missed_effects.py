@@ -10,12 +10,12 @@ import numpy as np
 
 from causaltraj.core.types import Array
 from causaltraj.effects.inference.arms import Contrast, arm_weights
-from causaltraj.effects.inference.permutation import permutation_p_values
-from causaltraj.effects.inference.randomization import arm_coins, normal_p_values
 from causaltraj.effects.markov_model import Transitions, fit_model, one_step_targets, row_weights
 from causaltraj.logs.log import Log
+from causaltraj.stats.permutation import permutation_p_values
+from causaltraj.stats.randomization import arm_coins, normal_p_values
 
-LEAST_EPISODES = 10
+MIN_EPISODES = 10
 
 
 class MissedEffects(NamedTuple):
@@ -28,14 +28,16 @@ class MissedEffects(NamedTuple):
 
 
 def missed_effects(log: Log, transitions: Transitions) -> MissedEffects:
-    rows, model = log.rows, fit_model(log, transitions)
+    rows = log.rows
+    model = fit_model(log, transitions)
     target = one_step_targets(rows, transitions, model, model.on_policy()[1])
-    cell, weight = 2 * rows.state + rows.followed, row_weights(log)
+    cell = 2 * rows.state + rows.followed
+    weight = row_weights(log)
     expected = np.bincount(cell, weight * target) / np.maximum(np.bincount(cell, weight), 1e-300)
     errors = np.where(weight > 0, target - expected[cell], 0)
     errors[np.abs(errors) < 1e-8 * np.abs(target).max()] = 0  # the solver's, not the model's
     arms = (rows.episodes_per_state(rows.randomized & a) for a in (rows.followed, ~rows.followed))
-    testable = np.minimum(*arms) >= LEAST_EPISODES
+    testable = np.minimum(*arms) >= MIN_EPISODES
     used = rows.randomized & testable[rows.state]
     if not used.any():
         return MissedEffects(np.zeros(rows.n_states), np.full(rows.n_states, np.nan))

@@ -1,9 +1,9 @@
 """The result of `estimate`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import pandas as pd
 
@@ -11,8 +11,8 @@ from causaltraj.core.errors import InputError
 from causaltraj.core.results import Result
 from causaltraj.core.types import Array
 from causaltraj.effects.fit import Diagnostic
-from causaltraj.effects.inference.randomization import Coins
 from causaltraj.logs.log import Log
+from causaltraj.stats.randomization import Coins
 
 DISCOVERY_LEVEL = 0.05
 
@@ -78,6 +78,10 @@ class Effects(Result):
             raise InputError("Only a result of estimate(log, estimator='forest') can predict.")
         return self._details["predict"](observations)
 
+    def of_log(self, log: Log) -> Self:
+        """For the package's own use: effects from a file need their log for the diagnostics."""
+        return replace(self, _log=log) if self._log is None else self
+
     @cached_property
     def diagnostics(self) -> tuple[Diagnostic, ...]:
         """Checks with `name`, `passed` and `verdict`. They run on first use."""
@@ -88,7 +92,8 @@ class Effects(Result):
         return diagnose(self._log, self)
 
     def __repr__(self) -> str:
-        table, first = self._table, self._table.iloc[0]
+        table = self._table
+        first = self._table.iloc[0]
         return (
             f"Effects({first['estimator']}, {first['estimand']}: "
             f"{(table['status'] == 'ok').sum():,} of {len(table):,} states estimated, "

@@ -32,7 +32,8 @@ class Coin(NamedTuple):
     propensity: float  # of following the policy, given the episode so far
 
 
-FOLLOW, MUTATE = Coin(True, 1.0), Coin(False, 0.0)
+FOLLOW = Coin(True, 1.0)
+MUTATE = Coin(False, 0.0)
 
 
 class Override(NamedTuple):
@@ -55,10 +56,6 @@ class Controller(Protocol):
 
 def always_follow(step: int, state: str, observation: Any, draw: float) -> Coin:
     return FOLLOW
-
-
-def mutating(steps: range) -> Toss:
-    return lambda step, state, observation, draw: MUTATE if step in steps else FOLLOW
 
 
 @dataclass(frozen=True)
@@ -90,22 +87,26 @@ class Design(ABC):
 class StepDesign(Design):
     """A coin at every step."""
 
-    name, estimand = "step", "one_step_mutated"
+    name = "step"
+    estimand = "one_step_mutated"
 
     def start_episode(self) -> Toss:
         rate = self.rate
-        heads, tails = Coin(True, 1 - rate), Coin(False, 1 - rate)
+        heads = Coin(True, 1 - rate)
+        tails = Coin(False, 1 - rate)
         return lambda step, state, observation, draw: heads if draw >= rate else tails
 
 
 class StateDesign(Design):
     """A coin at an episode's first visit to a state, which holds for its later visits."""
 
-    name, estimand = "state", "rest_of_episode"
+    name = "state"
+    estimand = "rest_of_episode"
 
     def start_episode(self) -> Toss:
         rate = self.rate
-        heads, tails = Coin(True, 1 - rate), Coin(False, 1 - rate)
+        heads = Coin(True, 1 - rate)
+        tails = Coin(False, 1 - rate)
         settled: dict[str, Coin] = {}
 
         def toss(step: int, state: str, observation: Any, draw: float) -> Coin:
@@ -123,7 +124,9 @@ class StateDesign(Design):
 class BranchDesign(Design):
     """On-policy episodes, of whose steps the share `mutation_rate` is forked."""
 
-    name, estimand, has_forks = "branch", "one_step_on_policy", True
+    name = "branch"
+    estimand = "one_step_on_policy"
+    has_forks = True
     coin_columns = ("forked", "fork_probability")
 
     def start_episode(self) -> Toss:

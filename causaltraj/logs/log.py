@@ -126,10 +126,10 @@ def state_features(log: Log) -> Array | None:
     return matrix if matrix.shape[1] else None
 
 
-def resample(log: Log, rng: np.random.Generator, most_rows: int) -> Log:
-    """Draw episodes with replacement: as many as the log has, or about `most_rows` rows' worth."""
+def resample(log: Log, rng: np.random.Generator, max_rows: int) -> Log:
+    """Draw episodes with replacement: as many as the log has, or about `max_rows` rows' worth."""
     rows = log.rows
-    count = min(rows.n_episodes, max(2, rows.n_episodes * most_rows // len(rows.step)))
+    count = min(rows.n_episodes, max(2, rows.n_episodes * max_rows // len(rows.step)))
     drawn = rng.integers(rows.n_episodes, size=count)
     members = np.split(rows.source, np.flatnonzero(np.diff(rows.episode)) + 1)
     chosen = [members[episode] for episode in drawn]
@@ -146,3 +146,16 @@ def mean_return(log: Log) -> float:
     parts = sorted((log.path / "steps").glob("[!._]*"))
     rewards = (pq.read_table(part, columns=["reward"])["reward"].to_numpy() for part in parts)
     return float(sum(part.sum() for part in rewards) / log.n_episodes)
+
+
+def cut_note(steps: int) -> str:
+    return (
+        f"The environment has no time limit, so episodes were cut short after {steps:,} steps, and "
+        "any later reward is missing. Choose the limit with --max-steps."
+    )
+
+
+def log_cut_notes(log: Log) -> list[str]:
+    """For the results of a log in which our own step limit has cut an episode."""
+    is_cut = "cut_short" in log.episodes and log.episodes["cut_short"].any()
+    return [cut_note(int(log.rows.step.max()) + 1)] if is_cut else []

@@ -53,7 +53,8 @@ def write_part(folder: Path, name: str, part: Part, stamp: str | None) -> str | 
 
 def read_part(folder: Path, name: str, stamp: str | None) -> tuple[Part, str | None]:
     """The part that must follow `stamp`, and the next stamp."""
-    tables, contents = [], []
+    tables = []
+    contents = []
     for table, needed in zip(Part._fields, (REQUIRED, ["episode"], ["state"]), strict=True):
         path = folder / table / name
         try:
@@ -75,7 +76,8 @@ def read_part(folder: Path, name: str, stamp: str | None) -> tuple[Part, str | N
 
 def check_content(part: Part, path: Path, setup: Setup) -> None:
     """Does the part hold the episodes that its name promises? Format 1 has no other guard."""
-    span, numbers = part_span(path.name) or range(0), part.episodes["episode"].to_pylist()
+    span = part_span(path.name) or range(0)
+    numbers = part.episodes["episode"].to_pylist()
     fits = len(numbers) == len(span) and part.steps["episode"].unique().to_pylist() == numbers
     if fits and setup.system is not None:
         propensities = set(part.steps["propensity"].unique().to_pylist()) - {0.0, 1.0}
@@ -84,7 +86,8 @@ def check_content(part: Part, path: Path, setup: Setup) -> None:
             is_stamped or propensities <= {1 - setup.experiment.design.rate}
         )
         if not setup.is_recorded:
-            seed, fixed = part.episodes["seed"][0].as_py(), setup.system.env_seed
+            seed = part.episodes["seed"][0].as_py()
+            fixed = setup.system.env_seed
             fits &= seed == (setup.episode_seed(span[0]).reset_seed() if fixed is None else fixed)
     if not fits:
         raise damaged(f"The log part {path}", "it holds other episodes than this log has there")

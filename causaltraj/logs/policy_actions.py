@@ -8,7 +8,8 @@ import pandas as pd
 from causaltraj.core.types import Array
 from causaltraj.logs.log import Log
 
-MOST_ACTIONS, LEAST_SHARE = 4, 0.02
+MAX_ACTIONS = 4
+MIN_SHARE = 0.02
 
 
 def proposed_actions(log: Log) -> pd.DataFrame:
@@ -66,13 +67,13 @@ def policy_actions(log: Log) -> pd.Series:
     percents = mix["share"].map(lambda share: "over 99%" if share > 0.99 else f"{share:.0%}")
     words = mix["action"].where(mix["share"] == 1, mix["action"] + " " + percents.astype(str))
     place = mix.groupby("state").cumcount()
-    shown = (place == 0) | ((place < MOST_ACTIONS) & (mix["share"] >= LEAST_SHARE))
+    shown = (place == 0) | ((place < MAX_ACTIONS) & (mix["share"] >= MIN_SHARE))
     return words[shown].groupby(mix["state"][shown]).agg(", ".join)
 
 
 def _amounts_text(means: Array, spreads: Array) -> str:
     parts = [
         f"{mean + 0.0:.3g}" if spread < 1e-9 else f"{mean:.2g} \N{PLUS-MINUS SIGN} {spread:.2g}"
-        for mean, spread in zip(means, spreads[:MOST_ACTIONS], strict=False)
+        for mean, spread in zip(means, spreads[:MAX_ACTIONS], strict=False)
     ]
-    return ", ".join(parts + ["\N{HORIZONTAL ELLIPSIS}"] * (len(means) > MOST_ACTIONS))
+    return ", ".join(parts + ["\N{HORIZONTAL ELLIPSIS}"] * (len(means) > MAX_ACTIONS))

@@ -95,7 +95,8 @@ def rows_of(steps: pd.DataFrame) -> Rows:
     reward_rank = pd.factorize(reward, sort=True)[0]
     content = _mix(step, fork, followed, np.rint(propensity * 1e6), reward_rank)
     episode_order, state_order = _orders_by_content(content, episode, state)
-    episode, state = np.argsort(episode_order)[episode], np.argsort(state_order)[state]
+    episode = np.argsort(episode_order)[episode]
+    state = np.argsort(state_order)[state]
     source = np.argsort(episode, kind="stable")
     columns = (episode, state, step, fork, followed, propensity, reward)
     ordered = [*(column[source] for column in columns), source]

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from causaltraj.core.checks import check_seed
 from causaltraj.core.errors import InputError
 from causaltraj.logs.designs import DESIGNS, Design, design_named
@@ -37,6 +39,7 @@ class SystemOptions:
     default_action: Any = "random"
     action_mask: bool = False
     fast_path: bool = field(default=True, metadata=NOT_LOGGED)
+    max_copies: int | None = field(default=None, metadata=NOT_LOGGED)
 
 
 SYSTEM_OPTIONS = tuple(option.name for option in fields(SystemOptions))
@@ -49,6 +52,16 @@ HIDDEN_FROM_RECORDER = ("policy", "stochastic", "env_seed", "wrappers", "vec_nor
 def given_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The system's options among a verb's arguments, without those left as None."""
     return {name: arguments[name] for name in SYSTEM_OPTIONS if arguments.get(name) is not None}
+
+
+def changed_options(arguments: Mapping[str, Any]) -> list[str]:
+    """The names of the system's options that were given another value than their default."""
+    defaults = SystemOptions()
+    return [
+        name
+        for name, value in given_options(arguments).items()
+        if not np.array_equal(np.array(value, object), np.array(getattr(defaults, name), object))
+    ]
 
 
 def system_options(verb: str, keywords: Mapping[str, Any]) -> SystemOptions:
@@ -156,13 +169,14 @@ class Setup:
         seed = self.experiment.seed or 0
         return EpisodeSeed(seed, Purpose.LOG, number, by_parity=self.provenance.format_version == 1)
 
-    def evaluation_seed(self, seed: int) -> EpisodeSeed:
-        """That of the first fresh episode, whose reset the log cannot have used."""
-        return replace(self.episode_seed(0), seed=seed, purpose=Purpose.EVALUATION)
+    def stream(self, seed: int, purpose: Purpose) -> EpisodeSeed:
+        """The first of further episodes. If they judge, the log cannot have used their resets."""
+        return replace(self.episode_seed(0), seed=seed, purpose=purpose)
 
     def to_mapping(self) -> dict[str, Any]:
         """The form that the manifest stores and `Log.settings` shows."""
-        system, provenance = self.system, self.provenance
+        system = self.system
+        provenance = self.provenance
         stored = self.experiment.known() | (system.known() if system else {})
         optional = {
             "step_features": stored.get("features"),

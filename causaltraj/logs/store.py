@@ -151,10 +151,12 @@ class LogWriter:
 
     def append(self, part: Part) -> int:
         """Add the next episodes. Returns how many of their states are new."""
-        manifest, keys = self._started(), part.states["state"].to_pylist()
+        manifest = self._started()
+        keys = part.states["state"].to_pylist()
         is_new = pa.array([key not in self._known_states for key in keys], pa.bool_())
         part = part._replace(states=part.states.filter(is_new))
-        end, stamp = manifest.episodes + len(part.episodes), manifest.last_stamp
+        end = manifest.episodes + len(part.episodes)
+        stamp = manifest.last_stamp
         if self.folder is None:
             self._parts.append(part)
         else:
@@ -165,13 +167,11 @@ class LogWriter:
             self._manifest.write(self.folder)
         return len(part.states)
 
-    def log(self, *, most_parts: int | None = None) -> Log:
+    def log(self, *, max_parts: int | None = None) -> Log:
         """The log so far. A folder's parts are not read until they are needed."""
         if self.folder is not None:
-            return open_folder(self.folder, most_parts=most_parts)
-        return Log(
-            self._started().setup, self.n_episodes, partial(joined, self._parts[:most_parts])
-        )
+            return open_folder(self.folder, max_parts=max_parts)
+        return Log(self._started().setup, self.n_episodes, partial(joined, self._parts[:max_parts]))
 
     def _started(self) -> Manifest:
         if self._manifest is None:
@@ -179,15 +179,16 @@ class LogWriter:
         return self._manifest
 
 
-def open_folder(folder: Path, *, most_parts: int | None = None) -> Log:
+def open_folder(folder: Path, *, max_parts: int | None = None) -> Log:
     manifest = Manifest.read(folder)
     names, n_episodes = _finished_parts(folder, manifest)
-    read = partial(_read_parts, folder.absolute(), manifest, names[:most_parts])
+    read = partial(_read_parts, folder.absolute(), manifest, names[:max_parts])
     return Log(manifest.setup, n_episodes, read, folder)
 
 
 def _read_parts(folder: Path, manifest: Manifest, names: Sequence[str]) -> Tables:
-    parts, n_rows = [], 0
+    parts = []
+    n_rows = 0
     for part, _ in _checked_parts(folder, manifest, names):
         parts.append(part)
         n_rows += len(part.steps)
@@ -206,7 +207,8 @@ def _read_parts(folder: Path, manifest: Manifest, names: Sequence[str]) -> Table
 def _checked_parts(
     folder: Path, manifest: Manifest, names: Sequence[str]
 ) -> Iterator[tuple[Part, str | None]]:
-    stamp, n_episodes = manifest.first_stamp, 0
+    stamp = manifest.first_stamp
+    n_episodes = 0
     for name in names:
         part, stamp = read_part(folder, name, stamp)
         path = folder / "steps" / name
@@ -221,7 +223,8 @@ def _checked_parts(
 
 def _finished_parts(folder: Path, manifest: Manifest) -> tuple[list[str], int]:
     """The parts' file names in order, and the number of episodes in them."""
-    names, end = [], 0
+    names = []
+    end = 0
     for path in sorted((folder / "steps").glob("[!._]*")):
         span = part_span(path.name)
         if not span or span.start < end:

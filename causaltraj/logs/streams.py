@@ -1,4 +1,7 @@
-"""Each episode's randomness, derived from the seed and the episode's number alone."""
+"""Named streams of seeds. An episode's randomness follows from its stream and its number alone.
+
+The stream of a log's own episodes is part of the log format.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,11 +18,29 @@ GOLDEN_RATIO = 0x9E3779B97F4A7C15  # its fractional part, in 64 bits
 
 
 class Purpose(IntEnum):
+    """What a stream's episodes are for. The numbers enter the seeds, and never change."""
+
     LOG = 0
     EVALUATION = 1
     PILOT = 2
     LEARNING = 3
     FORK = 4
+    SEARCH = 5
+    CONFIRMATION = 6
+    MEASUREMENT = 7
+    SHAPLEY = 8
+    PAIRS = 9
+
+
+# The reset seeds are cut into four quarters. Streams that choose something draw from the first
+# two, and streams that judge it from the others. A measurement judges what a confirmation chose.
+CHOOSING_QUARTERS = (0, 1)
+JUDGING_QUARTERS = {
+    Purpose.EVALUATION: (2, 3),
+    Purpose.PAIRS: (2, 3),
+    Purpose.CONFIRMATION: (2,),
+    Purpose.MEASUREMENT: (3,),
+}
 
 
 @dataclass(frozen=True)
@@ -34,9 +55,20 @@ class EpisodeSeed:
     def numbered(self, episode: int) -> Self:
         return replace(self, episode=episode)
 
+    def stream(self, purpose: Purpose) -> Self:
+        """The first episode of another stream of the same seed."""
+        return replace(self, purpose=purpose, episode=0, reset=None)
+
+    def episodes(self, count: int) -> list[Self]:
+        return [self.numbered(self.episode + offset) for offset in range(count)]
+
     def from_reset(self, reset: int) -> Self:
         """An episode that its reset seed alone names, so that a user can ask for it again."""
-        return replace(self, episode=reset, reset=reset)
+        return replace(self, purpose=Purpose.EVALUATION, episode=reset, reset=reset)
+
+    def replayable(self, number: int) -> Self:
+        """This stream's reset of that number, as an episode that its reset seed alone names."""
+        return self.from_reset(self.numbered(number).reset_seed())
 
     def _sequence(self, stream: int) -> np.random.SeedSequence:
         retry = (self.attempt,) if self.attempt else ()
@@ -44,19 +76,21 @@ class EpisodeSeed:
         return np.random.SeedSequence(self.seed, spawn_key=key)
 
     def reset_seed(self) -> int:
-        """A 31-bit seed. Evaluation draws from one half of them, and all else from the other.
+        """A 31-bit seed from the stream's own quarters.
 
-        The halves are told apart by a Fibonacci hash, so each has every residue of any small
+        The quarters are told apart by a Fibonacci hash, so each has every residue of any small
         number equally often, and an environment may pick its level as `seed % n`.
         """
         if self.reset is not None:
             return self.reset
-        half, word = self.purpose == Purpose.EVALUATION, int(self._sequence(0).generate_state(1)[0])
+        quarters = JUDGING_QUARTERS.get(self.purpose, CHOOSING_QUARTERS)
+        word = int(self._sequence(0).generate_state(1)[0])
         if self.by_parity:
-            return (word >> 2 << 1) + half
+            seed = (word >> 2 << 1) + (self.purpose in JUDGING_QUARTERS)
+            return seed if len(quarters) > 1 else seed & ~2 | (quarters[0] & 1) << 1
         seed = word >> 1
-        # Neighbours hash 0.62 of a turn apart, so this takes at most two steps.
-        while (seed * GOLDEN_RATIO >> 63) & 1 != half:
+        # Neighbours hash 0.62 of a turn apart, so this takes only a few steps.
+        while (seed * GOLDEN_RATIO >> 62) & 3 not in quarters:
             seed = (seed + 1) % 2**31
         return seed
 

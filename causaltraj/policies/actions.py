@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 import numpy as np
-from gymnasium import spaces
 
 from causaltraj.core.errors import InputError
 
@@ -23,15 +22,25 @@ class ActionSpace:
 
     @classmethod
     def of(cls, space: Any) -> Self:
+        from gymnasium import spaces
+
         low: Any
         if isinstance(space, spaces.Discrete):
-            kind, low, high = "Discrete", space.start, space.start + space.n - 1
+            kind = "Discrete"
+            low = space.start
+            high = space.start + space.n - 1
         elif isinstance(space, spaces.MultiDiscrete):
-            kind, low, high = "MultiDiscrete", space.start, space.start + space.nvec - 1
+            kind = "MultiDiscrete"
+            low = space.start
+            high = space.start + space.nvec - 1
         elif isinstance(space, spaces.MultiBinary):
-            kind, low, high = "MultiBinary", np.zeros(space.shape, int), np.ones(space.shape, int)
+            kind = "MultiBinary"
+            low = np.zeros(space.shape, int)
+            high = np.ones(space.shape, int)
         elif isinstance(space, spaces.Box) and space.is_bounded():
-            kind, low, high = "Box", space.low, space.high
+            kind = "Box"
+            low = space.low
+            high = space.high
         elif isinstance(space, spaces.Box):
             raise InputError(
                 f"The action space {space} is unbounded, so no action is uniformly random in it. "

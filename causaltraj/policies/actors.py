@@ -33,7 +33,8 @@ class Context:
     def nested(self, name: str) -> "Context":
         """For a second policy in the same episode, which needs a memory of its own."""
         inner = Context(lambda: self.rng, self.env)
-        inner.memory, inner.info = self.memory.setdefault(name, {}), self.info
+        inner.memory = self.memory.setdefault(name, {})
+        inner.info = self.info
         return inner
 
 
@@ -80,7 +81,9 @@ class Network(ABC):
     """A loaded policy, which can be told to sample or not and learns the action space late."""
 
     def __init__(self, name: str, sha256: str | None, stochastic: bool, seed: int) -> None:
-        self.name, self.sha256, self.stochastic = name, sha256, stochastic
+        self.name = name
+        self.sha256 = sha256
+        self.stochastic = stochastic
         self.normalizer_sha256: str | None = None
         self._rng = np.random.default_rng(seed)
         self._memory: dict[str, Any] = {}
@@ -98,7 +101,8 @@ class Network(ABC):
 
     def __call__(self, observation: Any, *, info: dict[str, Any] | None = None) -> Any:
         context = Context(lambda: self._rng)
-        context.memory, context.info = self._memory, info or {}
+        context.memory = self._memory
+        context.info = info or {}
         return self._actor(None, self.stochastic).act(observation, context)
 
     def __repr__(self) -> str:
@@ -128,7 +132,8 @@ def actor_for(policy: Any, space: ActionSpace | None, stochastic: bool) -> Actor
 
 
 def _ask_batch(policy: Any, observations: Sequence[Any], contexts: Sequence[Context]) -> list[Any]:
-    rngs, memories = [c.rng for c in contexts], [c.memory for c in contexts]
+    rngs = [c.rng for c in contexts]
+    memories = [c.memory for c in contexts]
     actions = list(policy.act_batch(observations, rngs=rngs, memories=memories))
     if len(actions) != len(observations):
         raise InputError(

@@ -60,7 +60,8 @@ def _last_operation(name: str, makers: Mapping[str, Any]) -> str:
 
 
 def _ancestors(name: str, makers: Mapping[str, Any]) -> Iterator[Any]:
-    waiting, seen = [name], {name}
+    waiting = [name]
+    seen = {name}
     while waiting:
         if (node := makers.get(waiting.pop())) is not None:
             yield node

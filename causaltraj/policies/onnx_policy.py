@@ -33,7 +33,9 @@ class OnnxPolicy(Network):
     """`spec` is FILE, FILE:OUTPUT or FILE:OUTPUT=KIND."""
 
     def __init__(self, spec: re.Match[str], stochastic: bool, seed: int) -> None:
-        self._file, self._named, self._kind = spec[1], spec[2], spec[3]
+        self._file = spec[1]
+        self._named = spec[2]
+        self._kind = spec[3]
         self._model, facts = read_onnx(existing_file(self._file))
         choice = spec[0].removeprefix(self._file).encode()
         super().__init__(spec[0], sha256(self._model + choice).hexdigest(), stochastic, seed)
@@ -122,7 +124,8 @@ class OnnxPolicy(Network):
             return list(_within_bounds(self._run(output.name, observations), space, kind))
 
         first = space.low[0] if space is not None and space.is_discrete else 0
-        pure, shown = not output.is_random, scored if scores else None
+        pure = not output.is_random
+        shown = scored if scores else None
         return Actor(outputs, pure, True, stochastic, first, identify=self._identify, scored=shown)
 
     def _identify(self, observation: Any) -> Hashable:
@@ -160,7 +163,8 @@ class OnnxPolicy(Network):
         }
 
     def _batch(self, name: str, observations: Sequence[Any]) -> Array:
-        first, (dtype, shape) = observations[0], self._inputs[name]
+        first = observations[0]
+        (dtype, shape) = self._inputs[name]
         if isinstance(first, Mapping) and name in first:
             observations = [observation[name] for observation in observations]
         elif isinstance(first, Mapping) or len(self._inputs) > 1:
@@ -221,7 +225,9 @@ def _within_bounds(actions: Array, space: ActionSpace | None, kind: str) -> Arra
     """Training libraries clip a network's actions outside of it, so an export lacks that step."""
     if space is None or not space.is_continuous or actions[0].size != len(space.low):
         return actions
-    flat, low, high = actions.reshape(len(actions), -1), np.array(space.low), np.array(space.high)
+    flat = actions.reshape(len(actions), -1)
+    low = np.array(space.low)
+    high = np.array(space.high)
     flat = low + (flat + 1) / 2 * (high - low) if kind == "squashed" else flat
     return flat.clip(low, high)
 

@@ -156,7 +156,8 @@ class Sb3Policy(Network):
         deterministic: bool,
         masks: Mapping[str, Any],
     ) -> list[Any]:
-        network, state = self._loaded[0], None
+        network = self._loaded[0]
+        state = None
         if hasattr(network, "lstm_actor"):
             blank = np.zeros((2, *network.lstm_hidden_state_shape), np.float32)
             state = tuple(np.concatenate([m.get("lstm", blank) for m in memories], axis=2))
@@ -204,7 +205,8 @@ class Sb3Policy(Network):
         elif "exploration_rate" not in data:
             raise InputError(f"{self.name} has no way to sample actions. Leave out stochastic.")
         else:  # Q-learning samples as it did at the end of training: epsilon-greedily.
-            n_actions, epsilon = network.action_space.n, data["exploration_rate"]
+            n_actions = network.action_space.n
+            epsilon = data["exploration_rate"]
             greedy = np.eye(n_actions)[network.predict(batch, deterministic=True)[0]]
             chances = (1 - epsilon) * greedy + epsilon / n_actions
         return cumulative_probabilities(chances[: len(observations)])
@@ -218,7 +220,8 @@ class Sb3Policy(Network):
             return network.get_distribution(batch).distribution.logits.numpy()[: len(observations)]
 
     def _sampled_actions(self, observations: Sequence[Any], contexts: Sequence[Context]) -> Any:
-        torch, actions = import_extra("torch", "sb3"), []
+        torch = import_extra("torch", "sb3")
+        actions = []
         with _sampling, torch.random.fork_rng(devices=[]):
             for observation, context in zip(observations, contexts, strict=True):
                 torch.default_generator.manual_seed(int(context.rng.integers(2**63)))
@@ -229,7 +232,8 @@ class Sb3Policy(Network):
 
 
 def _new_network(data: Mapping[str, Any]) -> Any:
-    kind, spaces = data["policy_class"], (data["observation_space"], data["action_space"])
+    kind = data["policy_class"]
+    spaces = (data["observation_space"], data["action_space"])
     options = data["policy_kwargs"] | ({"use_sde": True} if data.get("use_sde") else {})
     options.pop("device", None)
     if "lr_schedule" in inspect.signature(kind).parameters:  # ARS has no optimizer.
@@ -243,7 +247,8 @@ def _shows_vec_normalize(data: Mapping[str, Any]) -> bool:
         return False
     if "buffer_size" not in data:
         return True
-    last, space = data["_last_obs"], data["observation_space"]
+    last = data["_last_obs"]
+    space = data["observation_space"]
     return hasattr(space, "low") and bool(
         np.any((last < space.low - 0.01) | (last > space.high + 0.01))
     )

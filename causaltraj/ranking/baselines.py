@@ -52,7 +52,8 @@ def spectrum(rows: Rows, passed: Array, orientation: str) -> Spectrum:
         mutated = rows.episodes_per_state(episodes[rows.episode] & ~rows.followed)
         return 1.0 * rows.episodes_per_state(episodes[rows.episode]) - mutated, 1.0 * mutated
 
-    (kept_pass, mutated_pass), (kept_fail, mutated_fail) = count(passed), count(~passed)
+    (kept_pass, mutated_pass) = count(passed)
+    (kept_fail, mutated_fail) = count(~passed)
     if orientation == "mutated":
         return Spectrum(mutated_fail, mutated_pass, kept_fail, kept_pass)
     return Spectrum(kept_pass, kept_fail, mutated_pass, mutated_fail)

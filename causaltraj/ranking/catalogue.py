@@ -1,12 +1,12 @@
 """The table of ranking methods, and what each takes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from causaltraj.core.checks import check_choice, check_seed, check_share
-from causaltraj.core.errors import InputError
+from causaltraj.core.errors import InputError, warn_ignored
 from causaltraj.effects.catalogue import check_estimator
 from causaltraj.effects.fit import Options
 from causaltraj.logs.designs import DESIGNS, MUTATING, require_design
@@ -62,7 +62,8 @@ def default_methods(design: str) -> tuple[str, ...]:
 
 def check_method(method: str, design: str | None = None) -> None:
     """Refuse what the method cannot do, before any work. The design may not be known yet."""
-    listed, variant = method_named(method), method.partition(":")[2]
+    listed = method_named(method)
+    variant = method.partition(":")[2]
     if variant and "estimator" in listed.takes:
         check_estimator(variant, Options(), design)
     elif variant and not ("orientation" in listed.takes and variant in baselines.ORIENTATIONS):
@@ -82,3 +83,17 @@ def checked_rank_options(
         raise InputError(f"pass_threshold must be a finite number, not {pass_threshold}.")
     check_seed(seed)
     return RankOptions(method.partition(":")[2], discount, pass_threshold, seed)
+
+
+def warn_of_unused_rank_options(
+    methods: Sequence[str], discount: float | None, pass_threshold: float | None
+) -> None:
+    takes_threshold = ["pass_threshold" in method_named(method).takes for method in methods]
+    if pass_threshold is not None and not any(takes_threshold):
+        warn_ignored(["pass_threshold"], "only the SBFL methods split episodes by their return")
+    is_baseline = [
+        takes or method in ("frequency", "random")
+        for method, takes in zip(methods, takes_threshold, strict=True)
+    ]
+    if discount is not None and all(is_baseline):
+        warn_ignored(["discount"], "only the causal methods discount")

@@ -48,9 +48,11 @@ def shrunk(log: Log, options: RankOptions) -> Scores:
     weighted by the share of episodes that meet the state: one that only some episodes stray into
     earns little until those that lead there have the policy too.
     """
-    rows, asked = log.rows, Options(options.discount, resamples=RESAMPLES, seed=options.seed)
+    rows = log.rows
+    asked = Options(options.discount, resamples=RESAMPLES, seed=options.seed)
     fit = fit_estimator(log, "aipw", asked)
-    is_known, met = fit.status == "ok", rows.episodes_per_state(rows.fork == 0) / rows.n_episodes
+    is_known = fit.status == "ok"
+    met = rows.episodes_per_state(rows.fork == 0) / rows.n_episodes
     own = np.where(is_known, fit.effect * fit.visits, 0)
     variance = (
         np.where(is_known, fit.uncertainty.get("std_error", np.inf) * fit.visits, np.inf) ** 2

@@ -6,12 +6,12 @@ import numpy as np
 
 from causaltraj.core.progress import late_progress_bar
 from causaltraj.core.types import Array
-from causaltraj.effects.inference.randomization import row_coins
-from causaltraj.effects.markov_model import MarkovModel, transitions_of
+from causaltraj.effects.inference.testing import row_coins
+from causaltraj.effects.markov_model import TwoArmModel, transitions_of
 from causaltraj.effects.missed_effects import missed_effects
-from causaltraj.effects.solver import Solver
 from causaltraj.logs.log import Log
 from causaltraj.logs.rows import Rows
+from causaltraj.models.solver import Solver
 from causaltraj.ranking.pooling import pooled_model
 from causaltraj.ranking.scores import RankOptions, Scores
 
@@ -20,7 +20,7 @@ DROPPED_PER_ROUND = 0.06
 # whose default was never drawn would look harmless to prune.
 HALF_TRUST_ROWS = 5
 # Rounds drop at least one state in this many, which bounds their number in a large log.
-STATES_PER_LEAST_DROPPED = 2500
+STATES_PER_MIN_DROPPED = 2500
 MISSED_EFFECT_LEVEL = 0.05
 
 
@@ -54,9 +54,11 @@ def elimination(log: Log, options: RankOptions) -> Scores:
     """
     model, evidence, notes = ranking_model(log, options.discount)
     n_states = len(model.start)
-    kept, scores = np.ones(n_states, bool), np.zeros(n_states)
+    kept = np.ones(n_states, bool)
+    scores = np.zeros(n_states)
     tie_break = np.random.default_rng(options.seed).permutation(n_states)
-    least, solution = max(1, n_states // STATES_PER_LEAST_DROPPED), None
+    least = max(1, n_states // STATES_PER_MIN_DROPPED)
+    solution = None
     with late_progress_bar("Ranking states", n_states, show=options.progress) as advance:
         while (left := np.flatnonzero(kept)).size:
             solution = solve(model, kept, solution)
@@ -70,13 +72,13 @@ def elimination(log: Log, options: RankOptions) -> Scores:
     return Scores(scores, "elimination", notes, is_markov=True)
 
 
-def impacts(model: MarkovModel, solution: Solution, kept: Array, evidence: CoinEvidence) -> Array:
+def impacts(model: TwoArmModel, solution: Solution, kept: Array, evidence: CoinEvidence) -> Array:
     """Shrunken effect times expected visits, when the policy acts only in the `kept` states."""
     return solution.visits * shrunken_effects(model, solution, kept, evidence)
 
 
 def shrunken_effects(
-    model: MarkovModel, solution: Solution, kept: Array, evidence: CoinEvidence
+    model: TwoArmModel, solution: Solution, kept: Array, evidence: CoinEvidence
 ) -> Array:
     effects = model.effects(solution.values) + evidence.missed
     effects = np.where(evidence.may_harm, effects, np.maximum(effects, 0))
@@ -85,14 +87,15 @@ def shrunken_effects(
 
 
 def typical_effect(
-    model: MarkovModel, solution: Solution, kept: Array, evidence: CoinEvidence
+    model: TwoArmModel, solution: Solution, kept: Array, evidence: CoinEvidence
 ) -> float:
-    effects, visits = model.effects(solution.values) + evidence.missed, solution.visits
+    effects = model.effects(solution.values) + evidence.missed
+    visits = solution.visits
     return float((visits * np.abs(effects))[kept].sum() / (visits[kept].sum() or 1))
 
 
 def solve(
-    model: MarkovModel, kept: Array, last: Solution | None = None, cost: float = 0
+    model: TwoArmModel, kept: Array, last: Solution | None = None, cost: float = 0
 ) -> Solution:
     """`cost` is charged for each policy step. The `last` round's solution is the first guess."""
     system, rewards = model.system(kept)
@@ -104,7 +107,7 @@ def solve(
 
 def ranking_model(
     log: Log, discount: float | None
-) -> tuple[MarkovModel, CoinEvidence, tuple[str, ...]]:
+) -> tuple[TwoArmModel, CoinEvidence, tuple[str, ...]]:
     transitions = transitions_of(log, discount)
     missed = missed_effects(log, transitions)
     evidence = CoinEvidence(
@@ -115,10 +118,10 @@ def ranking_model(
 
 
 def _default_did_better(rows: Rows, discount: float) -> Array:
-    """[states] Do the coins themselves, with no model, favour the default?
+    """[states] Does the model-free estimate favour the default?
 
     Where the state is not Markov, the model can call a vital decision harmful and prune it
-    first. So it is believed about harm only where the experiment agrees.
+    first. So its negative effects are clipped unless the model-free estimate agrees.
     """
     coins = row_coins(rows, rows.returns_onward(discount))
     return coins.sum(coins.score * (coins.heads - coins.chance)) < 0

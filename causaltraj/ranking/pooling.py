@@ -7,33 +7,32 @@ default actions are weighted to their known shares, which removes the luck of th
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy import special
 
 from causaltraj.core.types import Array
 from causaltraj.effects.markov_model import (
-    MarkovModel,
     Transitions,
+    TwoArmModel,
     fit_model,
     row_weights,
     weighted_model,
 )
 from causaltraj.logs.log import Log, column
 
-MOST_ACTIONS = 32
+MAX_ACTIONS = 32
 SIGNIFICANCE = 1e-4
 
 
-def pooled_model(log: Log, transitions: Transitions) -> MarkovModel:
+def pooled_model(log: Log, transitions: Transitions) -> TwoArmModel:
     """The pooled model where the log allows it, and the plain one elsewhere."""
-    rows, actions = log.rows, _uniform_actions(log)
+    rows = log.rows
+    actions = _uniform_actions(log)
     if actions is None:
         return fit_model(log, transitions)
     taken, chosen, n_actions = actions
-    agrees, cell, n_cells = (
-        taken == chosen,
-        rows.state * n_actions + taken,
-        rows.n_states * n_actions,
-    )
+    agrees = taken == chosen
+    cell = rows.state * n_actions + taken
+    n_cells = rows.n_states * n_actions
 
     weight = row_weights(log)
 
@@ -60,14 +59,17 @@ def _uniform_actions(log: Log) -> tuple[Array, Array, int] | None:
         return None
     both = np.r_[column(log, "action"), column(log, "policy_action")]
     codes, values = pd.factorize(both, sort=True, use_na_sentinel=False)
-    (taken, chosen), n, mutated = np.split(codes, 2), len(values), ~log.rows.followed
-    if not 1 < n <= MOST_ACTIONS or not mutated.any() or (taken != chosen)[~mutated].any():
+    (taken, chosen) = np.split(codes, 2)
+    n = len(values)
+    mutated = ~log.rows.followed
+    if not 1 < n <= MAX_ACTIONS or not mutated.any() or (taken != chosen)[~mutated].any():
         return None
     # A fixed, repeated or masked default shows as a pattern given the choice or the last action.
     for given in (chosen, np.roll(taken, 1)):
         table = np.bincount((given * n + taken)[mutated], minlength=n * n).reshape(n, n)
         table = table[table.any(axis=1)]
-        statistic = stats.chisquare(table, axis=1).statistic.sum()
-        if stats.chi2.sf(statistic, len(table) * (n - 1)) < SIGNIFICANCE:
+        expected = table.mean(axis=1, keepdims=True)
+        chi_squared = ((table - expected) ** 2 / expected).sum()
+        if special.chdtrc(len(table) * (n - 1), chi_squared) < SIGNIFICANCE:
             return None
     return taken, chosen, n

@@ -10,9 +10,14 @@ import pandas as pd
 from causaltraj.effects.diagnostics.markov_check import markov_check
 from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.markov_model import transitions_of
-from causaltraj.logs.log import Log
+from causaltraj.logs.log import Log, log_cut_notes
 from causaltraj.logs.tables.convert import LogSource, read_log
-from causaltraj.ranking.catalogue import check_method, checked_rank_options, method_named
+from causaltraj.ranking.catalogue import (
+    check_method,
+    checked_rank_options,
+    method_named,
+    warn_of_unused_rank_options,
+)
 from causaltraj.ranking.result import Ranking
 from causaltraj.ranking.scores import RankOptions, Scores
 from causaltraj.ranking.stability import stability_check
@@ -40,14 +45,37 @@ def rank(
         seed: Breaks ties.
         progress: Show progress on standard error, if the work takes long.
     """
+    checked_rank_options(method, discount, pass_threshold, seed)
+    warn_of_unused_rank_options([method], discount, pass_threshold)
+    return ranking_of(
+        read_log(log),
+        method=method,
+        discount=discount,
+        pass_threshold=pass_threshold,
+        seed=seed,
+        progress=progress,
+    )
+
+
+def ranking_of(
+    log: Log,
+    *,
+    method: str = "auto",
+    discount: float | None,
+    pass_threshold: float | None,
+    seed: int,
+    progress: bool,
+) -> Ranking:
+    """For a verb that hands the same options to several methods."""
     options = checked_rank_options(method, discount, pass_threshold, seed)
-    log = read_log(log)
     check_method(method, log.design)
-    scores, checks = method_named(method).score(log, replace(options, progress=progress)), []
+    scores = method_named(method).score(log, replace(options, progress=progress))
+    checks = []
     if scores.is_markov:
         checks.append(markov_check(log, transitions_of(log, discount), seed))
     table = _table(log, scores, seed)
     notes = (*scores.notes, *(check.verdict for check in checks if check.passed is False))
+    notes += tuple(log_cut_notes(log))
     asked = {"method": method, "discount": discount, "pass_threshold": pass_threshold, "seed": seed}
     diagnose = partial(_diagnose, log, method, options, list(table["state"]), checks)
     return Ranking(table, log.provenance.of_result(asked, notes), diagnose)

@@ -10,9 +10,9 @@ from causaltraj.logs.log import Log, resample
 
 NAME = "Ranking stability"
 TOP_STATES = 20
-MOST_ROWS = 500_000
-LEAST_RESAMPLES, MOST_RESAMPLES = 4, 20
-LEAST_OVERLAP = 0.6
+MAX_ROWS = 500_000
+MIN_RESAMPLES, MAX_RESAMPLES = 4, 20
+MIN_OVERLAP = 0.6
 
 
 def stability_check(
@@ -20,12 +20,12 @@ def stability_check(
 ) -> Diagnostic:
     """`order_of` ranks a log's states, given a seed for its ties."""
     top = int(np.clip(len(order) // 3, 1, TOP_STATES))
-    affordable = min(MOST_ROWS // len(log.steps), 5000 // len(order))
-    count = int(np.clip(affordable, LEAST_RESAMPLES, MOST_RESAMPLES))
+    affordable = min(MAX_ROWS // len(log.steps), 5000 // len(order))
+    count = int(np.clip(affordable, MIN_RESAMPLES, MAX_RESAMPLES))
     rng = np.random.default_rng(seed)
     with warnings.catch_warnings(action="ignore"):
         tops = [
-            order_of(resample(log, rng, MOST_ROWS), int(rng.integers(2**31)))[:top]
+            order_of(resample(log, rng, MAX_ROWS), int(rng.integers(2**31)))[:top]
             for _ in range(count)
         ]
     overlap = float(np.mean([len(set(other) & set(order[:top])) / top for other in tops]))
@@ -34,6 +34,6 @@ def stability_check(
         verdict = (
             f"The top state stays there in {overlap:.0%} of {count} resamples of the episodes."
         )
-    if overlap < LEAST_OVERLAP:
+    if overlap < MIN_OVERLAP:
         return Diagnostic(NAME, False, f"{verdict} Read the top as one of many plausible ones.")
     return Diagnostic(NAME, True, verdict)

@@ -8,12 +8,15 @@ from causaltraj.reporting.drawing.pictures import data_url, frame_file
 from causaltraj.reporting.findings import Findings
 from causaltraj.reporting.story.decisions import VERDICTS, evidence_of, tone_of
 
-THUMBNAIL_SIDE, MOST_PICTURE_BYTES = 240, 1_500_000
+THUMBNAIL_SIDE = 240
+MAX_PICTURE_BYTES = 1_500_000
 
 
 def all_states(findings: Findings) -> dict[str, Any]:
     """A row has the table's cells, and then what opening it shows."""
-    situations, rows, room = findings.situations, [], MOST_PICTURE_BYTES
+    situations = findings.situations
+    rows = []
+    room = MAX_PICTURE_BYTES
     for row in findings.states.itertuples():
         key = row.state
         picture: Any = situations.sketch(key)

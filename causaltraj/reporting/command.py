@@ -46,13 +46,15 @@ def separate_commands(
 
     LOG and DIR are folders that they make. Any other word in capitals is yours to fill in.
     """
-    logged, inputs = log_options(log), dict[str, Any]()
+    logged = log_options(log)
+    inputs = dict[str, Any]()
     system = {"env": "ENV", "policy": "POLICY"} | {
         n: v for n, v in logged.items() if n in ("env", "policy", *SYSTEM_OPTIONS)
     }
     further = (*results.curves, results.gate, results.faults)
     runs = [r.provenance.options["run"] for r in further if r and "run" in r.provenance.options]
-    place, lines = "LOG", list(dict.fromkeys(runs))
+    place = "LOG"
+    lines = list(dict.fromkeys(runs))
     if runs:
         place = "DIR/log"
     elif "policy" in logged:

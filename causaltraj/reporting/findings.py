@@ -10,17 +10,20 @@ import pandas as pd
 from causaltraj.core.types import Array
 from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.result import Effects, is_clear
-from causaltraj.evaluation.comparing.comparison import Comparison
-from causaltraj.evaluation.curves import Curves
-from causaltraj.evaluation.debugging.faults import Faults
-from causaltraj.evaluation.gate import Gate
-from causaltraj.evaluation.interacting.interactions import Interactions
 from causaltraj.logs.log import Log
 from causaltraj.ranking.result import Ranking
 from causaltraj.reporting.story.situations import Situations
 from causaltraj.states.rules import Rules
+from causaltraj.verbs.compare.comparison import Comparison
+from causaltraj.verbs.debug.faults import Faults
+from causaltraj.verbs.interact.interactions import Interactions
+from causaltraj.verbs.prune.curves import Curves
+from causaltraj.verbs.regularize.gate import Gate
 
-TOP_CARDS, TOP_RULE_CARDS, SUSPECT_CARDS, MOST_PICTURED = 8, 12, 4, 500
+TOP_CARDS = 8
+TOP_RULE_CARDS = 12
+SUSPECT_CARDS = 4
+MAX_PICTURED = 500
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -51,8 +54,10 @@ class Findings:
     @cached_property
     def states(self) -> pd.DataFrame:
         """Every state's effect, in the one order that a report has: the ranking's."""
-        ranks = self.results.ranking._table.set_index("state")["rank"]
-        table = self.results.effects._table.join(ranks, "state").sort_values("rank", kind="stable")
+        ranks = self.results.ranking.to_frame().set_index("state")["rank"]
+        table = (
+            self.results.effects.to_frame().join(ranks, "state").sort_values("rank", kind="stable")
+        )
         means = {name: table.get(name, np.nan) for name in ("mean_policy", "mean_default")}
         return table.assign(clear=is_clear(table), rank=np.arange(1, len(table) + 1), **means)
 
@@ -83,7 +88,7 @@ class Findings:
     def states_to_render(self) -> list[str]:
         """Those on cards; and where no sketch can stand in, the top of the table too."""
         faults = self.results.faults
-        faulty = [] if faults is None else faults._confirmed["state"]
+        faulty = [] if faults is None else faults.confirmed_rows["state"]
         has_sketches = self.situations.sketch(self.states["state"].iloc[0]) is not None
-        table = self.states["state"][: 0 if has_sketches else MOST_PICTURED]
+        table = self.states["state"][: 0 if has_sketches else MAX_PICTURED]
         return [*self.top["state"], *self.losses["state"][:SUSPECT_CARDS], *faulty, *table]

@@ -10,12 +10,10 @@ from causaltraj.reporting.findings import Results
 
 
 def refuse_foreign_results(log: Log, results: Results) -> None:
-    effects, ranking, curves, ours = (
-        results.effects,
-        results.ranking,
-        results.curves,
-        log.provenance,
-    )
+    effects = results.effects
+    ranking = results.ranking
+    curves = results.curves
+    ours = log.provenance
     for name, found in (("gate", results.gate), ("search for faults", results.faults)):
         if found is None or log.setup.system is None:
             continue
@@ -32,7 +30,8 @@ def refuse_foreign_results(log: Log, results: Results) -> None:
         raise InputError("The comparison must be of this log with another: compare LOG_A LOG_B.")
     log_id = log.provenance.log_id
     for name, result in (("effects", effects), ("ranking", ranking)):
-        remedy, states = f"Give the {name} that came from this log.", result._table["state"]
+        remedy = f"Give the {name} that came from this log."
+        states = result.to_frame()["state"]
         for state in states[~states.isin(log.rows.keys) | states.duplicated()].head(1):
             raise InputError(
                 f"The state {state!r} of the {name} is listed twice or is not in the log. {remedy}"
@@ -41,13 +40,13 @@ def refuse_foreign_results(log: Log, results: Results) -> None:
             raise InputError(
                 f"The {name} came from another log, or from this one before it grew. {remedy}"
             )
-    if effects.provenance.log_id is None and not _counts_match(log, effects._table):
+    if effects.provenance.log_id is None and not _counts_match(log, effects.to_frame()):
         raise InputError(
             "The effects count other episodes than this log has, so they came from another log. "
             "Give the effects that came from this log."
         )
     origins = {
-        i for part in curves for i in (part.provenance.log_id, *part._table.get("log_id", ()))
+        i for part in curves for i in (part.provenance.log_id, *part.to_frame().get("log_id", ()))
     }
     if origins - {None} and log_id not in origins:
         raise InputError(

@@ -52,7 +52,8 @@ def _markdown(value: Any) -> str:
 
 def write_pages(findings: Findings, *paths: Path) -> Story:
     """Each picture is drawn once, for all the pages."""
-    story, drawn = story_of(findings), dict[str, bytes]()
+    story = story_of(findings)
+    drawn = dict[str, bytes]()
 
     def source(path: Path, picture: Picture) -> str:
         content = drawn.get(picture.name) or drawn.setdefault(picture.name, picture.draw())

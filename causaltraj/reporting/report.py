@@ -7,29 +7,29 @@ from pathlib import Path
 from typing import Any
 
 from causaltraj.core.checks import as_list, check_seed
-from causaltraj.core.errors import CausalTrajWarning, InputError, warn
+from causaltraj.core.errors import CausalTrajWarning, InputError, warn, warn_ignored
 from causaltraj.core.files import output_path
 from causaltraj.core.types import AnyPath
 from causaltraj.effects.estimate import estimate
 from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.interactions.factorial import why_not_factorial
 from causaltraj.effects.result import Effects
-from causaltraj.evaluation.comparing.compare import compare
-from causaltraj.evaluation.comparing.comparison import Comparison
-from causaltraj.evaluation.curves import Curves, join_runs
-from causaltraj.evaluation.debugging.faults import Faults
-from causaltraj.evaluation.gate import Gate
-from causaltraj.evaluation.interacting.interact import interact
-from causaltraj.evaluation.interacting.interactions import Interactions
 from causaltraj.logs.log import Log
 from causaltraj.logs.tables.convert import LogSource, read_log
-from causaltraj.ranking.rank import rank
+from causaltraj.ranking.rank import rank, ranking_of
 from causaltraj.ranking.result import Ranking
 from causaltraj.ranking.stability import NAME as STABILITY
 from causaltraj.reporting.command import separate_commands
 from causaltraj.reporting.findings import Findings, Results
 from causaltraj.reporting.origins import refuse_foreign_results
 from causaltraj.reporting.pages import PAGE_SUFFIXES, write_pages
+from causaltraj.verbs.compare.compare import compare
+from causaltraj.verbs.compare.comparison import Comparison
+from causaltraj.verbs.debug.faults import Faults
+from causaltraj.verbs.interact.interact import interact
+from causaltraj.verbs.interact.interactions import Interactions
+from causaltraj.verbs.prune.curves import Curves, join_runs
+from causaltraj.verbs.regularize.gate import Gate
 
 
 def report(
@@ -67,6 +67,8 @@ def report(
         progress: Show progress on standard error, if the work takes long.
     """
     path = output_path(out, PAGE_SUFFIXES)
+    if env is None and wrappers:
+        warn_ignored(["wrappers"], "without env, no frame is rendered")
     check_seed(seed)
     log = read_log(log)
     further: dict[str, Any] = {
@@ -110,9 +112,7 @@ def gather(
     wrappers: Sequence[Any],
     seed: int,
 ) -> Findings:
-    effects = results.effects
-    if effects._log is None:
-        effects = replace(effects, _log=log)
+    effects = results.effects.of_log(log)
     checks = {
         c.name: c for c in (*effects.diagnostics, *_ranking_checks(log, results.ranking, seed))
     }
@@ -134,7 +134,7 @@ def gather(
 
 
 def _tests(curves: Curves | None, seed: int) -> Comparison | None:
-    if curves is None or curves._table["recovered"].isna().any():
+    if curves is None or curves.to_frame()["recovered"].isna().any():
         return None
     return compare(curves, level=curves.provenance.options.get("level", 0.95), seed=seed)
 
@@ -146,7 +146,7 @@ def _ranking_checks(log: Log, ranking: Ranking, seed: int) -> tuple[Diagnostic, 
         asked = {
             name: ranking.provenance.options.get(name) for name in ("discount", "pass_threshold")
         }
-        return rank(
+        return ranking_of(
             log,
             method=ranking.method,
             seed=ranking.provenance.options.get("seed", seed),

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from causaltraj.deploy.stored_gate import GATE, RANDOM, SPREAD
 from causaltraj.effects.result import is_clear
-from causaltraj.evaluation.comparing.comparison import Comparison
-from causaltraj.evaluation.curves import Curves
-from causaltraj.evaluation.explaining.explanation import Explanation
-from causaltraj.evaluation.gate import GATE, RANDOM, SPREAD, Gate
 from causaltraj.reporting.text import interval, number, percent, signed
+from causaltraj.verbs.compare.comparison import Comparison
+from causaltraj.verbs.explain.explanation import Explanation
+from causaltraj.verbs.prune.curves import Curves
+from causaltraj.verbs.regularize.gate import Gate
 
 SUMMARY_TITLES = {
     "area": "Area by situations",
@@ -84,7 +85,7 @@ def gate_table(gate: Gate) -> Table:
 
 def method_areas(comparison: Comparison, summary: str) -> pd.DataFrame:
     """By method, the best first."""
-    table = comparison._table
+    table = comparison.to_frame()
     rows = table[(table["summary"] == summary) & (table["kind"] == "method")]
     return (
         rows.set_index("method")
@@ -97,7 +98,7 @@ def pair_test(
     comparison: Comparison, summary: str, method: str, other: str
 ) -> dict[str, Any] | None:
     """The test of `method` less `other`, whichever way round the table has it."""
-    table = comparison._table
+    table = comparison.to_frame()
     is_pair = table["method"].isin((method, other)) & table["other"].isin((method, other))
     for row in table[is_pair & (table["summary"] == summary)].to_dict("records"):
         if row["method"] == method:
@@ -113,7 +114,8 @@ def pair_test(
 
 def methods_table(comparison: Comparison, summary: str = "area") -> Table:
     """Each method's area, with its test against the best."""
-    methods, rows = method_areas(comparison, summary), []
+    methods = method_areas(comparison, summary)
+    rows = []
     titles = [
         "Area",
         "Likely range",
@@ -134,7 +136,8 @@ def methods_table(comparison: Comparison, summary: str = "area") -> Table:
 
 def steps_table(explanation: Explanation, most: int) -> Table:
     """The steps with the largest effects or better actions, in their order."""
-    table, name = explanation._table.dropna(subset="effect"), explanation._action_name
+    table = explanation.to_frame().dropna(subset="effect")
+    name = explanation.action_name
     weight = np.maximum(table["effect"].abs(), table["best_gain"]).mask(
         table["step"] == explanation.lost_step, np.inf
     )

@@ -15,12 +15,6 @@ from rich.text import Text as RichText
 from causaltraj.core.results import Result
 from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.result import Effects
-from causaltraj.evaluation.comparing.comparison import Comparison
-from causaltraj.evaluation.curves import AREAS, Curves
-from causaltraj.evaluation.debugging.faults import Faults
-from causaltraj.evaluation.explaining.explanation import Explanation
-from causaltraj.evaluation.gate import Gate
-from causaltraj.evaluation.interacting.interactions import Interactions
 from causaltraj.logs.designs import ESTIMAND_MEANINGS
 from causaltraj.reporting import tables
 from causaltraj.reporting.story.blocks import Answer, Bullets, Heading, Section, Text
@@ -30,8 +24,15 @@ from causaltraj.reporting.story.pairs import pairs_section
 from causaltraj.reporting.story.pruning import method_verdicts, raised_headline
 from causaltraj.reporting.story.story import Story
 from causaltraj.reporting.text import number, visible
+from causaltraj.verbs.compare.comparison import Comparison
+from causaltraj.verbs.debug.faults import Faults
+from causaltraj.verbs.explain.explanation import Explanation
+from causaltraj.verbs.interact.interactions import Interactions
+from causaltraj.verbs.prune.curves import AREAS, Curves
+from causaltraj.verbs.regularize.gate import Gate
 
-TOP_ROWS, MOST_UNCONFIRMED = 15, 5
+TOP_ROWS = 15
+MAX_UNCONFIRMED = 5
 MARKS = {True: "ok", False: "WARNING", None: "skipped"}
 UNFOLDED_WIDTH = 200
 
@@ -85,11 +86,12 @@ def show_section(section: Section | None) -> None:
 
 
 def show(result: Result) -> None:
+
     say(result)
     table = result.to_frame()
     if isinstance(result, Interactions):
         return show_section(pairs_section(result, str))
-    if isinstance(result, Comparison) and result._is_of_logs:
+    if isinstance(result, Comparison) and result.is_of_logs:
         return show_section(changes_section(result, str))
     if isinstance(result, Effects):
         show_estimand(result)
@@ -106,7 +108,7 @@ def show(result: Result) -> None:
     elif isinstance(result, Gate):
         show_table(tables.gate_table(result))
     elif isinstance(result, Faults):
-        show_table(faults_table(result, max(len(result._confirmed), MOST_UNCONFIRMED)))
+        show_table(faults_table(result, max(len(result.confirmed_rows), MAX_UNCONFIRMED)))
     elif isinstance(result, Explanation):
         show_table(tables.steps_table(result, TOP_ROWS))
     elif isinstance(result, Comparison) and "summary" in table:
@@ -124,7 +126,7 @@ def show(result: Result) -> None:
 
 
 def show_estimand(effects: Effects) -> None:
-    first = effects._table.iloc[0]
+    first = effects.to_frame().iloc[0]
     say(f"An effect is {ESTIMAND_MEANINGS[first['estimand']]} (discount {first['discount']:.6g}).")
 
 

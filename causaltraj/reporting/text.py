@@ -51,7 +51,8 @@ def signed(value: float) -> str:
 
 def told_apart(*values: float) -> list[str]:
     """Numbers with two digits or, up to six, as many as show that the extremes differ."""
-    size, gap = max(map(abs, values)), max(values) - min(values)
+    size = max(map(abs, values))
+    gap = max(values) - min(values)
     if not math.isfinite(gap) or gap < 1e-6 * size or not 1e-3 < size < 1e9:
         return list(map(number, values))
     decimals = max(0, 1 - math.floor(math.log10(min(size, 2 * gap))))

@@ -1,1 +1,1 @@
-"""All that steps an environment: policies, abstractions, forks and workers."""
+"""All that steps an environment. Verbs enter through `service.Rollouts`."""

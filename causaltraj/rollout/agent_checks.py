@@ -11,8 +11,10 @@ from causaltraj.policies.actors import Network
 from causaltraj.policies.sb3_policy import Sb3Policy
 from causaltraj.rollout.envs.environments import layers
 
-LAST_EPISODES, LEAST_EPISODES = 30, 5
-FAR_SHARE, FAR_ERRORS = 0.25, 3
+LAST_EPISODES = 30
+MIN_EPISODES = 5
+FAR_SHARE = 0.25
+FAR_ERRORS = 3
 
 
 def warn_of_doubts(policy: Any, env: Any, space: ActionSpace) -> None:
@@ -40,7 +42,7 @@ def warn_of_running_statistics(env: Any) -> None:
 def warn_if_below_training(policy: Any, max_steps: int | None, mean: float, episodes: int) -> None:
     """`mean` is the policy's own return here, over that many episodes."""
     recorded = policy.last_training_episodes if isinstance(policy, Sb3Policy) else []
-    if len(recorded) < LEAST_EPISODES or not episodes:
+    if len(recorded) < MIN_EPISODES or not episodes:
         return
     returns, lengths = np.transpose(recorded[-LAST_EPISODES:])
     if max_steps is not None and max_steps < lengths.mean():

@@ -17,7 +17,7 @@ from causaltraj.policies.actors import Actor, Network, actor_for
 from causaltraj.policies.load import load_policy
 from causaltraj.policies.sb3_policy import is_sb3_model
 
-MOST_ACTIONS_TO_TRY = 8
+MAX_ACTIONS_TO_TRY = 8
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class DefaultAction:
         draws: Sequence[float],
         last: Any,
         info: Mapping[str, Any],
-        most: int = MOST_ACTIONS_TO_TRY,
+        most: int = MAX_ACTIONS_TO_TRY,
     ) -> list[Any]:
         """Equally likely default actions: all where they are few, else one draw.
 
@@ -98,7 +98,7 @@ class DefaultAction:
         """About how many forks a forked step takes. The policy's own action needs none."""
         n_actions = self.space.high[0] - self.space.low[0] + 1
         tries_all = self.space.is_discrete and self.rule == "random"
-        return n_actions - 1 if tries_all and n_actions <= MOST_ACTIONS_TO_TRY else 1
+        return n_actions - 1 if tries_all and n_actions <= MAX_ACTIONS_TO_TRY else 1
 
     def _set_action(self, last: Any, info: Mapping[str, Any]) -> Any:
         if self.rule == "random":
@@ -120,7 +120,9 @@ class DefaultAction:
         ranges = [
             range(low, high + 1) for low, high in zip(self.space.low, self.space.high, strict=True)
         ]
-        mask, size, parts = info.get("action_mask"), sum(map(len, ranges)), []
+        mask = info.get("action_mask")
+        size = sum(map(len, ranges))
+        parts = []
         if (
             mask is not None
             and len(flags := np.hstack(mask) if isinstance(mask, tuple) else mask) == size

@@ -1,26 +1,29 @@
-"""The one loop that steps environments, for collecting, forking and pruning alike.
+"""The one loop that steps environments. Verbs reach it only through `Rollouts`.
 
 An episode is a generator that pauses whenever it needs an answer from a policy that takes
 batches. `Simulator.run` keeps several such episodes going and answers them together.
 """
 
-import random
-import sys
+import math
 import traceback
 from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
+from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from causaltraj.core.errors import EpisodeError, InputError, warn
-from causaltraj.logs.designs import Override, Toss, always_follow
+from causaltraj.logs.designs import Toss, always_follow
 from causaltraj.logs.streams import COIN, POLICY_DRAW, EpisodeSeed
-from causaltraj.policies.actors import BATCH_SIZE, Actor, Context, actor_for
+from causaltraj.policies.actors import Context, actor_for
 from causaltraj.policies.masks import with_mask
-from causaltraj.rollout.envs.environments import is_minigrid, step_cap
+from causaltraj.rollout.choosing import action_chooser
+from causaltraj.rollout.envs.pool import EnvPool
 from causaltraj.rollout.envs.probes import refuse_old_api
-from causaltraj.rollout.envs.signals import as_flag, as_number, nan_test, nan_warning
+from causaltraj.rollout.envs.signals import as_flag, as_number, nan_test, nan_warning, reward_error
 from causaltraj.rollout.system import System
+from causaltraj.states.abstractions import KeyFunction
 from causaltraj.states.features import POLICY_OUTPUT, PolicyOutput
 
 NUMBERS = (float, int, np.floating)
@@ -40,7 +43,8 @@ class Episode(NamedTuple):
     terminated: bool
     truncated: bool
     reset_seed: int | None
-    cut_short: bool  # by the limit that we impose on environments without one
+    cut_short: bool = False  # by the limit that we impose on environments without one
+    stopped: bool = False  # by the request's horizon, before its real end
 
 
 class Question(NamedTuple):
@@ -51,56 +55,48 @@ class Question(NamedTuple):
 
 
 Playing = Generator[Question, Any, Any]
-Job = Callable[[Any], Playing]  # given an environment to itself, plays one or more episodes
 Observer = Callable[[str, Any, dict[str, Any], list[float]], None]  # state, obs, info, draws
 
 
 class Simulator:
-    def __init__(self, system: System, tell: Callable[[str], None] = warn) -> None:
+    def __init__(
+        self, system: System, tell: Callable[[str], None] = warn, pool: EnvPool | None = None
+    ) -> None:
         """`tell` takes warnings, which a worker must hand to its parent."""
-        self.system, self._tell = system, tell
+        self.system = system
+        self.pool = pool or EnvPool(system)
         self.actor = actor_for(system.policy, system.default.space, system.settings.stochastic)
-        self._key = system.abstraction.key_function()
+        self.default_actor = system.default.actor(system.settings.stochastic)
+        self.steps = 0
+        self.episodes_cut = 0
+        self._tell = tell
         self._asks_first = system.needs_policy
-        self._answers, self._views = (
-            system.caches["answers", self._asks_first],
-            system.caches["views"],
-        )
-        self._envs: list[Any] = []
-        self.default_actor = other = system.default.actor(system.settings.stochastic)
+        self._answers = system.caches["answers", self._asks_first]
+
+    @cached_property
+    def _key(self) -> KeyFunction:
+        """Late, since an abstraction may still await its pilot."""
+        return self.system.abstraction.key_function()
+
+    @property
+    def can_interleave(self) -> bool:
+        """Episodes that share a memory or a generator cannot take turns."""
+        other = self.default_actor
         has_memory = other is not None and not (other.pure or other.batched)
-        # Episodes that share a memory or a generator cannot take turns.
-        self._most_envs = (
-            BATCH_SIZE if self.actor.batched and not (has_memory or system.seeds_globally) else 1
-        )
+        return self.actor.batched and not (has_memory or self.system.seeds_globally)
 
     @property
     def is_pure(self) -> bool:
         """Do the actions depend on nothing but the observation and the step's draws?"""
         return self.actor.pure and (self.default_actor is None or self.default_actor.pure)
 
-    def was_stopped(self, episode: Episode, most_steps: int) -> bool:
-        """Did `most_steps` end it, before the environment or the system's own limit could?"""
-        return len(episode.steps) == most_steps < self.system.step_limit and not episode.terminated
-
     def warn_once(self, message: str) -> None:
         """Once for the system, since each simulator would find the same again."""
         if not (told := self.system.caches["warnings"]):
             self._tell(told.remember(message, message))
 
-    def inspect(self, read: Callable[[Any], Any]) -> Any:
-        """Read something off an environment that has played."""
-        return read(self._envs[0])
-
-    def renew_global_noise(self, seed: int) -> None:
-        """For an environment that seeds and draws from the global generators."""
-        if self.system.seeds_globally:
-            np.random.seed(seed)  # noqa: NPY002
-            random.seed(seed)
-
     def close(self) -> None:
-        while self._envs:
-            self._envs.pop().close()
+        self.pool.close()
 
     def play(
         self,
@@ -109,36 +105,47 @@ class Simulator:
         toss: Toss = always_follow,
         *,
         observe: Observer | None = None,
-        script: Sequence[Any] = (),
+        prefix: Sequence[Any] = (),
         lazy: bool = False,
-        most_steps: int = sys.maxsize,
+        horizon: int | None = None,
+        start: int = 0,
     ) -> Playing:
-        """Play one episode, whose first actions are those of `script`.
+        """Play one episode, whose first actions are those of `prefix`.
 
-        If `lazy`, a pure policy is not asked for actions that would go unused.
+        If `lazy`, a pure policy is not asked for actions that would go unused. `start` is the step
+        at which the environment's reset leaves it.
         """
-        system, actor, key_of, answers = self.system, self.actor, self._key, self._answers
-        function, identify = actor.function, actor.identify
-        pure, sampled = actor.pure, actor.sampled
-        space, draw_default = system.default.space, system.default.draw
-        coerce, is_discrete, scripted = space.coerce, space.is_discrete, len(script)
-        asks_first, must_ask = self._asks_first, not (lazy and pure)
-        max_steps, env_seed = system.settings.max_steps, system.settings.env_seed
+        # Locals, since attribute look-ups would take a tenth of a quick environment's time.
+        system = self.system
+        actor = self.actor
+        key_of = self._key
+        answers = self._answers
+        asks_first = self._asks_first
+        function = actor.function
+        coerce = system.default.space.coerce
+        is_discrete = system.default.space.is_discrete
+        is_masked = system.default.masked
+        must_ask = not (lazy and actor.pure)
+        n_given = len(prefix)
+        pack = tuple.__new__  # Step(...) takes three times as long.
+
+        env_seed = system.settings.env_seed
         reset_seed = seed.reset_seed() if env_seed is None else env_seed
         origin = f"{seed.purpose.name.lower()} episode {seed.episode} (reset seed {reset_seed})"
         context = Context(seed.policy_rng, env)
-        ask_default = self.default_actor and self._default_asker(self.default_actor, seed, env)
+        choose = action_chooser(system.default, self.default_actor, Context(seed.policy_rng, env))
+        has_nan = nan_test(env.observation_space)
+        end = min(system.step_limit, horizon or system.step_limit)
+        all_draws = islice(seed.step_draws(len(system.default.space.low)), start, None)
         steps: list[Step] = []
-        pack = tuple.__new__  # Step(...) takes three times as long.
-        action = identity = None
-        is_masked, has_nan = system.default.masked, nan_test(env.observation_space)
+        action = prefix[start - 1] if start else None
+        identity = None
         try:
             observation, info = env.reset(seed=reset_seed)
-            actor.reset()
-            limit = min(max_steps or step_cap(env), most_steps)
-            all_draws = seed.step_draws(len(space.low))
-            for step, draws in zip(range(limit), all_draws, strict=False):
-                chosen = None
+            for one in filter(None, (actor, self.default_actor)):
+                one.reset()
+            for step, draws in zip(range(start, end), all_draws, strict=False):
+                own = None
                 if is_masked:
                     info = with_mask(info, env)
                 if has_nan is not None and has_nan(observation):
@@ -146,62 +153,53 @@ class Simulator:
                     has_nan = None
                 if asks_first:
                     context.info = info
-                    chosen, scores = yield from self._scored(observation, context, origin, draws)
-                    info = {**info, POLICY_OUTPUT: PolicyOutput(chosen, scores, action)}
+                    own, scores = yield from self._scored(observation, context, origin, draws)
+                    info = {**info, POLICY_OUTPUT: PolicyOutput(own, scores, action)}
                 state = key_of(observation, env, info)
                 if observe is not None:
                     observe(state, observation, info, draws)
-                coin = toss(step, state, observation, draws[COIN])
+
+                decision = toss(step, state, observation, draws[COIN])
                 if asks_first:
-                    if type(coin) is Override:
-                        coin, chosen = coin
+                    pass
                 elif function is not None:
-                    chosen = coerce(function(observation))
-                elif must_ask or (coin.followed and step >= scripted):
-                    answer = answers.get(identity := identify(observation)) if pure else None
+                    own = coerce(function(observation))
+                elif must_ask or (decision.followed and step >= n_given):
+                    identity = actor.identify(observation) if actor.pure else None
+                    answer = answers.get(identity) if actor.pure else None
                     if answer is None:
                         context.info = info
                         answer = yield Question(observation, identity, context, origin)
-                    chosen = actor.pick(answer, draws[POLICY_DRAW]) if sampled else answer
-                followed, propensity = coin
-                if ask_default:
-                    default = ask_default(observation, info, draws, not followed)
-                if step < scripted:
-                    action = script[step]
-                elif followed:
-                    action = chosen
-                else:
-                    action = default if ask_default else draw_default(draws, action, info)
-                sent = action if is_discrete else action.copy()  # type: ignore[union-attr]
+                    own = actor.pick(answer, draws[POLICY_DRAW]) if actor.sampled else answer
+                (followed, propensity), own, action = choose(
+                    decision, own, observation, info, draws, action
+                )
+                if step < n_given:
+                    action = prefix[step]
+
+                sent = action if is_discrete else action.copy()
                 observation, reward, terminated, truncated, info = env.step(sent)
                 reward = float(reward) if isinstance(reward, NUMBERS) else as_number(reward)
-                steps.append(pack(Step, (state, followed, propensity, reward, action, chosen)))
+                if not math.isfinite(reward):
+                    raise InputError(f"{reward_error(reward)}.")
+                steps.append(pack(Step, (state, followed, propensity, reward, action, own)))
                 if terminated or truncated:
-                    terminated, truncated = as_flag(terminated), as_flag(truncated)
+                    terminated = as_flag(terminated)
+                    truncated = as_flag(truncated)
                     if terminated or truncated:  # A list that holds False is true.
-                        return Episode(steps, terminated, truncated, reset_seed, False)
+                        return Episode(steps, terminated, truncated, reset_seed)
         except InputError as error:
-            raise InputError(f"{error} Found in {origin}, step {len(steps)}.") from error
+            raise InputError(f"{error} Found in {origin}, step {start + len(steps)}.") from error
         except Exception as error:
             if not steps:
                 refuse_old_api(env, reset_seed, stepping=True)
-            raise _failure(f"{origin}, step {len(steps)}") from error
-        return Episode(steps, False, True, reset_seed, max_steps is None)
-
-    def _default_asker(self, actor: Actor, seed: EpisodeSeed, env: Any) -> Callable[..., Any]:
-        """For a default that is a policy. One with a memory sees every observation."""
-        context, coerce = Context(seed.policy_rng, env), self.system.default.space.coerce
-        actor.reset()
-
-        def ask(observation: Any, info: Any, draws: Sequence[float], is_needed: bool) -> Any:
-            if actor.pure and not is_needed:
-                return None
-            context.info = info
-            output = actor.outputs([observation], [context])[0]
-            action = actor.pick(output, draws[POLICY_DRAW]) if actor.sampled else output
-            return coerce(action, "The default policy's action")
-
-        return ask
+            raise _failure(f"{origin}, step {start + len(steps)}") from error
+        finally:
+            self.steps += len(steps)
+        stopped = end < system.step_limit
+        cut_short = not stopped and system.settings.max_steps is None
+        self.episodes_cut += cut_short
+        return Episode(steps, False, True, reset_seed, cut_short, stopped)
 
     def _scored(self, observation: Any, context: Context, origin: str, draws: Any) -> Playing:
         """The policy's action, and its scores if it shows any."""
@@ -213,48 +211,33 @@ class Simulator:
         output, scores = answer or (yield Question(observation, identity, context, origin))
         return actor.pick(output, draws[POLICY_DRAW]) if actor.sampled else output, scores
 
-    def run(self, jobs: Iterable[Job]) -> list[Any]:
-        """Each job's result, in order."""
+    def run(self, jobs: Iterable[Playing]) -> list[Any]:
+        """Each job's result, in order. A job holds at most one copy of the pool at a time."""
+        max_running = self.system.copies.max_open if self.can_interleave else 1
         results: list[Any] = []
-        idle = list(self._envs)
-        waiting: list[tuple[Question, int, Playing, Any]] = []
+        waiting: list[tuple[Question, int, Playing]] = []
 
-        def advance(answer: Any, index: int, playing: Playing, env: Any) -> None:
+        def advance(answer: Any, index: int, job: Playing) -> None:
             try:
-                waiting.append((playing.send(answer), index, playing, env))
+                waiting.append((job.send(answer), index, job))
             except StopIteration as stop:
                 results[index] = stop.value
-                idle.append(env)
 
         def answer_waiting() -> None:
-            asked, waiting[:] = list(waiting), []
-            for answer, entry in zip(self._answer([e[0] for e in asked]), asked, strict=True):
-                advance(answer, *entry[1:])
+            asked = waiting.copy()
+            waiting.clear()
+            answers = self._answer([question for question, _, _ in asked])
+            for answer, (_, index, job) in zip(answers, asked, strict=True):
+                advance(answer, index, job)
 
         for job in jobs:
-            while not idle and not self._add_env(idle):
+            while len(waiting) >= max_running:
                 answer_waiting()
             results.append(None)
-            env = idle.pop()
-            advance(None, len(results) - 1, job(env), env)
+            advance(None, len(results) - 1, job)
         while waiting:
             answer_waiting()
         return results
-
-    def _add_env(self, idle: list[Any]) -> bool:
-        if len(self._envs) >= self._most_envs:
-            return False
-        env = self.system.make_env()
-        if any(env.unwrapped is other.unwrapped for other in self._envs):
-            self._most_envs = len(self._envs)  # The user's function hands out one shared object.
-            return False
-        if self.system.settings.fast_path and is_minigrid(env):
-            from causaltraj.rollout.envs.minigrid_cache import install_view_cache
-
-            install_view_cache(env, self._views)
-        self._envs.append(env)
-        idle.append(env)
-        return True
 
     def _answer(self, questions: Sequence[Question]) -> list[Any]:
         if not self.actor.pure:

@@ -1,6 +1,6 @@
 """Finished episodes as the tables of a log part."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any
@@ -16,13 +16,14 @@ from causaltraj.logs.schema import POSE_COLUMNS, REQUIRED, STEP_FEATURES
 from causaltraj.logs.settings import LogProvenance
 from causaltraj.rollout.engine import Episode, Observer, Step
 from causaltraj.rollout.envs.grids import grid_world
+from causaltraj.rollout.requests import Fork, Reader, Request
 from causaltraj.rollout.system import Interface
 
 EPISODES_PER_PART = 100
 
 
 @dataclass
-class Trajectory:
+class LoggedEpisode:
     """An episode or a fork, while it is watched and after."""
 
     episode: int
@@ -37,14 +38,19 @@ class Trajectory:
 
 class PartBuilder:
     def __init__(self, interface: Interface) -> None:
-        self.space, self._features = interface.default.space, interface.features
-        self.trajectories: list[Trajectory] = []
-        self._samples: dict[str, tuple[int, Array]] = {}
+        self.space = interface.default.space
+        self._features = interface.features
+        self.trajectories: list[LoggedEpisode] = []
+        self._samples: dict[str, tuple[tuple[int, int], Array]] = {}
 
-    def watch(self, env: Any, trajectory: Trajectory) -> Observer:
+    def watch(self, env: Any, trajectory: LoggedEpisode) -> Observer:
         """An observer that notes poses, features and each state's first observation."""
-        samples, number, poses = self._samples, trajectory.episode, trajectory.poses
-        grid, core, features = grid_world(env), env.unwrapped, self._features
+        samples = self._samples
+        poses = trajectory.poses
+        number = (trajectory.episode, trajectory.fork)
+        grid = grid_world(env)
+        core = env.unwrapped
+        features = self._features
 
         def observe(state: str, observation: Any, info: Any, draws: Any) -> None:
             # Batched episodes interleave, so "first" goes by episode number and not by time.
@@ -60,7 +66,7 @@ class PartBuilder:
 
         return observe
 
-    def add(self, trajectory: Trajectory, played: Episode) -> None:
+    def add(self, trajectory: LoggedEpisode, played: Episode) -> None:
         trajectory.played = played
         self.trajectories.append(trajectory)
 
@@ -79,7 +85,7 @@ class PartBuilder:
         described = {"state": states, "features": _lists(features, np.float32)}
         return Part(steps, pa.table(episodes), pa.table(described))
 
-    def _steps(self, ordered: list[Trajectory]) -> pa.Table:
+    def _steps(self, ordered: list[LoggedEpisode]) -> pa.Table:
         rows = [row for t in ordered for row in t.played.steps[t.start :]]
         states, flags, propensities, rewards, actions, chosen = (
             list(map(itemgetter(index), rows)) for index in range(len(Step._fields))
@@ -87,13 +93,10 @@ class PartBuilder:
         lengths = [len(t.played.steps) - t.start for t in ordered]
         is_last = np.isin(np.arange(len(rows)), np.cumsum(lengths) - 1)
         episode = np.repeat([t.episode for t in ordered], lengths)
-        state, followed, reward = pa.array(states, pa.string()), np.array(flags), np.array(rewards)
+        state = pa.array(states, pa.string())
+        followed = np.array(flags)
+        reward = np.array(rewards)
         step = np.concatenate([np.arange(t.start, len(t.played.steps)) for t in ordered])
-        for row in np.flatnonzero(~np.isfinite(reward))[:1]:
-            raise InputError(
-                f"The environment gave the reward {reward[row]} in episode {episode[row]}, "
-                f"step {step[row]}. Rewards must be finite."
-            )
         columns = {
             "episode": episode,
             "step": step,
@@ -123,6 +126,31 @@ class PartBuilder:
         if self.space.is_discrete:
             return np.array(actions, np.int64)
         return _lists([action.ravel() for action in actions], self.space.dtype)
+
+
+class PartReader(Reader):
+    """Adds its episode to a part."""
+
+    is_lazy = False
+
+    def __init__(self, builder: PartBuilder, request: Request, env: Any) -> None:
+        fork = request.fork or Fork(0)
+        self._builder = builder
+        self.logged = LoggedEpisode(request.seed.episode, fork.number, fork.step)
+        self.observe = builder.watch(env, self.logged)
+
+    def result(self, episode: Episode) -> Any:
+        self._builder.add(self.logged, episode)
+        return self.logged
+
+
+def joined_parts(pieces: Sequence[Part]) -> Part:
+    """The part that one builder would have made of all their episodes."""
+    steps, episodes, states = (pa.concat_tables(tables) for tables in zip(*pieces, strict=True))
+    _, firsts = np.unique(states["state"].to_numpy(), return_index=True)
+    return Part(
+        *(table.combine_chunks() for table in (steps, episodes, states.take(np.sort(firsts))))
+    )
 
 
 def scalar_columns(interface: Interface) -> list[str]:

@@ -29,12 +29,19 @@ from causaltraj.logs.streams import COIN
 from causaltraj.policies.masks import with_mask
 from causaltraj.policies.protocols import AbstractionLike
 from causaltraj.rollout.checks import refuse_other_setup
-from causaltraj.rollout.engine import Episode, Step
+from causaltraj.rollout.choosing import action_chooser
+from causaltraj.rollout.engine import Episode, Simulator, Step
 from causaltraj.rollout.envs.environments import EnvMaker, own_kwargs, own_max_steps
 from causaltraj.rollout.envs.probes import OLD_API, refuse_old_api
-from causaltraj.rollout.envs.signals import as_flag, as_number, nan_test, nan_warning
-from causaltraj.rollout.parts import EPISODES_PER_PART, PartBuilder, Trajectory, observation_layouts
-from causaltraj.rollout.pilot import with_fitted_bins
+from causaltraj.rollout.envs.signals import as_flag, as_number, nan_test, nan_warning, reward_error
+from causaltraj.rollout.parts import (
+    EPISODES_PER_PART,
+    LoggedEpisode,
+    PartBuilder,
+    observation_layouts,
+)
+from causaltraj.rollout.pilots.bins import with_fitted_bins
+from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import Interface, System, env_facts, inspect_env
 from causaltraj.states.catalogue import is_auto
 
@@ -91,7 +98,8 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
         with ExitStack() as stack:
             writer = stack.enter_context(LogWriter(Path(out)))
             if writer.setup is None:
-                system = with_fitted_bins(system, experiment.seed or 0, mutation_rate=1)
+                with closing(Rollouts(Simulator(system))) as pilot:
+                    system = with_fitted_bins(pilot, experiment.seed or 0, mutation_rate=1)
             else:
                 if seed is None:
                     experiment = replace(experiment, seed=writer.setup.experiment.seed)
@@ -106,12 +114,15 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
                 system = system.fitted_as(writer.setup.system)
             stack.pop_all()
         self._setup = writer.setup or Setup(system.settings, experiment)
-        self._interface, self._key = interface, system.abstraction.key_function()
+        self._interface = interface
+        self._key = system.abstraction.key_function()
+        self._choose = action_chooser(interface.default)
         self._buffer = _EpisodeBuffer(writer, interface)
         # Unlike atexit, this also runs when the recorder is dropped, and in a worker process.
         self._finish = Finalize(self, self._buffer.close, exitpriority=0)
         self._steps: list[Step] | None = None
-        self._was_seeded, self._discarded = False, 0
+        self._was_seeded = False
+        self._discarded = 0
         self._has_nan = nan_test(env.observation_space)
 
     def reset(
@@ -135,12 +146,13 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
         if self._buffer.writer.setup is None:
             layouts = observation_layouts(self._interface, observation, self.env, info)
             self._buffer.writer.start(replace(self._setup, provenance=layouts))
-        self._trajectory = Trajectory(number)
+        self._trajectory = LoggedEpisode(number)
         self._watch = self._buffer.builder.watch(self.env, self._trajectory)
         self._toss = self._setup.experiment.design.start_episode()
         self._draws = streams.step_draws(len(self._interface.default.space.low))
         self._see(observation, info)
-        self._steps, space = [], self._interface.default.space
+        self._steps = []
+        space = self._interface.default.space
         # Collectors such as Minari's want the same keys at a reset as at a step.
         blank = {"followed_policy": True, "propensity": 1.0, "state": self._state}
         return observation, {**blank, "action": space.coerce(space.low), **info}
@@ -148,16 +160,18 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         if (steps := self._steps) is None:
             raise InputError("No episode is under way. Call reset() before step().")
-        default, state = self._interface.default, self._state
-        chosen, draws = default.space.coerce(action), next(self._draws)
+        default = self._interface.default
+        state = self._state
+        chosen = default.space.coerce(action)
+        draws = next(self._draws)
         coin = self._toss(len(steps), state, self._observation, draws[COIN])
         last = steps[-1].action if steps else None
-        taken = chosen if coin.followed else default.draw(draws, last, self._info)
+        taken = self._choose(coin, chosen, self._observation, self._info, draws, last)[-1]
         if len(result := self.env.step(copy(taken))) == 4:
             raise InputError(f"Cannot record the environment. {OLD_API}")
         observation, reward, terminated, truncated, info = result
         if not math.isfinite(number := as_number(reward)):
-            self._discard(f"The environment gave the reward {reward}. Rewards must be finite")
+            self._discard(reward_error(reward))
         steps.append(Step(state, coin.followed, coin.propensity, number, taken, chosen))
         if as_flag(terminated) or as_flag(truncated):
             self._end_episode(as_flag(terminated), as_flag(truncated))
@@ -181,7 +195,8 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
             warn(nan_warning(f"episode {self._trajectory.episode}"))
             self._has_nan = None
         self._state = self._key(observation, self.env, info)
-        self._observation, self._info = observation, info
+        self._observation = observation
+        self._info = info
         self._watch(self._state, observation, info, [])
         if kept := self._trajectory.features:
             layout = (self._buffer.writer.setup or self._setup).provenance.step_feature_layout
@@ -191,14 +206,16 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
     def _discard(self, cause: str) -> None:
         """A bad step ends its own episode, and must not take the finished ones with it."""
         where = f"episode {self._trajectory.episode}, step {len(self._steps or ())}"
-        self._steps, self._discarded = None, self._discarded + 1
+        self._steps = None
+        self._discarded = self._discarded + 1
         self._buffer.write()
         raise InputError(f"{cause} ({where}). That episode is left out; all before it are saved.")
 
     def _end_episode(self, terminated: bool, truncated: bool) -> None:
-        steps, self._steps = self._steps, None
+        steps = self._steps
+        self._steps = None
         if steps:
-            played = Episode(steps, terminated, truncated, self._reset_seed, False)
+            played = Episode(steps, terminated, truncated, self._reset_seed)
             self._buffer.add(self._trajectory, played)
 
 
@@ -206,14 +223,17 @@ class _EpisodeBuffer:
     """Finished episodes on their way to the folder. It outlives a recorder that is not closed."""
 
     def __init__(self, writer: LogWriter, interface: Interface) -> None:
-        self.writer, self._interface, self._is_closed = writer, interface, False
-        self.builder, self._written_at = PartBuilder(interface), time.monotonic()
+        self.writer = writer
+        self._interface = interface
+        self._is_closed = False
+        self.builder = PartBuilder(interface)
+        self._written_at = time.monotonic()
 
     @property
     def n_episodes(self) -> int:
         return self.writer.n_episodes + len(self.builder.trajectories)
 
-    def add(self, trajectory: Trajectory, played: Episode) -> None:
+    def add(self, trajectory: LoggedEpisode, played: Episode) -> None:
         self.builder.add(trajectory, played)
         is_due = time.monotonic() - self._written_at > SECONDS_BETWEEN_PARTS
         if is_due or len(self.builder.trajectories) >= EPISODES_PER_PART:
@@ -227,7 +247,8 @@ class _EpisodeBuffer:
         finally:
             # A part can be finished though its manifest is not, and must not be written twice.
             if self.writer.n_episodes > before or not self.builder.trajectories:
-                self.builder, self._written_at = PartBuilder(self._interface), time.monotonic()
+                self.builder = PartBuilder(self._interface)
+                self._written_at = time.monotonic()
 
     def close(self) -> None:
         self._is_closed = True
@@ -236,7 +257,8 @@ class _EpisodeBuffer:
 
     def reopen(self) -> None:
         if self._is_closed:
-            self.writer, self._is_closed = LogWriter(self.writer.folder).__enter__(), False
+            self.writer = LogWriter(self.writer.folder).__enter__()
+            self._is_closed = False
 
 
 class _KeptOpen(gym.Wrapper[Any, Any, Any, Any]):

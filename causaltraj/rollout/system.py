@@ -6,16 +6,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
-import numpy as np
-
 from causaltraj.core.caches import SharedCaches
 from causaltraj.core.checks import as_list, check_count, check_seed, names
-from causaltraj.core.errors import InputError, warn
+from causaltraj.core.errors import InputError, warn, warn_ignored
 from causaltraj.core.specs import file_hash, name_of
-from causaltraj.logs.observations import feature_layout, feature_names
 from causaltraj.logs.settings import CODE_OPTIONS, DEFAULT_POLICY, SystemOptions, SystemSettings
 from causaltraj.policies.actions import ActionSpace
-from causaltraj.policies.actors import Context, Network, actor_for
+from causaltraj.policies.actors import Network, actor_for
 from causaltraj.policies.load import load_policy
 from causaltraj.policies.sb3_policy import Sb3Policy
 from causaltraj.rollout.agent_checks import warn_of_doubts, warn_of_running_statistics
@@ -31,15 +28,20 @@ from causaltraj.rollout.envs.environments import (
 )
 from causaltraj.rollout.envs.grids import grid_world
 from causaltraj.rollout.envs.names import action_names, observation_names
+from causaltraj.rollout.envs.pool import Copies
 from causaltraj.rollout.envs.probes import mission_varies, refuse_old_api, seeds_globally
 from causaltraj.rollout.envs.sb3_envs import StackedFrames, frames_to_stack
-from causaltraj.states.abstractions import StateAbstraction
+from causaltraj.states.abstractions import ONE_STATE, StateAbstraction
+from causaltraj.states.bins import Bins
 from causaltraj.states.catalogue import is_auto, load_abstraction
 from causaltraj.states.choice import choose_abstraction, has_images, plain_abstraction
-from causaltraj.states.features import POLICY_OUTPUT, Features, PolicyOutput, load_features
+from causaltraj.states.features import Features, load_features
+from causaltraj.states.rules import Rules
 
 MAX_STEP_LIMIT = 10_000_000
-BUDGET, IMAGE_BUDGET = 600_000, 100_000
+MAX_COPIES = 1_000_000
+BUDGET = 600_000
+IMAGE_BUDGET = 100_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,30 +68,13 @@ class System(Interface):
     plain_abstraction: str  # what `auto` would be without rules
     step_limit: int  # that no episode passes
     seeds_globally: bool = False  # its reset seeds NumPy's or Python's global generator
+    copies: Copies = field(default_factory=Copies)  # one at a time, until a trial allows more
     caches: SharedCaches = field(default_factory=SharedCaches)
 
     @property
     def default_budget(self) -> int:
         """In steps. Pixels are slow to play."""
         return BUDGET if self.default_features.is_readable else IMAGE_BUDGET
-
-    def feature_names(self, features: Features) -> list[str]:
-        """The user's names, the environment's, or those that the features' own layout gives."""
-        with closing(self.make_env()) as env:
-            observation, info = env.reset(seed=0)
-            if features.needs_policy:
-                actor = actor_for(self.policy, self.default.space, self.settings.stochastic)
-                context = Context(partial(np.random.default_rng, 0), env)
-                context.info = info
-                answer = actor.act_with_scores(observation, context)
-                info = {**info, POLICY_OUTPUT: PolicyOutput(*answer, None)}
-            layout = feature_layout(features.values(observation, env, info))
-        own = feature_names(layout)
-        if features.source == "observation":
-            own = list(self.observation_names or own)
-        elif [part["name"] for part in layout] == ["observation"]:
-            own = [name.replace("observation", "feature") for name in own]
-        return self.named(own)
 
     def named(self, own: Sequence[str]) -> list[str]:
         given = self.settings.feature_names
@@ -100,6 +85,10 @@ class System(Interface):
     def with_abstraction(self, abstraction: StateAbstraction) -> Self:
         settings = replace(self.settings, fitted_abstraction=abstraction.to_data())
         return replace(self, abstraction=abstraction, settings=settings)
+
+    def without_states(self) -> Self:
+        """For episodes of which only observations, actions and rewards are read."""
+        return replace(self.with_abstraction(ONE_STATE), features=None)
 
     def with_logged_abstraction(self, logged: SystemSettings) -> Self:
         """With another log's built-in abstraction, as it was fitted there."""
@@ -130,6 +119,7 @@ def build_system(env: Any, policy: Any, options: SystemOptions, trial_seed: int 
         facts = env_facts(sample, options.max_steps, shows_scores=actor.scored is not None)
         facts["seeds_globally"] = seeds_globally(sample, trial_seed)
         warn_of_running_statistics(sample)
+        _warn_if_names_unused(interface, options)
         for agent in (loaded, interface.default.policy):
             warn_of_doubts(agent, sample, interface.default.space)
     hashes = {
@@ -183,7 +173,8 @@ def inspect_env(
     env: Any, name: str, options: SystemOptions, has_policy: bool = False
 ) -> tuple[Interface, SystemSettings]:
     """The interface that the options give in this environment, and its description."""
-    space, names = ActionSpace.of(action_space_of(env)), action_names(env)
+    space = ActionSpace.of(action_space_of(env))
+    names = action_names(env)
     abstraction = choose_abstraction(
         options.abstraction,
         env.observation_space,
@@ -224,6 +215,8 @@ def _checked(options: SystemOptions) -> SystemOptions:
     if options.max_steps is not None:
         check_count("max_steps", options.max_steps, 1, MAX_STEP_LIMIT)
         options = replace(options, max_steps=int(options.max_steps))
+    if options.max_copies is not None:
+        check_count("max_copies", options.max_copies, 1, MAX_COPIES)
     if options.env_seed is not None:
         check_seed(options.env_seed, "env_seed")
         options = replace(options, env_seed=int(options.env_seed))
@@ -237,3 +230,9 @@ def _checked(options: SystemOptions) -> SystemOptions:
         options = replace(options, feature_names=listed)
     wrappers = as_list(options.wrappers)
     return replace(options, env_kwargs=plain_kwargs(options.env_kwargs), wrappers=wrappers)
+
+
+def _warn_if_names_unused(interface: Interface, options: SystemOptions) -> None:
+    has_names = interface.features or isinstance(interface.abstraction, Rules | Bins)
+    if options.feature_names and not has_names:
+        warn_ignored(["feature_names"], "only rules, bins and features have names")

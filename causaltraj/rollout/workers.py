@@ -7,8 +7,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future
-from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cached_property, partial
 from types import ModuleType
 from typing import Any
 from uuid import uuid4
@@ -17,6 +17,7 @@ import cloudpickle
 
 from causaltraj.core.checks import check_count
 from causaltraj.core.errors import EpisodeError, InputError, import_extra
+from causaltraj.core.limits import ALLOCATIONS_BETWEEN_COLLECTIONS
 from causaltraj.rollout.engine import Simulator
 from causaltraj.rollout.envs.registry import packed_registry, restore_registry
 
@@ -24,7 +25,7 @@ Task = Callable[[Simulator], Any]
 MAX_WORKERS = 1024
 # Idle workers leave after this long, so none outlives a parent that was killed.
 IDLE_SECONDS = 30
-LEAST_TASKS_IN_FLIGHT = 16
+MIN_TASKS_IN_FLIGHT = 16
 ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL")}
 
 WORKER_DIED = (
@@ -33,6 +34,7 @@ WORKER_DIED = (
 )
 
 _worker = threading.local()
+_exclusive_copy = threading.Lock()
 
 
 @contextmanager
@@ -50,7 +52,7 @@ def open_executor(
             import loky
 
             executor = pool = loky.ProcessPoolExecutor(
-                workers, timeout=IDLE_SECONDS, env=ONE_THREAD, initializer=_ignore_interrupts
+                workers, timeout=IDLE_SECONDS, env=ONE_THREAD, initializer=_set_up_process
             )
             stack.callback(pool.shutdown, kill_workers=True)
         yield executor
@@ -64,9 +66,11 @@ def _dask_client(address: str) -> Any:
         raise InputError(f"No Dask scheduler answers at {address}: {error}") from error
 
 
-def _ignore_interrupts() -> None:
+def _set_up_process() -> None:
+    import gc
     import signal
 
+    gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears Ctrl-C and ends its workers.
 
 
@@ -74,21 +78,30 @@ class Runner:
     """Runs tasks on one system, and yields their results in order."""
 
     def __init__(self, simulator: Simulator, executor: Executor | None) -> None:
-        self.simulator, self.executor = simulator, executor
+        self.simulator = simulator
+        self.executor = executor
         self._name = uuid4().hex
-        self._system = b"" if executor is None else _portable(simulator.system)
+
+    @cached_property
+    def n_workers(self) -> int:
+        return 1 if self.executor is None else max(1, _worker_count(self.executor))
+
+    @cached_property
+    def portable_system(self) -> bytes:
+        return _portable(self.simulator.system)
 
     def map(self, tasks: Iterable[Task]) -> Iterator[Any]:
         if self.executor is None:
             yield from (task(self.simulator) for task in tasks)
             return
+        self.simulator.close()  # A worker may need the only copy that can be open.
         # A bounded window keeps memory flat while results wait their turn.
-        window = max(LEAST_TASKS_IN_FLIGHT, 2 * _worker_count(self.executor))
+        window = max(MIN_TASKS_IN_FLIGHT, 2 * self.n_workers)
+        is_dask = hasattr(self.executor, "_client")
         pending: deque[Future[Any]] = deque()
         try:
             for task in tasks:
-                work = partial(_work, self._name, self._system, task)
-                is_dask = hasattr(self.executor, "_client")
+                work = partial(_work, self._name, self.portable_system, task)
                 pending.append(self.executor.submit(_sealed(work) if is_dask else work))
                 if len(pending) >= window:
                     yield self._result(pending.popleft())
@@ -97,7 +110,7 @@ class Runner:
         except BrokenExecutor as error:
             raise EpisodeError(WORKER_DIED) from error
         finally:
-            if not type(self.executor).__module__.startswith("loky"):  # loky's are killed instead
+            if may_use_threads(self.executor):  # Our own processes are killed instead.
                 for future in pending:
                     future.cancel()
 
@@ -115,6 +128,11 @@ class Runner:
         for message in warnings:
             self.simulator.warn_once(message)
         return result
+
+
+def may_use_threads(executor: Executor | None) -> bool:
+    """Could two workers share one process, and so a simulator that lives in it?"""
+    return executor is not None and not type(executor).__module__.startswith("loky")
 
 
 def _sealed(work: Callable[[], Any]) -> Callable[[], Any]:
@@ -138,8 +156,13 @@ def _work(name: str, system: bytes, task: Task) -> Any:
         if registry is not None:
             restore_registry(registry)
         _worker.warnings = []
-        _worker.simulator, _worker.name = Simulator(loaded, _worker.warnings.append), name
-    return task(_worker.simulator), _worker.warnings
+        _worker.simulator = Simulator(loaded, _worker.warnings.append)
+        _worker.name = name
+    simulator = _worker.simulator
+    if not simulator.system.copies.is_exclusive:
+        return task(simulator), _worker.warnings
+    with _exclusive_copy, closing(simulator):
+        return task(simulator), _worker.warnings
 
 
 def _portable(system: Any) -> bytes:

@@ -22,7 +22,8 @@ class Bins(StateAbstraction):
 
     def fit(self, samples: Sequence[Sequence[float]], names: Sequence[str]) -> Self:
         """`samples` is [observations, floats]."""
-        n_bins, edges = self.argument, []
+        n_bins = self.argument
+        edges = []
         for values in np.array(samples).T:
             distinct = np.unique(values := values[np.isfinite(values)])
             if len(distinct) <= n_bins:

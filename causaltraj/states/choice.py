@@ -15,7 +15,7 @@ from causaltraj.states.rules import Rules
 # `plain_abstraction` cuts continuous observations into about this many cells, which a few
 # thousand episodes can fill.
 TARGET_CELLS = 1500
-MOST_AUTO_BINS = 16
+MAX_AUTO_BINS = 16
 
 
 def choose_abstraction(
@@ -77,4 +77,4 @@ def plain_abstraction(space: Any) -> str:
     size = _continuous_size(space)
     if not size:
         return "exact"
-    return f"bins:{np.clip(round(TARGET_CELLS ** (1 / size)), 2, MOST_AUTO_BINS)}"
+    return f"bins:{np.clip(round(TARGET_CELLS ** (1 / size)), 2, MAX_AUTO_BINS)}"

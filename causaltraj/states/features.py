@@ -13,7 +13,7 @@ from causaltraj.logs.observations import flatten, leaves
 
 # Where features need it, the policy is asked first, and its answer stands in the info.
 POLICY_OUTPUT = "causaltraj.policy_output"
-LEAST_IMAGE_SIDE = 24
+MIN_IMAGE_SIDE = 24
 THUMBNAIL_SIDE = 8
 
 
@@ -71,7 +71,7 @@ def features_named(source: str, given: Features | None) -> Features:
 
 
 def is_image(shape: Sequence[int]) -> bool:
-    return len(shape) > 1 and sorted(shape)[-2] >= LEAST_IMAGE_SIDE
+    return len(shape) > 1 and sorted(shape)[-2] >= MIN_IMAGE_SIDE
 
 
 def _outputs(observation: Any, env: Any, info: Mapping[str, Any]) -> Any:
@@ -82,7 +82,8 @@ def _outputs(observation: Any, env: Any, info: Mapping[str, Any]) -> Any:
             "The features 'outputs' need a policy that shows logits or Q-values: an ONNX file or "
             "a Stable-Baselines3 model with discrete actions."
         )
-    ordered, mean = np.sort(scores), scores.mean()
+    ordered = np.sort(scores)
+    mean = scores.mean()
     spreads = ordered[-1] - [ordered[0], mean, ordered[-2:][0]]
     # Spreads range over orders of magnitude.
     logs = np.log(np.append(spreads, scores.std()) + 1e-6)

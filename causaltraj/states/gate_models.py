@@ -5,19 +5,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
 import numpy as np
-from scipy import optimize, special
+from scipy import special
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.types import Array
 from causaltraj.logs.designs import Coin, Toss
+from causaltraj.models.mlp import MLP
 from causaltraj.states.abstractions import StateAbstraction
 from causaltraj.states.features import POLICY_OUTPUT, Features
-from causaltraj.states.network import Perceptron
 
-MOST_ONE_HOT_ACTIONS = 32
+MAX_ONE_HOT_ACTIONS = 32
 
 
 class Reading(NamedTuple):
@@ -38,7 +39,7 @@ class ActionCode:
     @cached_property
     def _one_hot(self) -> Array | None:
         size = self.space["high"][0] - self.space["low"][0] + 1
-        if self.space["kind"] != "Discrete" or size > MOST_ONE_HOT_ACTIONS:
+        if self.space["kind"] != "Discrete" or size > MAX_ONE_HOT_ACTIONS:
             return None
         return np.eye(size, dtype=np.float32) - np.float32(1 / size)
 
@@ -68,7 +69,9 @@ class FeatureReader(StateAbstraction):
     needs_policy = True
 
     def key_function(self) -> Callable[[Any, Any, Any], Any]:
-        row, code, repeats = self.features.row, self.code, self.repeats
+        row = self.features.row
+        code = self.code
+        repeats = self.repeats
 
         def read(observation: Any, env: Any, info: Any) -> Reading:
             action, scores, last = info[POLICY_OUTPUT]
@@ -108,7 +111,8 @@ def _spread(scores: Array | None) -> float:
 class GateModel(ABC):
     """Scores are log odds of following the policy, up to an offset that sets how often it acts."""
 
-    quantiles: Sequence[float] = (0.0,)  # of the score, over the steps that it was learned on
+    # Of the score, over the steps that it was learned on.
+    quantiles: Annotated[Sequence[float], msgspec.Meta(min_length=1)] = (0.0,)
     spread_quantiles: Sequence[float] = ()  # of the policy's own spread there, for the baseline
 
     @abstractmethod
@@ -128,7 +132,7 @@ class GateModel(ABC):
 
 @dataclass(frozen=True, eq=False)
 class NetworkGate(GateModel):
-    network: Perceptron
+    network: MLP
     source: str  # of the features
 
     def score(self, inputs: Array) -> float:
@@ -156,15 +160,23 @@ class TableGate(GateModel):
 
 
 def gate_from_data(data: Mapping[str, Any]) -> GateModel:
-    if "network" in data:
-        return NetworkGate(**{**data, "network": Perceptron.from_data(data["network"])})
-    return TableGate(**data)
+    if "network" not in data:
+        return msgspec.convert(data, TableGate)
+    shared = msgspec.convert({**data, "scores": {}, "unseen": 0}, TableGate)
+    return NetworkGate(
+        MLP.from_data(data["network"]),
+        msgspec.convert(data["source"], str),
+        quantiles=shared.quantiles,
+        spread_quantiles=shared.spread_quantiles,
+    )
 
 
 def offset_for(scores: Array, share: float) -> float:
     """The offset at which the mean probability of following the policy is `share`."""
     if not 0 < share < 1:
         return math.copysign(math.inf, share - 0.5)
+    from scipy import optimize
+
     middle = special.logit(share)
     bracket = middle - scores.max() - 1, middle - scores.min() + 1
     return float(optimize.brentq(lambda b: special.expit(scores + b).mean() - share, *bracket))

@@ -1,27 +1,24 @@
 """The abstraction `rules:N`: a few states that summarize what a gate learned in a pilot."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import numpy as np
-
 from causaltraj.core.errors import InputError
+from causaltraj.models.rules import leaf_at
 from causaltraj.states.abstractions import KeyFunction, StateAbstraction
 from causaltraj.states.features import Features, features_named
 from causaltraj.states.gate_models import ActionCode, FeatureReader, gate_from_data
 
-DEFAULT_RULES, DEFAULT_BANDS = 12, 6
-ONLY_RULE = "always"
+DEFAULT_RULES = 12
+DEFAULT_BANDS = 6
 
 
 @dataclass(frozen=True)
 class Rules(StateAbstraction):
     """The leaves of a small tree over named features, or else bands of the gate's score.
 
-    A tree is a key, or `[feature, threshold, tree if at most that, tree if above]`. The one feature
-    of a tree of bands is the score.
+    The one feature of a tree of bands is the score.
     """
 
     fitted: Mapping[str, Any] | None = None
@@ -46,7 +43,8 @@ class Rules(StateAbstraction):
 
     def key_function(self) -> KeyFunction:
         fitted = self.fitted or {}
-        tree, features = fitted["tree"], features_named(fitted["source"], self.features)
+        tree = fitted["tree"]
+        features = features_named(fitted["source"], self.features)
         read: Callable[[Any, Any, Any], Any] = lambda *seen: features.row(*seen).tolist()  # noqa: E731
         if "gate" in fitted:
             gate = gate_from_data(fitted["gate"])
@@ -56,15 +54,13 @@ class Rules(StateAbstraction):
             read = lambda *seen: [gate.score(inputs(*seen).inputs)]  # noqa: E731
 
         def key(observation: Any, env: Any, info: Any) -> str:
-            values, node = read(observation, env, info), tree
+            values = read(observation, env, info)
             if len(values) != len(fitted["names"]):
                 raise InputError(
                     f"The rules are over {len(fitted['names'])} features, but this step has "
                     f"{len(values)}. Use the environment and features that they were fitted on."
                 )
-            while not isinstance(node, str):
-                node = node[3] if values[node[0]] > node[1] else node[2]
-            return node
+            return leaf_at(tree, values)
 
         return key
 
@@ -85,7 +81,8 @@ class Rules(StateAbstraction):
 
     def summary(self) -> str:
         fitted = self.fitted or {}
-        count, kind = len(fitted["mean_scores"]), "bands" if "gate" in fitted else "rules"
+        count = len(fitted["mean_scores"])
+        kind = "bands" if "gate" in fitted else "rules"
         if fitted["explained"] is None:
             return (
                 f"The pilot did not learn where the policy is needed, so the {count} states only "
@@ -95,17 +92,3 @@ class Rules(StateAbstraction):
             f"The states are {count} {kind}, which explain {fitted['explained']:.0%} of the "
             "variance of the gate's score on pilot steps that they were not fitted to."
         )
-
-
-def rule_text(bounds: Mapping[str, tuple[float, float]]) -> str:
-    """From each named feature's (above, at most)."""
-    parts = []
-    for name, (low, high) in bounds.items():
-        above, at_most = (np.format_float_positional(x + 0.0, trim="-") for x in (low, high))
-        if math.isinf(high):
-            parts.append(f"{name} > {above}")
-        else:
-            parts.append(
-                f"{name} <= {at_most}" if math.isinf(low) else f"{above} < {name} <= {at_most}"
-            )
-    return " and ".join(parts) or ONLY_RULE

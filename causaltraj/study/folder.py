@@ -7,11 +7,12 @@ moved in at the end. While the old ones may not match the log, a note in the fol
 import json
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from hashlib import sha256
+from itertools import count
 from pathlib import Path
 
-from causaltraj.core.errors import InputError
+from causaltraj.core.errors import InputError, warn
 from causaltraj.core.files import (
     MANIFEST,
     STALE,
@@ -21,6 +22,7 @@ from causaltraj.core.files import (
     lock_folder,
     write_atomically,
 )
+from causaltraj.core.results import Result
 from causaltraj.core.types import AnyPath
 from causaltraj.logs.store import Manifest
 
@@ -35,7 +37,9 @@ TABLES = (
 )
 PAGES = ("report.html", "report.md")
 FIGURES = "report_figures"
-STAGING, EARLIER = ".causaltraj-staging", "earlier-results"
+STAGING = ".causaltraj-staging"
+EARLIER = "earlier-results"
+UNFINISHED = "unfinished"
 RECORD_KEY = "written_by_causaltraj"
 
 
@@ -46,7 +50,8 @@ def check_study_folder(folder: Path, inputs: Sequence[AnyPath] = ()) -> None:
     for path in _results(folder):
         if any(Path(given).exists() and path.samefile(given) for given in inputs):
             raise InputError(f"{path} is an input, and run would replace it. Use a copy of it.")
-    record, stale = _record(folder), folder / STALE
+    record = _record(folder)
+    stale = folder / STALE
     theirs = [stale] if stale.exists() and _hash(stale) != sha256(STALE_NOTE).hexdigest() else []
     theirs += [p for p in _results(folder) if _hash(p) not in record.get(_name(p, folder), ())]
     if not (folder / STUDY_RECORD).exists() and record and (folder / EARLIER).exists():
@@ -62,9 +67,12 @@ def check_study_folder(folder: Path, inputs: Sequence[AnyPath] = ()) -> None:
 @contextmanager
 def replacing_results(folder: Path) -> Iterator[Path]:
     """Yield a folder for the new results, which replace the old ones if the block ends well."""
-    lock, staging, stale = lock_folder(folder), folder / STAGING, folder / STALE
+    lock = lock_folder(folder)
+    staging = folder / STAGING
+    stale = folder / STALE
     try:
-        before, was_stale = _log_state(folder), stale.exists()
+        before = _log_state(folder)
+        was_stale = stale.exists()
         if _results(folder):
             write_atomically(stale, STALE_NOTE)
         shutil.rmtree(staging, ignore_errors=True)
@@ -82,6 +90,27 @@ def replacing_results(folder: Path) -> Iterator[Path]:
         _move_in(staging, folder)
     finally:
         lock.release()
+
+
+@contextmanager
+def keeping_on_failure(folder: Path, finished: Mapping[str, Result | None]) -> Iterator[None]:
+    """If the block raises, the results that are in `finished` by then are written all the same.
+
+    They go to a new folder of their own, so that they never mix with an earlier run's.
+    """
+    try:
+        yield
+    except Exception as error:
+        results = {name: result for name, result in finished.items() if result is not None}
+        if results:
+            names = (f"{UNFINISHED}-{number}" for number in count(1))
+            place = next(folder / name for name in names if not (folder / name).exists())
+            with suppress(OSError, InputError):  # The first error is the one to report.
+                for name, result in results.items():
+                    result.save(place / name)
+                warn(f"The run failed. What it had finished is in {place}: {', '.join(results)}.")
+                error.add_note(f"The finished results are in {place}.")
+        raise
 
 
 def _move_in(staging: Path, folder: Path) -> None:

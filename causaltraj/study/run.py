@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from causaltraj.core.checks import as_list, check_count, names
-from causaltraj.core.errors import InputError
+from causaltraj.core.errors import EpisodeError, InputError, warn_ignored
 from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.reading.delimited import plain_name
 from causaltraj.core.specs import name_of
@@ -25,50 +24,61 @@ from causaltraj.effects.decisions import check_covariate
 from causaltraj.effects.estimate import estimate
 from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.result import Effects
-from causaltraj.evaluation.comparing.comparison import Comparison
-from causaltraj.evaluation.curves import Curves, join_runs
-from causaltraj.evaluation.debugging.debug import LEAST_BUDGET, find_faults, why_not_debuggable
-from causaltraj.evaluation.debugging.faults import Faults
-from causaltraj.evaluation.gate import Gate
-from causaltraj.evaluation.gate_curves import affordable_episodes
-from causaltraj.evaluation.interacting.interactions import Interactions
-from causaltraj.evaluation.prune import (
-    check_evaluation,
-    measure_curves,
-    notes_on_origin,
-    rank_by,
-    ranking_recipes,
-)
-from causaltraj.evaluation.pruning import Pruning
-from causaltraj.evaluation.regularize import evaluated_gate
-from causaltraj.learning.gate import feature_reader
 from causaltraj.logs.log import Log
 from causaltraj.logs.settings import system_options
+from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.logs.tables.convert import LogSource
 from causaltraj.policies.protocols import PolicyLike
-from causaltraj.ranking.catalogue import check_method, default_methods
+from causaltraj.ranking.catalogue import check_method, default_methods, warn_of_unused_rank_options
 from causaltraj.ranking.result import Ranking
 from causaltraj.reporting.command import command, log_options
 from causaltraj.reporting.findings import Results
 from causaltraj.reporting.pages import write_pages
 from causaltraj.reporting.report import gather, log_interactions
 from causaltraj.reporting.story.story import Story
-from causaltraj.rollout.engine import Simulator
 from causaltraj.rollout.parts import scalar_columns
+from causaltraj.rollout.pilots.network_gate import feature_reader
+from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import System, build_system
-from causaltraj.rollout.workers import Runner, open_executor
+from causaltraj.rollout.trial import open_rollouts
+from causaltraj.rollout.workers import open_executor
 from causaltraj.states.catalogue import logged_abstraction
 from causaltraj.states.gate_models import gate_from_data
 from causaltraj.states.rules import Rules
-from causaltraj.study.collect import checked_request, collect_requested
-from causaltraj.study.folder import PAGES, TABLES, check_study_folder, replacing_results
+from causaltraj.study.folder import (
+    PAGES,
+    TABLES,
+    check_study_folder,
+    keeping_on_failure,
+    replacing_results,
+)
+from causaltraj.verbs.collect.collect import checked_request, collect_requested
+from causaltraj.verbs.compare.comparison import Comparison
+from causaltraj.verbs.debug.debug import MIN_BUDGET, find_faults, why_not_debuggable
+from causaltraj.verbs.debug.faults import Faults
+from causaltraj.verbs.interact.interactions import Interactions
+from causaltraj.verbs.prune.curves import Curves, join_runs
+from causaltraj.verbs.prune.prune import (
+    check_evaluation,
+    measure_curves,
+    notes_on_origin,
+    rank_by,
+    ranking_recipes,
+)
+from causaltraj.verbs.prune.pruning import Pruning
+from causaltraj.verbs.regularize.gate import Gate
+from causaltraj.verbs.regularize.gate_curves import affordable_episodes
+from causaltraj.verbs.regularize.regularize import evaluated_gate
 
 MAX_REPEATS = 1000
-EVAL_EPISODES, LEAST_EVAL_EPISODES = 200, 6
+EVAL_EPISODES = 200
+MIN_EVAL_EPISODES = 6
 # Under rules, pruning plays about this many steps, and the gate's curves a third as many.
 EVALUATION_STEPS, IMAGE_EVALUATION_STEPS = 900_000, 150_000
-LEAST_DEBUG_STEPS, DEBUG_STEPS, IMAGE_DEBUG_STEPS = 5000, 100_000, 25_000
-MOST_DEFAULT_WORKERS = 4
+MIN_DEBUG_STEPS = 5000
+DEBUG_STEPS = 100_000
+IMAGE_DEBUG_STEPS = 25_000
+MAX_DEFAULT_WORKERS = 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -152,7 +162,8 @@ def run(
         progress: Show progress on standard error.
         collecting: The other options of `collect`, such as `abstraction` or `max_steps`.
     """
-    folder, options = Path(out), system_options("run", collecting)
+    folder = Path(out)
+    options = system_options("run", collecting)
     check_count("repeats", repeats, 1, MAX_REPEATS)
     request = checked_request(episodes, design, mutation_rate, seed, options, abstraction_from)
     estimating = checked_options(discount, level, resamples, seed, covariates)
@@ -166,7 +177,7 @@ def run(
         seed,
     )
     if debug_budget != 0 and debug_budget is not None:
-        check_count("debug_budget", debug_budget, LEAST_BUDGET, MAX_BUDGET)
+        check_count("debug_budget", debug_budget, MIN_BUDGET, MAX_BUDGET)
     made = names(methods) or default_methods(design)
     for method in made:
         check_method(method, design)
@@ -187,18 +198,24 @@ def run(
     for covariate in estimating.covariates:
         check_covariate(plain_name(covariate), scalar_columns(system))
 
-    def one_repeat(repeat: int) -> tuple[Log, Ranking, Curves]:
+    warn_of_unused_rank_options(made, None, pass_threshold)
+
+    def one_repeat(rollouts: Rollouts, repeat: int) -> tuple[Log, Ranking, Curves]:
         own_seed = repeat_seed(seed, repeat)
         place = (folder / "repeats" / str(repeat + 1) if repeat else folder) / "log"
         own = replace(request, experiment=replace(request.experiment, seed=own_seed))
-        log = collect_requested(system, own, place, pool, progress)
+        log = collect_requested(rollouts.within(), own, place, progress)
         notes = notes_on_origin(log, given)
-        with closing(Simulator(_as_logged(system, log))) as simulator:
-            runner = Runner(simulator, pool)
-            ranked = rank_by(made, log, runner, discount, pass_threshold, own_seed, progress)
-            count = eval_episodes or _eval_episodes(simulator.system, log, len(ranked) + len(given))
-            pruning = Pruning(log, runner, count, own_seed)
-            curves = measure_curves(log, pruning, [*ranked, *given], level, own_seed, progress)
+        rollouts = _as_logged(rollouts, log)
+        ranked = rank_by(made, log, rollouts, discount, pass_threshold, own_seed, progress)
+        if not repeat:
+            finished["effects.csv"] = estimate(
+                log, estimator=chosen, seed=seed, progress=progress, **estimating_options
+            )
+            finished["ranking.csv"] = ranked[0]
+        count = eval_episodes or _eval_episodes(rollouts.system, log, len(ranked) + len(given))
+        pruning = Pruning(log, rollouts, count, own_seed)
+        curves = measure_curves(log, pruning, [*ranked, *given], level, own_seed, progress)
         used: dict[str, Any] = {
             "methods": made,
             "discount": discount,
@@ -209,13 +226,14 @@ def run(
         return log, ranked[0], replace(curves, provenance=provenance)
 
     chosen = estimator or study_estimator(design)
-    asked: dict[str, Any] = {
+    finished: dict[str, Any] = {}  # by file name
+    estimating_options: dict[str, Any] = {
         "covariates": estimating.covariates,
         "discount": discount,
         "level": level,
         "resamples": resamples,
     }
-    with replacing_results(folder) as staging:
+    with replacing_results(folder) as staging, keeping_on_failure(folder, finished):
         if workers is None:
             is_local = scheduler is None and executor is None
             workers = (
@@ -223,15 +241,23 @@ def run(
                 if is_local
                 else 1
             )
-        with open_executor(workers, scheduler, executor) as pool:
-            log, ranking, first_curves = one_repeat(0)
-            effects = estimate(log, estimator=chosen, seed=seed, progress=progress, **asked)
-            curves = [first_curves, *(one_repeat(repeat)[2] for repeat in range(1, repeats))]
-            gate = _pilot_gate(_as_logged(system, log), log, level, seed, pool, progress)
-            faults = _faults(
-                _as_logged(system, log), log, debug_budget, level, seed, pool, progress
+        with (
+            open_executor(workers, scheduler, executor) as pool,
+            open_rollouts(system, EpisodeSeed(seed, Purpose.LOG, 0), pool) as rollouts,
+        ):
+            log, ranking, finished["curves.csv"] = one_repeat(rollouts, 0)
+            curves = [finished["curves.csv"]]
+            for repeat in range(1, repeats):
+                curves.append(one_repeat(rollouts, repeat)[2])
+                finished["curves.csv"] = join_runs(curves)
+            gate = finished["gate.csv"] = _pilot_gate(
+                _as_logged(rollouts, log), log, level, seed, progress
             )
-        asked |= {
+            faults = finished["faults.csv"] = _faults(
+                _as_logged(rollouts, log), log, debug_budget, level, seed, progress
+            )
+        effects = finished["effects.csv"]
+        asked = estimating_options | {
             "debug_budget": debug_budget,
             "estimator": estimator,
             "pass_threshold": pass_threshold,
@@ -246,12 +272,11 @@ def run(
             ),
             "rankings": (*map(str, files), *["RANKING"] * (len(given) - len(files))),
         }
-        line, pairs = _command(log, asked), log_interactions(log, level, seed)
-        curves, gate, faults = (
-            [_of_run(c, line) for c in curves],
-            _of_run(gate, line),
-            _of_run(faults, line),
-        )
+        line = _command(log, asked)
+        pairs = log_interactions(log, level, seed)
+        curves = [_of_run(c, line) for c in curves]
+        gate = _of_run(gate, line)
+        faults = _of_run(faults, line)
         results = Results(
             effects=effects,
             ranking=ranking,
@@ -281,35 +306,40 @@ def _of_run(result: Any, line: str) -> Any:
 
 
 def _faults(
-    system: System,
-    log: Log,
-    budget: int | None,
-    level: float,
-    seed: int,
-    pool: Executor | None,
-    progress: bool,
+    rollouts: Rollouts, log: Log, budget: int | None, level: float, seed: int, progress: bool
 ) -> Faults | None:
     """A default that is a policy serves as the reference. Any other gives way to every action."""
+    system = rollouts.system
     if system.default.policy is None:
         settings = replace(system.settings, default_action="random")
         system = replace(system, default=replace(system.default, rule="random"), settings=settings)
-    if budget == 0 or why_not_debuggable(system):
+    if (obstacle := why_not_debuggable(system)) and budget:
+        warn_ignored(["debug_budget"], obstacle.removesuffix("."))
+    if budget == 0 or obstacle:
         return None
     most = DEBUG_STEPS if system.default_features.is_readable else IMAGE_DEBUG_STEPS
-    budget = budget or int(np.clip(2 * len(log.steps), LEAST_DEBUG_STEPS, most))
-    return find_faults(system, budget, level, seed, pool, progress, log)
+    budget = budget or int(np.clip(2 * len(log.steps), MIN_DEBUG_STEPS, most))
+    first = log.setup.stream(seed, Purpose.PILOT)
+    try:
+        return find_faults(rollouts.of(system).within(budget), first, level, progress, log)
+    except EpisodeError as error:
+        raise EpisodeError(
+            f"The search for faults failed. To run without it, pass --debug-budget 0. {error}"
+        ) from error
 
 
-def _as_logged(system: System, log: Log) -> System:
-    logged = log.setup.system
-    return system.with_logged_abstraction(logged) if logged and logged_abstraction(log) else system
+def _as_logged(rollouts: Rollouts, log: Log) -> Rollouts:
+    system = rollouts.system
+    if log.setup.system and logged_abstraction(log):
+        system = system.with_logged_abstraction(log.setup.system)
+    return rollouts.of(system).within()
 
 
 def _default_workers(system: System, parts: Sequence[Any]) -> int:
     """A study under rules is long, and what is named by ids and files can reach any process."""
     is_named = all(isinstance(part, str | os.PathLike) for part in parts)
     is_long = isinstance(system.abstraction, Rules) and system.features is None
-    return min(os.cpu_count() or 1, MOST_DEFAULT_WORKERS) if is_named and is_long else 1
+    return min(os.cpu_count() or 1, MAX_DEFAULT_WORKERS) if is_named and is_long else 1
 
 
 def _evaluation_steps(system: System, log: Log) -> float:
@@ -326,21 +356,21 @@ def _eval_episodes(system: System, log: Log, n_rankings: int) -> int:
     episodes = (
         _evaluation_steps(system, log) / policies * log.n_episodes / (log.rows.fork == 0).sum()
     )
-    return int(np.clip(episodes, LEAST_EVAL_EPISODES, EVAL_EPISODES))
+    return int(np.clip(episodes, MIN_EVAL_EPISODES, EVAL_EPISODES))
 
 
 def _pilot_gate(
-    system: System, log: Log, level: float, seed: int, pool: Executor | None, progress: bool
+    rollouts: Rollouts, log: Log, level: float, seed: int, progress: bool
 ) -> Gate | None:
     """The gate behind the log's rules, measured on fresh episodes."""
     pilot = log.setup.provenance.pilot
     if pilot is None or pilot.gate is None:
         return None
-    model, first = gate_from_data(pilot.gate), log.setup.evaluation_seed(seed)
+    system = rollouts.system
+    model = gate_from_data(pilot.gate)
+    first = log.setup.stream(seed, Purpose.EVALUATION)
     episodes = affordable_episodes(_evaluation_steps(system, log) / 3, pilot.episode_length)
-    return evaluated_gate(
-        model, feature_reader(system), system, episodes, first, level, pool, progress
-    )
+    return evaluated_gate(model, feature_reader(system), rollouts, episodes, first, level, progress)
 
 
 def repeat_seed(seed: int, repeat: int) -> int:

@@ -21,7 +21,7 @@ from causaltraj.core.limits import MAX_ROWS, check_rows
 DELIMITERS = ",;\t| "
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zip")
 ENCODING = "utf-8-sig"
-MOST_LINES_ABOVE_HEADER = 50
+MAX_LINES_ABOVE_HEADER = 50
 COMMENT_MARK = "# "  # with which np.savetxt starts a header
 
 
@@ -34,7 +34,7 @@ def read_delimited(path: Path, expected: Collection[str]) -> pd.DataFrame:
     """Every cell as text, indexed by line. The header is the line with most `expected` names."""
     try:
         with open_text(path) as file:
-            lines = list(islice(file, MOST_LINES_ABOVE_HEADER))
+            lines = list(islice(file, MAX_LINES_ABOVE_HEADER))
         above, delimiter = _find_header(path, lines, {plain_name(name) for name in expected})
         is_spaced = delimiter == " " or lines[above].count(delimiter) == lines[above].count(
             delimiter + " "
@@ -81,10 +81,12 @@ class _Resumed(io.TextIOBase):
     """A file whose first line has been read and mended."""
 
     def __init__(self, first: str, rest: Any) -> None:
-        self._first, self._rest = first, rest
+        self._first = first
+        self._rest = rest
 
     def read(self, size: int | None = -1) -> str:
-        first, self._first = self._first, ""
+        first = self._first
+        self._first = ""
         return first + str(self._rest.read(size))
 
 

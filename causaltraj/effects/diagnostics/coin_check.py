@@ -3,11 +3,11 @@
 import numpy as np
 
 from causaltraj.effects.fit import Diagnostic
-from causaltraj.effects.inference.randomization import Coins, p_values
 from causaltraj.logs.log import Log, column
+from causaltraj.stats.randomization import Coins, p_values
 
 FALSE_ALARM_RATE = 0.001
-MOST_COINS = 300_000
+MAX_COINS = 300_000
 USUAL_CAUSES = (
     "There are two usual causes. The column holds the probability of the chosen action, where it "
     "must hold that of following the policy. Or rows where no intervention was available kept "
@@ -17,12 +17,14 @@ USUAL_CAUSES = (
 
 def coin_check(log: Log) -> Diagnostic:
     """Compare coins with their logged chances: overall, by chance, by state and by step."""
-    name, rows = "Coins match propensities", log.rows
+    name = "Coins match propensities"
+    rows = log.rows
     heads, chance = (column(log, name) for name in log.setup.experiment.design.coin_columns)
-    thrown = np.flatnonzero((chance > 0) & (chance < 1))[:MOST_COINS]
+    thrown = np.flatnonzero((chance > 0) & (chance < 1))[:MAX_COINS]
     if not thrown.size:
         return Diagnostic(name, None, "No coin was thrown: every step was forked.")
-    heads, chance = heads[thrown], chance[thrown]
+    heads = heads[thrown]
+    chance = chance[thrown]
     groupings = {
         "overall": np.zeros(len(thrown), int),
         "at one level of the propensity": (chance * 10).astype(int),

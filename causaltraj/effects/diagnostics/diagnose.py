@@ -18,23 +18,28 @@ from causaltraj.logs.log import Log
 
 
 def diagnose(log: Log, effects: Effects) -> tuple[Diagnostic, ...]:
-    table, asked = effects._table, effects.provenance.options
-    name, discount, seed = (
-        table["estimator"].iloc[0],
-        float(table["discount"].iloc[0]),
-        asked.get("seed", 0),
-    )
-    options, estimator = Options(discount, seed=seed), estimator_named(name)
-    coins, decisions = effects._coins, effects._details.get("decisions")
+    table = effects._table
+    asked = effects.provenance.options
+    name = table["estimator"].iloc[0]
+    discount = float(table["discount"].iloc[0])
+    seed = asked.get("seed", 0)
+    options = Options(discount, seed=seed)
+    estimator = estimator_named(name)
+    coins = effects._coins
+    decisions = effects._details.get("decisions")
     if coins is None and estimator.has_test:  # The effects were read from a file.
         covariates = tuple(asked.get("covariates", ()))
         fit = fit_estimator(log, name, replace(options, covariates=covariates))
-        coins, decisions = fit.coins, fit.details.get("decisions")
-    tested, refitted = f"the randomization test of {name}", name
+        coins = fit.coins
+        decisions = fit.details.get("decisions")
+    tested = f"the randomization test of {name}"
+    refitted = name
     if decisions is None and log.design in MUTATING:
-        decisions, refitted = decisions_of(log, options), f"ipw (DoWhy cannot refit {name})"
+        decisions = decisions_of(log, options)
+        refitted = f"ipw (DoWhy cannot refit {name})"
         if coins is None:
-            coins, tested = decisions.coins(), f"the randomization test of ipw ({name} has none)"
+            coins = decisions.coins()
+            tested = f"the randomization test of ipw ({name} has none)"
     checks = [coin_check(log), data_check(log, table)]
     if coins is not None:
         checks.append(placebo_check(coins, tested, seed))

@@ -2,17 +2,18 @@
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
 from causaltraj.core.types import Array
 from causaltraj.effects.fit import Diagnostic
-from causaltraj.effects.markov_model import UNKNOWN, Transitions
+from causaltraj.effects.markov_model import Transitions
 from causaltraj.effects.missed_effects import missed_effects
 from causaltraj.logs.log import Log
 from causaltraj.logs.rows import Rows
+from causaltraj.models.markov import UNKNOWN
+from causaltraj.stats.paired import t_quantile
 
 NAME = "Markov assumption"
-MOST_ROWS = 400_000
+MAX_ROWS = 400_000
 SHUFFLES = 20
 SIGNIFICANCE = 0.001
 CONSEQUENCE = (
@@ -46,7 +47,7 @@ def _previous_state_check(rows: Rows, next_state: Array, seed: int) -> Diagnosti
     moved = rows.first | (rows.state != np.roll(rows.state, 1))
     arrival = np.maximum.accumulate(np.where(moved, np.arange(len(moved)), 0))
     previous = np.where(rows.first[arrival], rows.n_states, rows.state[arrival - 1])
-    used = np.flatnonzero(next_state != UNKNOWN)[:MOST_ROWS]
+    used = np.flatnonzero(next_state != UNKNOWN)[:MAX_ROWS]
     cell = (2 * rows.state + rows.followed)[used]
     reward_kind = np.sign(rows.reward[used]).astype(int) + 1
     result = pd.factorize((next_state[used] + 1) * 3 + reward_kind)[0]
@@ -59,7 +60,9 @@ def _previous_state_check(rows: Rows, next_state: Array, seed: int) -> Diagnosti
     pairs = pd.Series((context * n_results + result)[learn]).value_counts()
     seen = np.bincount(context[learn], minlength=context.max() + 1)
     order = np.flatnonzero(~learn)[np.argsort(cell[~learn], kind="stable")]
-    cell, context, result = cell[order], context[order], result[order]
+    cell = cell[order]
+    context = context[order]
+    result = result[order]
 
     def score(contexts: Array) -> float:
         hits = pairs.reindex(contexts * n_results + result, fill_value=0).to_numpy()
@@ -67,8 +70,13 @@ def _previous_state_check(rows: Rows, next_state: Array, seed: int) -> Diagnosti
 
     rng = np.random.default_rng(seed)
     shuffles = (np.argsort(cell + rng.random(len(cell)) / 2) for _ in range(SHUFFLES))
-    null, real = np.array([score(context[shuffle]) for shuffle in shuffles]), score(context)
-    margin = stats.t.isf(SIGNIFICANCE, SHUFFLES - 1) * np.sqrt(1 + 1 / SHUFFLES) * null.std(ddof=1)
+    null = np.array([score(context[shuffle]) for shuffle in shuffles])
+    real = score(context)
+    margin = (
+        t_quantile(1 - 2 * SIGNIFICANCE, SHUFFLES - 1)
+        * np.sqrt(1 + 1 / SHUFFLES)
+        * null.std(ddof=1)
+    )
     if real - null.mean() <= margin + 1e-12:
         return Diagnostic(
             NAME, True, "On held-out episodes the previous state does not help to predict the next."

@@ -6,19 +6,20 @@ from scipy import stats
 from causaltraj.core.types import Array
 from causaltraj.effects.diagnostics.coin_check import FALSE_ALARM_RATE
 from causaltraj.effects.fit import Diagnostic
-from causaltraj.effects.inference.randomization import Coins, q_values
 from causaltraj.effects.inference.testing import randomization_p_values
 from causaltraj.effects.result import DISCOVERY_LEVEL
+from causaltraj.stats.multiplicity import q_values
+from causaltraj.stats.randomization import Coins
 
 NAME = "Placebo"
 PLACEBOS = 19
-MOST_COINS = 100_000
+MAX_COINS = 100_000
 
 
 def placebo_check(coins: Coins, tested: str, seed: int) -> Diagnostic:
     """`tested` names the test that the coins belong to."""
     rng = np.random.default_rng(seed)
-    coins = coins.where(np.arange(min(len(coins.group), MOST_COINS)))
+    coins = coins.where(np.arange(min(len(coins.group), MAX_COINS)))
     present = np.bincount(coins.group, minlength=coins.n_groups) > 0
 
     def evidence(heads: Array) -> tuple[float, bool]:

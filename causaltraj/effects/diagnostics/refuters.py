@@ -12,7 +12,9 @@ REFUTERS = {
     "data_subset_refuter": ("Subset refuter", "a fifth of the decisions is left out"),
     "random_common_cause": ("Random common cause refuter", "pure noise is adjusted for"),
 }
-TOP_STATES, SIMULATIONS, MOST_ROWS = 3, 30, 20_000
+TOP_STATES = 3
+SIMULATIONS = 30
+MAX_ROWS = 20_000
 # DoWhy's p-value asks only if the refits centre on the estimate, and they nearly always do.
 # An effect is fragile here if a tenth of the refits move it by this share of its size.
 FRAGILE_CHANGE = 0.5
@@ -39,7 +41,8 @@ def refuter_checks(
             )
         else:
             own = (effects["state"] == worst).to_numpy()
-            size, spread = abs(effects["effect"][own].iloc[0]), decisions["outcome"].std()
+            size = abs(effects["effect"][own].iloc[0])
+            spread = decisions["outcome"].std()
             needed = episodes_needed(decisions.log, effects, size, spread)[own]
             verdict = (
                 f"the effect of state {worst} by {refitted} often moves by more than half its "
@@ -52,7 +55,7 @@ def refuter_checks(
 
 def _changes(decisions: Decisions, key: str, seed: int) -> dict[str, float]:
     """By refuter, the 90th percentile of the refits' relative change."""
-    rows = decisions.frame[decisions.frame["state"] == key].head(MOST_ROWS)
+    rows = decisions.frame[decisions.frame["state"] == key].head(MAX_ROWS)
     rows = rows.assign(state=rows["state"].cat.remove_unused_categories())
     refits: list[float] = []
     model, estimand = identify(rows, decision_graph())

@@ -19,28 +19,36 @@ from causaltraj.effects.inference.arms import Contrast, arm_weights
 from causaltraj.logs.log import Log, state_features, step_features
 from causaltraj.logs.observations import feature_names, flatten
 
-TREES, ROWS_PER_TREE, ROWS_PER_LEAF, FEATURES_PER_SPLIT = 100, 10_000, 25, 12
-MOST_ROWS = 100_000
+TREES = 100
+ROWS_PER_TREE = 10_000
+ROWS_PER_LEAF = 25
+FEATURES_PER_SPLIT = 12
+MAX_ROWS = 100_000
 HELD_OUT_EVERY = 4
 CALIBRATION_GROUPS = 5
-LEAST_EPISODES, LEAST_ROWS_PER_ARM = 20, 50
+MIN_EPISODES = 20
+MIN_ROWS_PER_ARM = 50
 
 
 def forest(log: Log, options: Options) -> Fit:
     decisions = decisions_of(log, options, options.covariates)
     covariates = numeric_columns(decisions.frame, list(map(plain_name, options.covariates)))
-    features, state, n_states = state_features(log), decisions.state, log.rows.n_states
+    features = state_features(log)
+    state = decisions.state
+    n_states = log.rows.n_states
     if (per_step := step_features(log)) is not None:
         labels = feature_names(log.setup.provenance.step_feature_layout or ())
         own = pd.DataFrame(np.nan_to_num(per_step[log.rows.randomized]), columns=labels)
-        features, covariates = None, pd.concat([own, covariates], axis=1)
+        features = None
+        covariates = pd.concat([own, covariates], axis=1)
     if features is None and covariates.empty:
         raise InputError(
             "The estimator 'forest' needs features, and this log has none. Name numeric columns "
             "with --covariate, or build the state from them with convert --column state=a,b."
         )
     by_state = np.empty((n_states, 0)) if features is None else np.nan_to_num(features)
-    layout, by_row = log.setup.provenance.observation_layout, covariates.to_numpy()
+    layout = log.setup.provenance.observation_layout
+    by_row = covariates.to_numpy()
     names = [*feature_names(layout)[: by_state.shape[1]], *covariates.columns]
 
     def inputs(rows: Array) -> Array:
@@ -48,11 +56,11 @@ def forest(log: Log, options: Options) -> Fit:
 
     rng = np.random.default_rng(options.seed)
     held_out = rng.permutation(log.rows.n_episodes)[decisions["episode"]] % HELD_OUT_EVERY == 0
-    train, test = (rng.permutation(np.flatnonzero(s))[:MOST_ROWS] for s in (~held_out, held_out))
+    train, test = (rng.permutation(np.flatnonzero(s))[:MAX_ROWS] for s in (~held_out, held_out))
     rows_per_arm = np.bincount(decisions["followed_policy"][train], minlength=2)
-    if log.n_episodes < LEAST_EPISODES or rows_per_arm.min() < LEAST_ROWS_PER_ARM or not test.size:
+    if log.n_episodes < MIN_EPISODES or rows_per_arm.min() < MIN_ROWS_PER_ARM or not test.size:
         raise InputError(
-            f"The estimator 'forest' needs {LEAST_EPISODES} episodes, and {LEAST_ROWS_PER_ARM} "
+            f"The estimator 'forest' needs {MIN_EPISODES} episodes, and {MIN_ROWS_PER_ARM} "
             "decisions in each arm to train on. Collect more episodes."
         )
     grow = _grower(decisions, train, inputs(train), int(rng.integers(2**31)))
@@ -60,7 +68,7 @@ def forest(log: Log, options: Options) -> Fit:
     def effects_of(predict: Callable[[Array], Array]) -> Array:
         if covariates.empty:
             return predict(by_state)
-        blocks = np.array_split(np.arange(len(state)), len(state) // MOST_ROWS + 1)
+        blocks = np.array_split(np.arange(len(state)), len(state) // MAX_ROWS + 1)
         predicted = pd.Series(np.concatenate([predict(inputs(block)) for block in blocks]))
         return predicted.groupby(state).mean().reindex(range(n_states)).to_numpy()
 

@@ -7,8 +7,7 @@ from causaltraj.effects.diagnostics.markov_check import markov_check
 from causaltraj.effects.fit import Diagnostic, Fit, Options, arm_status
 from causaltraj.effects.inference.arms import Contrast
 from causaltraj.effects.inference.bootstrap import check_bootstrap_size, intervals
-from causaltraj.effects.inference.randomization import row_coins
-from causaltraj.effects.inference.testing import with_normal_test
+from causaltraj.effects.inference.testing import row_coins, with_normal_test
 from causaltraj.effects.markov_model import (
     fit_model,
     one_step_targets,
@@ -20,7 +19,8 @@ from causaltraj.logs.log import Log
 
 
 def markov(log: Log, options: Options) -> Fit:
-    rows, transitions = log.rows, transitions_of(log, options.discount)
+    rows = log.rows
+    transitions = transitions_of(log, options.discount)
     arms = rows.followed, ~rows.followed
     n_policy, n_default = (rows.episodes_per_state(arm & rows.randomized) for arm in arms)
     status = arm_status(n_policy, n_default, rows.returns_onward(transitions.discount))
@@ -28,7 +28,8 @@ def markov(log: Log, options: Options) -> Fit:
     check_bootstrap_size(int(usable.sum()), options.resamples)
     model = fit_model(log, transitions)
     solver, values = model.on_policy()
-    effect, target = model.effects(values), one_step_targets(rows, transitions, model, values)
+    effect = model.effects(values)
+    target = one_step_targets(rows, transitions, model, values)
 
     def reweighted(counts: Array) -> Array:
         refitted = fit_model(log, transitions, counts)
@@ -44,7 +45,8 @@ def markov(log: Log, options: Options) -> Fit:
         columns = rows.episode, rows.state, rows.followed, weight, target
         episode, state, followed, weight, used = (values[weight > 0] for values in columns)
         contrast = Contrast.of(episode, state, followed, weight, used, rows.n_states)
-        own, on_policy = contrast.only(np.flatnonzero(usable)), contrast.policy.mean()
+        own = contrast.only(np.flatnonzero(usable))
+        on_policy = contrast.policy.mean()
 
         def draw(counts: Array, rng: np.random.Generator) -> Array:
             # One Newton step from the fitted model, so all resamples share its system.

@@ -10,13 +10,14 @@ from causaltraj.effects.inference.bootstrap import (
     intervals,
     outcome_ends,
 )
-from causaltraj.effects.inference.randomization import Coins
 from causaltraj.effects.inference.testing import with_normal_test
 from causaltraj.logs.log import Log, column
+from causaltraj.stats.randomization import Coins
 
 
 def paired(log: Log, options: Options) -> Fit:
-    rows, discount = log.rows, options.return_discount
+    rows = log.rows
+    discount = options.return_discount
     means, state, gain = fork_gains(log, discount)
     n_forked = np.diff(means.weights.indptr)
     visits = np.bincount(rows.state[rows.fork == 0], minlength=rows.n_states) / rows.n_episodes
@@ -25,14 +26,14 @@ def paired(log: Log, options: Options) -> Fit:
     status[n_forked == 0] = "never_forked"
     status[visits == 0] = "off_policy"
 
-    effect, usable, uncertainty = means.mean(), status == "ok", {}
+    effect = means.mean()
+    usable = status == "ok"
+    uncertainty = {}
     if options.resamples and usable.any():
         # A short log has not yet shown how large a gain or a loss can be.
         reach = span * min(1, DRAWS_TO_TRUST_RANGE / rows.n_episodes)
-        used, ends = (
-            means.only(np.flatnonzero(usable)),
-            outcome_ends(state, gain, n_forked, (-reach, reach))[usable],
-        )
+        used = means.only(np.flatnonzero(usable))
+        ends = outcome_ends(state, gain, n_forked, (-reach, reach))[usable]
         uncertainty = intervals(
             lambda counts, rng: used.draw(counts, ends, used.episode_weight, rng),
             effect,
@@ -42,7 +43,8 @@ def paired(log: Log, options: Options) -> Fit:
         )
         uncertainty = with_normal_test(uncertainty, effect)
     forked = column(log, "forked")
-    weight, returns = 1 / column(log, "fork_probability")[forked], rows.returns_onward(discount)
+    weight = 1 / column(log, "fork_probability")[forked]
+    returns = rows.returns_onward(discount)
     on_policy = Means.of(
         state, rows.episode[forked], weight, returns[forked], means.weights.shape
     ).mean()
@@ -71,8 +73,10 @@ def fork_gains(log: Log, discount: float) -> tuple[Means, Array, Array]:
     )
     gains = column(log, "fork_weight")[starts] * (returns[parents] - returns[starts])
     forked = column(log, "forked")
-    state, gain = rows.state[forked], np.bincount(parents, gains, len(returns))[forked]
-    weight, shape = 1 / column(log, "fork_probability")[forked], (rows.n_states, rows.n_episodes)
+    state = rows.state[forked]
+    gain = np.bincount(parents, gains, len(returns))[forked]
+    weight = 1 / column(log, "fork_probability")[forked]
+    shape = (rows.n_states, rows.n_episodes)
     return Means.of(state, rows.episode[forked], weight, gain, shape), state, gain
 
 

@@ -15,22 +15,26 @@ from causaltraj.effects.inference.arms import adjusted_difference
 from causaltraj.logs.log import Log
 
 # Cluster-robust errors are far too small with fewer episodes than this in an arm.
-LEAST_EPISODES = 10
+MIN_EPISODES = 10
 
 
 def regression(log: Log, options: Options) -> Fit:
     decisions = decisions_of(log, options, ("step", *options.covariates))
-    frame, state, status = decisions.frame, decisions.state, decisions.status()
+    frame = decisions.frame
+    state = decisions.state
+    status = decisions.status()
     covariates = list(frame.columns[frame.columns.get_loc("outcome") + 1 :])
     model, estimand = identify(frame, decision_graph(covariates))
-    weights, regressors = weights_for(frame, estimand), regressors_for(frame, estimand).to_numpy()
+    weights = weights_for(frame, estimand)
+    regressors = regressors_for(frame, estimand).to_numpy()
     followed, outcome, episode = (decisions[n] for n in ("followed_policy", "outcome", "episode"))
     smaller_arm = np.minimum(decisions.n_policy, decisions.n_default)
-    status[(status == "ok") & (smaller_arm < LEAST_EPISODES)] = "too_few_episodes"
+    status[(status == "ok") & (smaller_arm < MIN_EPISODES)] = "too_few_episodes"
     members = {s: own for s, own in frame.groupby(state).indices.items() if status[s] == "ok"}
 
     def reweighted(counts: Array) -> Array:
-        effects, weight = np.full(len(status), np.nan), weights * counts[episode]
+        effects = np.full(len(status), np.nan)
+        weight = weights * counts[episode]
         for code, own in members.items():
             columns = followed[own], regressors[own], outcome[own], weight[own]
             effects[code] = adjusted_difference(*columns)
@@ -42,7 +46,9 @@ def regression(log: Log, options: Options) -> Fit:
         # With no row to spare, the regressors explain the outcome whatever the effect.
         if status[code] == "ok" and _basis(regressors[own]).shape[1] + 1 >= len(own):
             status[code] = "too_few_episodes"
-    std_error, adjusted, residual = np.full(len(status), np.nan), outcome.copy(), outcome.copy()
+    std_error = np.full(len(status), np.nan)
+    adjusted = outcome.copy()
+    residual = outcome.copy()
     with late_progress_bar("Fitting states", len(members), show=options.progress) as advance:
         for code, own in members.items():
             if status[code] == "ok":
@@ -59,7 +65,8 @@ def regression(log: Log, options: Options) -> Fit:
                     adjusted[own] -= explained - explained.mean()
             advance(1)
 
-    uncertainty, contrast = {}, decisions.with_outcome(adjusted).contrast()
+    uncertainty = {}
+    contrast = decisions.with_outcome(adjusted).contrast()
     if options.resamples:
         bootstrap = contrast.intervals(status == "ok", options)
         uncertainty = _widest(bootstrap, effect, std_error, smaller_arm, options.level)

@@ -21,14 +21,15 @@ from causaltraj.effects.causal_model import (
     quiet_dowhy,
 )
 from causaltraj.effects.decisions import decisions_of
-from causaltraj.effects.estimators.regression import LEAST_EPISODES
+from causaltraj.effects.estimators.regression import MIN_EPISODES
 from causaltraj.effects.fit import Fit, Options
-from causaltraj.effects.inference.permutation import permutation_p_values
 from causaltraj.logs.log import Log
+from causaltraj.stats.permutation import permutation_p_values
 
 TOP_STATES = 10
-MOST_RESAMPLES = 50
-FEW_PROPENSITIES, ROWS_PER_STRATUM = 10, 100
+MAX_RESAMPLES = 50
+FEW_PROPENSITIES = 10
+ROWS_PER_STRATUM = 100
 # Base classes, and estimators of other estimands than the backdoor's.
 NOT_BACKDOOR = {
     *("propensity_score", "regression"),
@@ -52,7 +53,9 @@ def check_variant(variant: str) -> None:
 def stock_dowhy(log: Log, options: Options) -> Fit:
     method = options.variant.removeprefix("backdoor.")
     decisions = decisions_of(log, options, options.covariates)
-    status, keys, state = decisions.status(), log.rows.keys, decisions.state
+    status = decisions.status()
+    keys = log.rows.keys
+    state = decisions.state
     smaller_arm = np.minimum(decisions.n_policy, decisions.n_default)
     chosen = np.isin(keys, options.states)
     if not options.states:
@@ -76,11 +79,14 @@ def stock_dowhy(log: Log, options: Options) -> Fit:
     effect = reweighted(np.ones(log.rows.n_episodes))
     status[(status == "ok") & ~np.isfinite(effect)] = "estimator_failed"
     notes = [f"DoWhy's {method} failed on some states: {failures[0]}"] if failures else []
-    frames = {c: f for c, f in frames.items() if smaller_arm[c] >= LEAST_EPISODES}
-    uncertainty, resamples = {}, min(options.resamples, MOST_RESAMPLES)
+    frames = {c: f for c, f in frames.items() if smaller_arm[c] >= MIN_EPISODES}
+    uncertainty = {}
+    resamples = min(options.resamples, MAX_RESAMPLES)
     if options.resamples:
         # DoWhy's own bootstrap resamples rows, from the global generator.
-        rng, n, draws = np.random.default_rng(options.seed), log.rows.n_episodes, []
+        rng = np.random.default_rng(options.seed)
+        n = log.rows.n_episodes
+        draws = []
         with late_progress_bar("Resampling episodes", resamples, show=options.progress) as advance:
             for _ in range(resamples):
                 draws.append(reweighted(rng.multinomial(n, np.full(n, 1 / n))))
@@ -95,7 +101,7 @@ def stock_dowhy(log: Log, options: Options) -> Fit:
         }
         uncertainty["p_value"] = 2 * student.sf(np.abs(effect) / std_error)
         notes.append(
-            f"Intervals rest on {resamples} episode resamples, and need {LEAST_EPISODES} episodes "
+            f"Intervals rest on {resamples} episode resamples, and need {MIN_EPISODES} episodes "
             "in each arm."
         )
         if not options.states:

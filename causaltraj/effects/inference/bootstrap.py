@@ -20,7 +20,7 @@ from causaltraj.effects.fit import Options
 # A state's own range takes over from the log's as its draws grow past this number.
 DRAWS_TO_TRUST_RANGE = 20
 RESAMPLES_PER_BLOCK = 100
-MOST_NUMBERS_PER_BLOCK = 10_000_000
+MAX_NUMBERS_PER_BLOCK = 10_000_000
 # How far out one episode's mean may lie, in its standard errors.
 TYPICAL_EXTREME = 2.5
 EPISODES_TO_TRUST_SPREAD = 10
@@ -106,7 +106,8 @@ def tail_weight(residual: Array) -> float:
 
     If it does, a state that has shown none of them may merely have been lucky.
     """
-    squares, n_extreme = residual**2, int(EXTREME_ROWS * len(residual))
+    squares = residual**2
+    n_extreme = int(EXTREME_ROWS * len(residual))
     if not n_extreme or not squares.any():
         return 0.0
     share = np.partition(squares, -n_extreme)[-n_extreme:].sum() / squares.sum()
@@ -140,13 +141,15 @@ def intervals(
 
     `draw` turns [episodes, resamples] weights into [usable states, resamples] effects.
     """
-    places, resamples = np.flatnonzero(usable), options.resamples
+    places = np.flatnonzero(usable)
+    resamples = options.resamples
     check_bootstrap_size(len(places), resamples)
     names = ("std_error", "ci_low", "ci_high", "p_value")
     columns = {name: np.full(len(effect), np.nan) for name in names}
     if not places.size:
         return columns
-    rng, most = np.random.default_rng(options.seed), MOST_NUMBERS_PER_BLOCK
+    rng = np.random.default_rng(options.seed)
+    most = MAX_NUMBERS_PER_BLOCK
     block = int(np.clip(most // max(n_episodes, len(effect)), 1, RESAMPLES_PER_BLOCK))
     # Single precision halves the one large array, and suffices for departures from the estimate.
     departures = np.empty((len(places), resamples), np.float32)

@@ -10,8 +10,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from causaltraj.core.types import Array
-from causaltraj.effects.inference.permutation import permutation_p_values
-from causaltraj.effects.inference.randomization import Coins, normal_p_values, p_values
+from causaltraj.logs.rows import Rows
+from causaltraj.stats.permutation import permutation_p_values
+from causaltraj.stats.randomization import Coins, arm_coins, normal_p_values, p_values
 
 
 def randomization_p_values(coins: Coins) -> Array:
@@ -24,3 +25,10 @@ def with_normal_test(
     """Resamples cannot reach far into the tail, so the normal curve stands in there."""
     normal = normal_p_values(effect, columns["std_error"] if null_error is None else null_error)
     return {**columns, "p_value": np.fmax(columns["p_value"], normal)}
+
+
+def row_coins(rows: Rows, outcome: Array) -> Coins:
+    """The coins of a log's randomized rows, given an outcome for every row."""
+    columns = rows.state, rows.followed, rows.propensity, outcome
+    state, followed, propensity, drawn = (column[rows.randomized] for column in columns)
+    return arm_coins(state, followed, propensity, drawn, rows.n_states)

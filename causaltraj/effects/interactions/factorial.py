@@ -11,8 +11,9 @@ from causaltraj.core.types import Array
 from causaltraj.logs.designs import FORKING, first_visits
 from causaltraj.logs.log import Log
 
-MOST_STATES, MOST_CELLS = 300, 20_000_000
-LEAST_EPISODES = 10
+MAX_STATES = 300
+MAX_CELLS = 20_000_000
+MIN_EPISODES = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,27 +61,28 @@ def factorial_of(log: Log, least_states: int) -> Factorial:
         raise InputError(obstacle)
     rows = log.rows
     counts = np.bincount(rows.state[rows.randomized], minlength=rows.n_states)
-    most = max(least_states, min(MOST_STATES, MOST_CELLS // rows.n_episodes))
+    most = max(least_states, min(MAX_STATES, MAX_CELLS // rows.n_episodes))
     states = np.argsort(-counts, kind="stable")[:most]
-    states = states[counts[states] >= LEAST_EPISODES]
+    states = states[counts[states] >= MIN_EPISODES]
     place = np.full(rows.n_states, -1)
     place[states] = np.arange(len(states))
     used = rows.randomized & (place[rows.state] >= 0)
-    cells, shape = (rows.episode[used], place[rows.state[used]]), (rows.n_episodes, len(states))
-    met, followed = np.zeros(shape, bool), np.zeros(shape, bool)
+    cells = (rows.episode[used], place[rows.state[used]])
+    shape = (rows.n_episodes, len(states))
+    met = np.zeros(shape, bool)
+    followed = np.zeros(shape, bool)
     means = np.bincount(cells[1], rows.propensity[used], len(states)) / counts[states]
     propensity = np.tile(means, (rows.n_episodes, 1))
-    met[cells], followed[cells], propensity[cells] = (
-        True,
-        rows.followed[used],
-        rows.propensity[used],
-    )
+    met[cells] = True
+    followed[cells] = rows.followed[used]
+    propensity[cells] = rows.propensity[used]
     return Factorial(rows.keys[states], met, followed, propensity, rows.episode_returns())
 
 
 def coin_slopes(design: Factorial) -> Array:
     """[states] The return's slope on each coin, shrunk where it is mostly noise."""
-    coins, returns = design.centred, design.returns - design.returns.mean()
+    coins = design.centred
+    returns = design.returns - design.returns.mean()
     gram = coins.T @ coins + np.eye(coins.shape[1])
     slopes = np.linalg.solve(gram, coins.T @ returns)
     noise = np.var(returns - coins @ slopes) / np.diag(gram)

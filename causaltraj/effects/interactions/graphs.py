@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy import special
 
 from causaltraj.core.progress import late_progress_bar
 from causaltraj.core.types import Array
@@ -18,20 +18,25 @@ from causaltraj.effects.interactions.factorial import Factorial
 
 METHODS = ("pc", "fci", "ges")
 # With these bounds a search takes about a second, however the variables are joined.
-MOST_STATES, MOST_CONDITIONS, RESAMPLES = 6, 3, 20
+MAX_STATES, MAX_CONDITIONS, RESAMPLES = 6, 3, 20
 ALPHA = 0.01
-OUTCOME, COIN_OF, VISIT_OF = "outcome", "coin:", "visit:"
+OUTCOME = "outcome"
+COIN_OF = "coin:"
+VISIT_OF = "visit:"
 # causal-learn's codes for the end of an edge.
 TAIL, ARROW, CIRCLE = -1, 1, 2
-LEFT_MARKS, RIGHT_MARKS = {TAIL: "-", ARROW: "<", CIRCLE: "o"}, {TAIL: "-", ARROW: ">", CIRCLE: "o"}
+LEFT_MARKS = {TAIL: "-", ARROW: "<", CIRCLE: "o"}
+RIGHT_MARKS = {TAIL: "-", ARROW: ">", CIRCLE: "o"}
 GRAPH_COLUMNS = ["source", "edge", "target", "stability", "same_direction"]
 
 
 def graph_rows(design: Factorial, method: str, seed: int, progress: bool) -> list[dict[str, Any]]:
     """Each edge, with the shares of resampled logs that have it, and have it with the same ends."""
-    rng, design = np.random.default_rng(seed), design.select(states=_most_telling(design))
+    rng = np.random.default_rng(seed)
+    design = design.select(states=_most_telling(design))
     n_episodes = len(design.returns)
-    edges, again = _edges(_variables(design, rng), method), []
+    edges = _edges(_variables(design, rng), method)
+    again = []
     with late_progress_bar("Resampling the graph", RESAMPLES, show=progress) as advance:
         for _ in range(RESAMPLES):
             drawn = design.select(rng.integers(n_episodes, size=n_episodes))
@@ -53,8 +58,8 @@ def _most_telling(design: Factorial) -> Array:
     passing = np.abs(visits.T @ returns) / np.where(spread > 0, spread, np.inf)
     # The two kinds take turns, or the visits' far larger scores would crowd the coins out.
     orders = [np.argsort(-z, kind="stable") for z in (np.maximum(alone, together.max(1)), passing)]
-    orders[1] = np.where(passing[orders[1]] > stats.norm.isf(ALPHA), orders[1], orders[0])
-    return pd.unique(np.column_stack(orders).ravel())[:MOST_STATES]
+    orders[1] = np.where(passing[orders[1]] > -special.ndtri(ALPHA), orders[1], orders[0])
+    return pd.unique(np.column_stack(orders).ravel())[:MAX_STATES]
 
 
 def _variables(design: Factorial, rng: np.random.Generator) -> pd.DataFrame:
@@ -69,11 +74,12 @@ def _variables(design: Factorial, rng: np.random.Generator) -> pd.DataFrame:
 
 
 def _edges(table: pd.DataFrame, method: str) -> dict[frozenset[str], tuple[str, str, str]]:
-    names, found = list(table), {}
-    if not 1 < len(names) < len(table) - MOST_CONDITIONS:
+    names = list(table)
+    found = {}
+    if not 1 < len(names) < len(table) - MAX_CONDITIONS:
         return {}
     with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
-        ends = _search(table.to_numpy(), names, method)
+        ends = search(table.to_numpy(), names, method)
     for first, second in combinations(range(len(names)), 2):
         if ends[first, second]:
             a, b = sorted((first, second), key=lambda n: ends[n, first + second - n] == ARROW)
@@ -82,7 +88,7 @@ def _edges(table: pd.DataFrame, method: str) -> dict[frozenset[str], tuple[str, 
     return found
 
 
-def _search(data: Array, names: Sequence[str], method: str) -> Array:
+def search(data: Array, names: Sequence[str], method: str) -> Array:
     """[variables, variables] At [a, b], the end that the edge between them has at a."""
     from causallearn.graph.GraphNode import GraphNode
     from causallearn.search.ConstraintBased.FCI import fci
@@ -92,7 +98,8 @@ def _search(data: Array, names: Sequence[str], method: str) -> Array:
 
     if method == "ges":
         return ges(data, "local_score_BIC")["G"].graph
-    labels, known = [f"X{n}" for n in range(1, len(names) + 1)], BackgroundKnowledge()
+    labels = [f"X{n}" for n in range(1, len(names) + 1)]
+    known = BackgroundKnowledge()
     for cause, cause_label in zip(names, labels, strict=True):
         for effect, effect_label in zip(names, labels, strict=True):
             is_own_visit = effect == VISIT_OF + cause.removeprefix(COIN_OF)
@@ -100,5 +107,5 @@ def _search(data: Array, names: Sequence[str], method: str) -> Array:
                 known.add_forbidden_by_node(GraphNode(cause_label), GraphNode(effect_label))
     options = {"background_knowledge": known, "show_progress": False}
     if method == "pc":
-        return pc(data, ALPHA, "fisherz", max_k=MOST_CONDITIONS, **options).G.graph
-    return fci(data, "fisherz", ALPHA, MOST_CONDITIONS, MOST_CONDITIONS, **options)[0].graph
+        return pc(data, ALPHA, "fisherz", max_k=MAX_CONDITIONS, **options).G.graph
+    return fci(data, "fisherz", ALPHA, MAX_CONDITIONS, MAX_CONDITIONS, **options)[0].graph

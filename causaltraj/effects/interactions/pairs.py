@@ -6,11 +6,12 @@ from itertools import combinations, product
 from typing import Any
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
-from causaltraj.effects.inference.randomization import q_values
-from causaltraj.effects.interactions.factorial import LEAST_EPISODES, Factorial, coin_slopes
+from causaltraj.effects.interactions.factorial import MIN_EPISODES, Factorial, coin_slopes
 from causaltraj.effects.result import DISCOVERY_LEVEL
+from causaltraj.stats.multiplicity import q_values
+from causaltraj.stats.paired import t_quantile
 
 # By whether the policy is followed in the first state and in the second.
 CELLS = {
@@ -19,12 +20,13 @@ CELLS = {
     (False, True): "mean_other_only",
     (False, False): "mean_neither",
 }
-LEAST_IN_CELL = 2
+MIN_IN_CELL = 2
 
 
 def pair_rows(design: Factorial, level: float) -> list[dict[str, Any]]:
     """A row for each pair that enough episodes met together, the clearest first."""
-    slopes, rows = coin_slopes(design), []
+    slopes = coin_slopes(design)
+    rows = []
     rest = design.returns - design.centred @ slopes
     for pair in map(list, combinations(range(len(design.keys)), 2)):
         both = design.select(states=pair)
@@ -45,18 +47,26 @@ def _interaction(pair: Factorial, level: float) -> dict[str, Any] | None:
     Whether an episode meets at least one of the two depends on neither coin, so the others are left
     out, and count as a share with no interaction. Choosing those that met both would bias it.
     """
-    n_both, is_touched = int(pair.met.all(axis=1).sum()), pair.met.any(axis=1)
-    if n_both < LEAST_EPISODES:
+    n_both = int(pair.met.all(axis=1).sum())
+    is_touched = pair.met.any(axis=1)
+    if n_both < MIN_EPISODES:
         return None
-    share, n_episodes, pair = is_touched.mean(), len(pair.returns), pair.select(is_touched)
-    returns, ends = pair.returns, np.array([pair.returns.min(), pair.returns.max()])
-    means, sizes, influence, unseen = {}, [], np.zeros(len(returns)), 0.0
+    share = is_touched.mean()
+    n_episodes = len(pair.returns)
+    pair = pair.select(is_touched)
+    returns = pair.returns
+    ends = np.array([pair.returns.min(), pair.returns.max()])
+    means = {}
+    sizes = []
+    influence = np.zeros(len(returns))
+    unseen = 0.0
     for arms in product((True, False), repeat=2):
         inverse = 1 / np.where(arms, pair.propensity, 1 - pair.propensity)
         weight = np.where(pair.met, (pair.followed == arms) * inverse, 1.0).prod(axis=1)
-        if np.count_nonzero(weight) < LEAST_IN_CELL:
+        if np.count_nonzero(weight) < MIN_IN_CELL:
             return None
-        mean, total = np.average(returns, weights=weight), weight.sum()
+        mean = np.average(returns, weights=weight)
+        total = weight.sum()
         influence += (1 if arms[0] == arms[1] else -1) * weight * (returns - mean) / total
         # Half an episode at each end of the range: a few equal returns prove little.
         unseen += np.sum((inverse.prod(axis=1).mean() * (ends - mean) / total) ** 2) / 2
@@ -66,13 +76,14 @@ def _interaction(pair: Factorial, level: float) -> dict[str, Any] | None:
     within *= abs(within) > 1e-11 * np.abs(ends).max()
     variance = share**2 * (np.sum(influence**2) + unseen)
     error = math.sqrt(variance + within**2 * share * (1 - share) / n_episodes)
-    estimate, student = share * within, stats.t(max(min(sizes) - 1, 1))
-    margin = student.ppf((1 + level) / 2) * error
+    estimate = share * within
+    degrees = max(min(sizes) - 1, 1)
+    margin = t_quantile(level, degrees) * error
     return {
         "interaction": estimate,
         "ci_low": estimate - margin,
         "ci_high": estimate + margin,
-        "p_value": 2 * student.sf(abs(estimate) / error) if error else 1.0,
+        "p_value": 2 * special.stdtr(degrees, -abs(estimate) / error) if error else 1.0,
         "episodes": n_both,
         **means,
     }

@@ -79,7 +79,8 @@ def convert(
     layout: Layout = [{"name": name, "shape": []} for name in features.columns]
     vectors = features.to_numpy(np.float32)
     if step_layout:
-        layout, vectors = step_layout, np.stack(steps[STEP_FEATURES].to_list())
+        layout = step_layout
+        vectors = np.stack(steps[STEP_FEATURES].to_list())
     kept = LogProvenance(layout, step_layout or None)
     setup = Setup(None, Experiment(DESIGNS[design](mutation_rate)), kept)
     with LogWriter(None if out is None else Path(out)) as writer:

@@ -49,7 +49,8 @@ def minari_table(dataset: Any, names: Mapping[str, list[str]]) -> tuple[pd.DataF
     """The steps, and the layout of their `features` if the observations hold floats."""
     check_rows(dataset.total_steps)
     of_step = {*STEP_INFOS, *(plain_name(n) for ours in STEP_ROLES for n in names.get(ours, ()))}
-    tables, layout = [], list[dict[str, Any]]()
+    tables = []
+    layout = list[dict[str, Any]]()
     for place, number in enumerate(dataset.episode_indices):
         try:
             with _readable_arrow_infos():

@@ -36,7 +36,8 @@ def checked_rewards(values: pd.Series, mark: str | None, episode: pd.Series) -> 
 
 def outcome_as_rewards(values: pd.Series, mark: str | None, steps: pd.DataFrame) -> pd.Series:
     """The outcome at each episode's last step, and 0 before. It may be repeated or left blank."""
-    episode, is_blank = steps["episode"], _is_blank(values)
+    episode = steps["episode"]
+    is_blank = _is_blank(values)
     given = cells.finite_numbers(values[~is_blank], mark).reindex(values.index)
     is_last = steps["step"] == steps["step"].groupby(episode).transform("max")
     # Zeros before the last step stand for blanks.

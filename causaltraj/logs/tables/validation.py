@@ -49,7 +49,8 @@ def with_design(
         raise InputError(f"A table with forks needs the columns {', '.join(FORK_COLUMNS)}.")
     if mutation_rate is None:
         _check_propensities(steps)
-    episode, state = pd.factorize(steps["episode"])[0], pd.factorize(steps["state"])[0]
+    episode = pd.factorize(steps["episode"])[0]
+    state = pd.factorize(steps["state"])[0]
     followed = steps["followed_policy"].to_numpy()
     first = first_visits(episode, state)
     if design == "state":
@@ -72,7 +73,8 @@ def _check_propensities(steps: pd.DataFrame) -> None:
             "There is no column 'propensity'. Name yours with convert --column propensity=NAME, "
             "or have it built with convert --design state|step --mutation-rate P."
         )
-    propensity, followed = steps["propensity"], steps["followed_policy"]
+    propensity = steps["propensity"]
+    followed = steps["followed_policy"]
     meaning = "It is the probability of following the policy, from 0 to 1."
     refuse_first(propensity, ~propensity.between(0, 1), f"is out of range. {meaning}")
     impossible = propensity == 1 - followed.astype(int)
@@ -109,7 +111,8 @@ def _check_forks(steps: pd.DataFrame, design: str | None) -> None:
     if not set(FORK_COLUMNS) <= set(steps.columns):
         raise InputError(f"A branch table needs the columns {', '.join(FORK_COLUMNS)}.")
     _check_propensities(steps)
-    chance, weight = steps["fork_probability"], steps["fork_weight"]
+    chance = steps["fork_probability"]
+    weight = steps["fork_weight"]
     impossible = ~chance.between(0, 1) | (steps["forked"] & (chance == 0))
     refuse_first(chance, impossible, "is out of range, or contradicts the column 'forked'.")
     refuse_first(weight, ~weight.between(0, 1), "is out of range (0 to 1).")

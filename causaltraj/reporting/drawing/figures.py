@@ -2,29 +2,30 @@
 
 import textwrap
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 
 from causaltraj.core.results import Result
 from causaltraj.effects.result import DISCOVERY_LEVEL, Effects
-from causaltraj.evaluation.comparing.comparison import Comparison
-from causaltraj.evaluation.curves import Curves, summarize
-from causaltraj.evaluation.debugging.faults import Faults
-from causaltraj.evaluation.explaining.explanation import Explanation
-from causaltraj.evaluation.gate import Gate
-from causaltraj.evaluation.interacting.interactions import Interactions
 from causaltraj.ranking.catalogue import SBFL_METHODS
 from causaltraj.reporting.drawing import style
 from causaltraj.reporting.drawing.graphs import graph_figure
 from causaltraj.reporting.drawing.style import LITERAL, new_figure, tidy
 from causaltraj.reporting.tables import GATE_LABELS
 from causaltraj.reporting.text import short
+from causaltraj.verbs.compare.comparison import Comparison
+from causaltraj.verbs.debug.faults import Faults
+from causaltraj.verbs.explain.explanation import Explanation
+from causaltraj.verbs.interact.interactions import Interactions
+from causaltraj.verbs.prune.curves import Curves, summarize
+from causaltraj.verbs.regularize.gate import Gate
 
-MOST_BARS = 20
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MAX_BARS = 20
 AXES = {
     "states_fraction": "Situations where the policy acts",
     "steps_fraction": "Steps in which the policy acts",
@@ -34,7 +35,7 @@ AXES = {
 GATE_AXES = {"steps_fraction": AXES["steps_fraction"], "policy_steps": "Policy steps an episode"}
 
 
-def plot_result(result: Result) -> Figure:
+def plot_result(result: Result) -> "Figure":
     table = result.to_frame()
     if isinstance(result, Effects):
         return effects_figure(table)
@@ -46,7 +47,7 @@ def plot_result(result: Result) -> Figure:
     if isinstance(result, Gate):
         return gate_figure(table, list(GATE_AXES))
     if isinstance(result, Faults):
-        shown = table.head(MOST_BARS).assign(clear=table["confirmed"])
+        shown = table.head(MAX_BARS).assign(clear=table["confirmed"])
         return _intervals(
             shown, "state", "gain", "Gain from the better action\n(filled where confirmed)"
         )
@@ -57,37 +58,37 @@ def plot_result(result: Result) -> Figure:
         return interactions_figure(table, str) if graph is None else graph_figure(graph, str)
     if isinstance(result, Comparison):
         return comparison_figure(result)
-    return _intervals(table.head(MOST_BARS), "state", "score", "Score")
+    return _intervals(table.head(MAX_BARS), "state", "score", "Score")
 
 
-def effects_figure(table: pd.DataFrame) -> Figure:
+def effects_figure(table: pd.DataFrame) -> "Figure":
     """The first states of the table that have an estimate."""
-    shown = table[table["effect"].notna()].head(MOST_BARS)
+    shown = table[table["effect"].notna()].head(MAX_BARS)
     label = f"Effect on the return, with {table['level'].max():.0%} interval"
     if shown["q_value"].notna().any():
         label += "\n(filled where clear)"
     return _intervals(shown, "state", "effect", label)
 
 
-def comparison_figure(comparison: Comparison) -> Figure:
+def comparison_figure(comparison: Comparison) -> "Figure":
     table = comparison.to_frame()
-    if comparison._is_of_logs:
-        return changes_figure(table[table["kind"] == "state"].head(MOST_BARS))
+    if comparison.is_of_logs:
+        return changes_figure(table[table["kind"] == "state"].head(MAX_BARS))
     if "summary" in table:
         areas = table[(table["kind"] == "method") & (table["summary"] == "area")]
         areas = areas.sort_values("mean", ascending=False)
         return _intervals(areas, "method", "mean", "Area under the pruning curve")
-    states = table[table["kind"] == "state"].head(MOST_BARS)
+    states = table[table["kind"] == "state"].head(MAX_BARS)
     return _intervals(states, "state", "difference", "Difference between the estimators")
 
 
-def changes_figure(states: pd.DataFrame) -> Figure:
+def changes_figure(states: pd.DataFrame) -> "Figure":
     label = "Effect in log B, less that in log A\n(filled where clear)"
     return _intervals(states.dropna(subset="difference"), "state", "difference", label)
 
 
-def interactions_figure(table: pd.DataFrame, label: Callable[[str], str]) -> Figure:
-    shown = table.head(MOST_BARS // 2)
+def interactions_figure(table: pd.DataFrame, label: Callable[[str], str]) -> "Figure":
+    shown = table.head(MAX_BARS // 2)
     names = [
         f"{short(label(r.state), 85)} with {short(label(r.other), 85)}" for r in shown.itertuples()
     ]
@@ -97,9 +98,11 @@ def interactions_figure(table: pd.DataFrame, label: Callable[[str], str]) -> Fig
     )
 
 
-def timeline_figure(explanation: Explanation) -> Figure:
-    figure, table = new_figure(9, 3.4), explanation._table.dropna(subset="effect")
-    axes, better = figure.subplots(), table[table["best_gain"] > 0]
+def timeline_figure(explanation: Explanation) -> "Figure":
+    figure = new_figure(9, 3.4)
+    table = explanation.to_frame().dropna(subset="effect")
+    axes = figure.subplots()
+    better = table[table["best_gain"] > 0]
     axes.vlines(table["step"], table["ci_low"], table["ci_high"], style.BLUE, alpha=0.5)
     axes.plot(table["step"], table["effect"], ".", color=style.BLUE, label="effect of the action")
     axes.plot(
@@ -120,7 +123,7 @@ def timeline_figure(explanation: Explanation) -> Figure:
     return figure
 
 
-def _intervals(table: pd.DataFrame, names: str, values: str, label: str) -> Figure:
+def _intervals(table: pd.DataFrame, names: str, values: str, label: str) -> "Figure":
     # Rules are long, and must be read whole.
     labels = [
         textwrap.fill(short(name, 180), 60) if " " in name else short(name) for name in table[names]
@@ -128,7 +131,8 @@ def _intervals(table: pd.DataFrame, names: str, values: str, label: str) -> Figu
     lines = max((label.count("\n") + 1 for label in labels), default=1)
     is_wide = max(map(len, labels), default=0) > 28
     figure = new_figure(9 if is_wide else 4.6, 1.1 + (0.08 + 0.15 * lines) * max(len(table), 3))
-    axes, places = figure.subplots(), np.arange(len(table))
+    axes = figure.subplots()
+    places = np.arange(len(table))
     unsure = table["q_value"] >= DISCOVERY_LEVEL if "q_value" in table else places < 0
     unsure = ~table["clear"] if "clear" in table else unsure
     signs = np.where(table[values] < 0, style.VERMILION, style.BLUE)
@@ -144,14 +148,18 @@ def _intervals(table: pd.DataFrame, names: str, values: str, label: str) -> Figu
     return figure
 
 
-def gate_figure(table: pd.DataFrame, shares: Sequence[str]) -> Figure:
+def gate_figure(table: pd.DataFrame, shares: Sequence[str]) -> "Figure":
+    from matplotlib.ticker import PercentFormatter
+
     figure = new_figure(4.6 * len(shares), 4.6)
     value = "recovered" if table["recovered"].notna().any() else "mean_return"
     panels = figure.subplots(1, len(shares), sharey=True, squeeze=False)[0]
     for axes, share in zip(panels, shares, strict=True):
         for index, (method, curve) in enumerate(table.groupby("method", sort=False)):
-            curve, look = curve.sort_values("setting"), index % len(style.LINE_DASHES)
-            colour, name = style.LINE_COLOURS[look], GATE_LABELS.get(str(method), "other")
+            curve = curve.sort_values("setting")
+            look = index % len(style.LINE_DASHES)
+            colour = style.LINE_COLOURS[look]
+            name = GATE_LABELS.get(str(method), "other")
             axes.plot(
                 curve[share],
                 curve[value],
@@ -187,7 +195,7 @@ def gate_figure(table: pd.DataFrame, shares: Sequence[str]) -> Figure:
     return figure
 
 
-def curve_figure(table: pd.DataFrame, share: str) -> Figure:
+def curve_figure(table: pd.DataFrame, share: str) -> "Figure":
     figure = new_figure(4.8, 4.7)
     draw_curves(figure.subplots(), table, share)
     return figure
@@ -199,13 +207,16 @@ def draw_curves(
     share: str,
 ) -> None:
     """One run gets its intervals as bands; several get the mean and its standard error."""
+    from matplotlib.ticker import PercentFormatter
+
     value = "recovered" if table["recovered"].notna().any() else "mean_return"
     area = "steps_area" if share == "steps_fraction" else "area"
     areas = summarize(table).groupby("method", sort=False)[area].mean().fillna(0)
     sbfl = areas[areas.index.isin(SBFL_METHODS)].sort_values(ascending=False).index
     # Eight near-twins would drown the chart, so all but the best stay in the background.
     faint = list(sbfl[1:]) if len(areas) > len(style.LINE_COLOURS) else []
-    handles, names = [], []
+    handles = []
+    names = []
     for index, method in enumerate([m for m in areas.index if m not in faint] + faint):
         x, y, low, high = _band(table[table["method"] == method], share, value)
         if method in faint:

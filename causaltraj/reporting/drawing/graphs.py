@@ -2,27 +2,33 @@
 
 import textwrap
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
-from matplotlib.patches import FancyArrowPatch
 
 from causaltraj.effects.interactions.graphs import COIN_OF, OUTCOME, VISIT_OF
 from causaltraj.reporting.drawing import style
 from causaltraj.reporting.drawing.style import new_figure
 from causaltraj.reporting.text import percent, short
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 COLUMN_TITLES = ("Decision in", "Reaching", "")
 
 
-def graph_figure(graph: pd.DataFrame, label: Callable[[str], str]) -> Figure:
+def graph_figure(graph: pd.DataFrame, label: Callable[[str], str]) -> "Figure":
+    from matplotlib.patches import FancyArrowPatch
+
     nodes = sorted({*graph["source"], *graph["target"], OUTCOME})
     columns = [
         [node for node in nodes if node.startswith(kind)] for kind in (COIN_OF, VISIT_OF, OUTCOME)
     ]
     figure = new_figure(9, 1.6 + 0.85 * max(map(len, columns)))
-    axes, places, boxes = figure.subplots(), {}, {}
+    axes = figure.subplots()
+    places = {}
+    boxes = {}
     for x, (title, members) in enumerate(zip(COLUMN_TITLES, columns, strict=True)):
         axes.text(x, 1.06, title * bool(members), ha="center", color=style.INK, weight="bold")
         for row, node in enumerate(members):
@@ -44,7 +50,8 @@ def graph_figure(graph: pd.DataFrame, label: Callable[[str], str]) -> Figure:
     axes.set_axis_off()
     figure.draw_without_rendering()  # The boxes get their sizes, at which the arrows stop.
     for edge in graph.itertuples():
-        start, end = np.array(places[edge.source]), np.array(places[edge.target])
+        start = np.array(places[edge.source])
+        end = np.array(places[edge.target])
         heads = "<|" * edge.edge.startswith("<") + "-" + "|>" * edge.edge.endswith(">")
         bend = 0.5 if start[0] == end[0] else 0.0
         arrow = FancyArrowPatch(

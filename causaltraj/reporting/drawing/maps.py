@@ -1,19 +1,18 @@
 """Drawings of grid worlds: an agent's view, effects over a layout, and two episodes."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from matplotlib.cm import ScalarMappable
-from matplotlib.colors import LinearSegmentedColormap, Normalize, to_rgb
-from matplotlib.figure import Figure
-from matplotlib.patches import Polygon
 
 from causaltraj.logs.log import Log
 from causaltraj.reporting.drawing import style
 from causaltraj.reporting.drawing.style import new_figure
 from causaltraj.reporting.text import number
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 # Every cell but floor and wall carries a sign too. No cell has a colour that an effect could have.
 CELLS = {
@@ -26,9 +25,9 @@ CELLS = {
     "K": ("#f0e442", "K", style.INK),
     "O": ("#f0e442", "\N{BLACK CIRCLE}", style.INK),
 }
-EFFECT_COLOURS = LinearSegmentedColormap.from_list("", ["#c2361b", "#f7f7f7", style.BLUE])
+EFFECT_COLOURS = ["#c2361b", "#f7f7f7", style.BLUE]
 AGENT_MARKS = ">v<^o"  # by direction, and last for none
-MOST_LAYOUTS = 3
+MAX_LAYOUTS = 3
 CORNERS = np.array([(0.5, -0.5), (0.5, 0.5), (-0.5, 0.5), (-0.5, -0.5)])
 
 
@@ -39,7 +38,9 @@ class Sketch(NamedTuple):
     direction: int
 
 
-def sketch_figure(sketch: Sketch) -> Figure:
+def sketch_figure(sketch: Sketch) -> "Figure":
+    from matplotlib.figure import Figure
+
     rows = sketch.layout.split("/")
     cell = 1.7 / max(len(rows), min(len(rows[0]), 9))
     figure = Figure(figsize=(cell * len(rows[0]), cell * len(rows)))
@@ -50,17 +51,23 @@ def sketch_figure(sketch: Sketch) -> Figure:
     return figure
 
 
-def effect_maps(log: Log, effects: pd.DataFrame) -> list[Figure]:
+def effect_maps(log: Log, effects: pd.DataFrame) -> list["Figure"]:
     """The effects at each pose of the commonest layouts; none if the log is of no grid world."""
+    from matplotlib.cm import ScalarMappable
+    from matplotlib.colors import LinearSegmentedColormap, Normalize
+    from matplotlib.patches import Polygon
+
     if "layout" not in log.episodes or "x" not in log.steps or effects["effect"].isna().all():
         return []
-    layouts = log.episodes["layout"].value_counts().index[:MOST_LAYOUTS]
+    layouts = log.episodes["layout"].value_counts().index[:MAX_LAYOUTS]
     known = effects.set_index("state")[["effect", "clear", "n_policy", "n_default"]]
     trusted = known[known[["n_policy", "n_default"]].min(axis=1) >= 5].dropna(subset="effect")
     if trusted.empty or layouts.empty:
         return []
     limit = float(np.quantile(trusted["effect"].abs(), 0.98)) or 1.0
-    colours = ScalarMappable(Normalize(-limit, limit), EFFECT_COLOURS)
+    colours = ScalarMappable(
+        Normalize(-limit, limit), LinearSegmentedColormap.from_list("", EFFECT_COLOURS)
+    )
     figures = [new_figure(3.5, 4.1) for _ in layouts]
     for figure, layout in zip(figures, layouts, strict=True):
         _draw_layout(axes := figure.subplots(), layout.split("/"))
@@ -81,8 +88,9 @@ def effect_maps(log: Log, effects: pd.DataFrame) -> list[Figure]:
     return figures
 
 
-def episode_figure(name: str, episode: Mapping[str, Any]) -> Figure:
-    figure, followed = new_figure(3.6, 4.2), np.array(episode["followed"], bool)
+def episode_figure(name: str, episode: Mapping[str, Any]) -> "Figure":
+    figure = new_figure(3.6, 4.2)
+    followed = np.array(episode["followed"], bool)
     _draw_layout(axes := figure.subplots(), episode["layout"].split("/"))
     # Steps that stay in one cell fan out around its centre, so that each can be seen.
     turn = 2.4 * np.arange(len(episode["cells"]))
@@ -101,9 +109,12 @@ def episode_figure(name: str, episode: Mapping[str, Any]) -> Figure:
 
 
 def _draw_layout(axes: Any, rows: Sequence[str]) -> None:
+    from matplotlib.colors import to_rgb
+
     cells = [[CELLS.get(symbol, CELLS["O"]) for symbol in row] for row in rows]
     axes.imshow([[to_rgb(colour) for colour, *_ in row] for row in cells], interpolation="nearest")
-    height, width = len(rows), len(rows[0])
+    height = len(rows)
+    width = len(rows[0])
     axes.hlines(np.arange(height + 1) - 0.5, -0.5, width - 0.5, "#c3c9d0", linewidth=0.5)
     axes.vlines(np.arange(width + 1) - 0.5, -0.5, height - 0.5, "#c3c9d0", linewidth=0.5)
     for y, x in np.ndindex(height, width):

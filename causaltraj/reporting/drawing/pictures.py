@@ -8,7 +8,8 @@ from PIL import Image
 
 from causaltraj.core.types import Array
 
-LONGEST_SIDE, COLOURS = 720, 64
+LONGEST_SIDE = 720
+COLOURS = 64
 
 
 def frame_file(pixels: Array, longest_side: int = LONGEST_SIDE) -> bytes:
@@ -18,7 +19,8 @@ def frame_file(pixels: Array, longest_side: int = LONGEST_SIDE) -> bytes:
     if pixels.dtype != np.uint8 or pixels.max() < COLOURS:
         pixels = np.nan_to_num(pixels.astype(float))
         pixels = (255 * (pixels - pixels.min()) / (np.ptp(pixels) or 1)).astype(np.uint8)
-    image, buffer = Image.fromarray(pixels), io.BytesIO()
+    image = Image.fromarray(pixels)
+    buffer = io.BytesIO()
     image.thumbnail((longest_side, longest_side))
     image.quantize(COLOURS, Image.Quantize.FASTOCTREE if pixels.ndim == 3 else None).save(
         buffer, "png"

@@ -2,9 +2,11 @@
 
 import io
 import warnings
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from matplotlib.figure import Figure
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"
 SKY, PURPLE, INK, GREY, PALE = "#56B4E9", "#CC79A7", "#1c2430", "#8a929c", "#e3e7eb"
@@ -14,14 +16,13 @@ LINE_DASHES = ("-", "--", "-.", ":")
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
-def new_figure(width: float, height: float) -> Figure:
+def new_figure(width: float, height: float) -> "Figure":
     """A figure outside pyplot, so that no global state is touched."""
-    return NotebookFigure(figsize=(width, height), layout="constrained")
+    from matplotlib.figure import Figure
 
-
-class NotebookFigure(Figure):
-    def _repr_png_(self) -> bytes:
-        return png(self)
+    figure = Figure(figsize=(width, height), layout="constrained")
+    figure._repr_png_ = partial(png, figure)  # type: ignore[attr-defined]  # for notebooks
+    return figure
 
 
 def tidy(axes: Any) -> None:
@@ -32,7 +33,7 @@ def tidy(axes: Any) -> None:
     axes.set_axisbelow(True)
 
 
-def png(figure: Figure, dpi: int = 130) -> bytes:
+def png(figure: "Figure", dpi: int = 130) -> bytes:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Glyph .* missing")

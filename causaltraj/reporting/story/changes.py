@@ -4,22 +4,26 @@ from collections.abc import Callable
 from typing import Any
 
 from causaltraj.effects.result import is_supported
-from causaltraj.evaluation.comparing.comparison import Comparison
 from causaltraj.reporting.drawing.figures import changes_figure
 from causaltraj.reporting.drawing.style import png
 from causaltraj.reporting.story.blocks import Answer, Bullets, Picture, Pictures, Section, Text
 from causaltraj.reporting.tables import Table
 from causaltraj.reporting.text import counted, interval, number, told_apart
+from causaltraj.verbs.compare.comparison import Comparison
 
-MOST_SENTENCES, MOST_ROWS, MOVED = 5, 15, 0.5
+MAX_SENTENCES = 5
+MAX_ROWS = 15
+MOVED = 0.5
 
 
 def changes_section(comparison: Comparison | None, label: Callable[[str], str]) -> Section | None:
     if comparison is None:
         return None
-    table = comparison._table
-    overall, states = table[table["kind"] == "overall"].iloc[0], table[table["kind"] == "state"]
-    changed, tested = states[is_supported(states)], counted(int(overall["n"]), "situation")
+    table = comparison.to_frame()
+    overall = table[table["kind"] == "overall"].iloc[0]
+    states = table[table["kind"] == "state"]
+    changed = states[is_supported(states)]
+    tested = counted(int(overall["n"]), "situation")
     short = (
         f"The effect changed in {len(changed):,} of {tested}"
         if len(changed)
@@ -29,8 +33,8 @@ def changes_section(comparison: Comparison | None, label: Callable[[str], str]) 
         "The test that nothing changed between the logs A and B gives p = "
         f"{number(overall['p_value'])}."
     )
-    lines = [_sentence(row, label) for row in changed.head(MOST_SENTENCES).itertuples()]
-    shown = states.head(MOST_ROWS).assign(state=lambda rows: rows["state"].map(label))
+    lines = [_sentence(row, label) for row in changed.head(MAX_SENTENCES).itertuples()]
+    shown = states.head(MAX_ROWS).assign(state=lambda rows: rows["state"].map(label))
     rows = [
         [
             row.state,
@@ -74,10 +78,8 @@ def changes_section(comparison: Comparison | None, label: Callable[[str], str]) 
 
 
 def _sentence(row: Any, label: Callable[[str], str]) -> str:
-    effects, visits = (
-        told_apart(row.effect_a, row.effect_b),
-        (number(row.visits_a), number(row.visits_b)),
-    )
+    effects = told_apart(row.effect_a, row.effect_b)
+    visits = (number(row.visits_a), number(row.visits_b))
     action = f" The action went from {row.action_a} to {row.action_b}." * (
         row.action_change >= MOVED
     )

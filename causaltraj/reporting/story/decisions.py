@@ -26,7 +26,9 @@ from causaltraj.reporting.story.situations import Situations
 from causaltraj.reporting.tables import Table
 from causaltraj.reporting.text import counted, interval, listed, number, percent, signed, told_apart
 
-ANSWER_LINES, FURTHER_ROWS, CHART_ROWS = 3, 12, 20
+ANSWER_LINES = 3
+FURTHER_ROWS = 12
+CHART_ROWS = 20
 SKETCH_KEY = (
     "In the pictures the blue mark is the agent, which faces where it points. Black cells with a "
     "cross are deadly, the star is the goal, grey cells are walls and pale ones are out of sight. "
@@ -105,7 +107,9 @@ def decisions_table(findings: Findings, states: pd.DataFrame) -> Table:
 
 
 def decisions_section(findings: Findings) -> Section:
-    top, situations, states = findings.top, findings.situations, findings.states
+    top = findings.top
+    situations = findings.situations
+    states = findings.states
     level = percent(states["level"].iloc[0])
     blocks: list[Any] = [
         Text(
@@ -160,7 +164,8 @@ def _size_of(row: Any) -> str:
 
 
 def _answer(findings: Findings) -> Answer:
-    situations, count = findings.situations, len(findings.gains)
+    situations = findings.situations
+    count = len(findings.gains)
     lines = [_line(situations, row) for row in findings.states.head(ANSWER_LINES).itertuples()]
     total = counted(len(findings.states), "situation")
     if (findings.states["status"] == "constant_outcome").any():

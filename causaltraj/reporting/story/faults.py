@@ -5,21 +5,22 @@ from typing import Any
 
 import pandas as pd
 
-from causaltraj.evaluation.debugging.faults import Faults
 from causaltraj.reporting.findings import SUSPECT_CARDS, Findings
 from causaltraj.reporting.story.blocks import Answer, Bullets, Card, Cards, Heading, Section, Text
 from causaltraj.reporting.story.decisions import decisions_table, state_cards
 from causaltraj.reporting.tables import Table
 from causaltraj.reporting.text import counted, interval, likely, number, told_apart
+from causaltraj.verbs.debug.faults import Faults
 
 TITLE = "Is the policy wrong anywhere?"
-ANSWER_LINES, MOST_CARDS = 3, 12
+ANSWER_LINES = 3
+MAX_CARDS = 12
 
 
 def faults_headline(faults: Faults) -> str:
-    if not (count := faults._confirmed["patch"].nunique()):
+    if not (count := faults.confirmed_rows["patch"].nunique()):
         return ""
-    if not faults._search.episodes:
+    if not faults.search.episodes:
         return f"{counted(count, 'fault')} confirmed."
     before, after = told_apart(faults.return_before, faults.return_after)
     return (
@@ -29,7 +30,7 @@ def faults_headline(faults: Faults) -> str:
 
 
 def fault_sentence(faults: Faults, row: Any, name: str) -> str:
-    own, better = (faults._action_name(a) for a in (row.policy_action, row.better_action))
+    own, better = (faults.action_name(a) for a in (row.policy_action, row.better_action))
     return f"{name}: it takes {own}, where {better} is better."
 
 
@@ -37,14 +38,14 @@ def faults_table(faults: Faults, most: int) -> Table:
     rows = [
         [
             row.state,
-            faults._action_name(row.policy_action),
-            faults._action_name(row.better_action),
+            faults.action_name(row.policy_action),
+            faults.action_name(row.better_action),
             "confirmed" if row.confirmed else "not confirmed",
             number(row.gain),
             interval(row.ci_low, row.ci_high),
             "" if pd.isna(row.episode_seed) else str(row.episode_seed),
         ]
-        for row in faults._table.head(most).itertuples()
+        for row in faults.to_frame().head(most).itertuples()
     ]
     return Table(
         ["State", "Takes", "Tried", "Verdict", "Gain", "Likely range", "Seed that shows it"],
@@ -54,7 +55,8 @@ def faults_table(faults: Faults, most: int) -> Table:
 
 
 def faults_section(findings: Findings) -> Section:
-    faults, losses = findings.results.faults, findings.losses
+    faults = findings.results.faults
+    losses = findings.losses
     blocks: list[Any] = []
     if faults is None:
         answer = Answer(
@@ -65,7 +67,7 @@ def faults_section(findings: Findings) -> Section:
         blocks.append(Text(f"No search for faults is part of this report. {answer.detail}"))
     else:
         answer, blocks = _searched(findings, faults)
-        losses = losses[~losses["state"].isin(faults._confirmed["state"])]
+        losses = losses[~losses["state"].isin(faults.confirmed_rows["state"])]
     if len(losses):
         suspects = (
             f"In {counted(len(losses), 'situation')} the log shows a higher return with "
@@ -80,7 +82,7 @@ def faults_section(findings: Findings) -> Section:
             Text(f"{suspects} {why}"),
             state_cards(findings, losses.head(SUSPECT_CARDS)),
         ]
-        blocks += [decisions_table(findings, losses[SUSPECT_CARDS:MOST_CARDS])] * (
+        blocks += [decisions_table(findings, losses[SUSPECT_CARDS:MAX_CARDS])] * (
             len(losses) > SUSPECT_CARDS
         )
         answer = answer._replace(detail=f"{answer.detail} {suspects}")
@@ -90,19 +92,19 @@ def faults_section(findings: Findings) -> Section:
 def _searched(findings: Findings, faults: Faults) -> tuple[Answer, list[Any]]:
     cards = [
         _card(findings, faults, *numbered)
-        for numbered in enumerate(faults._confirmed[:MOST_CARDS].itertuples(), 1)
+        for numbered in enumerate(faults.confirmed_rows[:MAX_CARDS].itertuples(), 1)
     ]
     blocks = [
         Text(
             "A fault is a situation where another action is better. It is confirmed only if the "
             "policy gains from that change on new episodes, each played with it and without. The "
-            f"search tried {counted(faults._table['patch'].nunique(), 'change')}."
+            f"search tried {counted(faults.to_frame()['patch'].nunique(), 'change')}."
         ),
         Cards(cards, findings.has_rules),
         Bullets(faults.notes),
     ]
     if cards:
-        short = f"Yes: {counted(faults._confirmed['patch'].nunique(), 'fault')} confirmed"
+        short = f"Yes: {counted(faults.confirmed_rows['patch'].nunique(), 'fault')} confirmed"
         return Answer(short, "", [card.title for card in cards[:ANSWER_LINES]], True), blocks
     small = f"that costs under about {faults.missable:.2g} in return, or one " * (
         0 < faults.missable < math.inf
@@ -115,7 +117,7 @@ def _searched(findings: Findings, faults: Faults) -> tuple[Answer, list[Any]]:
 
 
 def _card(findings: Findings, faults: Faults, place: int, row: Any) -> Card:
-    is_state = faults._search.source is None
+    is_state = faults.search.source is None
     rank = findings.ranks.get(row.state) if is_state else None
     name = (
         findings.situations.name(row.state)

@@ -8,7 +8,6 @@ from typing import Any
 import pandas as pd
 
 from causaltraj.effects.interactions.graphs import COIN_OF, VISIT_OF
-from causaltraj.evaluation.interacting.interactions import Interactions
 from causaltraj.reporting.drawing.figures import interactions_figure
 from causaltraj.reporting.drawing.graphs import graph_figure
 from causaltraj.reporting.drawing.style import png
@@ -23,9 +22,11 @@ from causaltraj.reporting.story.blocks import (
 )
 from causaltraj.reporting.tables import Table
 from causaltraj.reporting.text import counted, interval, number, percent, signed, told_apart
+from causaltraj.verbs.interact.interactions import Interactions
 
 TITLE = "Which decisions only matter together?"
-MOST_PAIRS, STABLE = 8, 0.7
+MAX_PAIRS = 8
+STABLE = 0.7
 MEANINGS = {
     "substitutes": "back each other up, so either will do",
     "complements": "need each other",
@@ -50,7 +51,7 @@ def pair_sentence(row: Any, label: Callable[[str], str]) -> str:
 def pairs_section(result: Interactions | None, label: Callable[[str], str]) -> Section | None:
     if result is None:
         return None
-    table = result._table
+    table = result.to_frame()
     found = table[table["kind"] != ""]
     verdict = (
         f"Of {counted(len(table), 'pair')} tested, {len(found) or 'none'} clearly "
@@ -62,7 +63,7 @@ def pairs_section(result: Interactions | None, label: Callable[[str], str]) -> S
             "the first one's effect when the policy also acts in the second, less its effect when "
             f"it does not. {verdict}"
         ),
-        Bullets([pair_sentence(row, label) for row in found.head(MOST_PAIRS).itertuples()]),
+        Bullets([pair_sentence(row, label) for row in found.head(MAX_PAIRS).itertuples()]),
     ]
     if len(found):
         draw = partial(interactions_figure, table, label)

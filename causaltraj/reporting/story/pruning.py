@@ -8,10 +8,8 @@ from typing import Any
 import pandas as pd
 
 from causaltraj.core.errors import InputError
+from causaltraj.deploy.stored_gate import GATE, RANDOM
 from causaltraj.effects.result import DISCOVERY_LEVEL
-from causaltraj.evaluation.comparing.comparison import Comparison
-from causaltraj.evaluation.curves import AREAS, Curves, raised_return
-from causaltraj.evaluation.gate import GATE, RANDOM, Gate
 from causaltraj.ranking.baselines import passing
 from causaltraj.ranking.catalogue import METHODS, SBFL_METHODS
 from causaltraj.reporting.drawing.figures import AXES, curve_figure, gate_figure
@@ -35,6 +33,9 @@ from causaltraj.reporting.tables import (
     pair_test,
 )
 from causaltraj.reporting.text import number, percent, told_apart
+from causaltraj.verbs.compare.comparison import Comparison
+from causaltraj.verbs.prune.curves import AREAS, Curves, raised_return
+from causaltraj.verbs.regularize.gate import Gate
 
 METHOD_WORDS = (
     "elimination, shrunk, impact, effect and shapley use the measured effects. frequency puts the "
@@ -45,7 +46,7 @@ AREA_WORDS = {"area": "situations", "steps_area": "steps"}
 
 
 def raised_headline(curves: Curves) -> str:
-    if (raised := raised_return(curves._table)) is None:
+    if (raised := raised_return(curves.to_frame())) is None:
         return ""
     before, after = told_apart(raised.original, raised.pruned)
     return (
@@ -58,12 +59,14 @@ def raised_headline(curves: Curves) -> str:
 def pruning_section(findings: Findings) -> Section | None:
     if findings.curves is None:
         return None
-    table, default = findings.curves._table, findings.situations.default
+    table = findings.curves.to_frame()
+    default = findings.situations.default
     ends = [
         number(table[n].mean() if n in table else None)
         for n in ("default_return", "original_return")
     ]
-    n_runs, count = table["run"].nunique(), ""
+    n_runs = table["run"].nunique()
+    count = ""
     if "returns" in table:
         count = f"{len(table['returns'].iloc[0]):,} "
     bands = (
@@ -104,7 +107,8 @@ def _curve_png(table: pd.DataFrame, share: str) -> bytes:
 
 
 def _answer(findings: Findings, curves: Curves) -> Answer:
-    table, summary = curves._table, curves.summary()
+    table = curves.to_frame()
+    summary = curves.summary()
     if table["recovered"].isna().all():
         return Answer(
             "No reward to recover",
@@ -124,10 +128,12 @@ def _answer(findings: Findings, curves: Curves) -> Answer:
             "never did."
         )
         return Answer("90% of the reward is out of reach", detail)
-    n_states, n_clear = len(findings.states), len(findings.gains)
+    n_states = len(findings.states)
+    n_clear = len(findings.gains)
     if states == 1:
         return Answer("Nothing", "With any situation left out, under 90% of the reward remains.")
-    kept, by = round(states * n_states), "" if is_own else f" by {own['method'].iloc[0]}"
+    kept = round(states * n_states)
+    by = "" if is_own else f" by {own['method'].iloc[0]}"
     detail = (
         f"Keep the policy in the top {kept:,} of {n_states:,}{by}, with "
         f"{findings.situations.default} elsewhere, and 90% of the reward remains. It then acts in "
@@ -182,7 +188,8 @@ def method_verdicts(comparison: Comparison) -> list[str]:
         areas = method_areas(comparison, summary)
         if len(areas) < 2:
             continue
-        (best, second), pair = areas.index[:2], pair_test(comparison, summary, *areas.index[:2])
+        (best, second) = areas.index[:2]
+        pair = pair_test(comparison, summary, *areas.index[:2])
         first, next_best = told_apart(*areas["mean"][:2])
         if pair is None:
             lead = f"It shares too few runs with {second} for a test."
@@ -199,10 +206,12 @@ def method_verdicts(comparison: Comparison) -> list[str]:
 
 
 def methods_section(findings: Findings) -> Section | None:
-    curves, comparison = findings.curves, findings.comparison
+    curves = findings.curves
+    comparison = findings.comparison
     if curves is None or comparison is None:
         return None
-    verdicts, methods = method_verdicts(comparison), set(curves._table["method"])
+    verdicts = method_verdicts(comparison)
+    methods = set(curves.to_frame()["method"])
     areas = (
         "A method's score is its area: the mean height of its curve. 1 would mean the whole "
         "reward with hardly any policy."
@@ -283,4 +292,4 @@ def gate_section(gate: Gate | None) -> Section | None:
 
 
 def _gate_png(gate: Gate, share: str) -> bytes:
-    return png(gate_figure(gate._table, [share]))
+    return png(gate_figure(gate.to_frame(), [share]))

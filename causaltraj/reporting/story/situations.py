@@ -14,6 +14,7 @@ from causaltraj.logs.observations import feature_names, unflatten
 from causaltraj.logs.policy_actions import action_name, action_shares, policy_actions
 from causaltraj.logs.schema import POSE_COLUMNS
 from causaltraj.logs.settings import names_a_policy
+from causaltraj.models.rules import ONLY_RULE
 from causaltraj.reporting.drawing.maps import Sketch, sketch_figure
 from causaltraj.reporting.drawing.pictures import frame_file
 from causaltraj.reporting.drawing.style import png
@@ -22,9 +23,9 @@ from causaltraj.reporting.story.views import is_view, view_sketch, view_words
 from causaltraj.reporting.text import number
 from causaltraj.states.abstractions import Exact, MiniGridPose, MiniGridView, StateAbstraction
 from causaltraj.states.catalogue import logged_abstraction
-from causaltraj.states.rules import ONLY_RULE, Rules
+from causaltraj.states.rules import Rules
 
-MOST_FEATURES = 8
+MAX_FEATURES = 8
 TAXI_STOPS = ("red", "green", "yellow", "blue")
 MINIGRID_VERBS = {
     "left": "turns left",
@@ -86,7 +87,7 @@ class Situations:
         if key in self.frames:
             return self.frames[key]
         parts = self._observation(key).values() if key not in self._poses else ()
-        return next((a for a in parts if a.ndim in (2, 3) and a.size > 4 * MOST_FEATURES), None)
+        return next((a for a in parts if a.ndim in (2, 3) and a.size > 4 * MAX_FEATURES), None)
 
     def picture(self, key: str, name: str) -> Picture | None:
         if (image := self.image(key)) is not None:
@@ -137,16 +138,16 @@ class Situations:
         if isinstance(self.abstraction, Rules):
             return self.abstraction.describe(key)
         parts = {} if self.words(key) or key in self._poses else self._observation(key)
-        small = {name: a for name, a in parts.items() if a.ndim < 2 or a.size <= 4 * MOST_FEATURES}
+        small = {name: a for name, a in parts.items() if a.ndim < 2 or a.size <= 4 * MAX_FEATURES}
         names = feature_names([{"name": name, "shape": a.shape} for name, a in small.items()])
         values = (number(value) for array in small.values() for value in array.ravel())
         shown = [
-            f"{name} = {value}" for name, value in zip(names[:MOST_FEATURES], values, strict=False)
+            f"{name} = {value}" for name, value in zip(names[:MAX_FEATURES], values, strict=False)
         ]
         if shown in ([], [f"observation = {key}"]):
             return ""
-        rest = f", \N{HORIZONTAL ELLIPSIS} and {len(names) - MOST_FEATURES:,} more" * (
-            len(names) > MOST_FEATURES
+        rest = f", \N{HORIZONTAL ELLIPSIS} and {len(names) - MAX_FEATURES:,} more" * (
+            len(names) > MAX_FEATURES
         )
         return f"First seen with {', '.join(shown)}{rest}."
 

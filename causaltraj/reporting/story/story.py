@@ -36,7 +36,8 @@ class Story:
 
 
 def story_of(findings: Findings) -> Story:
-    results, system = findings.results, findings.log.setup.system
+    results = findings.results
+    system = findings.log.setup.system
     sections = [
         changes_section(results.changes, findings.label),
         decisions_section(findings),
@@ -53,8 +54,10 @@ def story_of(findings: Findings) -> Story:
 
 
 def _opening(findings: Findings) -> str:
-    log, default = findings.log, findings.situations.default
-    episodes, pilot = counted(log.n_episodes, "episode"), log.setup.provenance.pilot
+    log = findings.log
+    default = findings.situations.default
+    episodes = counted(log.n_episodes, "episode")
+    pilot = log.setup.provenance.pilot
     if log.design in FORKING:
         return (
             f"The policy played {episodes}. At some steps each was played again with {default} in "

@@ -68,7 +68,9 @@ def trust_section(findings: Findings) -> Section:
 
 
 def method_section(findings: Findings) -> Section:
-    log, results, first = findings.log, findings.results, findings.states.iloc[0]
+    log = findings.log
+    results = findings.results
+    first = findings.states.iloc[0]
     verdicts = {check.verdict for check in findings.diagnostics} | sbfl_notes(findings)
     notes = [
         f"On the {name}: {note}"

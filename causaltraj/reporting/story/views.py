@@ -27,7 +27,7 @@ COLOURS = ("red", "green", "blue", "purple", "yellow", "grey")
 DOOR_STATES = ("open", "closed", "locked")
 WALL, DOOR, GOAL, LAVA, AGENT = map(OBJECTS.index, ("wall", "door", "goal", "lava", "agent"))
 NEIGHBOURS = {(1, 0): "ahead", (0, -1): "on its left", (0, 1): "on its right"}
-MOST_THINGS = 3
+MAX_THINGS = 3
 UP = 3
 
 
@@ -38,7 +38,8 @@ def is_view(image: Array) -> bool:
 
 
 def view_sketch(image: Array) -> Sketch:
-    kinds, side = image[..., 0].T.astype(int), len(image)
+    kinds = image[..., 0].T.astype(int)
+    side = len(image)
     if (kinds == AGENT).any():  # A full view of the grid marks the agent itself.
         y, x = np.argwhere(kinds == AGENT)[0].tolist()
         pose = x, y, int(image[x, y, 2])
@@ -50,7 +51,8 @@ def view_sketch(image: Array) -> Sketch:
 
 def view_words(image: Array, direction: int | None) -> str:
     """What it carries, the nearest things, and what blocks it. Empty for a whole grid."""
-    cells, side = image.astype(int), len(image)
+    cells = image.astype(int)
+    side = len(image)
     if (cells[..., 0] == AGENT).any():
         return ""
     seen = {
@@ -66,7 +68,7 @@ def view_words(image: Array, direction: int | None) -> str:
     if not things and blocked and seen[blocked[0]][0] == WALL:
         walls = list(dict.fromkeys([*blocked, *walls]))
     parts = [f"carrying a {_name(held)}"] if held else []
-    parts += [f"{_name(seen[place])} {_where(place)}" for place in things[:MOST_THINGS]]
+    parts += [f"{_name(seen[place])} {_where(place)}" for place in things[:MAX_THINGS]]
     for name, places in (
         ("lava", [p for p in lava if p in NEIGHBOURS] or lava[:1]),
         ("wall", walls),

@@ -152,7 +152,8 @@ def takes_logged_kwargs(env: Any, logged: str) -> bool:
 
 def _env_source(env: Any) -> EnvSpec | Callable[..., Any]:
     if isinstance(env, str):
-        module, name = env.rpartition(":")[0], registered_id(env)
+        module = env.rpartition(":")[0]
+        name = registered_id(env)
         if name is None:
             return _env_source(load_spec(env))
         if module:

@@ -44,7 +44,8 @@ def render_states(
         # In MiniGrid the logged view says more than a frame does.
         if is_minigrid(instance) or (camera := _camera(instance)) is None:
             return {}
-        steps, space = parent_steps(log), ActionSpace(**system.action_space)
+        steps = parent_steps(log)
+        space = ActionSpace(**system.action_space)
         seeds = log.episodes.set_index("episode")["seed"]
         visits = _visits(
             steps[steps["state"].isin(states)], isinstance(logged_abstraction(log), Rules)

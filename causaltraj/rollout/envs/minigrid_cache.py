@@ -41,7 +41,9 @@ def _is_stock(layer: Any) -> bool:
 
 class CachedView:
     def __init__(self, core: Any, views: BoundedCache, may_repaint: bool) -> None:
-        self.core, self.views, self.may_repaint = core, views, may_repaint
+        self.core = core
+        self.views = views
+        self.may_repaint = may_repaint
         self.cells: list[Any] = []
         self.things: list[Any] = []
         self.doors: list[Any] = []

@@ -57,7 +57,8 @@ ROOT_JOINTS = {"rootx": "x", "rootz": "height", "rooty": "torso"}
 
 
 def action_names(env: Any) -> list[str]:
-    core, space = env.unwrapped, env.action_space
+    core = env.unwrapped
+    space = env.action_space
     if not isinstance(space, gym.spaces.Discrete) or space != core.action_space:
         return []
     if isinstance(getattr(core, "actions", None), EnumType):
@@ -71,7 +72,8 @@ def action_names(env: Any) -> list[str]:
 
 def observation_names(env: Any) -> list[str]:
     """A name for each number of the observation; empty if they are not known."""
-    core, space = env.unwrapped, env.observation_space
+    core = env.unwrapped
+    space = env.observation_space
     if not isinstance(space, gym.spaces.Box) or space.shape != core.observation_space.shape:
         return []
     kinds = [

@@ -16,7 +16,8 @@ from gymnasium.envs.registration import load_env_creator
 
 def packed_registry(is_users: Callable[[str], bool]) -> bytes:
     """The installed packages that have registered ids here, and each registration that pickles."""
-    packages, specs = set(), {}
+    packages = set()
+    specs = {}
     for name, spec in gym.registry.items():
         module = spec.entry_point.partition(":")[0] if isinstance(spec.entry_point, str) else ""
         with suppress(Exception):  # It matters only if it is used, and gym.make then says so.

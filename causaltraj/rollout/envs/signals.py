@@ -22,6 +22,10 @@ def as_number(value: Any, what: str = "reward") -> float:
         ) from None
 
 
+def reward_error(reward: Any) -> str:
+    return f"The environment gave the reward {reward}, which is not finite. Rewards must be finite"
+
+
 def as_flag(value: Any) -> bool:
     return value is not None and bool(as_number(value, "flag"))
 

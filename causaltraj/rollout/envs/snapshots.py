@@ -26,7 +26,8 @@ FIXED = {
 
 
 STOCK = ("gymnasium.", "minigrid.", "ale_py.", "causaltraj.")  # whose generators are attributes
-GENERATOR_DEPTH, LONGEST_CONTAINER = 4, 64
+GENERATOR_DEPTH = 4
+LONGEST_CONTAINER = 64
 
 
 def may_snapshot(env: Any) -> bool:
@@ -35,33 +36,30 @@ def may_snapshot(env: Any) -> bool:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """Plain data, so that it can travel to a worker. Functions and spaces stay each copy's own."""
+
     content: bytes
-    functions: list[Any]
     emulator: Any
 
     @classmethod
     def of(cls, env: Any, observation: Any, info: Any) -> "Snapshot":
-        places, functions = {id(layer): n for n, layer in enumerate(layers(env))}, []
+        places = {id(layer): place for place, layer in enumerate(layers(env))}
 
         class Pickler(pickle.Pickler):
             def persistent_id(self, thing: Any) -> int | None:
-                if isinstance(thing, FunctionType | gym.Space):
-                    functions.append(thing)
-                    return -len(functions)
                 return places.get(id(thing))
 
-        attributes = [{k: v for k, v in vars(one).items() if k not in FIXED} for one in layers(env)]
-        Pickler(buffer := io.BytesIO()).dump((attributes, observation, info))
+        buffer = io.BytesIO()
+        Pickler(buffer).dump((list(map(_changing_attributes, layers(env))), observation, info))
         emulator = env.unwrapped.ale.cloneState(include_rng=True) if is_atari(env) else None
-        return cls(buffer.getvalue(), functions, emulator)
+        return cls(buffer.getvalue(), emulator)
 
     def restore(self, env: Any) -> tuple[Any, Any]:
         """The observation and the info of that moment."""
         own = list(layers(env))
-        things = [*own, *self.functions[::-1]]
 
         class Unpickler(pickle.Unpickler):
-            persistent_load = staticmethod(things.__getitem__)
+            persistent_load = staticmethod(own.__getitem__)
 
         attributes, observation, info = Unpickler(io.BytesIO(self.content)).load()
         for layer, saved in zip(own, attributes, strict=True):
@@ -69,6 +67,14 @@ class Snapshot:
         if self.emulator is not None:
             env.unwrapped.ale.restoreState(self.emulator)
         return observation, info
+
+
+def _changing_attributes(layer: Any) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in vars(layer).items()
+        if name not in FIXED and not isinstance(value, FunctionType | gym.Space)
+    }
 
 
 class Resumed(gym.Wrapper[Any, Any, Any, Any]):
@@ -122,7 +128,8 @@ def emulator_noise(env: Any, seed: int) -> Any:
 
 def situation(env: Any) -> Hashable | None:
     """All that decides the episode's future but the time; None where that is not known."""
-    core, plain = env.unwrapped, (Resumed, gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing)
+    core = env.unwrapped
+    plain = (Resumed, gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing)
     if not may_snapshot(env) or not all(isinstance(w, plain) for w in list(layers(env))[:-1]):
         return None
     if is_minigrid(env) and not hasattr(core, "instrs"):  # BabyAI's missions have stages.

@@ -1,0 +1,73 @@
+"""A policy with its confirmed faults mended."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from causaltraj.core.errors import InputError
+from causaltraj.core.types import AnyPath
+from causaltraj.deploy.mixed_policy import MixedPolicy, recorded_reader
+from causaltraj.deploy.patches import Patches
+from causaltraj.deploy.stored_patches import StoredPatches
+from causaltraj.logs.designs import Coin, Override
+from causaltraj.logs.settings import POLICY_PREFIX
+from causaltraj.policies.protocols import AbstractionLike
+
+
+class PatchedPolicy(MixedPolicy):
+    """Takes the better action at each confirmed fault, and follows the policy elsewhere.
+
+    After a call, `followed` says whether the policy chose. With an action mask, pass `info=` too.
+
+    Args:
+        policy: The policy that was debugged, as `load_policy` takes it.
+        faults: `Faults`, or their file. The patches are the rows that are `confirmed`, with
+            their actions as the table has them, so your edits there take effect.
+        reference: The reference policy, if a patch takes its action.
+        features: The features, if those were your own code.
+        abstraction: The abstraction, if that was your own code.
+        env: The environment, if the features or the abstraction read it.
+        seed: The seed of the policies' sampling.
+    """
+
+    def __init__(
+        self,
+        policy: Any,
+        faults: StoredPatches | AnyPath,
+        *,
+        reference: Any = None,
+        features: Any = None,
+        abstraction: AbstractionLike | None = None,
+        env: Any = None,
+        seed: int = 0,
+    ) -> None:
+        faults = StoredPatches.load(faults)
+        code = faults._code
+        origin = faults.provenance
+        first_action = (origin.action_space or {})["low"][0] if origin.action_mask else None
+        self._patches = Patches(faults.confirmed_patches(), first_action)
+        if all(patch.better_action is not None for patch in self._patches.patches):
+            origin = replace(origin, default_action="random")
+            reference = None
+        elif reference is None and (reference := code.get("reference")) is None:
+            raise InputError("A patch takes the reference policy's action. Pass it as reference=.")
+        reader = recorded_reader(
+            origin,
+            faults.search.source,
+            features or code.get("features"),
+            abstraction or code.get("abstraction"),
+        )
+        default = POLICY_PREFIX + reference if isinstance(reference, str) else reference
+        self._set_up(policy, origin, reader, env, seed, default)
+
+    def _decide(self, state: Any, rng: np.random.Generator) -> Coin | Override:
+        patch = self._patches.patch_at(state)
+        if patch and patch.rule is not None and self._default.masked and state.mask is None:
+            raise InputError(
+                "These patches respect the action mask. Call policy(observation, info=info)."
+            )
+        return self._patches.decide(state)
+
+    def __repr__(self) -> str:
+        return f"PatchedPolicy({len(self._patches.patches):,} patches)"

@@ -1,0 +1,84 @@
+"""A gate and its curve, as far as a deployed policy reads them."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from causaltraj.core.errors import InputError
+from causaltraj.core.results import Result, refuse_other_rows
+from causaltraj.states.gate_models import (
+    FeatureReader,
+    GateModel,
+    KeyReader,
+    NetworkGate,
+    TableGate,
+    gate_from_data,
+)
+
+GATE = "gate"
+RANDOM = "random"
+SPREAD = "spread"
+TARGET = 0.9
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class StoredGate(Result):
+    _model: GateModel = field(default_factory=lambda: TableGate({}, 0.0))
+    # For `score`, in the process that learned the gate.
+    _code: Mapping[str, Any] = field(default_factory=dict)
+
+    _COLUMNS: ClassVar[Mapping[str, type]] = {
+        "method": str,
+        **dict.fromkeys(("steps_fraction", "policy_steps", "mean_return", "recovered"), float),
+        **dict.fromkeys(("ci_low", "ci_high", "setting"), float),
+    }
+    _NEEDED: ClassVar[tuple[str, ...]] = (*_COLUMNS, "model")
+    _ATTACHED: ClassVar[Mapping[str, Callable[[Any], Any]]] = {"model": gate_from_data}
+
+    _WHAT: ClassVar[str] = "Gate"
+    _NEEDS_ACTIONS: ClassVar[bool] = True
+
+    def _attached(self) -> dict[str, Any]:
+        return {"model": self._model.to_data()}
+
+    @classmethod
+    def _checked(cls, table: pd.DataFrame) -> pd.DataFrame:
+        refuse_other_rows(table, "method", (GATE, RANDOM, SPREAD))
+        if table[["steps_fraction", "setting"]].isna().any(axis=None):
+            raise InputError("A point of the gate's curve has no steps_fraction or setting.")
+        if not {0, 1} <= set(table["setting"][table["method"] == GATE]):
+            raise InputError(
+                "The gate's curve lacks an end: a row of the method gate with the setting 0 or 1. "
+                "Use the file as it was saved."
+            )
+        return table
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_code": {}}
+
+    def _reader(self, features: Any, abstraction: Any) -> FeatureReader | KeyReader:
+        from causaltraj.deploy.mixed_policy import recorded_reader
+
+        source = self._model.source if isinstance(self._model, NetworkGate) else None
+        return recorded_reader(self.provenance, source, features, abstraction)
+
+
+def setting_for(curve: pd.DataFrame, column: str, target: float) -> float:
+    """The least setting at which the column, made monotone, reaches the target."""
+    from scipy import optimize
+
+    curve = curve.sort_values("setting")
+    if curve[column].isna().any():
+        return math.nan
+    settings = curve["setting"].to_numpy()
+    values = curve[column].to_numpy()
+    if target <= values[0] or target >= 1:
+        return float(target >= 1)
+    # The ends are 0 and 1 by definition, and so are not averaged with their noisy neighbours.
+    values = np.r_[values[0], optimize.isotonic_regression(values[1:-1]).x, values[-1]]
+    above = int(np.argmax(values >= target))
+    return float(np.interp(target, values[above - 1 : above + 1], settings[above - 1 : above + 1]))

@@ -1,1 +1,0 @@
-"""Pruning curves, exact values and comparison tests."""

@@ -1,1 +1,0 @@
-"""Learning where the policy is needed: the gate, and rules that summarize it."""

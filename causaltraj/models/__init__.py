@@ -1,0 +1,1 @@
+"""What is fitted to episodes: networks, advantages, Markov models and rules."""

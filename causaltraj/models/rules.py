@@ -1,0 +1,89 @@
+"""Rules over features, which name a log's states and say where a patch applies."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from causaltraj.core.types import Array
+
+ONLY_RULE = "always"
+# Rules that share out all steps, as files store them: a leaf's key, or
+# [feature, threshold, tree if at most that, tree if above].
+Tree = Any
+
+
+class Condition(NamedTuple):
+    feature: int
+    above: float = -math.inf
+    at_most: float = math.inf
+
+    def text(self, name: str) -> str:
+        above, at_most = (np.format_float_positional(x + 0.0, trim="-") for x in self[1:])
+        if math.isinf(self.at_most):
+            return f"{name} > {above}"
+        if math.isinf(self.above):
+            return f"{name} <= {at_most}"
+        return f"{above} < {name} <= {at_most}"
+
+
+@dataclass(frozen=True)
+class Rule:
+    """It holds where all its conditions do. No two are on the same feature."""
+
+    conditions: tuple[Condition, ...] = ()
+
+    def holds(self, value_of: Callable[[int], float]) -> bool:
+        for feature, above, at_most in self.conditions:
+            if not above < value_of(feature) <= at_most:
+                return False
+        return True
+
+    def holds_in(self, values: Array) -> Array:
+        """[rows] for [rows, features]."""
+        inside = np.ones(len(values), bool)
+        for feature, above, at_most in self.conditions:
+            column = values[:, feature].astype(float)
+            inside &= (column > above) & (column <= at_most)
+        return inside
+
+    def split(self, feature: int, threshold: float) -> tuple["Rule", "Rule"]:
+        """Its parts at or below the threshold, and above it."""
+        own = {condition.feature: condition for condition in self.conditions}
+        old = own.get(feature, Condition(feature))
+        below = own | {feature: old._replace(at_most=min(threshold, old.at_most))}
+        above = own | {feature: old._replace(above=max(threshold, old.above))}
+        return Rule(tuple(below.values())), Rule(tuple(above.values()))
+
+    def text(self, names: Sequence[str]) -> str:
+        return " and ".join(c.text(names[c.feature]) for c in self.conditions) or ONLY_RULE
+
+
+def leaves_of(tree: Tree, rule: Rule | None = None) -> Iterator[tuple[str, Rule]]:
+    rule = rule or Rule()
+    if isinstance(tree, str):
+        yield tree, rule
+        return
+    feature, threshold, *branches = tree
+    for branch, part in zip(branches, rule.split(feature, threshold), strict=True):
+        yield from leaves_of(branch, part)
+
+
+def leaf_at(tree: Tree, values: Sequence[float]) -> str:
+    while not isinstance(tree, str):
+        feature, threshold, below, above = tree
+        tree = above if values[feature] > threshold else below
+    return tree
+
+
+def round_threshold(values: Array, threshold: float) -> float:
+    """The roundest number that moves few of the values to the other side."""
+    if set(np.unique(values)) <= {0, 1}:
+        return 0.5
+    is_above = values > threshold
+    max_moved = 0.08 * min(is_above.sum(), (~is_above).sum())
+    coarsest = -math.floor(math.log10(np.abs(values).max() or 1)) - 1
+    rounded = (round(threshold, digits) for digits in range(coarsest, coarsest + 16))
+    return next((r for r in rounded if ((values > r) != is_above).sum() <= max_moved), threshold)

@@ -1,0 +1,53 @@
+"""Counting environment steps."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from causaltraj.core.progress import progress_bar
+
+HORIZON_GROWTH = 3
+
+
+@dataclass(eq=False)
+class Budget:
+    """The steps that may be played, and those that were.
+
+    An episode starts only if `horizon` steps are left for it. One that passes the horizon does not
+    count, and is played again under a longer one.
+    """
+
+    limit: int = sys.maxsize
+    horizon: int = sys.maxsize
+    parent: "Budget | None" = None  # of which this is a share
+    spent: int = 0
+    episodes_cut: int = 0  # by the limit that we impose on environments without one
+    advance: Callable[[int], None] | None = None  # of a progress bar
+
+    @property
+    def left(self) -> int:
+        return self.limit - self.spent
+
+    @property
+    def is_limited(self) -> bool:
+        return self.limit < sys.maxsize
+
+    def spend(self, steps: int, episodes_cut: int = 0) -> None:
+        self.spent += steps
+        self.episodes_cut += episodes_cut
+        if self.advance is not None:
+            self.advance(steps)
+        if self.parent is not None:
+            self.parent.spend(steps, episodes_cut)
+
+    @contextmanager
+    def shown(self, label: str, show: bool) -> Iterator[None]:
+        """A progress bar over the steps."""
+        with progress_bar(label, self.limit, done=self.spent, show=show) as self.advance:
+            try:
+                yield
+                if self.left:
+                    self.advance(self.left)
+            finally:
+                self.advance = None

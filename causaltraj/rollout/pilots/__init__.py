@@ -1,0 +1,1 @@
+"""Short runs that fit something which later episodes need."""

@@ -1,0 +1,324 @@
+"""The one service that plays episodes.
+
+It alone splits work, counts steps and reuses episodes. What is played never depends on the number
+of workers, so neither does any result.
+"""
+
+import copy
+import math
+import sys
+from bisect import bisect
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate, islice, takewhile
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from causaltraj.core.errors import warn
+from causaltraj.logs.designs import Controller
+from causaltraj.logs.log import cut_note
+from causaltraj.logs.settings import Reproducible
+from causaltraj.logs.streams import EpisodeSeed
+from causaltraj.models.batch import Batch
+from causaltraj.policies.actors import BATCH_SIZE
+from causaltraj.rollout.budgets import HORIZON_GROWTH, Budget
+from causaltraj.rollout.controllers import Switched
+from causaltraj.rollout.engine import Playing, Simulator
+from causaltraj.rollout.lanes import lanes_for, play_lane
+from causaltraj.rollout.requests import Outcome, OutcomeReader, Outcomes, Read, Reader, Request
+from causaltraj.rollout.reuse import Known, play_in_turn, recall
+from causaltraj.rollout.system import System
+from causaltraj.rollout.workers import Runner, Task
+from causaltraj.states.abstractions import StateAbstraction
+
+# With fewer seeds than this, their controllers play side by side, which forgoes some reuse.
+MIN_SEEDS_TO_SPREAD = 16
+# A round of fewer requests would leave workers idle and a network's batches small.
+MIN_REQUESTS_PER_ROUND = 32
+MAX_REQUESTS_PER_TASK = 256
+TASKS_PER_WORKER = 3  # to even out their lengths, unless a policy needs large batches
+
+
+class Groups(NamedTuple):
+    results: list[list[Any]]  # of the first groups
+    is_cut: bool  # the next one was begun, and was too long to finish
+
+
+class Rollouts:
+    def __init__(
+        self,
+        simulator: Simulator,
+        executor: Executor | None = None,
+        budget: Budget | None = None,
+        reproducible: Reproducible | None = None,
+    ) -> None:
+        self.simulator = simulator
+        self.system = simulator.system
+        self.budget = budget or Budget()
+        self.reproducible = reproducible or Reproducible(False, False)
+        self._runner = Runner(simulator, executor)
+        self._reuses = self.reproducible.policy
+        self._known: WeakKeyDictionary[Any, dict[EpisodeSeed, Known]] = WeakKeyDictionary()
+
+    def of(self, system: System) -> "Rollouts":
+        """The same copies, workers and budget, for the system with other states or defaults."""
+        system = replace(system, copies=self.system.copies)
+        simulator = Simulator(system, pool=self.simulator.pool)
+        return Rollouts(simulator, self._runner.executor, self.budget, self.reproducible)
+
+    def reading(self, abstraction: StateAbstraction) -> "Rollouts":
+        return self.of(self.system.with_abstraction(abstraction))
+
+    def within(self, steps: float = sys.maxsize, horizon: int = sys.maxsize) -> "Rollouts":
+        """With a budget of its own, whose steps count toward this one's too."""
+        view = copy.copy(self)
+        limit = min(steps, self.budget.left) if self.budget.is_limited else steps
+        view.budget = Budget(int(limit), horizon, self.budget)
+        return view
+
+    def here(self) -> "Rollouts":
+        """In this process, for work that is not worth starting workers for."""
+        return Rollouts(self.simulator, None, self.budget, self.reproducible)
+
+    def reusing_only_if_pure(self) -> "Rollouts":
+        """For results that must equal those of playing every episode, whatever the trial missed."""
+        view = copy.copy(self)
+        view._reuses = self._reuses and self.simulator.is_pure
+        return view
+
+    def close(self) -> None:
+        self.simulator.close()
+
+    def cut_notes(self) -> list[str]:
+        """Warn if our own step limit has cut an episode, and give that as a result's note."""
+        if not self.budget.episodes_cut:
+            return []
+        warn(note := cut_note(self.system.step_limit))
+        return [note]
+
+    def play(self, requests: Sequence[Request], read: Read = Reader) -> list[Any]:
+        """What `read` makes of each episode. Under a limited budget, their horizons must fit it."""
+        if self.budget.is_limited:
+            self._require(sum(self._max_steps(r, self.system.step_limit) for r in requests))
+        return self._play(requests, read, None)
+
+    def outcomes(
+        self,
+        controllers: Sequence[Controller],
+        seeds: Sequence[EpisodeSeed],
+        advance: Callable[[int], None] = lambda episodes: None,
+    ) -> list[Outcomes]:
+        """Each controller on the same episodes, which share their resets and random draws."""
+        requests = [Request(seed, controller) for seed in seeds for controller in controllers]
+        if self.budget.is_limited:
+            self._require(len(requests) * self.system.step_limit)
+        n_played = n_shown = 0
+
+        def show(count: int) -> None:
+            nonlocal n_played, n_shown
+            n_played += count
+            advance(n_played // len(controllers) - n_shown)
+            n_shown = n_played // len(controllers)
+
+        found = self._play(requests, OutcomeReader, None, show)
+        if n_shown < len(seeds):
+            advance(len(seeds) - n_shown)
+        return [Outcomes.of(found[index :: len(controllers)]) for index in range(len(controllers))]
+
+    def play_groups(
+        self,
+        groups: Iterable[Sequence[Request]],
+        read: Read = OutcomeReader,
+        allowance: float = math.inf,
+    ) -> Groups:
+        """Whole groups, in order, until `allowance` steps are spent or the budget could be passed.
+
+        A group that was begun is finished if the budget allows, or long episodes would go missing.
+        """
+        budget = self.budget
+        budget.horizon = min(budget.horizon, self.system.step_limit)
+        stop = budget.spent + allowance
+        waiting = deque[Sequence[Request]]()
+        upcoming = iter(groups)
+        results: list[list[Any]] = []
+        reserved, used = 1, 1  # steps so far, whose ratio foretells the cost of further groups
+        while True:
+            chosen: list[Sequence[Request]] = []
+            worst = n_requests = 0
+            room = stop - budget.spent
+            while (group := waiting.pop() if waiting else next(upcoming, None)) is not None:
+                costs = [cost for r in group if (cost := self._max_steps(r, budget.horizon))]
+                total = worst + sum(costs)
+                share = 1 if n_requests < MIN_REQUESTS_PER_ROUND else 0.5
+                is_wanted = total <= room or total * used / reserved <= share * room
+                if costs and (total > budget.left or not (is_wanted or (room > 0 and not worst))):
+                    waiting.append(group)
+                    break
+                chosen.append(group)
+                worst = total
+                n_requests += len(costs)
+            if not chosen:
+                return Groups(results, False)
+            before = budget.spent
+            finished = self._finish(chosen, read)
+            results += finished
+            if len(finished) < len(chosen):
+                return Groups(results, True)
+            reserved += worst
+            used += budget.spent - before
+
+    def play_steps(
+        self, controller: Controller, stream: EpisodeSeed, steps: int, episode_length: float
+    ) -> Batch:
+        """Exactly `steps` steps, in episodes that no earlier call under this budget has played."""
+        self._require(steps)
+        lanes = lanes_for(self.budget.spent, steps, episode_length)
+        job = partial(play_lane, controller=controller, stream=stream)
+        return Batch.joined(self._run_jobs(job, lanes, 1))
+
+    def map_spans(
+        self,
+        task: Callable[["Rollouts", range], Any],
+        spans: Sequence[range],
+        join: Callable[[Sequence[Any]], Any],
+    ) -> Iterator[Any]:
+        """Per span of episodes, what `task` makes of it with a service at the worker's side.
+
+        Where spans are fewer than workers they are cut into pieces, whose results `join` unites.
+        """
+        n_pieces = -(-self._runner.n_workers // max(len(spans), 1))
+        pieces = [_split(span, n_pieces) for span in spans]
+        found = self._run(partial(_with_service, task, piece) for own in pieces for piece in own)
+        for own in pieces:
+            yield next(found) if len(own) == 1 else join(list(islice(found, len(own))))
+
+    def _require(self, steps: int) -> None:
+        if steps > self.budget.left:
+            raise RuntimeError(f"{steps:,} steps were asked of a budget of {self.budget.left:,}.")
+
+    def _max_steps(self, request: Request, horizon: int) -> int:
+        if self._recall(request) is not None:
+            return 0
+        return min(request.horizon or horizon, self.system.step_limit) - request.start
+
+    def _finish(self, groups: Sequence[Sequence[Request]], read: Read) -> list[list[Any]]:
+        """Play under ever longer horizons, and give the groups before the first unfinished one."""
+        budget = self.budget
+        requests = [request for group in groups for request in group]
+        found = self._play(requests, read, budget.horizon)
+        horizon = budget.horizon
+        while unfinished := [index for index, result in enumerate(found) if result is None]:
+            longer = min(HORIZON_GROWTH * horizon, self.system.step_limit)
+            costs = accumulate(self._max_steps(requests[index], longer) for index in unfinished)
+            affordable = unfinished[: bisect(list(costs), budget.left)]
+            budget.horizon = longer
+            if not affordable:
+                break
+            again = self._play([requests[index] for index in affordable], read, longer)
+            for index, result in zip(affordable, again, strict=True):
+                found[index] = result
+            if any(result is None for result in again):
+                horizon = longer
+        results = iter(found)
+        grouped = (list(islice(results, len(group))) for group in groups)
+        return list(takewhile(lambda group: all(one is not None for one in group), grouped))
+
+    def _play(
+        self,
+        requests: Sequence[Request],
+        read: Read,
+        horizon: int | None,
+        advance: Callable[[int], None] | None = None,
+    ) -> list[Any]:
+        are_outcomes = read is OutcomeReader
+        results = [self._recall(request) if are_outcomes else None for request in requests]
+
+        def play(chains: Sequence[Sequence[int]]) -> None:
+            job = partial(play_in_turn, read=read, horizon=horizon)
+            asked = [[requests[index] for index in chain] for chain in chains]
+            found = self._run_jobs(job, asked, max(map(len, chains), default=1))
+            for chain, own in zip(chains, found, strict=True):
+                for index, result in zip(chain, own, strict=True):
+                    results[index] = result
+                    self._remember(requests[index], result)
+                if advance is not None:
+                    advance(len(chain))
+
+        by_seed: dict[Any, list[int]] = {}
+        for index, request in enumerate(requests):
+            if results[index] is None:
+                may_share = (
+                    are_outcomes and self._reuses and isinstance(request.controller, Switched)
+                )
+                by_seed.setdefault(request.seed if may_share else index, []).append(index)
+        chains = list(by_seed.values())
+        if len(chains) >= MIN_SEEDS_TO_SPREAD:
+            play(chains)
+            return results
+        play([chain[:1] for chain in chains])
+        rest = [
+            index for first, *others in chains if results[first] is not None for index in others
+        ]
+        for index in rest:
+            results[index] = self._recall(requests[index])
+        play([[index] for index in rest if results[index] is None])
+        return results
+
+    def _recall(self, request: Request) -> Outcome | None:
+        controller = request.controller
+        if not isinstance(controller, Switched):
+            return None
+        known = self._known.get(controller.family, {}).get(request.seed, [])
+        return recall(known, controller.switches, self._reuses)
+
+    def _remember(self, request: Request, result: Any) -> None:
+        controller = request.controller
+        is_new = isinstance(result, Outcome) and self._recall(request) is None
+        if is_new and isinstance(controller, Switched):
+            known = self._known.setdefault(controller.family, {}).setdefault(request.seed, [])
+            known.append((controller.switches, result))
+
+    def _run_jobs(
+        self, job: Callable[..., Playing], items: Sequence[Any], requests_per_item: int
+    ) -> Iterator[Any]:
+        """Each item's result, from tasks of about equal size for all workers."""
+        n_workers = self._runner.n_workers
+        max_size = max(BATCH_SIZE, MAX_REQUESTS_PER_TASK // requests_per_item)
+        n_rounds = -(-len(items) // (n_workers * max_size))
+        if n_workers > 1 and not self.simulator.can_interleave:
+            n_rounds = max(n_rounds, TASKS_PER_WORKER)
+        blocks = _split(items, n_workers * n_rounds)
+        for results in self._run(partial(_run_block, job, block) for block in blocks):
+            yield from results
+
+    def _run(self, tasks: Iterable[Task]) -> Iterator[Any]:
+        for result, steps, episodes_cut in self._runner.map(partial(_counted, t) for t in tasks):
+            self.budget.spend(steps, episodes_cut)
+            yield result
+
+
+def _split(items: Any, count: int) -> list[Any]:
+    count = min(count, len(items))
+    return [items[len(items) * n // count : len(items) * (n + 1) // count] for n in range(count)]
+
+
+def _counted(task: Task, simulator: Simulator) -> tuple[Any, int, int]:
+    steps_before = simulator.steps
+    cut_before = simulator.episodes_cut
+    try:
+        result = task(simulator)
+    except BaseException:
+        simulator.close()  # Episodes that were under way hold copies.
+        raise
+    return result, simulator.steps - steps_before, simulator.episodes_cut - cut_before
+
+
+def _run_block(job: Callable[..., Playing], items: Sequence[Any], simulator: Simulator) -> Any:
+    return simulator.run(job(simulator, item) for item in items)
+
+
+def _with_service(task: Callable[[Rollouts, range], Any], span: range, simulator: Simulator) -> Any:
+    return task(Rollouts(simulator), span)

@@ -1,0 +1,54 @@
+"""The share of the reward that a pruned policy recovers, with a paired bootstrap interval."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import special
+
+from causaltraj.core.types import Array
+from causaltraj.stats.paired import Gain, t_quantile
+
+RESAMPLES = 1000
+NO_BETTER = (
+    "The policy is not clearly better than the default action (mean returns {:.4g} and {:.4g}), "
+    "so there is no reward to recover and only raw returns are given. Check the policy, or "
+    "evaluate on more episodes."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Recovery:
+    original: Array  # [episodes] returns
+    default: Array
+    level: float
+    seed: int
+
+    @cached_property
+    def is_defined(self) -> bool:
+        """A ratio means something only if its denominator is clearly above zero."""
+        return Gain.by_student(self.original - self.default).is_positive(0.025)
+
+    def share(self, returns: Array) -> float:
+        if not self.is_defined:
+            return np.nan
+        return float((returns - self.default).mean() / (self.original - self.default).mean())
+
+    @cached_property
+    def _weights(self) -> Array:
+        shape = (RESAMPLES, len(self.original))
+        return np.random.default_rng(self.seed).standard_exponential(shape, np.float32)
+
+    def interval(self, returns: Array) -> tuple[float, float]:
+        if not self.is_defined:
+            return np.nan, np.nan
+        gains = np.column_stack([returns - self.default, self.original - self.default])
+        top, bottom = (self._weights @ gains.astype(np.float32)).T
+        low, high = np.quantile(top / bottom, _widened_tails(self.level, len(returns)))
+        return min(float(low), self.share(returns)), max(float(high), self.share(returns))
+
+
+def _widened_tails(level: float, n: int) -> tuple[float, float]:
+    """Percentiles that make up for a bootstrap's narrowness with few units, as Student's t does."""
+    tail = float(special.ndtr(np.sqrt(n / (n - 1)) * -t_quantile(level, n - 1)))
+    return tail, 1 - tail

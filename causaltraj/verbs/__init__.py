@@ -1,0 +1,1 @@
+"""A folder for each verb that plays episodes or compares results."""

@@ -1,0 +1,105 @@
+"""Choosing the episode to explain, and finding out how it can be forked."""
+
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from causaltraj.core.caches import fingerprint
+from causaltraj.core.errors import EpisodeError, InputError
+from causaltraj.logs.designs import Controller
+from causaltraj.logs.keys import key_of
+from causaltraj.logs.observations import flatten
+from causaltraj.logs.streams import EpisodeSeed
+from causaltraj.rollout.engine import Episode
+from causaltraj.rollout.envs.snapshots import may_snapshot
+from causaltraj.rollout.first_step import at_first_step
+from causaltraj.rollout.requests import Reader, Request
+from causaltraj.rollout.service import Rollouts
+from causaltraj.verbs.explain.forks import Forker, ForkPlan, Trajectory
+
+MAX_SHOWN_NUMBERS = 12
+
+
+class Survey(NamedTuple):
+    """Of the episodes that ended by themselves."""
+
+    seeds: list[EpisodeSeed]
+    returns: list[float]
+    lengths: list[int]
+
+
+def survey(
+    rollouts: Rollouts, controller: Controller, first: EpisodeSeed, count: int, allowance: float
+) -> Survey:
+    """Up to `count` episodes, as far as the allowance of steps goes."""
+    share = rollouts.within(allowance, horizon=max(1, int(allowance)))
+    seeds = [first.replayable(number) for number in range(count)]
+    groups = [[Request(seed, controller)] for seed in seeds]
+    found = share.play_groups(groups[:1]).results
+    if found:  # Room for four times the first, so that hardly any is stopped.
+        share.budget.horizon = 4 * found[0][0].steps
+        found += share.play_groups(groups[1:]).results
+    returns = [outcome.total_reward for (outcome,) in found]
+    return Survey(seeds[: len(found)], returns, [outcome.steps for (outcome,) in found])
+
+
+class _TrajectoryReader(Reader):
+    def __init__(self, names: Sequence[str], discount: float, request: Request, env: Any) -> None:
+        super().__init__(request, env)
+        self._names = names
+        self._discount = discount
+        self._seen: list[tuple[Hashable, Any, str]] = []
+
+    def observe(self, state: Any, observation: Any, info: Any, draws: Any) -> None:
+        mask = np.copy(info["action_mask"]) if "action_mask" in info else None
+        self._seen.append((fingerprint(observation), mask, _in_words(observation, self._names)))
+
+    def result(self, episode: Episode) -> tuple[Trajectory, list[str]]:
+        views, masks, texts = map(list, zip(*self._seen, strict=True))
+        rewards = np.array([step.reward for step in episode.steps])
+        actions = [step.action for step in episode.steps]
+        return Trajectory(self.request.seed, actions, rewards, views, masks, self._discount), texts
+
+
+def record(
+    rollouts: Rollouts, seed: EpisodeSeed, discount: float, horizon: int
+) -> tuple[Trajectory, list[str]]:
+    """The episode, and each step's observation in a few characters."""
+    read = partial(_TrajectoryReader, rollouts.system.observation_names, discount)
+    return rollouts.here().play([Request(seed, horizon=horizon)], read)[0]
+
+
+def _in_words(observation: Any, names: Sequence[str]) -> str:
+    if not isinstance(observation, np.ndarray) or observation.dtype.kind != "f":
+        return key_of([observation] if isinstance(observation, str) else observation)
+    values = flatten(observation)
+    if observation.ndim > 1 and len(values) > MAX_SHOWN_NUMBERS:
+        return key_of(observation)
+    parts = [f"{value:.3g}" for value in values[:MAX_SHOWN_NUMBERS]]
+    parts = [f"{name} {part}" for name, part in zip(names, parts, strict=False)] or parts
+    return ", ".join(parts + ["\N{HORIZONTAL ELLIPSIS}"] * (len(values) > MAX_SHOWN_NUMBERS))
+
+
+def use_snapshots_if_faithful(forker: Forker, rollouts: Rollouts) -> None:
+    """They are if, restored at a few steps, the episode's own actions lead to its own end."""
+    trajectory = forker.trajectory
+    actors = filter(None, (rollouts.simulator.actor, rollouts.simulator.default_actor))
+    # A snapshot holds no policy's memory, which only a replay can build up.
+    if not all(actor.is_stateless for actor in actors):
+        return
+    if not at_first_step(rollouts, trajectory.seed, lambda seen, env, info: may_snapshot(env)):
+        return
+    steps = dict.fromkeys(len(trajectory) * quarter // 4 for quarter in (3, 1, 2))
+    plans = [ForkPlan(step, tuple(trajectory.actions[step:]), replicate=None) for step in steps]
+    forker.snapshots = {}
+    try:
+        found = forker.play([[plan] for plan in plans], forker.budget / 4)
+    except (InputError, EpisodeError):  # A wrapper holds something that cannot be saved.
+        found = []
+    is_faithful = bool(found) and all(
+        result == trajectory.own_result(step) for step, (result,) in zip(steps, found, strict=False)
+    )
+    if not is_faithful:
+        forker.snapshots = None

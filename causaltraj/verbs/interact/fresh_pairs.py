@@ -1,0 +1,77 @@
+"""The strongest pairs again, on fresh episodes that are played in all four ways."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from causaltraj.core.progress import progress_bar
+from causaltraj.effects.result import DISCOVERY_LEVEL
+from causaltraj.logs.designs import FOLLOW, MUTATE, Coin, Toss
+from causaltraj.logs.log import Log
+from causaltraj.logs.streams import Purpose
+from causaltraj.rollout.service import Rollouts
+from causaltraj.stats.multiplicity import bonferroni
+from causaltraj.stats.paired import Gain
+
+MAX_PAIRS = 5
+
+
+@dataclass(frozen=True)
+class SetCoins:
+    """The `state` design with some coins set. The others fall alike in every play of an episode."""
+
+    coins: Mapping[str, bool]
+    rate: float
+
+    def start_episode(self) -> Toss:
+        settled = dict(self.coins)
+        episode = list[float]()
+
+        def toss(step: int, state: str, observation: Any, draw: float) -> Coin:
+            if not episode:
+                episode.append(draw)
+            if state not in settled:
+                digest = blake2b(repr((episode, state)).encode(), digest_size=6).digest()
+                settled[state] = int.from_bytes(digest) / 2**48 >= self.rate
+            return FOLLOW if settled[state] else MUTATE
+
+        return toss
+
+
+def confirm_pairs(
+    rows: Sequence[dict[str, Any]],
+    log: Log,
+    rollouts: Rollouts,
+    episodes: int,
+    level: float,
+    seed: int,
+    progress: bool,
+) -> list[dict[str, Any]]:
+    """The rows, of which the first have gained the test, corrected by Bonferroni."""
+    tested = rows[:MAX_PAIRS]
+    rate = 1 - float(log.rows.propensity[log.rows.randomized].mean())
+    controllers = [
+        SetCoins({row["state"]: first, row["other"]: second}, rate)
+        for row in tested
+        for first, second in product((True, False), repeat=2)
+    ]
+    if not tested:
+        return []
+    seeds = log.setup.stream(seed, Purpose.PAIRS).episodes(episodes)
+    with progress_bar("Confirming pairs", episodes, show=progress) as advance:
+        played = rollouts.outcomes(controllers, seeds, advance)
+    found = []
+    returns = np.reshape([outcomes.returns for outcomes in played], (len(tested), 4, episodes))
+    for row, four in zip(tested, returns, strict=True):
+        differences = np.array([1, -1, -1, 1]) @ four
+        gain = Gain.of(differences * (np.abs(differences) > 1e-11 * np.abs(four).max()))
+        low, high = gain.interval(level)
+        q_value = bonferroni(gain.p_value, len(tested))
+        confirmed = bool(q_value < DISCOVERY_LEVEL and gain.mean * row["interaction"] > 0)
+        fresh = {"fresh_interaction": gain.mean, "fresh_low": low, "fresh_high": high}
+        found.append(row | fresh | {"fresh_q_value": q_value, "confirmed": confirmed})
+    return [*found, *rows[MAX_PAIRS:]]

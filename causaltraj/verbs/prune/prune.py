@@ -1,0 +1,333 @@
+"""The verb `prune`."""
+
+import json
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import replace
+from functools import partial
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from causaltraj.core.checks import as_list, check_count, check_share, names
+from causaltraj.core.errors import InputError, warn
+from causaltraj.core.limits import MAX_EVAL_EPISODES
+from causaltraj.core.progress import progress_bar
+from causaltraj.core.types import AnyPath, Array
+from causaltraj.logs.log import Log
+from causaltraj.logs.settings import given_options
+from causaltraj.logs.tables.convert import LogSource, read_log
+from causaltraj.policies.protocols import AbstractionLike, PolicyLike
+from causaltraj.ranking.catalogue import (
+    SBFL_METHODS,
+    SHAPLEY,
+    check_method,
+    checked_rank_options,
+    default_methods,
+    warn_of_unused_rank_options,
+)
+from causaltraj.ranking.rank import ranking_of
+from causaltraj.ranking.result import Ranking
+from causaltraj.rollout.controllers import EVERYWHERE, NOWHERE
+from causaltraj.rollout.logged_system import logged_rollouts
+from causaltraj.rollout.service import Rollouts
+from causaltraj.rollout.workers import open_executor
+from causaltraj.stats.recovery import NO_BETTER
+from causaltraj.verbs.prune.curves import TARGETS, Curves, steps_area_shifts
+from causaltraj.verbs.prune.pruning import Pruning, kept_bits
+from causaltraj.verbs.prune.shapley_ranking import shapley_ranking
+
+FIRST_GRID = (0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.7, 0.85, 1)
+FEW_STATES = 24  # up to here, every count of states is measured
+REFINEMENTS = 3
+STEEP_RISE = 0.12
+
+
+def prune(
+    log: LogSource,
+    env: Any,
+    policy: PolicyLike | AnyPath,
+    *,
+    methods: Sequence[str] = (),
+    rankings: Sequence[Ranking | AnyPath | pd.DataFrame] = (),
+    eval_episodes: int = 200,
+    level: float = 0.95,
+    discount: float | None = None,
+    pass_threshold: float | None = None,
+    allow_mismatch: bool = False,
+    abstraction: AbstractionLike | None = None,
+    default_action: Any = None,
+    action_mask: bool | None = None,
+    stochastic: bool | None = None,
+    max_steps: int | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    env_seed: int | None = None,
+    wrappers: Sequence[Any] = (),
+    vec_normalize: Any = None,
+    features: Any = None,
+    feature_names: Sequence[str] | None = None,
+    fast_path: bool = True,
+    max_copies: int | None = None,
+    seed: int = 0,
+    workers: int = 1,
+    scheduler: str | None = None,
+    executor: Executor | None = None,
+    progress: bool = True,
+) -> Curves:
+    """Measure the reward that the policy recovers when it acts only in a ranking's top states.
+
+    Options of the system that are plain data come from the log; code must be named again.
+
+    Args:
+        log: A `Log`, or anything that `read_log` opens.
+        env: The log's environment, as in `collect`.
+        policy: The log's policy, as in `collect`.
+        methods: Ranking methods to measure, as in `rank`, or `shapley`. With no `rankings` either:
+            `auto` and every baseline.
+        rankings: Rankings to measure: results, their files, or tables with `rank` and `state`.
+        eval_episodes: New episodes for each pruned policy.
+        level: The confidence level of the intervals.
+        discount: For `methods`, as in `rank`.
+        pass_threshold: For `methods`, as in `rank`.
+        allow_mismatch: Go on, with a warning, if this is not the system that made the log.
+        abstraction: As in `collect`. Needed if it was your own code.
+        default_action: As in `collect`. Needed if it was a policy, or is not recorded.
+        action_mask: As in `collect`, for a log that does not record it.
+        stochastic: As in `collect`, for a log that does not record it.
+        max_steps: As in `collect`, for a log that does not record it.
+        env_kwargs: As in `collect`, for a log that does not record them.
+        env_seed: As in `collect`, for a log that does not record it.
+        wrappers: As in `collect`. Needed if the log had any.
+        vec_normalize: As in `collect`. Needed if the log had it.
+        features: As in `collect`. Needed if the log's rules are over your own function.
+        feature_names: As in `collect`. The log has them, so they are never needed.
+        fast_path: Remember MiniGrid's views. No result depends on it.
+        max_copies: The most copies of the environment that a worker may have open at once.
+        seed: The seed of the new episodes, and of ties.
+        workers: The number of local processes.
+        scheduler: The address of a Dask cluster to run on instead.
+        executor: Any `concurrent.futures.Executor` to run on instead.
+        progress: Show progress on standard error.
+    """
+    named = given_options(locals())
+    check_evaluation(methods, eval_episodes, level, discount, pass_threshold, seed)
+    log = read_log(log)
+    given = [Ranking.load(ranking) for ranking in as_list(rankings)]
+    made = list(names(methods) or (() if given else default_methods(log.design)))
+    for method in made:
+        check_method(method, log.design)
+    notes = notes_on_origin(log, given)
+    warn_of_unused_rank_options(made, discount, pass_threshold)
+    with (
+        open_executor(workers, scheduler, executor) as pool,
+        logged_rollouts(log, env, policy, named, allow_mismatch, pool) as rollouts,
+    ):
+        ranked = [*given, *rank_by(made, log, rollouts, discount, pass_threshold, seed, progress)]
+        pruning = Pruning(log, rollouts, eval_episodes, seed)
+        curves = measure_curves(log, pruning, ranked, level, seed, progress)
+    asked = {"methods": made, "discount": discount, "pass_threshold": pass_threshold}
+    options = {**asked, **curves.provenance.options, "rankings": ranking_recipes(log, given)}
+    return replace(curves, provenance=log.provenance.of_result(options, [*notes, *curves.notes]))
+
+
+def rank_by(
+    methods: Sequence[str],
+    log: Log,
+    rollouts: Rollouts,
+    discount: float | None,
+    pass_threshold: float | None,
+    seed: int,
+    progress: bool,
+) -> list[Ranking]:
+    """With a system at hand, `shapley` is a method too."""
+    ranker = partial(
+        ranking_of,
+        log,
+        discount=discount,
+        pass_threshold=pass_threshold,
+        seed=seed,
+        progress=progress,
+    )
+    return [
+        shapley_ranking(log, rollouts, ranker(), seed, progress)
+        if m == SHAPLEY
+        else ranker(method=m)
+        for m in methods
+    ]
+
+
+def ranking_recipes(log: Log, rankings: Sequence[Ranking]) -> list[Mapping[str, Any] | None]:
+    """For each, the options with which `rank` makes it from this log, if it can."""
+    return [
+        ranking.provenance.options
+        if ranking.provenance.log_id == log.provenance.log_id and ranking.method != SHAPLEY
+        else None
+        for ranking in rankings
+    ]
+
+
+def notes_on_origin(log: Log, rankings: Sequence[Ranking]) -> list[str]:
+    """Warn of rankings that are not known to be this log's, and refuse those that cannot fit."""
+    notes = []
+    for ranking in rankings:
+        ranking._refuse_clashing_keys(log.provenance)
+        if (log_id := ranking.provenance.log_id) != log.provenance.log_id:
+            origin = "comes from another log" if log_id else "does not name its log"
+            notes.append(f"The ranking {ranking.method!r} {origin}. Its states are matched by key.")
+            warn(notes[-1])
+    return notes
+
+
+def measure_curves(
+    log: Log, pruning: Pruning, rankings: Sequence[Ranking], level: float, seed: int, progress: bool
+) -> Curves:
+    grids = _measure(pruning, _orders(log, rankings, seed), level, seed, progress)
+    # An SBFL curve cannot be read without the threshold that its ranking used.
+    notes = sorted({note for r in rankings if r.method in SBFL_METHODS for note in r.notes})
+    table = _curves(log, pruning, grids, level, seed, notes)
+    notes += pruning.rollouts.cut_notes()
+    options = {"eval_episodes": pruning.episodes, "level": level, "seed": seed}
+    return Curves(table, log.provenance.of_result(options, notes))
+
+
+def check_evaluation(
+    methods: Sequence[str],
+    eval_episodes: int,
+    level: float,
+    discount: float | None,
+    pass_threshold: float | None,
+    seed: int,
+) -> None:
+    check_count("eval_episodes", eval_episodes, 2, MAX_EVAL_EPISODES)
+    check_share("level", level)
+    for method in names(methods) or ["auto"]:
+        checked_rank_options(method, discount, pass_threshold, seed)
+
+
+def _orders(log: Log, rankings: Sequence[Ranking], seed: int) -> dict[str, Array]:
+    """By label, all the log's states as positions from 1, so every method has one denominator."""
+    keys = pd.Index(log.rows.keys)
+    orders: dict[str, Array] = {}
+    for ranking in rankings:
+        found = keys.get_indexer(ranking.states)
+        listed = found[found >= 0]
+        if not listed.size:
+            raise InputError(f"The ranking {ranking.method!r} has none of this log's states.")
+        if len(listed) < max(len(keys), len(found)):
+            warn(
+                f"The ranking {ranking.method!r} has {len(found) - len(listed):,} states that "
+                f"the log lacks, which stay pruned. It lacks {len(keys) - len(listed):,} of the "
+                "log's, which go last."
+            )
+        rest = np.random.default_rng(seed).permutation(np.setdiff1d(np.arange(len(keys)), listed))
+        order = np.r_[listed, rest] + 1
+        label = ranking.method
+        copies = 1
+        while label in orders and not np.array_equal(orders[label], order):
+            copies += 1
+            label = f"{ranking.method} ({copies})"
+        orders[label] = order
+    return orders
+
+
+def _measure(
+    pruning: Pruning, orders: Mapping[str, Array], level: float, seed: int, progress: bool
+) -> dict[str, dict[int, int]]:
+    """Per method, the pruned policy at each measured count of states."""
+    n_states = pruning.n_states
+    counts = (
+        range(n_states + 1) if n_states <= FEW_STATES else [round(f * n_states) for f in FIRST_GRID]
+    )
+    grids: dict[str, dict[int, int]] = {method: {} for method in orders}
+    wanted = {method: sorted(set(counts)) for method in orders}
+    total = pruning.episodes * (1 + REFINEMENTS)
+    with progress_bar("Evaluating pruned policies", total, show=progress) as advance:
+        for _ in range(1 + REFINEMENTS):
+            for method, order in orders.items():
+                grids[method] |= {k: kept_bits(order[:k], n_states) for k in wanted[method]}
+            pruning.measure([EVERYWHERE, *(k for g in grids.values() for k in g.values())], advance)
+            recovery = pruning.recovery(level, seed)
+            for method, grid in grids.items():
+                shares = {
+                    k: recovery.share(pruning.outcomes[grid[k]].returns) for k in sorted(grid)
+                }
+                wanted[method] = _midpoints(shares)
+    return {method: dict(sorted(grid.items())) for method, grid in grids.items()}
+
+
+def _midpoints(recovered: Mapping[int, float]) -> list[int]:
+    """Counts to add: inside the steep stretches, and where a target is first reached."""
+    counts = np.array(list(recovered))
+    shares = np.array(list(recovered.values()))
+    best = np.maximum.accumulate(shares)
+    split = np.diff(best) > STEEP_RISE
+    for target in TARGETS:
+        split |= np.diff(best >= target / 100)
+    return list(((counts[1:] + counts[:-1]) // 2)[split & (np.diff(counts) > 1)].tolist())
+
+
+def _curves(
+    log: Log,
+    pruning: Pruning,
+    grids: Mapping[str, Mapping[int, int]],
+    level: float,
+    seed: int,
+    notes: list[str],
+) -> pd.DataFrame:
+    """Adds to `notes` whatever keeps the curves from being read as usual."""
+    recovery = pruning.recovery(level, seed)
+    rows = []
+    if not any(outcomes.policy_steps.any() for k, outcomes in pruning.outcomes.items() if k > 0):
+        notes.append(
+            "The evaluation episodes met none of the log's states, so every pruned policy is the "
+            "default. Use the abstraction that gave the log's keys, or a coarser one."
+        )
+        warn(notes[-1])
+    if not recovery.is_defined:
+        notes.append(NO_BETTER.format(recovery.original.mean(), recovery.default.mean()))
+        warn(notes[-1])
+    for method, grid in grids.items():
+        pulls = []
+        for count, kept in grid.items():
+            returns, steps, policy_steps = pruning.outcomes[kept]
+            low, high = recovery.interval(returns)
+            rows.append(
+                {
+                    "method": method,
+                    "states_fraction": count / pruning.n_states,
+                    "steps_fraction": policy_steps.sum() / steps.sum(),
+                    "mean_return": returns.mean(),
+                    "recovered": recovery.share(returns),
+                    "ci_low": low,
+                    "ci_high": high,
+                    "original_return": recovery.original.mean(),
+                    "default_return": recovery.default.mean(),
+                    "level": float(level),
+                    "states_kept": count,
+                    "log_id": log.rows.digest,
+                    "seed": str(seed),
+                    "returns": returns,
+                    # The same for a whole curve, so only its first row has them.
+                    "original_returns": recovery.original[: None if kept == NOWHERE else 0],
+                    "example": "",
+                    "steps_area_shifts": np.empty(0),
+                }
+            )
+            pulls.append((policy_steps - rows[-1]["steps_fraction"] * steps) / steps.mean())
+        own = pd.DataFrame(rows[-len(grid) :])
+        shape = own["steps_fraction"].to_numpy(), own["recovered"].to_numpy()
+        rows[-len(grid)]["steps_area_shifts"] = steps_area_shifts(*shape, np.array(pulls)).round(5)
+    table = pd.DataFrame(rows)
+    first = table[table["method"] == next(iter(grids))]
+    enough = first.index[first["recovered"] >= max(TARGETS) / 100]
+    shown = enough[0] if len(enough) else first.index[-1]
+    example = pruning.example(next(iter(grids.values()))[table.loc[shown, "states_kept"]])
+    if example:
+        table.loc[shown, "example"] = json.dumps(example, separators=(",", ":"))
+    content = (
+        f"{log.rows.digest} {seed} {list(grids)}".encode() + np.stack(table["returns"]).tobytes()
+    )
+    table.insert(0, "run", "run-" + sha256(content).hexdigest()[:10])
+    return table

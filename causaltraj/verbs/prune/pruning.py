@@ -1,0 +1,85 @@
+"""Pruned policies as controllers, each played at most once."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from causaltraj.core.types import Array
+from causaltraj.logs.log import Log
+from causaltraj.logs.streams import Purpose
+from causaltraj.rollout.controllers import EVERYWHERE, NOWHERE, KeptStates, StateBits
+from causaltraj.rollout.engine import Episode
+from causaltraj.rollout.envs.grids import GridWorld, grid_world
+from causaltraj.rollout.requests import Outcomes, Reader, Request
+from causaltraj.rollout.service import Rollouts
+from causaltraj.stats.recovery import Recovery
+
+
+def kept_bits(positions: Array, n_states: int) -> int:
+    flags = np.zeros(n_states + 1, bool)
+    flags[positions] = True
+    return int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
+
+
+class Pruning:
+    """The outcomes of a log's pruned policies, by their kept states."""
+
+    def __init__(self, log: Log, rollouts: Rollouts, episodes: int, seed: int) -> None:
+        self.rollouts = rollouts.reusing_only_if_pure()
+        self.n_states = log.rows.n_states
+        self.episodes = episodes
+        self.outcomes: dict[int, Outcomes] = {}
+        self._family = StateBits.of(log.rows.keys)
+        self._seeds = log.setup.stream(seed, Purpose.EVALUATION).episodes(episodes)
+
+    def measure(self, policies: Sequence[int], advance: Callable[[int], None]) -> None:
+        new = [kept for kept in dict.fromkeys(policies) if kept not in self.outcomes]
+        controllers = [KeptStates(self._family, kept) for kept in new]
+        found = self.rollouts.outcomes(controllers, self._seeds, advance)
+        self.outcomes.update(zip(new, found, strict=True))
+
+    def recovery(self, level: float, seed: int) -> Recovery:
+        ends = self.outcomes[EVERYWHERE].returns, self.outcomes[NOWHERE].returns
+        return Recovery(*ends, level, seed)
+
+    def example(self, kept: int) -> dict[str, Any] | None:
+        """In a grid world, one episode played by the original and by the pruned policy.
+
+        It is the one whose return and share of policy steps are nearest to those of all.
+        """
+        if not self.rollouts.system.is_grid:
+            return None
+        returns, steps, policy_steps = self.outcomes[kept]
+        figures = (
+            (returns, returns.mean()),
+            (policy_steps / steps, policy_steps.sum() / steps.sum()),
+        )
+        distance = sum(np.abs(own - overall) / (own.std() or 1) for own, overall in figures)
+        seed = self._seeds[int(np.argmin(distance))]
+        requests = [Request(seed, KeptStates(self._family, bits)) for bits in (EVERYWHERE, kept)]
+        original, pruned = self.rollouts.here().play(requests, _PathReader)
+        return {"original": original, "pruned": pruned}
+
+
+class _PathReader(Reader):
+    is_lazy = True
+
+    def __init__(self, request: Request, env: Any) -> None:
+        self._grid = cast(GridWorld, grid_world(env))
+        self._core = env.unwrapped
+        self._cells: list[list[int]] = []
+
+    def observe(self, *seen: Any) -> None:
+        if not self._cells:
+            self._layout = self._grid.layout(self._core)
+        self._cells.append([int(value) for value in self._grid.pose(self._core)[:2]])
+
+    def result(self, episode: Episode) -> dict[str, Any]:
+        self.observe()
+        return {
+            "layout": self._layout,
+            "cells": self._cells,
+            "followed": [int(step.followed) for step in episode.steps],
+            "return": sum(step.reward for step in episode.steps),
+        }

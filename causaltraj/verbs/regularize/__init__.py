@@ -1,0 +1,1 @@
+"""Learning in which moments the policy is needed."""
