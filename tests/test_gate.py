@@ -1,3 +1,4 @@
+import builtins
 import pickle
 import re
 import shutil
@@ -405,3 +406,16 @@ def test_the_gate_finds_an_action_that_pays_many_steps_later():
     found = regularize(Postponed, cross, budget=20_000, eval_episodes=30)
     quiet, busy = found.score(situations(0.3, 0.9))
     assert busy > quiet + 2 and steps_for_90(found)["gate"] < 0.65
+
+
+def test_a_missing_openmp_library_is_named_with_what_to_install(monkeypatch):
+    real_import = builtins.__import__
+
+    def without_libomp(name, *arguments, **options):
+        if name == "lightgbm":
+            raise OSError("dlopen(lib_lightgbm.dylib): Library not loaded: @rpath/libomp.dylib")
+        return real_import(name, *arguments, **options)
+
+    monkeypatch.setattr(builtins, "__import__", without_libomp)
+    with pytest.raises(ct.InputError, match="brew install libomp"):
+        ct.regularize(Crossing, cross, budget=1000, progress=False)

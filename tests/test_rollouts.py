@@ -112,7 +112,13 @@ def noisy_chain():
     return Tally(Chain(6, pay))
 
 
-@pytest.mark.parametrize("verb", ["collect", "prune", "interact", "debug", "explain", "regularize"])
+@pytest.mark.parametrize(
+    "verb",
+    [
+        *("collect", "prune", "interact", "explain", "regularize"),
+        pytest.param("debug", marks=pytest.mark.slow),
+    ],
+)
 def test_sixteen_workers_get_sixteen_tasks_and_change_nothing(verb):
     system = noisy_chain, zero
     log = ct.collect(*system, episodes=100, **QUIET)
@@ -120,7 +126,7 @@ def test_sixteen_workers_get_sixteen_tasks_and_change_nothing(verb):
         "collect": partial(ct.collect, *system),
         "prune": partial(ct.prune, log, *system, methods=["auto"], eval_episodes=60),
         "interact": partial(ct.interact, log, *system, eval_episodes=40),
-        "debug": partial(ct.debug, *system, budget=30_000),
+        "debug": partial(ct.debug, *system),
         "explain": partial(ct.explain, *system, budget=15_000),
         "regularize": partial(ct.regularize, *system, budget=3000, eval_episodes=20),
     }[verb]
