@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from causaltraj.verbs.compare.comparison import Comparison
     from causaltraj.verbs.debug.debug import debug
     from causaltraj.verbs.debug.faults import Faults
+    from causaltraj.verbs.evaluate.evaluate import evaluate
+    from causaltraj.verbs.evaluate.evaluation import Evaluation
     from causaltraj.verbs.explain.explain import explain
     from causaltraj.verbs.explain.explanation import Explanation
     from causaltraj.verbs.interact.interact import interact
@@ -46,6 +48,7 @@ __all__ = [
     "Curves",
     "Effects",
     "EpisodeError",
+    "Evaluation",
     "Explanation",
     "Faults",
     "Gate",
@@ -65,6 +68,7 @@ __all__ = [
     "debug",
     "demo",
     "estimate",
+    "evaluate",
     "explain",
     "interact",
     "load_policy",
@@ -100,6 +104,8 @@ _EXPORTS = {
     "verbs.debug.debug": ("debug",),
     "verbs.debug.faults": ("Faults",),
     "deploy.patched_policy": ("PatchedPolicy",),
+    "verbs.evaluate.evaluate": ("evaluate",),
+    "verbs.evaluate.evaluation": ("Evaluation",),
     "verbs.explain.explain": ("explain",),
     "verbs.explain.explanation": ("Explanation",),
     "verbs.interact.interact": ("interact",),

@@ -5,10 +5,11 @@ from functools import partial
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 import causaltraj as ct
 from benchmarks.cases import balance_pole
-from tests.helpers import Counter, by_state, one_step_table
+from tests.helpers import Chain, Counter, by_state, one_step_table
 
 ENV, OLD, NEW = partial(Counter, length=8), [1, 1, 1, 2, 1, 1, 0, 1], [1, 2, 1, 0, 1, 1, 2, 1]
 CHANGES = {"1": 1, "3": -2, "6": 2}  # The reward is the action.
@@ -80,3 +81,28 @@ def test_a_policy_as_the_default_shows_gains_and_regressions():
         ct.prune(log, ENV, new)
     gate = ct.regularize(ENV, new, default_action=old, budget=8000, eval_episodes=8)
     assert gate.score([6])[0] > gate.score([3])[0]
+
+
+def test_the_return_is_tested_first_and_later_play_is_labelled(tmp_path):
+    """The first action opens a door. The new policy then fails to walk through it."""
+
+    def pay(env, step, action):
+        env.is_open = action if step == 0 else env.is_open
+        return 10 * (step == 1 and action and env.is_open) + env.np_random.normal()
+
+    policies = (lambda step: 1), (lambda step: int(step == 0))
+    logs = [
+        ct.collect(partial(Chain, 2, pay), p, episodes=400, seed=n, mutation_rate=0.2)
+        for n, p in enumerate(policies)
+    ]
+    found = ct.compare(*logs)
+    first = found.to_frame().iloc[0]
+    welch = stats.ttest_ind(*(log.rows.episode_returns() for log in logs[::-1]), equal_var=False)
+    assert first["kind"] == "return"
+    assert (first["ci_low"], first["ci_high"]) == pytest.approx(welch.confidence_interval(), 1e-3)
+    changes = found.select("state")[["state", "change"]].values.tolist()
+    assert changes == [["1", "action"], ["0", "later play"]]
+    page = ct.report(logs[1], comparison=found, out=tmp_path / "r.md").read_text()
+    assert (
+        page.index("B is worse than A") < page.index("went from 1 to 0") < page.index("later play")
+    )

@@ -80,7 +80,7 @@ def test_regularize_says_what_comes_on_top_before_it_starts(capsys):
 
     with pytest.raises(ct.EpisodeError):
         ct.regularize(partial(Chain, 3, pay), zero, budget=500)
-    assert "comes on top: about 1,000 steps" in capsys.readouterr().err
+    assert "comes on top: about 1,500 steps" in capsys.readouterr().err
 
 
 class SixteenWorkers(Executor):
@@ -115,7 +115,7 @@ def noisy_chain():
 @pytest.mark.parametrize(
     "verb",
     [
-        *("collect", "prune", "interact", "explain", "regularize"),
+        *("collect", "prune", "interact", "evaluate", "explain", "regularize"),
         pytest.param("debug", marks=pytest.mark.slow),
     ],
 )
@@ -126,6 +126,7 @@ def test_sixteen_workers_get_sixteen_tasks_and_change_nothing(verb):
         "collect": partial(ct.collect, *system),
         "prune": partial(ct.prune, log, *system, methods=["auto"], eval_episodes=60),
         "interact": partial(ct.interact, log, *system, eval_episodes=40),
+        "evaluate": partial(ct.evaluate, *system, baseline=lambda step: 1),
         "debug": partial(ct.debug, *system),
         "explain": partial(ct.explain, *system, budget=15_000),
         "regularize": partial(ct.regularize, *system, budget=3000, eval_episodes=20),
@@ -247,6 +248,7 @@ def test_every_verb_reports_our_own_step_limit():
         ct.prune(log, *system, methods=["frequency"], **logged),
         ct.regularize(*system, budget=300, **logged),
         ct.debug(*system, budget=8000, **QUIET),
+        ct.evaluate(*system, episodes=2, **QUIET),
         ct.explain(*system, budget=20_000, episode_seed=0, **QUIET),
     ]
     for result in results:

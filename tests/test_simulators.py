@@ -110,3 +110,16 @@ def test_workers_know_ales_games():
         return gym.make("ALE/Pong-v5", obs_type="ram")
 
     assert ct.collect(make, lambda _: 0, episodes=2, max_steps=5, workers=2).n_episodes == 2
+
+
+@pytest.mark.parametrize(
+    ("env", "policy", "ending"),
+    [
+        ("LunarLander-v3", lambda o: 0, "crashed"),
+        ("BipedalWalker-v3", lambda o: [0, 0, 0, 0], "fell"),
+        ("Hopper-v5", lambda o: [0, 0, 0], "fell"),
+    ],
+)
+def test_an_agent_that_does_nothing_fails_by_name(env, policy, ending):
+    values = ct.evaluate(env, policy, episodes=4).to_frame().set_index("measure")["value"]
+    assert values[ending] == values["failed"] == 1

@@ -19,6 +19,7 @@ from causaltraj.core.limits import ALLOCATIONS_BETWEEN_COLLECTIONS
 FAILURE = 1
 WRONG_INPUT = 2
 INTERRUPTION = 130
+VERDICT_CODES = {"worse": 3, "undecided": 4}
 
 app = typer.Typer(
     help="Find the decisions of a trained RL policy that earn its reward.",
@@ -52,6 +53,25 @@ def run(
 ) -> None:
     """Study a policy from start to end, and write the tables and a report into one folder."""
     _show_study(ct.run(**_given(locals())))
+
+
+@app.command()
+@f.with_flags(f.system, f.execution)
+def evaluate(
+    env: f.Env,
+    policy: f.Policy,
+    out: f.OutTableOrPages = None,
+    episodes: f.TestEpisodes = None,
+    baseline: f.Baseline = None,
+    tolerance: f.ReturnTolerance = None,
+    failure_tolerance: f.FailureTolerance = None,
+    budget: f.TestBudget = None,
+    level: f.Level = 0.95,
+    **flags: Any,
+) -> None:
+    """Measure a policy's return and how it fails, or test whether it is worse than a baseline."""
+    verdict = _make_table(ct.evaluate, locals(), ".html", ".md").verdict
+    raise typer.Exit(VERDICT_CODES.get(verdict, 0))
 
 
 @app.command()
@@ -212,6 +232,7 @@ def report(
     effects: f.EffectsFile = None,
     ranking: f.RankingFile = None,
     curves: f.CurveFiles = None,
+    evaluation: f.EvaluationFile = None,
     gate: f.GateFile = None,
     faults: f.FaultsFile = None,
     interactions: f.InteractionsFile = None,
@@ -254,7 +275,7 @@ def _column_map(pairs: list[str]) -> dict[str, list[str]]:
     return columns
 
 
-def _make_table(verb: Any, arguments: dict[str, Any], *suffixes: str) -> None:
+def _make_table(verb: Any, arguments: dict[str, Any], *suffixes: str) -> Any:
     from causaltraj.core.files import output_path, write_atomically
     from causaltraj.core.result_files import TABLE_SUFFIXES
     from causaltraj.reporting import terminal
@@ -279,6 +300,7 @@ def _make_table(verb: Any, arguments: dict[str, Any], *suffixes: str) -> None:
     if diagnostics:
         terminal.show_diagnostics(result.diagnostics)
     _exit_if_interrupted(result)
+    return result
 
 
 def _exit_if_interrupted(result: Any) -> None:
@@ -295,7 +317,7 @@ def _show_study(study: Any) -> None:
 
 
 def _tell(kind: str, message: object) -> None:
-    from causaltraj.reporting.text import visible
+    from causaltraj.core.text import visible
 
     print(f"{kind}: " + "\n".join(map(visible, str(message).split("\n"))), file=sys.stderr)
 

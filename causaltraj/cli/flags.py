@@ -52,6 +52,44 @@ FastPath = Annotated[bool, Option(help="Remember MiniGrid's views. No result dep
 MaxCopies = Annotated[
     int | None, Option(help="The most copies of the environment that a worker may have open.")
 ]
+Ending = Annotated[
+    str | None,
+    Option(
+        metavar="SPEC",
+        help="file.py:name, a function that names an episode's ending from its last "
+        "(observation, reward, terminated, truncated, info).",
+    ),
+]
+Failures = Annotated[
+    list[str] | None,
+    Option("--failure", metavar="LABEL", help="An ending that counts as a failure. Repeatable."),
+]
+TestEpisodes = Annotated[
+    int | None,
+    Option(
+        help="How many to play; with a baseline, the most pairs. Default: 2,000, within budget."
+    ),
+]
+Baseline = Annotated[
+    str | None,
+    Option(metavar="POLICY", help="Test against this policy. Exit 3 if worse, 4 if undecided."),
+]
+ReturnTolerance = Annotated[
+    float | None,
+    Option(help="The loss that is still no worse. Default: 5% of the lead over random play."),
+]
+FailureTolerance = Annotated[
+    float | None, Option(help="The rise in the failure rate that is still no worse. Default: 0.02.")
+]
+TestBudget = Annotated[
+    int | None,
+    Option(help="The most steps. Default: 300,000, or 3,000,000 with a baseline; less on pixels."),
+]
+OutTableOrPages = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="An .html or .md page, or a .csv, .parquet or .json file."),
+]
+EvaluationFile = Annotated[Path | None, Option(metavar="FILE", help="What evaluate wrote.")]
 Episodes = Annotated[
     int | None, Option(help="How many episodes the log should hold. Default: 1,000.")
 ]
@@ -213,6 +251,8 @@ def system(
     feature_names: FeatureNames = None,
     fast_path: FastPath = True,
     max_copies: MaxCopies = None,
+    ending: Ending = None,
+    failures: Failures = None,
 ) -> None: ...
 
 

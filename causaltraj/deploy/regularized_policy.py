@@ -9,7 +9,7 @@ from causaltraj.core.checks import check_share
 from causaltraj.core.errors import InputError
 from causaltraj.core.types import AnyPath
 from causaltraj.deploy.mixed_policy import MixedPolicy
-from causaltraj.deploy.stored_gate import GATE, TARGET, StoredGate, setting_for
+from causaltraj.deploy.stored_gate import GATE, SAFE, TARGET, StoredGate, setting_for
 from causaltraj.logs.designs import FOLLOW, MUTATE, Coin
 from causaltraj.policies.protocols import AbstractionLike
 from causaltraj.states.gate_models import GateController
@@ -19,11 +19,13 @@ class RegularizedPolicy(MixedPolicy):
     """Follows a policy with a probability that rises with the gate's score.
 
     Call `reset()` between episodes. After a call, `followed` says whether the policy chose.
+    It saves no computation: the policy runs at every step, since the gate reads its action.
 
     Args:
         policy: The policy that the gate was learned for, as `load_policy` takes it.
         gate: A `Gate`, or its file.
-        recovered: The share of the reward to keep. The default is 0.9.
+        recovered: The share of the policy's lead over the default action to keep, by default 0.9.
+            Where the gate's curve is uncertain, it errs toward keeping more.
         steps_fraction: Or else the share of steps in which the policy should act.
         features: The gate's features, if those were your own code.
         abstraction: The gate's abstraction, if that was your own code.
@@ -54,7 +56,9 @@ class RegularizedPolicy(MixedPolicy):
             target = TARGET if recovered is None else recovered
         check_share(column, target, zero=True, one=True)
         gate = StoredGate.load(gate)
-        setting = setting_for(gate._table[gate._table["method"] == GATE], column, target)
+        curve = gate._table[gate._table["method"] == GATE]
+        is_cautious = column == "recovered" and SAFE in curve
+        setting = setting_for(curve, SAFE if is_cautious else column, target)
         if math.isnan(setting):
             raise InputError(
                 "The gate's policy was not clearly better than the default action, so there is no "

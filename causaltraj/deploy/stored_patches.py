@@ -16,6 +16,7 @@ from causaltraj.core.results import Result
 from causaltraj.deploy.patches import Patch
 from causaltraj.models.rules import Condition, Rule
 from causaltraj.policies.actions import ActionSpace
+from causaltraj.stats.performance import Performance
 
 REFERENCE = "reference"
 EDITED = (
@@ -36,6 +37,8 @@ class FaultSearch:
     gain_interval: Sequence[float] = (math.nan, math.nan)
     episodes: int = 0  # behind those returns
     missable: float = math.nan
+    before: Performance = field(default_factory=Performance)  # on those episodes
+    after: Performance = field(default_factory=Performance)
     measured: str | None = None  # the digest of the patches that gave `return_after`
 
     @classmethod

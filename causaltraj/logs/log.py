@@ -14,9 +14,10 @@ import pyarrow.parquet as pq
 from causaltraj.core.errors import InputError
 from causaltraj.core.provenance import Provenance
 from causaltraj.core.types import Array
+from causaltraj.logs.designs import Design
 from causaltraj.logs.rows import Rows, rows_of
 from causaltraj.logs.schema import STEP_FEATURES
-from causaltraj.logs.settings import Setup
+from causaltraj.logs.settings import Experiment, Setup
 
 
 class Tables(NamedTuple):
@@ -96,6 +97,12 @@ class Log:
             f"Log({self.design} design, {self.n_episodes:,} episodes, "
             f"{len(self.steps):,} steps, {self.n_states:,} states)"
         )
+
+
+def log_of_steps(steps: pd.DataFrame, design: Design) -> Log:
+    """For episodes that a verb has played for its own use, numbered from 0."""
+    tables = Tables(steps, pd.DataFrame(), pd.DataFrame())
+    return Log(Setup(None, Experiment(design)), int(steps["episode"].max()) + 1, lambda: tables)
 
 
 def column(log: Log, name: str) -> Array:

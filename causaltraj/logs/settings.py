@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from causaltraj.core.checks import check_seed
-from causaltraj.core.errors import InputError
+from causaltraj.core.errors import InputError, warn_ignored
 from causaltraj.logs.designs import DESIGNS, Design, design_named
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 
@@ -40,6 +40,8 @@ class SystemOptions:
     action_mask: bool = False
     fast_path: bool = field(default=True, metadata=NOT_LOGGED)
     max_copies: int | None = field(default=None, metadata=NOT_LOGGED)
+    ending: Any = field(default=None, metadata=NOT_LOGGED)
+    failures: Sequence[str] | None = field(default=None, metadata=NOT_LOGGED)
 
 
 SYSTEM_OPTIONS = tuple(option.name for option in fields(SystemOptions))
@@ -62,6 +64,11 @@ def changed_options(arguments: Mapping[str, Any]) -> list[str]:
         for name, value in given_options(arguments).items()
         if not np.array_equal(np.array(value, object), np.array(getattr(defaults, name), object))
     ]
+
+
+def warn_of_ending_options(arguments: Mapping[str, Any], verb: str) -> None:
+    given = [name for name in ("ending", "failures") if arguments.get(name) is not None]
+    warn_ignored(given, f"{verb} counts no failures")
 
 
 def system_options(verb: str, keywords: Mapping[str, Any]) -> SystemOptions:

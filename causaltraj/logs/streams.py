@@ -70,6 +70,9 @@ class EpisodeSeed:
         """This stream's reset of that number, as an episode that its reset seed alone names."""
         return self.from_reset(self.numbered(number).reset_seed())
 
+    def replayables(self, start: int = 0) -> Iterator[Self]:
+        return map(self.replayable, count(start))
+
     def _sequence(self, stream: int) -> np.random.SeedSequence:
         retry = (self.attempt,) if self.attempt else ()
         key = (self.purpose, self.episode, stream, *retry)

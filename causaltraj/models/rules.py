@@ -51,11 +51,14 @@ class Rule:
 
     def split(self, feature: int, threshold: float) -> tuple["Rule", "Rule"]:
         """Its parts at or below the threshold, and above it."""
+        below = self.narrowed(Condition(feature, at_most=threshold))
+        return below, self.narrowed(Condition(feature, above=threshold))
+
+    def narrowed(self, new: Condition) -> "Rule":
         own = {condition.feature: condition for condition in self.conditions}
-        old = own.get(feature, Condition(feature))
-        below = own | {feature: old._replace(at_most=min(threshold, old.at_most))}
-        above = own | {feature: old._replace(above=max(threshold, old.above))}
-        return Rule(tuple(below.values())), Rule(tuple(above.values()))
+        old = own.get(new.feature, new)
+        both = Condition(new.feature, max(old.above, new.above), min(old.at_most, new.at_most))
+        return Rule(tuple((own | {new.feature: both}).values()))
 
     def text(self, names: Sequence[str]) -> str:
         return " and ".join(c.text(names[c.feature]) for c in self.conditions) or ONLY_RULE

@@ -1,9 +1,10 @@
 """Action spaces as plain data."""
 
+import copy
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, Self
+from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
 
@@ -21,9 +22,12 @@ class ActionSpace:
     dtype: str
 
     @classmethod
-    def of(cls, space: Any) -> Self:
+    def of(cls, space: Any) -> "ActionSpace":
         from gymnasium import spaces
 
+        if hasattr(space, "unflattened"):
+            bounds = space.low.tolist(), space.high.tolist()
+            return FlatActions("Box", *bounds, [*space.shape], str(space.dtype), space.unflattened)
         low: Any
         if isinstance(space, spaces.Discrete):
             kind = "Discrete"
@@ -52,10 +56,10 @@ class ActionSpace:
                 "Wrap it as Discrete, Box, MultiDiscrete or MultiBinary."
             )
         bounds = np.ravel(low).tolist(), np.ravel(high).tolist()
-        return cls(kind, *bounds, list(space.shape or ()), str(space.dtype))
+        return ActionSpace(kind, *bounds, list(space.shape or ()), str(space.dtype))
 
     def to_settings(self) -> dict[str, Any]:
-        return asdict(self)
+        return {field.name: copy.copy(getattr(self, field.name)) for field in fields(ActionSpace)}
 
     @property
     def is_discrete(self) -> bool:
@@ -99,3 +103,29 @@ class ActionSpace:
         span = np.subtract(self.high, self.low)
         offset = span * draws if self.is_continuous else np.floor((span + 1) * draws)
         return (self.low + offset).astype(self.dtype).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class FlatActions(ActionSpace):
+    """Stands for a Gymnasium space that is unbounded or composite."""
+
+    unflattened: Any
+
+    def coerce(self, action: Any, source: str = "The policy's action") -> Any:
+        from gymnasium import spaces
+
+        is_flat = type(action) is np.ndarray and action.shape == tuple(self.shape)
+        if not is_flat:
+            try:
+                action = spaces.flatten(self.unflattened, action)
+            except (TypeError, ValueError, KeyError, IndexError) as error:
+                raise InputError(
+                    f"{source} {str(action)[:80]} does not fit the action space {self.unflattened}."
+                ) from error
+        return super().coerce(action, source)
+
+    def uniform(self, draws: Sequence[float]) -> Any:
+        """No draw is uniform here, so this is the space's own sample."""
+        space = copy.deepcopy(self.unflattened)
+        space.seed(int(draws[0] * 2**31))
+        return self.coerce(space.sample())

@@ -14,7 +14,7 @@ from causaltraj.reporting.findings import Results
 REPEATED = {
     f"{flag}s": flag for flag in ("wrapper", "method", "covariate", "state", "ranking", "estimator")
 }
-REPEATED["curves"] = "curves"
+REPEATED |= {"curves": "curves", "failures": "failure"}
 
 
 def log_options(log: Log) -> dict[str, Any]:
@@ -33,7 +33,7 @@ def command(verb: str, options: Mapping[str, Any]) -> str:
         if value is True:
             words.append(flag)
         elif name in REPEATED:
-            words += [word for item in value for word in (flag, str(item))]
+            words += [word for item in value or () for word in (flag, str(item))]
         elif value is not None and value is not False and value != {}:
             words += [flag, value if isinstance(value, str) else json.dumps(value, default=float)]
     return shlex.join(words)
@@ -51,7 +51,7 @@ def separate_commands(
     system = {"env": "ENV", "policy": "POLICY"} | {
         n: v for n, v in logged.items() if n in ("env", "policy", *SYSTEM_OPTIONS)
     }
-    further = (*results.curves, results.gate, results.faults)
+    further = (*results.curves, results.evaluation, results.gate, results.faults)
     runs = [r.provenance.options["run"] for r in further if r and "run" in r.provenance.options]
     place = "LOG"
     lines = list(dict.fromkeys(runs))
@@ -91,6 +91,10 @@ def separate_commands(
         inputs["curves"].append(
             made(f"curves{number or ''}", f"prune {place}", system | options | {"rankings": files})
         )
+    if results.evaluation:
+        options = system | {"abstraction": None, "default_action": None}
+        options |= results.evaluation.provenance.options
+        inputs["evaluation"] = made("evaluation", "evaluate", options)
     if results.gate:
         inputs["gate"] = made("gate", "regularize", system | dict(results.gate.provenance.options))
     if results.faults:

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from causaltraj.core.errors import warn
+from causaltraj.core.text import visible
 from causaltraj.reporting.drawing.pictures import data_url, frame_file
-from causaltraj.reporting.text import visible
 from causaltraj.verbs.explain.explanation import Explanation
 from causaltraj.verbs.explain.margins import MAX_MARGIN
 

@@ -1,5 +1,6 @@
 """All that is known of one log, which a report's sections draw on."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,10 +15,12 @@ from causaltraj.logs.log import Log
 from causaltraj.ranking.result import Ranking
 from causaltraj.reporting.story.situations import Situations
 from causaltraj.states.rules import Rules
+from causaltraj.stats.performance import Performance
 from causaltraj.verbs.compare.comparison import Comparison
 from causaltraj.verbs.debug.faults import Faults
+from causaltraj.verbs.evaluate.evaluation import Evaluation
 from causaltraj.verbs.interact.interactions import Interactions
-from causaltraj.verbs.prune.curves import Curves
+from causaltraj.verbs.prune.curves import Curves, whole_and_pruned
 from causaltraj.verbs.regularize.gate import Gate
 
 TOP_CARDS = 8
@@ -31,6 +34,7 @@ class Results:
     effects: Effects
     ranking: Ranking
     curves: Sequence[Curves] = ()
+    evaluation: Evaluation | None = None
     gate: Gate | None = None
     faults: Faults | None = None
     interactions: Interactions | None = None
@@ -50,6 +54,20 @@ class Findings:
     @cached_property
     def situations(self) -> Situations:
         return Situations(self.log, self.frames)
+
+    @cached_property
+    def own(self) -> Performance | None:
+        """The one figure for the policy's own return: that from the most episodes."""
+        results = self.results
+        if results.evaluation is not None:
+            return results.evaluation.performance()
+        known = [whole_and_pruned(c.to_frame())[0] for c in results.curves]
+        known += [results.gate.chosen.before] if results.gate else []
+        known += [results.faults.before_and_after()[0]] if results.faults else []
+        if pilot := self.log.setup.provenance.pilot:
+            known.append(Performance(pilot.policy_return, episodes=pilot.episodes))
+        measured = (one for one in known if math.isfinite(one.mean_return))
+        return max(measured, key=lambda one: one.episodes, default=None)
 
     @cached_property
     def states(self) -> pd.DataFrame:

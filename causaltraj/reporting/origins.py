@@ -14,12 +14,13 @@ def refuse_foreign_results(log: Log, results: Results) -> None:
     ranking = results.ranking
     curves = results.curves
     ours = log.provenance
-    for name, found in (("gate", results.gate), ("search for faults", results.faults)):
+    further = {"gate": results.gate, "search for faults": results.faults}
+    for name, found in (*further.items(), ("evaluation", results.evaluation)):
         if found is None or log.setup.system is None:
             continue
         theirs = found.provenance
         weights = {side.sha256["policy"] for side in (ours, theirs) if "policy" in side.sha256}
-        is_alike = found is results.faults or ours.default_action == theirs.default_action
+        is_alike = found is not results.gate or ours.default_action == theirs.default_action
         if len(weights) > 1 or not is_alike or ours.action_space != theirs.action_space:
             raise InputError(f"The {name} is of another policy or default action than this log.")
         if found is results.faults and ours.keys_clash_with(theirs):

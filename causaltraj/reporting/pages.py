@@ -7,14 +7,16 @@ from urllib.parse import quote
 
 import jinja2
 
+from causaltraj.core import text
 from causaltraj.core.files import write_atomically
-from causaltraj.reporting import text
 from causaltraj.reporting.all_states import all_states
 from causaltraj.reporting.drawing.pictures import data_url
 from causaltraj.reporting.explanation_page import explanation_page
 from causaltraj.reporting.findings import Findings
 from causaltraj.reporting.story.blocks import Picture
+from causaltraj.reporting.story.evaluation import evaluation_sections
 from causaltraj.reporting.story.story import Story, story_of
+from causaltraj.verbs.evaluate.evaluation import Evaluation
 
 PAGE_SUFFIXES = (".html", ".md")
 
@@ -73,6 +75,14 @@ def write_pages(findings: Findings, *paths: Path) -> Story:
 
 
 def write_result_page(result: Any, path: Path) -> None:
-    """The page of an `Explanation`."""
-    filled = environment(True).get_template("explanation.html").render(explanation_page(result))
+    """The page of an `Evaluation` or an `Explanation`."""
+    suffix = path.suffix.lower()
+    values: dict[str, Any]
+    if isinstance(result, Evaluation):
+        name = f"evaluation{suffix}"
+        values = {"headline": "".join(result.notes[:1]), "sections": evaluation_sections(result)}
+    else:
+        name = "explanation.html"
+        values = explanation_page(result)
+    filled = environment(suffix == ".html").get_template(name).render(values)
     write_atomically(path, filled.encode(errors="backslashreplace"))

@@ -26,6 +26,7 @@ from causaltraj.reporting.pages import PAGE_SUFFIXES, write_pages
 from causaltraj.verbs.compare.compare import compare
 from causaltraj.verbs.compare.comparison import Comparison
 from causaltraj.verbs.debug.faults import Faults
+from causaltraj.verbs.evaluate.evaluation import Evaluation
 from causaltraj.verbs.interact.interact import interact
 from causaltraj.verbs.interact.interactions import Interactions
 from causaltraj.verbs.prune.curves import Curves, join_runs
@@ -39,6 +40,7 @@ def report(
     effects: Effects | AnyPath | None = None,
     ranking: Ranking | AnyPath | None = None,
     curves: Curves | AnyPath | Sequence[Curves | AnyPath] | None = None,
+    evaluation: Evaluation | AnyPath | None = None,
     gate: Gate | AnyPath | None = None,
     faults: Faults | AnyPath | None = None,
     interactions: Interactions | AnyPath | None = None,
@@ -56,6 +58,7 @@ def report(
         effects: This log's `Effects`, or their file. By default they are estimated.
         ranking: This log's `Ranking`, or its file. By default it is made.
         curves: `Curves` or their files, of which some must be of this log.
+        evaluation: An `Evaluation` of the same policy, or its file.
         gate: A `Gate` of the same policy, or its file.
         faults: `Faults` of the same policy, or their file.
         interactions: This log's `Interactions`, or their file. By default they are estimated, if
@@ -73,6 +76,7 @@ def report(
     log = read_log(log)
     further: dict[str, Any] = {
         "curves": [Curves.load(source) for source in as_list(curves)],
+        "evaluation": None if evaluation is None else Evaluation.load(evaluation),
         "gate": None if gate is None else Gate.load(gate),
         "faults": None if faults is None else Faults.load(faults),
         "changes": None if comparison is None else Comparison.load(comparison),

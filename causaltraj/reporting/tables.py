@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from causaltraj.core.text import interval, number, percent, signed
 from causaltraj.deploy.stored_gate import GATE, RANDOM, SPREAD
 from causaltraj.effects.result import is_clear
-from causaltraj.reporting.text import interval, number, percent, signed
 from causaltraj.verbs.compare.comparison import Comparison
 from causaltraj.verbs.explain.explanation import Explanation
-from causaltraj.verbs.prune.curves import Curves
+from causaltraj.verbs.prune.curves import Curves, whole_and_pruned
 from causaltraj.verbs.regularize.gate import Gate
 
 SUMMARY_TITLES = {
@@ -69,6 +69,18 @@ def curves_table(curves: Curves) -> Table:
         for method, *figures in means.itertuples()
     ]
     return Table(["Method", *SUMMARY_TITLES.values()], rows)
+
+
+def pruned_table(curves: Curves) -> Table:
+    """Of the first run."""
+    table = curves.to_frame()
+    rows: list[list[str]] = []
+    for method, curve in table[table["run"] == table["run"].iloc[0]].groupby("method", sort=False):
+        whole, pruned = whole_and_pruned(curve)
+        if np.isfinite(pruned.mean_return):
+            rows = rows or [["the whole policy", whole.return_text, whole.failed_text]]
+            rows.append([str(method), pruned.return_text, pruned.failed_text])
+    return Table(["Policy", "Mean return", "Failure rate"], rows)
 
 
 def _area(value: float) -> str:

@@ -13,19 +13,25 @@ from rich.table import Table as RichTable
 from rich.text import Text as RichText
 
 from causaltraj.core.results import Result
+from causaltraj.core.text import number, visible
 from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.result import Effects
 from causaltraj.logs.designs import ESTIMAND_MEANINGS
 from causaltraj.reporting import tables
 from causaltraj.reporting.story.blocks import Answer, Bullets, Heading, Section, Text
 from causaltraj.reporting.story.changes import changes_section
+from causaltraj.reporting.story.evaluation import evaluation_sections
 from causaltraj.reporting.story.faults import faults_table
 from causaltraj.reporting.story.pairs import pairs_section
-from causaltraj.reporting.story.pruning import method_verdicts, raised_headline
+from causaltraj.reporting.story.pruning import (
+    method_verdicts,
+    raised_headline,
+    regularized_sentences,
+)
 from causaltraj.reporting.story.story import Story
-from causaltraj.reporting.text import number, visible
 from causaltraj.verbs.compare.comparison import Comparison
 from causaltraj.verbs.debug.faults import Faults
+from causaltraj.verbs.evaluate.evaluation import Evaluation
 from causaltraj.verbs.explain.explanation import Explanation
 from causaltraj.verbs.interact.interactions import Interactions
 from causaltraj.verbs.prune.curves import AREAS, Curves
@@ -87,6 +93,8 @@ def show_section(section: Section | None) -> None:
 
 def show(result: Result) -> None:
 
+    if isinstance(result, Evaluation):
+        return show_evaluation(result)
     say(result)
     table = result.to_frame()
     if isinstance(result, Interactions):
@@ -104,9 +112,17 @@ def show(result: Result) -> None:
             say_wrapped(headline)
         original, default = table[["original_return", "default_return"]].mean()
         say(f"Mean return: {number(original)} by the policy, {number(default)} by the default.")
+        say("The percentages that follow are of the policy's lead over the default.")
         show_table(tables.curves_table(result))
+        if (pruned := tables.pruned_table(result)).rows:
+            say(
+                "The policy, and the first pruned policy of each method that keeps 90% of its lead:"
+            )
+            show_table(pruned)
     elif isinstance(result, Gate):
         show_table(tables.gate_table(result))
+        for line in regularized_sentences(result):
+            say_wrapped(line)
     elif isinstance(result, Faults):
         show_table(faults_table(result, max(len(result.confirmed_rows), MAX_UNCONFIRMED)))
     elif isinstance(result, Explanation):
@@ -123,6 +139,16 @@ def show(result: Result) -> None:
     for note in result.notes:
         say_wrapped(note)
     return None
+
+
+def show_evaluation(evaluation: Evaluation) -> None:
+    say_wrapped("".join(evaluation.notes[:1]))
+    findings, *further = evaluation_sections(evaluation)
+    show_section(findings)
+    print()
+    for section in further:
+        say(section.title)
+        show_section(section)
 
 
 def show_estimand(effects: Effects) -> None:

@@ -42,12 +42,14 @@ class Budget:
             self.parent.spend(steps, episodes_cut)
 
     @contextmanager
-    def shown(self, label: str, show: bool) -> Iterator[None]:
-        """A progress bar over the steps."""
+    def shown(self, label: str, show: bool, is_open_ended: bool = False) -> Iterator[None]:
+        """A progress bar over the steps. Work that is open-ended may stop long before the limit."""
+        if is_open_ended:
+            label += " (may end early)"
         with progress_bar(label, self.limit, done=self.spent, show=show) as self.advance:
             try:
                 yield
-                if self.left:
+                if self.left and not is_open_ended:
                     self.advance(self.left)
             finally:
                 self.advance = None

@@ -79,9 +79,9 @@ def refuse_other_setup(writer: LogWriter, system: SystemSettings, experiment: Ex
             )
     # A file may move, as long as its content stays.
     hashed = logged.system.sha256.keys() & system.sha256.keys()
-    if difference := logged.system.difference(
-        system, (n for n in system.known() if n not in hashed)
-    ):
+    # Actions' names are only words for the reader, and a later release may have better ones.
+    compared = (name for name in system.known() if name not in {*hashed, "action_names"})
+    if difference := logged.system.difference(system, compared):
         raise other_settings(writer, difference)
 
 

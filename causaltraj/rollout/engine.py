@@ -19,6 +19,7 @@ from causaltraj.logs.streams import COIN, POLICY_DRAW, EpisodeSeed
 from causaltraj.policies.actors import Context, actor_for
 from causaltraj.policies.masks import with_mask
 from causaltraj.rollout.choosing import action_chooser
+from causaltraj.rollout.envs.endings import Ending
 from causaltraj.rollout.envs.pool import EnvPool
 from causaltraj.rollout.envs.probes import refuse_old_api
 from causaltraj.rollout.envs.signals import as_flag, as_number, nan_test, nan_warning, reward_error
@@ -45,6 +46,7 @@ class Episode(NamedTuple):
     reset_seed: int | None
     cut_short: bool = False  # by the limit that we impose on environments without one
     stopped: bool = False  # by the request's horizon, before its real end
+    ending: Ending = Ending()
 
 
 class Question(NamedTuple):
@@ -140,6 +142,7 @@ class Simulator:
         steps: list[Step] = []
         action = prefix[start - 1] if start else None
         identity = None
+        reward: Any = 0.0
         try:
             observation, info = env.reset(seed=reset_seed)
             for one in filter(None, (actor, self.default_actor)):
@@ -187,7 +190,13 @@ class Simulator:
                     terminated = as_flag(terminated)
                     truncated = as_flag(truncated)
                     if terminated or truncated:  # A list that holds False is true.
-                        return Episode(steps, terminated, truncated, reset_seed)
+                        last = observation, reward, terminated, truncated, info
+                        ending = system.endings.of(env, *last)
+                        return Episode(steps, terminated, truncated, reset_seed, ending=ending)
+            stopped = end < system.step_limit
+            ending = Ending()
+            if not stopped:
+                ending = system.endings.of(env, observation, reward, False, True, info)
         except InputError as error:
             raise InputError(f"{error} Found in {origin}, step {start + len(steps)}.") from error
         except Exception as error:
@@ -196,10 +205,9 @@ class Simulator:
             raise _failure(f"{origin}, step {start + len(steps)}") from error
         finally:
             self.steps += len(steps)
-        stopped = end < system.step_limit
         cut_short = not stopped and system.settings.max_steps is None
         self.episodes_cut += cut_short
-        return Episode(steps, False, True, reset_seed, cut_short, stopped)
+        return Episode(steps, False, True, reset_seed, cut_short, stopped, ending)
 
     def _scored(self, observation: Any, context: Context, origin: str, draws: Any) -> Playing:
         """The policy's action, and its scores if it shows any."""

@@ -34,6 +34,8 @@ def at_first_step(
 def names_of_features(rollouts: Rollouts, seed: EpisodeSeed, features: Features) -> list[str]:
     """The user's names, the environment's, or those that the features' own layout gives."""
     system = rollouts.system
+    if features.digits:
+        return system.named([digit.name for digit in features.digits])
     layout = feature_layout(at_first_step(rollouts, seed, features.values))
     names = feature_names(layout)
     if features.source == "observation":

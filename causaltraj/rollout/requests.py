@@ -14,7 +14,9 @@ from causaltraj.logs.designs import Controller
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.rollout.controllers import POLICY_ALONE, Switched
 from causaltraj.rollout.engine import Episode, Observer, Playing, Simulator
+from causaltraj.rollout.envs.endings import Ending
 from causaltraj.rollout.envs.snapshots import Resumed, Snapshot, emulator_noise, renew_noise
+from causaltraj.stats.performance import Performance
 
 NOT_REPRODUCIBLE = (
     "The environment cannot be reproduced from its seed and actions, as forks need. Make it draw "
@@ -69,16 +71,17 @@ class Outcome(NamedTuple):
     steps: int
     policy_steps: int
     consulted: int  # the switches of a `Switched` controller
+    ending: Ending
 
 
 class OutcomeReader(Reader):
     is_lazy = True
 
-    def result(self, episode: Episode) -> Outcome:
+    def result(self, episode: Episode) -> Any:
         states, followed, _, rewards, *_ = zip(*episode.steps, strict=True)
         controller = self.request.controller
         consulted = controller.consulted(states) if isinstance(controller, Switched) else 0
-        return Outcome(sum(rewards), len(rewards), sum(followed), consulted)
+        return Outcome(sum(rewards), len(rewards), sum(followed), consulted, episode.ending)
 
 
 class Outcomes(NamedTuple):
@@ -87,10 +90,18 @@ class Outcomes(NamedTuple):
     returns: Array
     steps: Array
     policy_steps: Array
+    failed: Array  # 1 or 0, or NaN where nothing says which endings are failures
 
     @classmethod
     def of(cls, outcomes: Sequence[Outcome]) -> Self:
-        return cls(*np.array([outcome[:3] for outcome in outcomes], float).reshape(-1, 3).T)
+        rows = [(*outcome[:3], outcome.ending.failed) for outcome in outcomes]
+        return cls(*np.array(rows, float).reshape(-1, 4).T)
+
+    def first(self, count: int) -> Self:
+        return type(self)(*(column[:count] for column in self))
+
+    def performance(self, level: float) -> Performance:
+        return Performance.of(self.returns, self.failed, level)
 
 
 def play_request(

@@ -99,6 +99,12 @@ class Rollouts:
         warn(note := cut_note(self.system.step_limit))
         return [note]
 
+    def repeats_one(self, outcomes: Outcomes) -> bool:
+        """Are these copies of one episode, because `env_seed` leaves nothing to chance?"""
+        is_fixed = self.system.settings.env_seed is not None and not self.simulator.actor.sampled
+        courses = set(zip(outcomes.returns, outcomes.steps, strict=True))
+        return is_fixed and self.reproducible.env and len(courses) == 1 < len(outcomes.steps)
+
     def play(self, requests: Sequence[Request], read: Read = Reader) -> list[Any]:
         """What `read` makes of each episode. Under a limited budget, their horizons must fit it."""
         if self.budget.is_limited:
@@ -169,6 +175,13 @@ class Rollouts:
                 return Groups(results, True)
             reserved += worst
             used += budget.spent - before
+
+    def play_each(
+        self, requests: Iterable[Request], read: Read = OutcomeReader, allowance: float = math.inf
+    ) -> list[Any]:
+        """The first of these episodes, as many as the steps allow."""
+        groups = self.play_groups(([request] for request in requests), read, allowance)
+        return [result for (result,) in groups.results]
 
     def play_steps(
         self, controller: Controller, stream: EpisodeSeed, steps: int, episode_length: float

@@ -1,6 +1,6 @@
 """A system: an environment, a policy, an abstraction and a default action, ready to travel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,12 +11,14 @@ from causaltraj.core.checks import as_list, check_count, check_seed, names
 from causaltraj.core.errors import InputError, warn, warn_ignored
 from causaltraj.core.specs import file_hash, name_of
 from causaltraj.logs.settings import CODE_OPTIONS, DEFAULT_POLICY, SystemOptions, SystemSettings
+from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.actors import Network, actor_for
 from causaltraj.policies.load import load_policy
 from causaltraj.policies.sb3_policy import Sb3Policy
 from causaltraj.rollout.agent_checks import warn_of_doubts, warn_of_running_statistics
 from causaltraj.rollout.defaults import DefaultAction, default_policy_source
+from causaltraj.rollout.envs.endings import Endings, load_endings
 from causaltraj.rollout.envs.environments import (
     EnvMaker,
     action_space_of,
@@ -26,8 +28,14 @@ from causaltraj.rollout.envs.environments import (
     plain_kwargs,
     step_cap,
 )
+from causaltraj.rollout.envs.flat_actions import with_flat_actions
 from causaltraj.rollout.envs.grids import grid_world
-from causaltraj.rollout.envs.names import action_names, observation_names
+from causaltraj.rollout.envs.names import (
+    action_names,
+    observation_names,
+    observed_task,
+    task_features,
+)
 from causaltraj.rollout.envs.pool import Copies
 from causaltraj.rollout.envs.probes import mission_varies, refuse_old_api, seeds_globally
 from causaltraj.rollout.envs.sb3_envs import StackedFrames, frames_to_stack
@@ -67,6 +75,9 @@ class System(Interface):
     observation_names: Sequence[str]  # empty unless the environment is a known one
     plain_abstraction: str  # what `auto` would be without rules
     step_limit: int  # that no episode passes
+    endings: Endings = field(default_factory=Endings)
+    task_features: Features | None = None  # for rules to read, where the observation is a code
+    task: str = ""  # the name of Gymnasium's class, if the observations are that one's own
     seeds_globally: bool = False  # its reset seeds NumPy's or Python's global generator
     copies: Copies = field(default_factory=Copies)  # one at a time, until a trial allows more
     caches: SharedCaches = field(default_factory=SharedCaches)
@@ -75,6 +86,25 @@ class System(Interface):
     def default_budget(self) -> int:
         """In steps. Pixels are slow to play."""
         return BUDGET if self.default_features.is_readable else IMAGE_BUDGET
+
+    @property
+    def readable_features(self) -> Features | None:
+        """Those that a rule for people to read is made of. Raw pixels have none."""
+        features = self.features or self.task_features or self.default_features
+        return features if features.is_readable else None
+
+    def reset_seeds(self, seeds: Iterable[EpisodeSeed]) -> list[int]:
+        fixed = self.settings.env_seed
+        return [seed.reset_seed() if fixed is None else fixed for seed in seeds]
+
+    def action_words(self, action: int) -> str:
+        name = self.settings.names_by_action().get(str(action))
+        return f"“{name}”" if name else f"action {action}"
+
+    def ending_options(self) -> dict[str, Any]:
+        """As a result records them, since a log does not."""
+        options = {"ending": self.settings.ending, "failures": self.endings.failures}
+        return {name: value for name, value in options.items() if value is not None}
 
     def named(self, own: Sequence[str]) -> list[str]:
         given = self.settings.feature_names
@@ -102,10 +132,17 @@ class System(Interface):
         return self.with_abstraction(self.abstraction.with_data(fitted))
 
 
-def build_system(env: Any, policy: Any, options: SystemOptions, trial_seed: int = 0) -> System:
-    """The environment is tried out with resets of `trial_seed`."""
+def build_system(
+    env: Any, policy: Any, options: SystemOptions, trial_seed: int = 0, any_actions: bool = False
+) -> System:
+    """The environment is tried out with resets of `trial_seed`.
+
+    `any_actions` admits unbounded and composite actions, which no log can hold.
+    """
     options = _checked(options)
     make_env = env_maker(env, options.env_kwargs, options.wrappers, options.max_steps)
+    if any_actions:
+        make_env = replace(make_env, wrappers=[*make_env.wrappers, with_flat_actions])
     loaded = load_policy(policy, stochastic=options.stochastic, vec_normalize=options.vec_normalize)
     network = loaded if isinstance(loaded, Network) else None
     stochastic = network is not None and (options.stochastic or network.stochastic)
@@ -118,6 +155,7 @@ def build_system(env: Any, policy: Any, options: SystemOptions, trial_seed: int 
         interface.default.actor(stochastic)
         facts = env_facts(sample, options.max_steps, shows_scores=actor.scored is not None)
         facts["seeds_globally"] = seeds_globally(sample, trial_seed)
+        facts["endings"] = load_endings(sample, options.ending, options.failures)
         warn_of_running_statistics(sample)
         _warn_if_names_unused(interface, options)
         for agent in (loaded, interface.default.policy):
@@ -166,6 +204,8 @@ def env_facts(env: Any, max_steps: int | None, shows_scores: bool) -> dict[str, 
         "observation_names": observation_names(env),
         "plain_abstraction": plain_abstraction(env.observation_space),
         "step_limit": max_steps or step_cap(env),
+        "task_features": task_features(env),
+        "task": observed_task(env),
     }
 
 
@@ -192,6 +232,7 @@ def inspect_env(
         **vars(options),
         **{option: _named(getattr(options, option)) for option in CODE_OPTIONS},
         "abstraction": abstraction.name,
+        "ending": _named(options.ending),
         "default_action": default.rule,
         "action_mask": default.masked,
     }

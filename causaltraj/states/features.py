@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from causaltraj.core.errors import InputError
 from causaltraj.core.specs import load_spec, name_of
 from causaltraj.core.types import Array
 from causaltraj.logs.observations import flatten, leaves
+from causaltraj.states.coded_features import CODES, Digit, decoded, digits_of
 
 # Where features need it, the policy is asked first, and its answer stands in the info.
 POLICY_OUTPUT = "causaltraj.policy_output"
@@ -37,10 +39,18 @@ class Features:
         """Would a rule over these features mean something to a person?"""
         return self.source == "observation" or self.source not in SOURCES
 
+    @cached_property
+    def digits(self) -> Sequence[Digit]:
+        """If the features decode a known task's observations."""
+        is_code = self.function is None and CODES.fullmatch(self.source)
+        return digits_of(self.source) if is_code else ()
+
     def values(self, observation: Any, env: Any, info: Mapping[str, Any]) -> Any:
         """Numbers, an array, or a dict of them by name."""
         if self.function is not None:
             return self.function(observation)
+        if self.digits:
+            return decoded(self.source, observation)
         return SOURCES[self.source](observation, env, info)
 
     def row(self, observation: Any, env: Any, info: Mapping[str, Any]) -> Array:
@@ -63,7 +73,7 @@ def load_features(given: Any) -> Features | None:
 
 def features_named(source: str, given: Features | None) -> Features:
     """The features that a stored gate or rule reads. Code must be given again."""
-    if source in SOURCES:
+    if source in SOURCES or CODES.fullmatch(source):
         return Features(source)
     if given is None or given.function is None:
         raise InputError(f"The features {source} are code. Name them again (--features).")

@@ -29,6 +29,18 @@ class Gain(NamedTuple):
         return cls(mean, error, float(p_value), n)
 
     @classmethod
+    def by_welch(cls, before: Array, after: Array) -> Self:
+        """For episodes that are not paired."""
+        sides = cls.by_student(before), cls.by_student(after)
+        mean = sides[1].mean - sides[0].mean
+        error = math.hypot(*(side.std_error for side in sides))
+        if not 0 < error < math.inf:
+            return cls(mean, error, float(mean == 0 or error > 0), min(len(before), len(after)))
+        degrees = int(error**4 / sum(side.std_error**4 / (side.episodes - 1) for side in sides))
+        degrees = max(degrees, 1)
+        return cls(mean, error, float(2 * special.stdtr(degrees, -abs(mean) / error)), degrees + 1)
+
+    @classmethod
     def of(cls, differences: Array) -> Self:
         """The p-value is the larger of Student's and a sign-flip test's.
 

@@ -29,10 +29,23 @@ class Recovery:
         """A ratio means something only if its denominator is clearly above zero."""
         return Gain.by_student(self.original - self.default).is_positive(0.025)
 
+    def of_first(self, episodes: int) -> "Recovery":
+        return Recovery(self.original[:episodes], self.default[:episodes], self.level, self.seed)
+
     def share(self, returns: Array) -> float:
         if not self.is_defined:
             return np.nan
         return float((returns - self.default).mean() / (self.original - self.default).mean())
+
+    def safe_share(self, returns: Array) -> float:
+        """The share less its standard error, which allows for a collapse that has not come up."""
+        share = self.share(returns)
+        lead = self.original - self.default
+        if np.isnan(share):
+            return share
+        residuals = (returns - self.default - share * lead) / lead.mean()
+        n = len(returns)
+        return share - float(np.sqrt(((residuals**2).sum() + 1) / (n * (n - 1))))
 
     @cached_property
     def _weights(self) -> Array:

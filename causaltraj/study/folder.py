@@ -34,6 +34,7 @@ TABLES = (
     "gate.csv",
     "faults.csv",
     "interactions.csv",
+    "evaluation.csv",
 )
 PAGES = ("report.html", "report.md")
 FIGURES = "report_figures"

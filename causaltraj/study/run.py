@@ -56,6 +56,8 @@ from causaltraj.verbs.collect.collect import checked_request, collect_requested
 from causaltraj.verbs.compare.comparison import Comparison
 from causaltraj.verbs.debug.debug import MIN_BUDGET, find_faults, why_not_debuggable
 from causaltraj.verbs.debug.faults import Faults
+from causaltraj.verbs.evaluate.evaluate import EPISODES, evaluate_alone
+from causaltraj.verbs.evaluate.evaluation import Evaluation
 from causaltraj.verbs.interact.interactions import Interactions
 from causaltraj.verbs.prune.curves import Curves, join_runs
 from causaltraj.verbs.prune.prune import (
@@ -75,6 +77,7 @@ EVAL_EPISODES = 200
 MIN_EVAL_EPISODES = 6
 # Under rules, pruning plays about this many steps, and the gate's curves a third as many.
 EVALUATION_STEPS, IMAGE_EVALUATION_STEPS = 900_000, 150_000
+OWN_STEPS, IMAGE_OWN_STEPS = 100_000, 25_000
 MIN_DEBUG_STEPS = 5000
 DEBUG_STEPS = 100_000
 IMAGE_DEBUG_STEPS = 25_000
@@ -96,6 +99,7 @@ class Study:
     gate: Gate | None = None  # if the states are rules
     faults: Faults | None = None  # unless the actions are too many to try
     interactions: Interactions | None = None  # if the design is `state`
+    evaluation: Evaluation | None = None
 
     def __repr__(self) -> str:
         return f"Study({self.log}, report at {self.report})"
@@ -128,7 +132,7 @@ def run(
     progress: bool = True,
     **collecting: Any,
 ) -> Study:
-    """Collect, estimate, rank, prune, compare, search for faults and pairs, and report.
+    """Collect, estimate, rank, prune, compare, evaluate, search for faults and pairs, and report.
 
     The same call resumes unfinished logs. Results are replaced all together at the end, and only
     if `run` wrote them.
@@ -250,6 +254,9 @@ def run(
             for repeat in range(1, repeats):
                 curves.append(one_repeat(rollouts, repeat)[2])
                 finished["curves.csv"] = join_runs(curves)
+            evaluation = finished["evaluation.csv"] = _evaluation(
+                rollouts, log, level, seed, progress
+            )
             gate = finished["gate.csv"] = _pilot_gate(
                 _as_logged(rollouts, log), log, level, seed, progress
             )
@@ -272,27 +279,30 @@ def run(
             ),
             "rankings": (*map(str, files), *["RANKING"] * (len(given) - len(files))),
         }
-        line = _command(log, asked)
+        line = _command(log, asked, system.ending_options())
         pairs = log_interactions(log, level, seed)
         curves = [_of_run(c, line) for c in curves]
+        evaluation = _of_run(evaluation, line)
         gate = _of_run(gate, line)
         faults = _of_run(faults, line)
         results = Results(
             effects=effects,
             ranking=ranking,
             curves=curves,
+            evaluation=evaluation,
             gate=gate,
             faults=faults,
             interactions=pairs,
         )
         findings = gather(log, results, [line], env, as_list(options.wrappers), seed)
         main = effects, ranking, join_runs(curves), findings.comparison
-        for name, result in zip(TABLES, (*main, gate, faults, pairs), strict=True):
+        further = gate, faults, pairs, evaluation
+        for name, result in zip(TABLES, (*main, *further), strict=True):
             if result is not None:
                 result.save(staging / name)
         story = write_pages(findings, *(staging / name for name in PAGES))
     checks = tuple(findings.diagnostics)
-    return Study(log, *main, checks, folder / PAGES[0], story.summary(), gate, faults, pairs)
+    return Study(log, *main, checks, folder / PAGES[0], story.summary(), *further)
 
 
 def _of_run(result: Any, line: str) -> Any:
@@ -303,6 +313,19 @@ def _of_run(result: Any, line: str) -> Any:
     return replace(
         result, provenance=origin.of_result({**origin.options, "run": line}, origin.notes)
     )
+
+
+def _evaluation(
+    rollouts: Rollouts, log: Log, level: float, seed: int, progress: bool
+) -> Evaluation:
+    """The study's one figure for the policy's own return, and how it fails."""
+    system = rollouts.system
+    most = OWN_STEPS if system.default_features.is_readable else IMAGE_OWN_STEPS
+    # Random actions may have cut the log's episodes short.
+    steps = max(min(most, 4 * len(log.steps)), 3 * system.step_limit)
+    playing = rollouts.within(steps)
+    with playing.budget.shown("Evaluating", progress, is_open_ended=True):
+        return evaluate_alone(playing, log.setup.stream(seed, Purpose.EVALUATION), EPISODES, level)
 
 
 def _faults(
@@ -378,9 +401,9 @@ def repeat_seed(seed: int, repeat: int) -> int:
     return int(np.random.SeedSequence([seed, repeat]).generate_state(1)[0]) if repeat else seed
 
 
-def _command(log: Log, asked: Mapping[str, Any]) -> str:
+def _command(log: Log, asked: Mapping[str, Any], endings: Mapping[str, Any]) -> str:
     defaults = run.__kwdefaults__ or {}
     changed = {name: value for name, value in asked.items() if value != defaults[name]}
     return command(
-        "run", log_options(log) | {"episodes": log.n_episodes} | changed | {"out": "DIR"}
+        "run", log_options(log) | {"episodes": log.n_episodes} | changed | {**endings, "out": "DIR"}
     )

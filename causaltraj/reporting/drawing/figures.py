@@ -8,15 +8,16 @@ import numpy as np
 import pandas as pd
 
 from causaltraj.core.results import Result
+from causaltraj.core.text import short
 from causaltraj.effects.result import DISCOVERY_LEVEL, Effects
 from causaltraj.ranking.catalogue import SBFL_METHODS
 from causaltraj.reporting.drawing import style
 from causaltraj.reporting.drawing.graphs import graph_figure
 from causaltraj.reporting.drawing.style import LITERAL, new_figure, tidy
 from causaltraj.reporting.tables import GATE_LABELS
-from causaltraj.reporting.text import short
 from causaltraj.verbs.compare.comparison import Comparison
 from causaltraj.verbs.debug.faults import Faults
+from causaltraj.verbs.evaluate.evaluation import DIFFERENCE, RETURN, Evaluation
 from causaltraj.verbs.explain.explanation import Explanation
 from causaltraj.verbs.interact.interactions import Interactions
 from causaltraj.verbs.prune.curves import Curves, summarize
@@ -51,6 +52,8 @@ def plot_result(result: Result) -> "Figure":
         return _intervals(
             shown, "state", "gain", "Gain from the better action\n(filled where confirmed)"
         )
+    if isinstance(result, Evaluation):
+        return evaluation_figure(table)
     if isinstance(result, Explanation):
         return timeline_figure(result)
     if isinstance(result, Interactions):
@@ -59,6 +62,13 @@ def plot_result(result: Result) -> "Figure":
     if isinstance(result, Comparison):
         return comparison_figure(result)
     return _intervals(table.head(MAX_BARS), "state", "score", "Score")
+
+
+def evaluation_figure(table: pd.DataFrame) -> "Figure":
+    rates = table[(table["policy"] != DIFFERENCE) & (table["measure"] != RETURN)]
+    rates = rates.dropna(subset="value").sort_values("measure", kind="stable")
+    named = rates.assign(name=rates["measure"] + ", " + rates["policy"])
+    return _intervals(named.head(2 * MAX_BARS), "name", "value", "Share of episodes")
 
 
 def effects_figure(table: pd.DataFrame) -> "Figure":

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from causaltraj.core.text import percent, short
 from causaltraj.effects.interactions.graphs import COIN_OF, OUTCOME, VISIT_OF
 from causaltraj.reporting.drawing import style
 from causaltraj.reporting.drawing.style import new_figure
-from causaltraj.reporting.text import percent, short
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from causaltraj.core.text import number
 from causaltraj.logs.log import Log
 from causaltraj.reporting.drawing import style
 from causaltraj.reporting.drawing.style import new_figure
-from causaltraj.reporting.text import number
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -3,13 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
+from causaltraj.core.text import counted, interval, number, told_apart
 from causaltraj.effects.result import is_supported
 from causaltraj.reporting.drawing.figures import changes_figure
 from causaltraj.reporting.drawing.style import png
 from causaltraj.reporting.story.blocks import Answer, Bullets, Picture, Pictures, Section, Text
 from causaltraj.reporting.tables import Table
-from causaltraj.reporting.text import counted, interval, number, told_apart
-from causaltraj.verbs.compare.comparison import Comparison
+from causaltraj.stats.performance import estimate_text
+from causaltraj.verbs.compare.comparison import ACTION, LATER_PLAY, Comparison
 
 MAX_SENTENCES = 5
 MAX_ROWS = 15
@@ -22,23 +26,32 @@ def changes_section(comparison: Comparison | None, label: Callable[[str], str]) 
     table = comparison.to_frame()
     overall = table[table["kind"] == "overall"].iloc[0]
     states = table[table["kind"] == "state"]
-    changed = states[is_supported(states)]
+    states = states.assign(clear=is_supported(states))
+    if "change" not in states:  # Release bc27a6e did not store it.
+        states["change"] = np.where(states["action_change"] >= MOVED, ACTION, "")
+    changed = states[states["clear"]]
     tested = counted(int(overall["n"]), "situation")
     short = (
         f"The effect changed in {len(changed):,} of {tested}"
         if len(changed)
         else f"No clear change in {tested}"
     )
-    detail = (
-        "The test that nothing changed between the logs A and B gives p = "
-        f"{number(overall['p_value'])}."
-    )
-    lines = [_sentence(row, label) for row in changed.head(MAX_SENTENCES).itertuples()]
+    detail = f"The test that no effect changed gives p = {number(overall['p_value'])}."
+    moved = states[states["change"] == ACTION]
+    if len(moved):
+        detail += f" The action changed in {counted(len(moved), 'situation')}."
+    returns = table[table["kind"] == "return"]
+    if len(returns):
+        verdict, evidence = _return_verdict(returns.iloc[0])
+        short, detail = verdict, f"{evidence} {short}. {detail}"
+    told = pd.concat([moved, changed]).drop_duplicates("state").head(MAX_SENTENCES)
+    lines = [_sentence(row, label) for row in told.itertuples()]
     shown = states.head(MAX_ROWS).assign(state=lambda rows: rows["state"].map(label))
     rows = [
         [
             row.state,
             row.action_a if row.action_a == row.action_b else f"{row.action_a} to {row.action_b}",
+            row.change,
             *map(number, (row.effect_a, row.effect_b, row.difference)),
             interval(row.ci_low, row.ci_high),
             *map(number, (row.q_value, row.visits_a, row.visits_b)),
@@ -48,6 +61,7 @@ def changes_section(comparison: Comparison | None, label: Callable[[str], str]) 
     titles = [
         "Situation",
         "Action",
+        "What changed",
         "Effect A",
         "Effect B",
         "Change",
@@ -60,7 +74,7 @@ def changes_section(comparison: Comparison | None, label: Callable[[str], str]) 
         Text(f"{short}. {detail}"),
         Bullets(lines),
         Pictures([Picture("changes", "The changes in effect", lambda: png(changes_figure(shown)))]),
-        Table(titles, rows, 2),
+        Table(titles, rows, 3),
         Bullets(
             [
                 "Visits are steps an episode. A q below 0.05 marks a clear change.",
@@ -77,13 +91,28 @@ def changes_section(comparison: Comparison | None, label: Callable[[str], str]) 
     )
 
 
+def _return_verdict(row: pd.Series) -> tuple[str, str]:
+    verdict = "No clear change in return"
+    if row["ci_high"] < 0 or row["ci_low"] > 0:
+        verdict = f"B is {'worse' if row['difference'] < 0 else 'better'} than A"
+    before, after = told_apart(row["effect_a"], row["effect_b"])
+    change = estimate_text(row["difference"], row["ci_low"], row["ci_high"])
+    return verdict, (
+        f"The logs' mean return goes from {before} to {after}, a change of {change}. That includes "
+        "their mutated steps: evaluate --baseline tests the policies as they are."
+    )
+
+
 def _sentence(row: Any, label: Callable[[str], str]) -> str:
-    effects = told_apart(row.effect_a, row.effect_b)
-    visits = (number(row.visits_a), number(row.visits_b))
-    action = f" The action went from {row.action_a} to {row.action_b}." * (
-        row.action_change >= MOVED
-    )
-    return (
-        f"{label(row.state)}: the decision was worth {effects[0]} and is now worth "
-        f"{effects[1]}.{action} Visits an episode went from {visits[0]} to {visits[1]}."
-    )
+    parts = [f"{label(row.state)}:"]
+    if row.change == ACTION:
+        parts.append(f"The action went from {row.action_a} to {row.action_b}.")
+    if row.clear:
+        effects = told_apart(row.effect_a, row.effect_b)
+        parts.append(f"The decision was worth {effects[0]} and is now worth {effects[1]}.")
+    else:
+        parts.append("Its effect shows no clear change.")
+    if row.change == LATER_PLAY:
+        parts.append("The action is the same, so this comes from a change in later play.")
+    parts.append(f"Visits an episode went from {number(row.visits_a)} to {number(row.visits_b)}.")
+    return " ".join(parts)

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from causaltraj.core.text import counted, interval, listed, number, percent, signed, told_apart
 from causaltraj.effects.by_action import effects_by_action
 from causaltraj.effects.result import DISCOVERY_LEVEL
 from causaltraj.reporting.drawing.figures import effects_figure
@@ -24,7 +25,6 @@ from causaltraj.reporting.story.blocks import (
 )
 from causaltraj.reporting.story.situations import Situations
 from causaltraj.reporting.tables import Table
-from causaltraj.reporting.text import counted, interval, listed, number, percent, signed, told_apart
 
 ANSWER_LINES = 3
 FURTHER_ROWS = 12

@@ -5,28 +5,27 @@ from typing import Any
 
 import pandas as pd
 
+from causaltraj.core.text import counted, interval, likely, number
 from causaltraj.reporting.findings import SUSPECT_CARDS, Findings
 from causaltraj.reporting.story.blocks import Answer, Bullets, Card, Cards, Heading, Section, Text
 from causaltraj.reporting.story.decisions import decisions_table, state_cards
 from causaltraj.reporting.tables import Table
-from causaltraj.reporting.text import counted, interval, likely, number, told_apart
-from causaltraj.verbs.debug.faults import Faults
+from causaltraj.stats.performance import Performance, change_text
+from causaltraj.verbs.debug.faults import OUTCOME_OPENINGS, Faults
 
 TITLE = "Is the policy wrong anywhere?"
 ANSWER_LINES = 3
 MAX_CARDS = 12
 
 
-def faults_headline(faults: Faults) -> str:
+def faults_headline(faults: Faults, own: Performance | None) -> str:
     if not (count := faults.confirmed_rows["patch"].nunique()):
         return ""
     if not faults.search.episodes:
         return f"{counted(count, 'fault')} confirmed."
-    before, after = told_apart(faults.return_before, faults.return_after)
-    return (
-        f"{counted(count, 'fault')} confirmed. With the better actions, the mean return on new "
-        f"episodes goes from {before} to {after}."
-    )
+    before, after = faults.before_and_after()
+    change = change_text(own or before, after)
+    return f"{counted(count, 'fault')} confirmed. With the better actions, {change}."
 
 
 def fault_sentence(faults: Faults, row: Any, name: str) -> str:
@@ -86,7 +85,9 @@ def faults_section(findings: Findings) -> Section:
             len(losses) > SUSPECT_CARDS
         )
         answer = answer._replace(detail=f"{answer.detail} {suspects}")
-    return Section("faults", TITLE, blocks, answer, faults_headline(faults) if faults else "")
+    return Section(
+        "faults", TITLE, blocks, answer, faults_headline(faults, findings.own) if faults else ""
+    )
 
 
 def _searched(findings: Findings, faults: Faults) -> tuple[Answer, list[Any]]:
@@ -101,7 +102,8 @@ def _searched(findings: Findings, faults: Faults) -> tuple[Answer, list[Any]]:
             f"search tried {counted(faults.to_frame()['patch'].nunique(), 'change')}."
         ),
         Cards(cards, findings.has_rules),
-        Bullets(faults.notes),
+        # The report has its own figure for the policy's return.
+        Bullets([note for note in faults.notes if not note.startswith(OUTCOME_OPENINGS)]),
     ]
     if cards:
         short = f"Yes: {counted(faults.confirmed_rows['patch'].nunique(), 'fault')} confirmed"

@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from causaltraj.core.text import counted, interval, number, percent, signed, told_apart
 from causaltraj.effects.interactions.graphs import COIN_OF, VISIT_OF
 from causaltraj.reporting.drawing.figures import interactions_figure
 from causaltraj.reporting.drawing.graphs import graph_figure
@@ -21,7 +22,6 @@ from causaltraj.reporting.story.blocks import (
     Text,
 )
 from causaltraj.reporting.tables import Table
-from causaltraj.reporting.text import counted, interval, number, percent, signed, told_apart
 from causaltraj.verbs.interact.interactions import Interactions
 
 TITLE = "Which decisions only matter together?"

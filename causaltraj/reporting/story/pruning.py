@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from causaltraj.core.errors import InputError
+from causaltraj.core.text import number, percent, told_apart
 from causaltraj.deploy.stored_gate import GATE, RANDOM
 from causaltraj.effects.result import DISCOVERY_LEVEL
 from causaltraj.ranking.baselines import passing
@@ -32,9 +33,9 @@ from causaltraj.reporting.tables import (
     methods_table,
     pair_test,
 )
-from causaltraj.reporting.text import number, percent, told_apart
+from causaltraj.stats.performance import Performance, change_text
 from causaltraj.verbs.compare.comparison import Comparison
-from causaltraj.verbs.prune.curves import AREAS, Curves, raised_return
+from causaltraj.verbs.prune.curves import AREAS, Curves, raised_return, whole_and_pruned
 from causaltraj.verbs.regularize.gate import Gate
 
 METHOD_WORDS = (
@@ -45,10 +46,10 @@ METHOD_WORDS = (
 AREA_WORDS = {"area": "situations", "steps_area": "steps"}
 
 
-def raised_headline(curves: Curves) -> str:
+def raised_headline(curves: Curves, own: Performance | None = None) -> str:
     if (raised := raised_return(curves.to_frame())) is None:
         return ""
-    before, after = told_apart(raised.original, raised.pruned)
+    before, after = told_apart(own.mean_return if own else raised.original, raised.pruned)
     return (
         f"Pruning raises the return, from {before} to {after}, with the policy kept in only "
         f"{percent(raised.states_fraction)} of the situations ({raised.method}). So in some of the "
@@ -61,10 +62,7 @@ def pruning_section(findings: Findings) -> Section | None:
         return None
     table = findings.curves.to_frame()
     default = findings.situations.default
-    ends = [
-        number(table[n].mean() if n in table else None)
-        for n in ("default_return", "original_return")
-    ]
+    floor = number(table["default_return"].mean() if "default_return" in table else None)
     n_runs = table["run"].nunique()
     count = ""
     if "returns" in table:
@@ -77,9 +75,9 @@ def pruning_section(findings: Findings) -> Section | None:
     blocks: list[Any] = [
         Text(
             f"To prune is to keep the policy in the top of a ranking, with {default} everywhere "
-            f"else. It is tried on {count}new episodes, which the ranking never saw. A reward of "
-            f"0% is the mean return with those alone ({ends[0]}), and 100% is the whole "
-            f"policy's ({ends[1]})."
+            f"else. It is tried on {count}new episodes, which the ranking never saw. The reward "
+            f"that it keeps is a share of the policy's lead: 0% is the mean return with {default} "
+            f"alone ({floor}), and 100% is the whole policy's."
         ),
         Pictures(
             [
@@ -92,7 +90,7 @@ def pruning_section(findings: Findings) -> Section | None:
     if example := _example(table):
         blocks.append(example)
     notes = [note for note in findings.curves.notes if note not in sbfl_notes(findings)]
-    headline = raised_headline(findings.curves)
+    headline = raised_headline(findings.curves, findings.own)
     return Section(
         "pruning",
         "How much can go?",
@@ -112,9 +110,8 @@ def _answer(findings: Findings, curves: Curves) -> Answer:
     if table["recovered"].isna().all():
         return Answer(
             "No reward to recover",
-            f"The policy returns {number(table['original_return'].mean())}, which is no clear "
-            f"lead over {number(table['default_return'].mean())} with "
-            f"{findings.situations.default} alone.",
+            f"The policy has no clear lead over {findings.situations.default} alone, which return "
+            f"{number(table['default_return'].mean())}.",
             is_alert=True,
         )
     method = findings.results.ranking.method
@@ -136,15 +133,23 @@ def _answer(findings: Findings, curves: Curves) -> Answer:
     by = "" if is_own else f" by {own['method'].iloc[0]}"
     detail = (
         f"Keep the policy in the top {kept:,} of {n_states:,}{by}, with "
-        f"{findings.situations.default} elsewhere, and 90% of the reward remains. It then acts in "
-        f"{percent(steps)} of the steps."
+        f"{findings.situations.default} elsewhere, and 90% of its lead over those remains. It then "
+        f"acts in {percent(steps)} of the steps."
     )
+    curve = table[(table["method"] == own["method"].iloc[0]) & (table["run"] == own["run"].iloc[0])]
+    whole, pruned = whole_and_pruned(curve)
+    if math.isfinite(pruned.mean_return):
+        detail += f" {_capitalized(change_text(findings.own or whole, pruned))}."
     if kept > n_clear > 0:
         detail += (
             f" That is more than the {n_clear:,} with a clear gain, since small and rare effects "
             "add up."
         )
     return Answer(f"{percent(1 - states)} of the situations", detail)
+
+
+def _capitalized(text: str) -> str:
+    return text[:1].upper() + text[1:]
 
 
 def _example(curves: pd.DataFrame) -> Pictures | None:
@@ -260,7 +265,20 @@ def methods_section(findings: Findings) -> Section | None:
     return Section("methods", "Which ranking is best?", blocks, Answer(short, scope, verdicts))
 
 
-def gate_section(gate: Gate | None) -> Section | None:
+def regularized_sentences(gate: Gate, own: Performance | None = None) -> list[str]:
+    chosen = gate.chosen
+    if not chosen.after.episodes:
+        return []
+    default = gate.to_frame().query("setting == 0")["mean_return"].iloc[0]
+    return [
+        f"The 90% is of the policy's lead over the default, which alone returns {number(default)}.",
+        "RegularizedPolicy(recovered=0.9) errs on the safe side, and lets the policy act in "
+        f"{percent(chosen.steps_fraction)} of the steps. On {chosen.after.episodes:,} new "
+        f"episodes, {change_text(own or chosen.before, chosen.after)}.",
+    ]
+
+
+def gate_section(gate: Gate | None, own: Performance | None) -> Section | None:
     if gate is None:
         return None
     shares = gate.summary().set_index("method")["steps_for_90"]
@@ -277,12 +295,13 @@ def gate_section(gate: Gate | None) -> Section | None:
             ]
         ),
         gate_table(gate),
+        *map(Text, regularized_sentences(gate, own)),
         Bullets(gate.notes, True),
     ]
     answer = None
     if math.isfinite(shares[GATE]):
         detail = (
-            "That keeps 90% of the reward, if a learned gate picks the moments. Moments picked at "
+            "That keeps 90% of its lead, if a learned gate picks the moments. Moments picked at "
             f"random take {percent(shares.get(RANDOM, math.nan))}."
         )
         answer = Answer(

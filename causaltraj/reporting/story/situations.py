@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-import numpy as np
-
+from causaltraj.core.text import number
 from causaltraj.core.types import Array
 from causaltraj.logs.log import Log
 from causaltraj.logs.observations import feature_names, unflatten
@@ -19,14 +18,13 @@ from causaltraj.reporting.drawing.maps import Sketch, sketch_figure
 from causaltraj.reporting.drawing.pictures import frame_file
 from causaltraj.reporting.drawing.style import png
 from causaltraj.reporting.story.blocks import Picture
-from causaltraj.reporting.story.views import is_view, view_sketch, view_words
-from causaltraj.reporting.text import number
+from causaltraj.reporting.story.views import view_sketch
 from causaltraj.states.abstractions import Exact, MiniGridPose, MiniGridView, StateAbstraction
 from causaltraj.states.catalogue import logged_abstraction
 from causaltraj.states.rules import Rules
+from causaltraj.states.words import is_view, key_words, view_words
 
 MAX_FEATURES = 8
-TAXI_STOPS = ("red", "green", "yellow", "blue")
 MINIGRID_VERBS = {
     "left": "turns left",
     "right": "turns right",
@@ -117,16 +115,7 @@ class Situations:
             pose.y * len(pose.layout.split("/")[0]) + pose.x
         ):
             return f"Row {pose.y}, column {pose.x}"
-        if self._env == "Taxi" and key.isdigit() and int(key) < 500:
-            row, column, passenger, goal = np.unravel_index(int(key), (5, 5, 5, 4))
-            place = "aboard" if passenger == len(TAXI_STOPS) else f"at {TAXI_STOPS[passenger]}"
-            return (
-                f"Taxi in row {row}, column {column}, passenger {place}, bound for "
-                f"{TAXI_STOPS[goal]}"
-            )
-        if self._env == "Blackjack" and (hand := re.fullmatch(r"\((\d+), (\d+), (\d)\)", key)):
-            return f"Holding {hand[1]}{' with a usable ace' * int(hand[3])}, dealer shows {hand[2]}"
-        return ""
+        return key_words(self._env, key) if self._env in ("Taxi", "Blackjack") else ""
 
     def name(self, key: str) -> str:
         if isinstance(self.abstraction, Rules):

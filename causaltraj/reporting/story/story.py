@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+from causaltraj.core.text import counted, number, percent
 from causaltraj.logs.designs import FORKING
 from causaltraj.reporting.findings import Findings
 from causaltraj.reporting.story.blocks import Section
 from causaltraj.reporting.story.changes import changes_section
 from causaltraj.reporting.story.decisions import decisions_section
+from causaltraj.reporting.story.evaluation import failures_section
 from causaltraj.reporting.story.faults import faults_section
 from causaltraj.reporting.story.pairs import pairs_section
 from causaltraj.reporting.story.pruning import gate_section, methods_section, pruning_section
 from causaltraj.reporting.story.trust import method_section, trust_section
-from causaltraj.reporting.text import counted, number, percent
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,10 @@ def story_of(findings: Findings) -> Story:
     sections = [
         changes_section(results.changes, findings.label),
         decisions_section(findings),
+        failures_section(results.evaluation),
         faults_section(findings),
         pruning_section(findings),
-        gate_section(results.gate),
+        gate_section(results.gate, findings.own),
         methods_section(findings),
         pairs_section(results.interactions, findings.label),
         trust_section(findings),
@@ -57,24 +59,19 @@ def _opening(findings: Findings) -> str:
     log = findings.log
     default = findings.situations.default
     episodes = counted(log.n_episodes, "episode")
-    pilot = log.setup.provenance.pilot
+    alone = ""
+    if own := findings.own:
+        alone = f" Left alone, it returns {own.return_text} in {counted(own.episodes, 'episode')}."
     if log.design in FORKING:
         return (
             f"The policy played {episodes}. At some steps each was played again with {default} in "
-            "its place, to see what its own decision was worth."
+            f"its place, to see what its own decision was worth.{alone}"
         )
     rate = log.setup.experiment.design.mutation_rate
     share = percent(rate) if rate else "some"
     where = "the situations of each episode" if log.design == "state" else "its steps"
-    opening = (
+    return (
         f"The policy played {episodes}. In {share} of {where}, picked by chance, it was overruled "
         f"with {default}, to see what its own decision was worth. Those episodes return "
-        f"{number(log.rows.episode_returns().mean())}"
-    )
-    if pilot is None:
-        return f"{opening} on average."
-    return (
-        f"{opening}, against about {number(pilot.policy_return)} for the policy alone and "
-        f"{number(pilot.default_return)} with {default} alone (in "
-        f"{counted(pilot.episodes, 'trial episode')})."
+        f"{number(log.rows.episode_returns().mean())} on average.{alone}"
     )

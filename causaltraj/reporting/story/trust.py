@@ -3,6 +3,7 @@
 from typing import Any
 
 from causaltraj import __version__
+from causaltraj.core.text import counted
 from causaltraj.effects.catalogue import estimator_named
 from causaltraj.logs.designs import ESTIMAND_MEANINGS
 from causaltraj.reporting.command import log_options
@@ -18,7 +19,6 @@ from causaltraj.reporting.story.blocks import (
 )
 from causaltraj.reporting.story.pruning import sbfl_notes
 from causaltraj.reporting.tables import Table, numbers_table
-from causaltraj.reporting.text import counted
 
 # What a failed check means for the reader, by the check's name.
 CAVEATS = {

@@ -219,3 +219,9 @@ def is_atari(env: Any) -> bool:
 def is_minigrid(env: Any) -> bool:
     module = sys.modules.get("minigrid.minigrid_env")
     return module is not None and isinstance(env.unwrapped, module.MiniGridEnv)
+
+
+def stock_task(env: Any) -> str:
+    """The name of Gymnasium's class whose own `step` this environment has. Empty if none."""
+    owner = next(kind for kind in type(env.unwrapped).__mro__ if "step" in vars(kind))
+    return owner.__name__ if owner.__module__.startswith("gymnasium.envs.") else ""

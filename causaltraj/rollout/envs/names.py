@@ -6,6 +6,9 @@ from typing import Any
 
 import gymnasium as gym
 
+from causaltraj.rollout.envs.environments import is_minigrid, layers, stock_task
+from causaltraj.states.features import Features
+
 ACTION_NAMES = {
     "FrozenLakeEnv": ["left", "down", "right", "up"],
     "CliffWalkingEnv": ["up", "right", "down", "left"],
@@ -27,7 +30,7 @@ OBSERVATION_NAMES = {
     ],
     "LunarLander": [
         *("x", "altitude", "x_velocity", "y_velocity", "angle", "angular_velocity"),
-        *("left_leg_contact", "right_leg_contact"),
+        *("right_leg_contact", "left_leg_contact"),  # as the legs are seen on the screen
     ],
     "BipedalWalker": [
         *("hull_angle", "hull_angular_velocity", "x_velocity", "y_velocity"),
@@ -61,6 +64,8 @@ def action_names(env: Any) -> list[str]:
     space = env.action_space
     if not isinstance(space, gym.spaces.Discrete) or space != core.action_space:
         return []
+    if any(isinstance(layer, gym.ActionWrapper) for layer in layers(env)):
+        return []
     if isinstance(getattr(core, "actions", None), EnumType):
         names = [action.name for action in core.actions]
     elif hasattr(core, "get_action_meanings"):
@@ -76,6 +81,8 @@ def observation_names(env: Any) -> list[str]:
     space = env.observation_space
     if not isinstance(space, gym.spaces.Box) or space.shape != core.observation_space.shape:
         return []
+    if _changes_observations(env):
+        return []
     kinds = [
         kind.__name__ for kind in type(core).__mro__ if kind.__module__.startswith("gymnasium.")
     ]
@@ -83,6 +90,35 @@ def observation_names(env: Any) -> list[str]:
     if not names and "MujocoEnv" in kinds and hasattr(core, "observation_structure"):
         names = _joint_names(core.model, core.observation_structure)
     return names if (len(names),) == space.shape else []
+
+
+def _changes_observations(env: Any) -> bool:
+    """A wrapper that may rescale or reorder them would make the stock names false."""
+    keeps_values = gym.wrappers.DtypeObservation, gym.wrappers.FlattenObservation
+    return any(
+        isinstance(layer, gym.ObservationWrapper) and not isinstance(layer, keeps_values)
+        for layer in layers(env)
+    )
+
+
+def observed_task(env: Any) -> str:
+    """The name of Gymnasium's class, if the observations are still that one's own."""
+    is_own = env.observation_space == env.unwrapped.observation_space
+    return stock_task(env) if is_own and not _changes_observations(env) else ""
+
+
+def task_features(env: Any) -> Features | None:
+    """Named features, for a known task whose observations are codes."""
+    core = env.unwrapped
+    task = observed_task(env)
+    if task in ("TaxiEnv", "BlackjackEnv"):
+        return Features(task.removesuffix("Env").lower())
+    if task in ("FrozenLakeEnv", "CliffWalkingEnv"):
+        return Features(f"grid:{core.ncol if task == 'FrozenLakeEnv' else core.shape[1]}")
+    has_own_view = env.observation_space is core.observation_space
+    if is_minigrid(env) and has_own_view and not _changes_observations(env):
+        return Features(f"view:{core.agent_view_size}")
+    return None
 
 
 def _joint_names(model: Any, structure: Mapping[str, int]) -> list[str]:

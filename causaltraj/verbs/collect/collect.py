@@ -23,6 +23,7 @@ from causaltraj.logs.settings import (
     SystemSettings,
     checked_experiment,
     given_options,
+    warn_of_ending_options,
 )
 from causaltraj.logs.store import LogWriter
 from causaltraj.logs.streams import EpisodeSeed, Purpose
@@ -73,6 +74,8 @@ def collect(
     abstraction_from: LogSource | None = None,
     fast_path: bool = True,
     max_copies: int | None = None,
+    ending: Any = None,
+    failures: Sequence[str] | None = None,
     seed: int = 0,
     workers: int = 1,
     scheduler: str | None = None,
@@ -106,6 +109,8 @@ def collect(
             mutation rate is used too, unless you give one.
         fast_path: Remember MiniGrid's views. No result depends on it.
         max_copies: The most copies of the environment that a worker may have open at once.
+        ending: As in `evaluate`. A log does not record endings, so it has no effect here.
+        failures: The same.
         seed: The seed of every random draw.
         workers: The number of local processes.
         scheduler: The address of a Dask cluster to run on instead.
@@ -113,6 +118,7 @@ def collect(
         progress: Show progress on standard error.
     """
     options = SystemOptions(**given_options(locals()))
+    warn_of_ending_options(vars(options), "collect")
     request = checked_request(episodes, design, mutation_rate, seed, options, abstraction_from)
     if out is not None:
         check_folder(Path(out))

@@ -9,17 +9,23 @@ from scipy import stats
 
 from causaltraj.core.errors import InputError, warn
 from causaltraj.core.results import table_of
+from causaltraj.core.types import Array
 from causaltraj.effects.catalogue import study_estimator
 from causaltraj.effects.estimate import estimate
 from causaltraj.effects.fit import Options
-from causaltraj.effects.result import Effects
+from causaltraj.effects.result import Effects, is_supported
 from causaltraj.logs.designs import MUTATING
 from causaltraj.logs.log import Log, log_cut_notes, parent_steps
 from causaltraj.logs.policy_actions import action_moments, action_shares, policy_actions
 from causaltraj.logs.settings import DEFAULT_POLICY
 from causaltraj.states.catalogue import built_in
 from causaltraj.stats.multiplicity import q_values
-from causaltraj.verbs.compare.comparison import LOG_COLUMNS, Comparison
+from causaltraj.stats.paired import Gain
+from causaltraj.verbs.compare.comparison import ACTION, LATER_PLAY, LOG_COLUMNS, Comparison
+
+# Shifts of the action: from the first on it has changed, and below the second it has not.
+MOVED, UNMOVED = 0.25, 0.05
+MIN_EPISODES = 10
 
 
 def compare_logs(
@@ -47,7 +53,9 @@ def compare_logs(
         table[f"{name}_b"] = b[name].fillna(blank)
     table["visits_change"] = table["visits_b"] - table["visits_a"]
     table["action_change"] = _action_change(first, second)
+    table["change"] = _kinds_of_change(table, _action_shift(first, second, table["action_change"]))
     table = table.sort_values(["p_value", "visits_b"], ascending=[True, False], kind="stable")
+    table = table.sort_values("change", key=lambda change: change != ACTION, kind="stable")
     tested = table["q_value"].dropna()
     if tested.empty:
         raise InputError(
@@ -56,15 +64,50 @@ def compare_logs(
         )
     # The least q-value is Simes's test that no state's effect differs.
     overall = {"kind": "overall", "n": len(tested), "p_value": tested.min()}
-    returns = [log.rows.episode_returns().mean() for log in (first, second)]
-    notes.append(
-        "A difference is the effect in the second log (B) less that in the first (A). Their "
-        f"episodes return {returns[0]:.4g} (A) and {returns[1]:.4g} (B), mutations included."
-    )
+    notes.append("A difference is the figure in the second log (B) less that in the first (A).")
     notes += [*log_cut_notes(first), *log_cut_notes(second)]
     asked |= {"estimators": [estimator], "logs": [log.provenance.log_id for log in (first, second)]}
-    rows = [overall, *table.to_dict("records")]
+    rows = [_return_row(first, second, options.level), overall, *table.to_dict("records")]
     return Comparison(table_of(rows, LOG_COLUMNS), first.provenance.of_result(asked, notes))
+
+
+def _return_row(first: Log, second: Log, level: float) -> dict[str, Any]:
+    """Paired where the logs' episodes start from the same resets, and else by Welch's test."""
+    a, b = (log.rows.episode_returns() for log in (first, second))
+    seeds = [log.episodes.get("seed", pd.Series()).dropna().to_list() for log in (first, second)]
+    is_paired = seeds[0] == seeds[1] and len(seeds[0]) == len(a) == len(b)
+    gain = Gain.by_student(b - a) if is_paired else Gain.by_welch(a, b)
+    low, high = gain.interval(level)
+    return {
+        "kind": "return",
+        "n": min(len(a), len(b)),
+        "effect_a": a.mean(),
+        "effect_b": b.mean(),
+        "difference": gain.mean,
+        "std_error": gain.std_error,
+        "ci_low": low,
+        "ci_high": high,
+        "p_value": gain.p_value,
+    }
+
+
+def _action_shift(first: Log, second: Log, change: pd.Series) -> pd.Series:
+    """A share of the choices, or for amounts the distance in their standard deviations."""
+    a = action_moments(first)
+    b = action_moments(second)
+    if a is None or b is None:
+        return change
+    spread = np.sqrt(((a[1] ** 2 + b[1] ** 2) / 2).sum(axis=1)).reindex(change.index)
+    return change / spread.clip(lower=1e-6)
+
+
+def _kinds_of_change(table: pd.DataFrame, shift: pd.Series) -> Array:
+    """A few visits can show other actions by chance, unless each log has just one action there."""
+    mixes = table[["action_a", "action_b"]].astype(str)
+    is_fixed = ~mixes.apply(lambda mix: mix.str.contains("%|\N{PLUS-MINUS SIGN}")).any(axis=1)
+    has_moved = (shift >= MOVED) & (is_fixed | (table["n"] >= MIN_EPISODES))
+    is_later = is_supported(table) & (shift < UNMOVED)
+    return np.select([has_moved, is_later], [ACTION, LATER_PLAY], "")
 
 
 def _refuse_other_questions(first: Log, second: Log) -> list[str]:

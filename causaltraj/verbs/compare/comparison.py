@@ -29,14 +29,19 @@ LOG_COLUMNS = {
     **dict.fromkeys(("p_value", "q_value", "visits_a", "visits_b", "visits_change"), float),
     **dict.fromkeys(("action_a", "action_b"), str),
     "action_change": float,
+    "change": str,
 }
+
+# In the column `change`: why a state's effect differs between two logs.
+ACTION, LATER_PLAY = "action", "later play"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison(Result):
     """Tests between ranking methods, estimators or two logs. The column `kind` tells rows apart.
 
-    For methods the kinds are `method` and `pair`; for the others, `overall` and `state`.
+    For methods the kinds are `method` and `pair`; for the others, `overall` and `state`. Two logs
+    have a `return` row first, with their mean returns as `effect_a` and `effect_b`.
     """
 
     _COLUMNS: ClassVar[Mapping[str, type]] = METHOD_COLUMNS | ESTIMATOR_COLUMNS | LOG_COLUMNS
@@ -44,7 +49,7 @@ class Comparison(Result):
 
     @classmethod
     def _checked(cls, table: pd.DataFrame) -> pd.DataFrame:
-        refuse_other_rows(table, "kind", ("method", "pair", "overall", "state"))
+        refuse_other_rows(table, "kind", ("method", "pair", "overall", "state", "return"))
         return table
 
     def select(self, kind: str) -> pd.DataFrame:

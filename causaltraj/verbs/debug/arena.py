@@ -19,10 +19,14 @@ from causaltraj.rollout.system import System
 class Paired(NamedTuple):
     """Per episode."""
 
-    before: Array
-    after: Array
+    before: Outcomes
+    after: Outcomes
     met: Array  # the added patches' situation came up
-    lengths: Array
+
+    @property
+    def gains(self) -> Array:
+        differences = self.after.returns - self.before.returns
+        return np.where(np.abs(differences) <= 1e-11 * np.abs(self.before.returns), 0, differences)
 
 
 class Fixes:
@@ -89,7 +93,7 @@ class Arena:
             added = controller.switches & ~controllers[0].switches
             after = Outcomes.of([row[index] for row in rows])
             met = np.array([bool(row[index].consulted & added) for row in rows], bool)
-            found.append(Paired(before.returns, after.returns, met, after.steps))
+            found.append(Paired(before, after, met))
         return found
 
     def _seed(self, number: int) -> EpisodeSeed:

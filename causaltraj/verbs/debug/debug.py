@@ -24,6 +24,7 @@ from causaltraj.rollout.agent_checks import warn_if_below_training
 from causaltraj.rollout.first_step import names_of_features
 from causaltraj.rollout.pilots.bins import with_fitted_bins
 from causaltraj.rollout.pilots.network_gate import feature_reader
+from causaltraj.rollout.requests import Outcomes
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import System, build_system
 from causaltraj.rollout.trial import open_rollouts
@@ -31,9 +32,10 @@ from causaltraj.rollout.workers import open_executor
 from causaltraj.states.gate_models import KeyReader
 from causaltraj.states.rules import Rules
 from causaltraj.stats.paired import Gain
+from causaltraj.stats.performance import change_text
 from causaltraj.verbs.debug.arena import Paired
 from causaltraj.verbs.debug.exploration import Proposer
-from causaltraj.verbs.debug.faults import Faults
+from causaltraj.verbs.debug.faults import NONE_CONFIRMED, PATCHED, Faults
 from causaltraj.verbs.debug.rule_patches import RuleProposer
 from causaltraj.verbs.debug.search import Search, Verdict
 from causaltraj.verbs.debug.table_patches import RATE, TableProposer
@@ -149,20 +151,23 @@ def find_faults(
         proposer = RuleProposer(system.default, names, first.seed)
         origin = replace(origin, abstraction=None, fitted_abstraction={})
     search = Search(rollouts, proposer, first)
-    paired = Paired(*np.empty((4, 0)))
+    paired = Paired(Outcomes.of([]), Outcomes.of([]), np.empty(0))
     length = math.inf
     with until_interrupted() as interruption, budget.shown("Searching for faults", progress):
         paired, length = search.measured(search.confirmed(search.finalists()))
     fixes = sorted(search.verdicts, key=lambda fix: not search.verdicts[fix].is_finalist)
-    gain = Gain.of(paired.after - paired.before)
-    before, after = (float(returns.mean()) if len(returns) else math.nan for returns in paired[:2])
+    gain = Gain.of(paired.gains)
+    before = paired.before.performance(level)
+    after = paired.after.performance(level)
     table = table_of(_rows(fixes, search.verdicts, level), Faults._COLUMNS)
     found = FaultSearch(
         rules={patch.state: patch.rule.conditions for fix in fixes for patch in fix if patch.rule},
         source=source,
         action_names=system.settings.names_by_action(),
-        return_before=before,
-        return_after=after,
+        return_before=before.mean_return,
+        return_after=after.mean_return,
+        before=before,
+        after=after,
         gain_interval=list(gain.interval(level)),
         episodes=gain.episodes,
         missable=_missable(search, paired, search.race_steps / length),
@@ -170,7 +175,7 @@ def find_faults(
     )
     notes = interruption or _notes(found, int(table["confirmed"].sum()), level)
     notes = [*notes, *rollouts.cut_notes()]
-    asked = {"budget": budget.limit, "level": level, "seed": first.seed}
+    asked = {"budget": budget.limit, "level": level, "seed": first.seed, **system.ending_options()}
     return Faults(table, origin.of_result(asked, notes), found)
 
 
@@ -203,18 +208,18 @@ def _rows(
 
 def _missable(search: Search, paired: Paired, episodes: float) -> float:
     """A fault escapes by being rare, or by being small beside the noise of its own test."""
-    if len(paired.after) < 2 or episodes < 1:
+    if len(paired.met) < 2 or episodes < 1:
         return math.inf
-    rare = MEETINGS_NEEDED * float(np.ptp(paired.after)) / episodes
+    rare = MEETINGS_NEEDED * float(np.ptp(paired.after.returns)) / episodes
     gains = [v.gain for v in search.verdicts.values() if not v.confirmed and v.gain.episodes > 1]
     spreads = [gain.std_error * math.sqrt(gain.episodes) for gain in gains if gain.mean >= 0]
-    spread = max([float(paired.after.std()), *spreads])
+    spread = max([float(paired.after.returns.std()), *spreads])
     # The episodes of a race are shared by the base and a few candidates.
     return max(rare, ERRORS_NEEDED * spread / math.sqrt(episodes / 4))
 
 
 def _notes(found: FaultSearch, n_confirmed: int, level: float) -> list[str]:
-    outcome = "No fault was confirmed." * (not n_confirmed)
+    outcome = NONE_CONFIRMED * (not n_confirmed)
     if n_confirmed and found.episodes:
         low, high = found.gain_interval
         gain = (
@@ -223,9 +228,8 @@ def _notes(found: FaultSearch, n_confirmed: int, level: float) -> list[str]:
             else f"between {low:.3g} and {high:.3g} ({level:.0%} interval)"
         )
         outcome = (
-            f"With the confirmed patches the mean return goes from {found.return_before:.4g} to "
-            f"{found.return_after:.4g}, a gain of {gain}, on {found.episodes:,} new episodes that "
-            "were not used to pick them."
+            f"{PATCHED} {change_text(found.before, found.after)}. That is a gain of "
+            f"{gain}, on {found.episodes:,} new episodes that were not used to pick them."
         )
     elif found.episodes:
         outcome += f" The mean return is {found.return_before:.4g} in {found.episodes:,} episodes."

@@ -6,6 +6,10 @@ from typing import Any
 import pandas as pd
 
 from causaltraj.deploy.stored_patches import REFERENCE, StoredPatches
+from causaltraj.stats.performance import Performance
+
+# Of the note that gives the returns.
+OUTCOME_OPENINGS = PATCHED, NONE_CONFIRMED = "With the confirmed patches", "No fault was confirmed."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,6 +34,14 @@ class Faults(StoredPatches):
     def missable(self) -> float:
         """About the largest cost in mean return that a fault could have and fail the tests."""
         return self.search.missable
+
+    def before_and_after(self) -> tuple[Performance, Performance]:
+        search = self.search
+        if search.before.episodes:
+            return search.before, search.after
+        returns = search.return_before, search.return_after  # all that release bc27a6e stored
+        before, after = (Performance(value, episodes=search.episodes) for value in returns)
+        return before, after
 
     def action_name(self, action: Any) -> str:
         if pd.isna(action) or action == "":

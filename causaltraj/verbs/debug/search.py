@@ -4,9 +4,8 @@ The search may try anything and stop when it likes, since it only chooses the fi
 confirmation alone is a test, so correcting for their number covers all that was tried.
 """
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -55,7 +54,7 @@ class Search:
         self._budget = rollouts.budget
         self._total = rollouts.budget.left
         self._first = first
-        self._resets = {purpose: _fresh_episodes(first.stream(purpose)) for purpose in STAGES}
+        self._resets = {purpose: first.stream(purpose).replayables() for purpose in STAGES}
         self.verdicts: dict[Fix, Verdict] = {}
         self.race_steps = 0.0  # what a round had for testing its candidates
 
@@ -91,9 +90,9 @@ class Search:
             found = arena.compare(
                 accepted, [[c] for c in candidates], count, allowance - arena.steps
             )
-            if len(found[0].before) < 2:
+            if len(found[0].met) < 2:
                 break
-            is_last = len(found[0].before) < count or count >= MAX_EPISODES
+            is_last = len(found[0].met) < count or count >= MAX_EPISODES
             level = LATE_LEVEL if is_last else EARLY_LEVEL
             winners = []
             doubtful = []
@@ -159,17 +158,12 @@ class Search:
         arena = self._new_arena(confirmed, Purpose.MEASUREMENT)
         allowance = 1.5 * FOR_MEASURING * self._total
         (paired,) = arena.compare([], [confirmed], MAX_MEASURED, allowance)
-        return paired, float(paired.lengths.mean()) if len(paired.lengths) else math.inf
-
-
-def _fresh_episodes(stream: EpisodeSeed) -> Iterator[EpisodeSeed]:
-    return map(stream.replayable, itertools.count())
+        return paired, float(paired.after.steps.mean()) if len(paired.met) else math.inf
 
 
 def _verdict(arena: Arena, paired: Paired) -> Verdict:
     """The example is the episode with the median gain, of those that gain."""
-    differences = paired.after - paired.before
-    differences[np.abs(differences) <= 1e-11 * np.abs(paired.before)] = 0
+    differences = paired.gains
     gaining = np.argsort(differences, kind="stable")[(differences <= 0).sum() :]
     example = arena.seeds[gaining[len(gaining) // 2]].reset if len(gaining) else None
     return Verdict(Gain.of(differences), example)

@@ -16,7 +16,7 @@ from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.provenance import Provenance
 from causaltraj.core.results import table_of
 from causaltraj.core.types import AnyPath
-from causaltraj.logs.settings import changed_options, system_options
+from causaltraj.logs.settings import changed_options, system_options, warn_of_ending_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.policies.protocols import PolicyLike
 from causaltraj.rollout.agent_checks import warn_if_below_training
@@ -80,6 +80,7 @@ def explain(
     _check(episode_seed, budget, tolerance, discount, level, seed)
     unused = {"abstraction", "features"} & set(changed_options(system))
     warn_ignored(sorted(unused), "explain measures steps, and groups none into states")
+    warn_of_ending_options(system, "explain")
     built = build_system(env, policy, options).without_states()
     budget = int(budget or built.default_budget)
     first = EpisodeSeed(seed, Purpose.EVALUATION, 0)

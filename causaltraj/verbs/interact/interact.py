@@ -16,7 +16,12 @@ from causaltraj.effects.interactions.candidates import top_states
 from causaltraj.effects.interactions.factorial import MIN_EPISODES, factorial_of
 from causaltraj.effects.interactions.pairs import pair_rows
 from causaltraj.logs.log import Log, log_cut_notes
-from causaltraj.logs.settings import changed_options, given_options, system_options
+from causaltraj.logs.settings import (
+    changed_options,
+    given_options,
+    system_options,
+    warn_of_ending_options,
+)
 from causaltraj.logs.tables.convert import LogSource, read_log
 from causaltraj.stats.paired import Gain
 from causaltraj.verbs.interact.interactions import SHAPLEY_COLUMNS, Interactions
@@ -67,6 +72,8 @@ def interact(
         unused |= {"allow_mismatch": allow_mismatch, "workers": workers > 1}
         given = [*changed_options(system), *(name for name, value in unused.items() if value)]
         warn_ignored(given, "without an environment and a policy, no episode is played")
+    else:
+        warn_of_ending_options(system, "interact")
     log = read_log(log)
     design = factorial_of(log, top)
     states, episodes = top_states(design, top, seed)

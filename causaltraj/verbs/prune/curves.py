@@ -12,6 +12,7 @@ from causaltraj.core.results import Result
 from causaltraj.core.types import Array
 from causaltraj.effects.result import DISCOVERY_LEVEL
 from causaltraj.stats.paired import Gain
+from causaltraj.stats.performance import BOUNDS_AND_FAILURES, Performance
 
 TARGETS = (50, 90)
 SHARES = tuple(f"{kind}_for_{t}" for t in TARGETS for kind in ("states", "steps"))
@@ -19,6 +20,7 @@ AREAS = ("area", "steps_area")
 SUMMARIES = (AREAS[0], *SHARES, AREAS[1])
 SHAPE = ["states_fraction", "steps_fraction", "recovered"]
 FIGURES = ("states_fraction", "steps_fraction", "mean_return", "recovered", "ci_low", "ci_high")
+ORIGINAL_COLUMNS = tuple(f"original_{name}" for name in BOUNDS_AND_FAILURES)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,6 +36,7 @@ class Curves(Result):
         "seed": str,
         **dict.fromkeys(("returns", "original_returns", "steps_area_shifts"), list),
         "example": str,
+        **dict.fromkeys((*BOUNDS_AND_FAILURES, *ORIGINAL_COLUMNS), float),
     }
     _NEEDED: ClassVar[tuple[str, ...]] = (
         *("run", "method", "states_fraction", "steps_fraction", "recovered"),
@@ -44,16 +47,44 @@ class Curves(Result):
 
         Those shares belong to the first measured point that gets there, and are NaN if none does.
         `area` is over the share of states, and `steps_area` over the share of steps.
+        Then come the return and the failure rate of the pruned policy at 90%, and the whole
+        policy's as `original_`, each with its interval.
         """
-        return summarize(self._table)
+        curves = (curve for _, curve in self._table.groupby(["run", "method"], sort=False))
+        ends = [
+            _named(pruned, "mean_return", "") | _named(whole, "original_return", "original_")
+            for whole, pruned in map(whole_and_pruned, curves)
+        ]
+        return summarize(self._table).join(pd.DataFrame(ends))
 
     def _preview(self) -> pd.DataFrame:
-        return self.summary().head(20)
+        return summarize(self._table).head(20)
 
     def __repr__(self) -> str:
         methods = self._table["method"].nunique()
         runs = self._table["run"].nunique()
         return f"Curves(methods: {methods}, runs: {runs}, points: {len(self._table):,})"
+
+
+def whole_and_pruned(curve: pd.DataFrame) -> tuple[Performance, Performance]:
+    """The whole policy, and the first point of one curve that keeps 90%, if any does."""
+
+    def performance(row: pd.Series, mean: str, others: Sequence[str]) -> Performance:
+        figures = zip(BOUNDS_AND_FAILURES, map(float, row.reindex(others)), strict=True)
+        episodes = len(row.get("returns", ()))
+        return Performance(row.get(mean, np.nan), **dict(figures), episodes=episodes)
+
+    curve = curve.sort_values("states_fraction")
+    whole = performance(curve.iloc[0], "original_return", ORIGINAL_COLUMNS)
+    reached = curve[curve["recovered"] >= max(TARGETS) / 100]
+    if reached.empty:
+        return whole, Performance()
+    return whole, performance(reached.iloc[0], "mean_return", BOUNDS_AND_FAILURES)
+
+
+def _named(own: Performance, mean: str, prefix: str) -> dict[str, float]:
+    others = {prefix + name: value for name, value in own.bounds_and_failures().items()}
+    return {mean: own.mean_return, **others}
 
 
 def join_runs(parts: Sequence[Curves]) -> Curves:

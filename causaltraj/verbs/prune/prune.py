@@ -70,6 +70,8 @@ def prune(
     feature_names: Sequence[str] | None = None,
     fast_path: bool = True,
     max_copies: int | None = None,
+    ending: Any = None,
+    failures: Sequence[str] | None = None,
     seed: int = 0,
     workers: int = 1,
     scheduler: str | None = None,
@@ -105,6 +107,8 @@ def prune(
         feature_names: As in `collect`. The log has them, so they are never needed.
         fast_path: Remember MiniGrid's views. No result depends on it.
         max_copies: The most copies of the environment that a worker may have open at once.
+        ending: As in `evaluate`: a function that names how an episode ended.
+        failures: As in `evaluate`: the endings that count as failures.
         seed: The seed of the new episodes, and of ties.
         workers: The number of local processes.
         scheduler: The address of a Dask cluster to run on instead.
@@ -189,6 +193,7 @@ def measure_curves(
     table = _curves(log, pruning, grids, level, seed, notes)
     notes += pruning.rollouts.cut_notes()
     options = {"eval_episodes": pruning.episodes, "level": level, "seed": seed}
+    options |= pruning.rollouts.system.ending_options()
     return Curves(table, log.provenance.of_result(options, notes))
 
 
@@ -278,6 +283,7 @@ def _curves(
 ) -> pd.DataFrame:
     """Adds to `notes` whatever keeps the curves from being read as usual."""
     recovery = pruning.recovery(level, seed)
+    original = pruning.outcomes[EVERYWHERE].performance(level).bounds_and_failures()
     rows = []
     if not any(outcomes.policy_steps.any() for k, outcomes in pruning.outcomes.items() if k > 0):
         notes.append(
@@ -291,7 +297,7 @@ def _curves(
     for method, grid in grids.items():
         pulls = []
         for count, kept in grid.items():
-            returns, steps, policy_steps = pruning.outcomes[kept]
+            returns, steps, policy_steps, _ = pruning.outcomes[kept]
             low, high = recovery.interval(returns)
             rows.append(
                 {
@@ -313,6 +319,8 @@ def _curves(
                     "original_returns": recovery.original[: None if kept == NOWHERE else 0],
                     "example": "",
                     "steps_area_shifts": np.empty(0),
+                    **pruning.outcomes[kept].performance(level).bounds_and_failures(),
+                    **{f"original_{name}": value for name, value in original.items()},
                 }
             )
             pulls.append((policy_steps - rows[-1]["steps_fraction"] * steps) / steps.mean())

@@ -50,7 +50,7 @@ class Pruning:
         """
         if not self.rollouts.system.is_grid:
             return None
-        returns, steps, policy_steps = self.outcomes[kept]
+        returns, steps, policy_steps, _ = self.outcomes[kept]
         figures = (
             (returns, returns.mean()),
             (policy_steps / steps, policy_steps.sum() / steps.sum()),

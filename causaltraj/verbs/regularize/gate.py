@@ -65,7 +65,7 @@ class Gate(StoredGate):
         return np.array(scores)
 
     def summary(self) -> pd.DataFrame:
-        """Per method, the share of steps and the policy steps an episode for 90% of the reward.
+        """Per method, the share of steps and the policy steps an episode for 90% of the lead.
 
         They are read off the curve after making it monotone, and are NaN if it has no such point.
         """
@@ -85,4 +85,4 @@ class Gate(StoredGate):
         share = self.summary().set_index("method")["steps_for_90"].get(GATE, math.nan)
         if math.isnan(share):
             return "Gate(no reward to recover)"
-        return f"Gate(90% of the reward with the policy in {share:.0%} of the steps)"
+        return f"Gate(90% of the lead over the default with the policy in {share:.0%} of the steps)"

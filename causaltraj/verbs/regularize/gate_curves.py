@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
 from causaltraj.core.progress import progress_bar
-from causaltraj.deploy.stored_gate import GATE, RANDOM, SPREAD, TARGET, setting_for
+from causaltraj.deploy.stored_gate import GATE, RANDOM, SAFE, SPREAD, TARGET, Chosen, setting_for
 from causaltraj.logs.designs import FOLLOW, MUTATE, Coin, Controller, Toss
-from causaltraj.logs.streams import EpisodeSeed
+from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.rollout.requests import Outcomes
 from causaltraj.rollout.service import Rollouts
 from causaltraj.states.gate_models import GateController, GateModel
@@ -20,12 +21,17 @@ from causaltraj.stats.recovery import NO_BETTER, Recovery
 
 FIRST_SETTINGS = {GATE: (0.25, 0.5, 0.75, 0.9), RANDOM: (0.3, 0.6, 0.85), SPREAD: (0.3, 0.6, 0.85)}
 REFINEMENTS = {GATE: 5, RANDOM: 3, SPREAD: 3}
-MAX_POINTS = 2 + sum(map(len, FIRST_SETTINGS.values())) + sum(REFINEMENTS.values())
+# The ends and two points near 90% get three times a point's episodes. The last test gets twice.
+FOCUS, FOCUS_POINTS, FINAL = 3, 2, 2
+CURVE_POINTS = sum(map(len, FIRST_SETTINGS.values())) + sum(REFINEMENTS.values())
+MAX_POINTS = CURVE_POINTS + FOCUS * (2 + FOCUS_POINTS) + 2 * FINAL  # in a point's episodes
 MIN_EPISODES, MAX_EPISODES = 8, 400
 NOTHING_LEARNED = (
     "Nothing was learned: the gate is not clearly better than handing steps to the default at "
     "random. Raise the budget, or name features that show when the policy is needed."
 )
+
+Point = tuple[str, float]  # a method and its setting
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,12 @@ def affordable_episodes(steps: float, episode_length: float) -> int:
     return int(np.clip(steps // (MAX_POINTS * episode_length), MIN_EPISODES, MAX_EPISODES))
 
 
+class Measured(NamedTuple):
+    table: pd.DataFrame
+    chosen: Chosen
+    notes: list[str]
+
+
 def measure_gate(
     model: GateModel,
     rollouts: Rollouts,
@@ -53,27 +65,45 @@ def measure_gate(
     first: EpisodeSeed,
     level: float,
     progress: bool,
-) -> tuple[pd.DataFrame, list[str]]:
-    """The curves and notes on them. The system's abstraction is the gate's reader."""
+) -> Measured:
+    """The system's abstraction is the gate's reader."""
     methods = [GATE, RANDOM, *[SPREAD] * bool(model.spread_quantiles)]
-    wanted = [(GATE, 0.0), (GATE, 1.0), *((m, s) for m in methods for s in FIRST_SETTINGS[m])]
-    found: dict[tuple[str, float], Outcomes] = {}
-    seeds = first.episodes(episodes)
-    total = episodes * (1 + REFINEMENTS[GATE])
+    found: dict[Point, Outcomes] = {}
+    # The curves and the choice of a setting take other resets than its measurement does.
+    choosing = first.stream(Purpose.CONFIRMATION)
+
+    def play(points: Sequence[Point], seeds: Sequence[EpisodeSeed]) -> list[Outcomes]:
+        return rollouts.outcomes([_controller(model, *point) for point in points], seeds, advance)
+
+    def gate_setting() -> float:
+        table = _table(found, recovery, methods)
+        return setting_for(table[table["method"] == GATE], SAFE, TARGET)
+
+    total = episodes * (1 + REFINEMENTS[GATE] + FOCUS * (1 + FOCUS_POINTS) + FINAL)
     with progress_bar("Evaluating the gate", total, show=progress) as advance:
+        many = choosing.episodes(FOCUS * episodes)
+        default, own = play([(GATE, 0.0), (GATE, 1.0)], many)
+        found |= {(m, end): o for m in methods for end, o in ((0.0, default), (1.0, own))}
+        recovery = Recovery(own.returns, default.returns, level, first.seed)
+        is_defined = recovery.is_defined and recovery.of_first(episodes).is_defined
+        wanted = [(m, s) for m in methods for s in FIRST_SETTINGS[m]]
         for done in range(1 + REFINEMENTS[GATE]):
-            controllers = [_controller(model, *point) for point in wanted]
-            found.update(zip(wanted, rollouts.outcomes(controllers, seeds, advance), strict=True))
-            found |= {(m, end): found[GATE, end] for m in methods for end in (0.0, 1.0)}
-            recovery = Recovery(
-                found[GATE, 1.0].returns, found[GATE, 0.0].returns, level, first.seed
-            )
+            found.update(zip(wanted, play(wanted, many[:episodes]), strict=True))
             table = _table(found, recovery, methods)
-            refined = (m for m in methods if done < REFINEMENTS[m] and recovery.is_defined)
+            refined = (m for m in methods if done < REFINEMENTS[m] and is_defined)
             wanted = [(m, _next_setting(table[table["method"] == m])) for m in refined]
-    if not recovery.is_defined:
-        return table, [NO_BETTER.format(recovery.original.mean(), recovery.default.mean())]
-    return table, [] if not model.is_flat and _beats_random(found) else [NOTHING_LEARNED]
+        if not is_defined:
+            notes = [NO_BETTER.format(own.returns.mean(), default.returns.mean())]
+            return Measured(table, Chosen(), notes)
+        has_learned = not model.is_flat and _beats_random(found, episodes)
+        for _ in range(FOCUS_POINTS):
+            point = GATE, gate_setting()
+            (found[point],) = play([point], many)
+        fresh = first.stream(Purpose.MEASUREMENT).episodes(FINAL * episodes)
+        before, after = play([(GATE, 1.0), (GATE, gate_setting())], fresh)
+    share = float(after.policy_steps.sum() / after.steps.sum())
+    chosen = Chosen(before.performance(level), after.performance(level), share)
+    return Measured(_table(found, recovery, methods), chosen, [NOTHING_LEARNED] * (not has_learned))
 
 
 def _controller(model: GateModel, method: str, setting: float) -> Controller:
@@ -101,32 +131,40 @@ def _next_setting(curve: pd.DataFrame) -> float:
 
 
 def _table(
-    found: Mapping[tuple[str, float], Outcomes], recovery: Recovery, methods: Sequence[str]
+    found: Mapping[Point, Outcomes], recovery: Recovery, methods: Sequence[str]
 ) -> pd.DataFrame:
+    on_first = cache(recovery.of_first)
     rows = []
     for method, setting in sorted(found, key=lambda point: (methods.index(point[0]), point[1])):
-        returns, steps, policy_steps = found[method, setting]
-        low, high = recovery.interval(returns)
+        outcomes = found[method, setting]
+        returns, steps, policy_steps, _ = outcomes
+        paired = on_first(len(returns))
+        low, high = paired.interval(returns)
         rows.append(
             {
                 "method": method,
                 "steps_fraction": policy_steps.sum() / steps.sum(),
                 "policy_steps": policy_steps.mean(),
                 "mean_return": returns.mean(),
-                "recovered": recovery.share(returns),
+                "recovered": paired.share(returns),
                 "ci_low": low,
                 "ci_high": high,
                 "setting": setting,
+                "episodes": len(returns),
+                SAFE: (paired.share if setting in (0, 1) else paired.safe_share)(returns),
+                **outcomes.performance(recovery.level).bounds_and_failures(),
             }
         )
     return pd.DataFrame(rows)
 
 
-def _beats_random(found: Mapping[tuple[str, float], Outcomes]) -> bool:
+def _beats_random(found: Mapping[Point, Outcomes], episodes: int) -> bool:
     """Is the area under the gate's curve the larger, by a paired test over the episodes?"""
     areas = []
     for method in (GATE, RANDOM):
-        points = [outcomes for (name, _), outcomes in found.items() if name == method]
+        points = [
+            outcomes.first(episodes) for (name, _), outcomes in found.items() if name == method
+        ]
         shares = np.array([point.policy_steps.sum() / point.steps.sum() for point in points])
         returns = np.array([point.returns for point in points])
         order = np.argsort(shares)

@@ -29,7 +29,7 @@ from causaltraj.verbs.regularize.table_gate import FIRST_RATE
 MIN_BUDGET = 100
 # With fewer, luck in the policy's own episodes decides where the curve reaches 90%.
 MIN_DEFAULT_EPISODES = 16
-EVALUATION_STEPS_PER_LEARNING_STEP = 2
+EVALUATION_STEPS_PER_LEARNING_STEP = 3
 
 
 def regularize(
@@ -53,7 +53,7 @@ def regularize(
         policy: The policy, as in `collect`.
         budget: The environment steps to learn from. Measuring the curves takes further ones.
         eval_episodes: New episodes for each point of the curves. By default, as many as take
-            about twice the budget in all, from 16 to 400.
+            about three times the budget in all, from 16 to 400. Points near 90% get more.
         level: The confidence level of the intervals.
         seed: The seed of every random draw.
         workers: The number of local processes.
@@ -88,8 +88,8 @@ def regularize(
         gate = evaluated_gate(
             learned.model, learned.reader, rollouts, episodes, first, level, progress
         )
-    own = gate._table.query("setting == 1")["mean_return"].iloc[0]
-    warn_if_below_training(built.policy, options.max_steps, own, episodes)
+    own = gate._table.query("setting == 1").iloc[0]
+    warn_if_below_training(built.policy, options.max_steps, own["mean_return"], own["episodes"])
     provenance = gate.provenance.of_result(
         {"budget": budget, **gate.provenance.options}, gate.notes
     )
@@ -121,7 +121,8 @@ def evaluated_gate(
     level: float,
     progress: bool,
 ) -> Gate:
-    table, notes = measure_gate(model, rollouts.reading(reader), episodes, first, level, progress)
+    rollouts = rollouts.reading(reader)
+    table, chosen, notes = measure_gate(model, rollouts, episodes, first, level, progress)
     for note in notes:
         warn(note)
     notes += rollouts.cut_notes()
@@ -129,4 +130,5 @@ def evaluated_gate(
     if isinstance(model, NetworkGate):
         origin = replace(origin, abstraction=None, fitted_abstraction={})
     options = {"eval_episodes": episodes, "level": level, "seed": first.seed}
-    return Gate(table, origin.of_result(options, notes), model)
+    options |= rollouts.system.ending_options()
+    return Gate(table, origin.of_result(options, notes), model, chosen)

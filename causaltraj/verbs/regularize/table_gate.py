@@ -5,8 +5,7 @@ import pandas as pd
 from scipy import special
 
 from causaltraj.logs.designs import StepDesign
-from causaltraj.logs.log import Log, Tables
-from causaltraj.logs.settings import Experiment, Setup
+from causaltraj.logs.log import Log, log_of_steps
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.models.batch import Batch
 from causaltraj.ranking.elimination import ranking_model, shrunken_effects, solve, typical_effect
@@ -86,5 +85,4 @@ def _as_log(played: Batch) -> Log:
     )
     if played.action.ndim == 1:
         steps = steps.assign(action=played.action, policy_action=played.policy_action)
-    tables = Tables(steps, pd.DataFrame(), pd.DataFrame())
-    return Log(Setup(None, Experiment(StepDesign())), int(episode[-1]) + 1, lambda: tables)
+    return log_of_steps(steps, StepDesign())

@@ -1,0 +1,74 @@
+"""How well a policy does, in the one form that every verb reports it."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from causaltraj.core.text import percent, told_apart
+from causaltraj.core.types import Array
+from causaltraj.stats.intervals import mean_interval, rate_interval
+
+BOUNDS_AND_FAILURES = ("return_low", "return_high", "failed", "failed_low", "failed_high")
+
+
+@dataclass(frozen=True)
+class Performance:
+    """The failure rate is NaN where no ending counts as a failure."""
+
+    mean_return: float = math.nan
+    return_low: float = math.nan
+    return_high: float = math.nan
+    failed: float = math.nan
+    failed_low: float = math.nan
+    failed_high: float = math.nan
+    episodes: int = 0
+
+    @classmethod
+    def of(cls, returns: Array, failed: Array, level: float) -> Self:
+        """`failed` is 1 or 0 for each episode, or NaN where that is not known."""
+        n = len(returns)
+        if not n:
+            return cls()
+        rate = (math.nan,) * 3
+        if not np.isnan(failed).all():
+            count = int(np.nansum(failed))
+            rate = count / n, *rate_interval(count, n, level)
+        return cls(float(returns.mean()), *mean_interval(returns, level), *rate, n)
+
+    def bounds_and_failures(self) -> dict[str, float]:
+        """The columns that a table adds to its `mean_return`."""
+        return {name: getattr(self, name) for name in BOUNDS_AND_FAILURES}
+
+    @property
+    def return_text(self) -> str:
+        return estimate_text(self.mean_return, self.return_low, self.return_high)
+
+    @property
+    def failed_text(self) -> str:
+        return rate_text(self.failed, self.failed_low, self.failed_high)
+
+
+def estimate_text(value: float, low: float, high: float) -> str:
+    if not low < high:
+        return told_apart(value)[0]
+    return "{} ({} to {})".format(*told_apart(value, low, high))
+
+
+def rate_text(rate: float, low: float, high: float) -> str:
+    if not low < high:
+        return percent(rate)
+    return f"{percent(rate)} ({percent(low)} to {percent(high)})"
+
+
+def change_text(before: Performance, after: Performance) -> str:
+    """To follow words such as "With the patches,"."""
+    returns = before.return_text, after.return_text
+    if not (before.return_low < before.return_high or after.return_low < after.return_high):
+        first, second = told_apart(before.mean_return, after.mean_return)
+        returns = first, second
+    text = "the mean return goes from {} to {}".format(*returns)
+    if not math.isnan(before.failed + after.failed):
+        text += f", and the failure rate from {before.failed_text} to {after.failed_text}"
+    return text

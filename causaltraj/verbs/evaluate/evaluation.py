@@ -1,0 +1,136 @@
+"""The result of `evaluate`."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from typing import Any, ClassVar
+
+import msgspec
+import pandas as pd
+
+from causaltraj.core.errors import InputError
+from causaltraj.core.result_files import TABLE_SUFFIXES
+from causaltraj.core.results import Result, refuse_other_rows
+from causaltraj.stats.performance import Performance
+
+POLICY, BASELINE, DIFFERENCE = "policy", "baseline", "difference"
+MEASURES = RETURN, FAILED = "return", "failed"
+
+
+def ending_measure(label: str) -> str:
+    """An ending's name in the table, where two names are taken."""
+    return f"{label} (ending)" if label in MEASURES else label
+
+
+@dataclass(frozen=True)
+class WarningSign:
+    """Its counts are from episodes that played no part in finding it."""
+
+    ending: str
+    rule: str
+    flagged: int  # episodes in which the rule held before their last steps
+    flagged_failures: int
+    others: int
+    other_failures: int
+    lead: float  # the median number of steps from its first holding to the failure
+
+
+@dataclass(frozen=True)
+class LostEpisode:
+    seed: int
+    policy_return: float
+    baseline_return: float
+    policy_ending: str
+    baseline_ending: str
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A situation in which the two policies act differently."""
+
+    state: str
+    words: str
+    change: str  # of the action
+    met: float  # the share of episodes that meet it
+    cost: float  # in each of those
+    ci_low: float
+    ci_high: float
+    clear: bool
+
+
+@dataclass(frozen=True)
+class Details:
+    """What an evaluation found besides its table, as plain data."""
+
+    env: str = ""
+    verdict: str | None = None
+    tolerance: float = math.nan
+    failure_tolerance: float = math.nan
+    failed_seeds: Sequence[int] = ()
+    example_seeds: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by ending
+    signs: Sequence[WarningSign] = ()
+    lost_episodes: Sequence[LostEpisode] = ()
+    losses: Sequence[Loss] = ()
+    loss_measure: str = RETURN
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Evaluation(Result):
+    """A policy's return and endings and, given a baseline, the verdict on their difference.
+
+    `save` also writes an .html or .md page, whose first line is the verdict.
+    """
+
+    details: Details = field(default_factory=Details)
+
+    _COLUMNS: ClassVar[Mapping[str, type]] = {
+        **dict.fromkeys(("policy", "measure"), str),
+        **dict.fromkeys(("value", "ci_low", "ci_high"), float),
+        "episodes": int,
+        "std": float,
+    }
+    _NEEDED: ClassVar[tuple[str, ...]] = (*_COLUMNS, "details")
+    _ATTACHED: ClassVar[Mapping[str, Callable[[Any], Any]]] = {
+        "details": partial(msgspec.convert, type=Details)
+    }
+    _SUFFIXES: ClassVar[tuple[str, ...]] = (*TABLE_SUFFIXES, ".html", ".md")
+
+    def _attached(self) -> dict[str, Any]:
+        return {"details": asdict(self.details)}
+
+    @classmethod
+    def _checked(cls, table: pd.DataFrame) -> pd.DataFrame:
+        refuse_other_rows(table, "policy", (POLICY, BASELINE, DIFFERENCE))
+        for side in {POLICY, *table["policy"]}:
+            measures = table["measure"][table["policy"] == side].to_list()
+            for measure in (m for m in MEASURES if measures.count(m) != 1):
+                raise InputError(
+                    f"The evaluation needs one row of the {side} with the measure {measure!r}. "
+                    "Use the file as it was saved."
+                )
+        return table
+
+    @property
+    def verdict(self) -> str | None:
+        """`better`, `no worse`, `worse` or `undecided`. None without a baseline."""
+        return self.details.verdict
+
+    @property
+    def failed_seeds(self) -> list[int]:
+        """The reset seeds of the policy's failed episodes."""
+        return list(self.details.failed_seeds)
+
+    def performance(self, side: str = POLICY) -> Performance:
+        rows = self._table[self._table["policy"] == side].set_index("measure")
+        figures = rows.loc[list(MEASURES), ["value", "ci_low", "ci_high"]].to_numpy().ravel()
+        return Performance(*figures.tolist(), int(rows.loc[RETURN, "episodes"]))  # type: ignore[call-arg]
+
+    def __repr__(self) -> str:
+        own = self.performance()
+        failures = "" if math.isnan(own.failed) else f", {own.failed:.1%} failed"
+        verdict = f"{self.verdict}; " if self.verdict else ""
+        return (
+            f"Evaluation({verdict}return {own.mean_return:.4g}{failures}, "
+            f"{own.episodes:,} episodes)"
+        )
