@@ -54,6 +54,11 @@ class ActionCode:
         centre, factor = self._scaling
         return (np.asarray(action, np.float32).ravel() - centre) * factor
 
+    def of_all(self, actions: Array) -> Array:
+        if self._one_hot is not None:
+            return self(actions)
+        return (actions.reshape(len(actions), -1) - self._scaling[0]) * self._scaling[1]
+
 
 @dataclass(frozen=True)
 class FeatureReader(StateAbstraction):

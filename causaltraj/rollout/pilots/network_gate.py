@@ -43,6 +43,8 @@ MIN_ROUND_STEPS = 500
 PROPENSITY_BOUNDS = (0.05, 0.98)
 FIRST_SHARE = 0.8
 TARGET_RECOVERED = 0.75
+FLOOR_QUANTILE = 0.15
+STEP_BOUNDS = (-2, 4)
 COST_SCALE = 0.2  # keeps the cost's values near the reward's, as they share a network
 TREES = {
     **{"num_iterations": 40, "num_leaves": 15, "min_data_in_leaf": 200, "max_bin": 63},
@@ -84,11 +86,13 @@ def learn_network_gate(
 ) -> LearnedGate:
     """This spends what is left of the budget."""
     _lightgbm()  # If it cannot load, say so before any step is played.
+    default = rollouts.system.default
     reader = feature_reader(rollouts.system)
     rollouts = rollouts.reading(reader)
     stream = EpisodeSeed(seed, Purpose.LEARNING, 0)
     names = names_of_features(rollouts, stream, reader.features)
     references = references or _references(rollouts, stream)
+    is_uniform = default.rule == "random" and not default.masked
 
     steps = rollouts.budget.left
     n_rounds = int(np.clip(steps // MIN_ROUND_STEPS, 1, ROUNDS))
@@ -103,7 +107,7 @@ def learn_network_gate(
         length = played.episode_length
         # More threads would be slower on matrices this small, and would change the last bits.
         with threadpool_limits(1):
-            learner = learner or _Learner(played, seed)
+            learner = learner or _Learner(played, reader.code if is_uniform else None, seed)
             gate = NetworkGate(learner.improve(recent, updates_for(size)), reader.features.source)
             scores = gate.network(played.inputs)[:, 0].astype(float)
         recovered = references.recovered(played.returns().mean())
@@ -150,12 +154,15 @@ def _next_share(share: float, recovered: float) -> float:
 
 
 class _Learner:
-    def __init__(self, first: Batch, seed: int) -> None:
+    def __init__(self, first: Batch, code: ActionCode | None, seed: int) -> None:
+        """`code` is given if default actions are uniform, so that their luck can be modelled."""
         rng = np.random.default_rng(seed)
         width = first.inputs.shape[1]
         self._scaling = Scaling(first.inputs)
+        self._code = code
+        n_draw_terms = 0 if code is None else len(code(first.action[0]))
         self._values = ValueModel(width, 1, rng)
-        self._effects = Trainer([width, *HIDDEN, 2], rng)
+        self._effects = Trainer([width, *HIDDEN, 2 + n_draw_terms], rng)
         self._scores = Trainer([width, *HIDDEN, 1], rng)
 
     def improve(self, played: Batch, updates: int) -> MLP:
@@ -163,8 +170,10 @@ class _Learner:
         advantage = self._advantage(played, inputs, updates)
         if advantage.any():
             effect = self._effect(played, inputs, advantage / advantage.std(), updates)
+            # The lowest estimates are mostly noise, and would become traps for an episode.
+            effect = np.maximum(effect, np.quantile(effect, FLOOR_QUANTILE))
             step = (effect - np.median(effect)) / (np.abs(effect - effect.mean()).mean() or 1)
-            target = self._scores.network(inputs)[:, 0] + step
+            target = self._scores.network(inputs)[:, 0] + step.clip(*STEP_BOUNDS)
             target = target - np.median(target)
             self._scores.fit_targets(inputs, target[:, None], updates, RATE)
         return self._scaling.folded_into(self._scores.network)
@@ -189,6 +198,8 @@ class _Learner:
         lightgbm = _lightgbm()
         treatment_residual = played.followed - played.propensity
         terms = [treatment_residual, np.ones(len(inputs))]
+        if self._code is not None:
+            terms.append(self._code.of_all(played.action) * ~played.followed[:, None])
         smooth = self._effects.fit_slopes(inputs, np.column_stack(terms), advantage, updates)[:, 0]
         data = lightgbm.Dataset(
             inputs, advantage / treatment_residual, weight=treatment_residual**2
