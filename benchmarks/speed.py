@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -98,12 +99,21 @@ def rollouts(agent, folder):
 
 
 def workers(agent, folder):
-    options = {"stochastic": True, "episodes": 15_000, "mutation_rate": 0.2, "progress": False}
-    one, two = (
-        timed(ct.collect, LAVA, agent, out=folder / f"w{n}", workers=n, **options)[0]
-        for n in (1, 2)
-    )
-    print(f"collect, 2 workers: {one / two:.2f}x ({one:.0f} s with 1)")
+    """Each verb on lava with its default budget. Starting the workers counts."""
+    system = {"env": LAVA, "policy": agent, "stochastic": True, "progress": False}
+    log = ct.collect(**system, episodes=3000, mutation_rate=0.2)
+    verbs = {
+        "collect": partial(ct.collect, episodes=15_000, mutation_rate=0.2),
+        "prune": partial(ct.prune, log),
+        "interact": partial(ct.interact, log),
+        "evaluate": partial(ct.evaluate, episodes=10_000),
+        "regularize": ct.regularize,
+        "debug": ct.debug,
+        "explain": ct.explain,
+    }
+    for name, verb in verbs.items():
+        one, two = (timed(verb, **system, workers=n)[0] for n in (1, 2))
+        print(f"{name}, 2 workers: {one / two:.2f}x ({one:.0f} s with 1)", flush=True)
 
 
 def estimation(agent, folder):

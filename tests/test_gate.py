@@ -152,7 +152,8 @@ def test_a_repeated_action_needs_the_policy_only_when_that_changes():
 
 def test_the_budget_counts_steps_and_evaluation_has_its_own_resets():
     steps, seeds = {False: 0, True: 0}, {False: set(), True: set()}
-    fresh = {EpisodeSeed(0, Purpose.EVALUATION, n).reset_seed() for n in range(5)}
+    sizes = {Purpose.CONFIRMATION: 15, Purpose.MEASUREMENT: 10}
+    fresh = {EpisodeSeed(0, p, n).reset_seed() for p in sizes for n in range(sizes[p])}
 
     class Spy(Crossing):
         def reset(self, *, seed=None, options=None):

@@ -14,6 +14,9 @@ from causaltraj.logs.designs import FOLLOW, MUTATE, Coin
 from causaltraj.policies.protocols import AbstractionLike
 from causaltraj.states.gate_models import GateController
 
+# Near its top the curve is flat, so a little luck there picks a far lower setting.
+CAUTIOUS_FROM = 0.8
+
 
 class RegularizedPolicy(MixedPolicy):
     """Follows a policy with a probability that rises with the gate's score.
@@ -25,7 +28,7 @@ class RegularizedPolicy(MixedPolicy):
         policy: The policy that the gate was learned for, as `load_policy` takes it.
         gate: A `Gate`, or its file.
         recovered: The share of the policy's lead over the default action to keep, by default 0.9.
-            Where the gate's curve is uncertain, it errs toward keeping more.
+            From 0.8 up, it errs toward keeping more where the gate's curve is uncertain.
         steps_fraction: Or else the share of steps in which the policy should act.
         features: The gate's features, if those were your own code.
         abstraction: The gate's abstraction, if that was your own code.
@@ -57,7 +60,7 @@ class RegularizedPolicy(MixedPolicy):
         check_share(column, target, zero=True, one=True)
         gate = StoredGate.load(gate)
         curve = gate._table[gate._table["method"] == GATE]
-        is_cautious = column == "recovered" and SAFE in curve
+        is_cautious = column == "recovered" and target >= CAUTIOUS_FROM and SAFE in curve
         setting = setting_for(curve, SAFE if is_cautious else column, target)
         if math.isnan(setting):
             raise InputError(
