@@ -36,6 +36,8 @@ LEFT_OPEN = {
         "--eval-episodes",
         "--workers",
     ],
+    "debug": ["workers"],
+    "explain": ["workers"],
     "prune": ["--eval-episodes", "--workers"],
 }
 

@@ -21,6 +21,7 @@ from tests.helpers import ROOT, Chain, Counter, zero
 
 QUIET = {"progress": False}
 CHOOSING = [Purpose.LOG, Purpose.PILOT, Purpose.LEARNING, Purpose.SEARCH, Purpose.SHAPLEY]
+CHOOSING += [Purpose.TUNING]
 JUDGING = [Purpose.EVALUATION, Purpose.CONFIRMATION, Purpose.MEASUREMENT, Purpose.PAIRS]
 
 
@@ -311,7 +312,7 @@ def test_a_late_error_in_run_loses_no_finished_result(tmp_path, monkeypatch):
     def fail(*arguments):
         raise ct.EpisodeError("Your code raised.")
 
-    monkeypatch.setattr("causaltraj.verbs.debug.search.Search.finalists", fail)
+    monkeypatch.setattr("causaltraj.verbs.debug.debug.search_states", fail)
     options = {"episodes": 60, "eval_episodes": 10, "methods": ["auto"], "resamples": 20, **QUIET}
     with pytest.raises(ct.EpisodeError, match="--debug-budget 0"):
         ct.run(Counter, lambda _: 2, out=tmp_path, **options)

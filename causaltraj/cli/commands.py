@@ -6,6 +6,7 @@ import io
 import json
 import sys
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -167,10 +168,11 @@ def debug(
     budget: f.SearchBudget = None,
     reference: f.Reference = None,
     level: f.Level = 0.95,
+    export: f.PatchFile = None,
     **flags: Any,
 ) -> None:
-    """Find where another action is better than the policy's, and confirm it."""
-    _make_table(ct.debug, locals())
+    """Find edits that make the policy better, and confirm them."""
+    _make_table(ct.debug, locals(), exports=[".py"])
 
 
 @app.command()
@@ -275,7 +277,9 @@ def _column_map(pairs: list[str]) -> dict[str, list[str]]:
     return columns
 
 
-def _make_table(verb: Any, arguments: dict[str, Any], *suffixes: str) -> Any:
+def _make_table(
+    verb: Any, arguments: dict[str, Any], *suffixes: str, exports: Sequence[str] = ()
+) -> Any:
     from causaltraj.core.files import output_path, write_atomically
     from causaltraj.core.result_files import TABLE_SUFFIXES
     from causaltraj.reporting import terminal
@@ -291,16 +295,31 @@ def _make_table(verb: Any, arguments: dict[str, Any], *suffixes: str) -> Any:
             raise InputError(f"{out} is also an input. Name another file for --out.")
     if (figure := options.pop("figure", None)) is not None:
         output_path(figure, [".png"])
+    if (export := options.pop("export", None)) is not None:
+        _refuse_inputs(output_path(export, exports), options)
     result = verb(**options)
     if out is not None:
         result.save(out)
     if figure is not None:
         write_atomically(figure, result.plot()._repr_png_())
     terminal.show(result)
+    if export is not None:
+        result.export(export)
+        terminal.say(f"Wrote {export}")
     if diagnostics:
         terminal.show_diagnostics(result.diagnostics)
     _exit_if_interrupted(result)
     return result
+
+
+def _refuse_inputs(export: Path, options: dict[str, Any]) -> None:
+    specs = [*options.values(), *options.get("wrappers", [])]
+    files = (Path(spec.rpartition(":")[0] or spec) for spec in specs if isinstance(spec, str))
+    named = [*files, *(Path(spec) for spec in specs if isinstance(spec, str))]
+    if export.exists() and any(
+        file.suffix and file.resolve() == export.resolve() for file in named
+    ):
+        raise InputError(f"{export} is also an input. Name another file for --export.")
 
 
 def _exit_if_interrupted(result: Any) -> None:

@@ -199,10 +199,13 @@ StepBudget = Annotated[
 ]
 SearchBudget = Annotated[
     int | None,
-    Option(help="The most steps. Default: 600,000; 1,500,000 on floats; 100,000 on pixels."),
+    Option(help="The most steps. Default: 600,000; up to 2,400,000 on floats; 100,000 on pixels."),
 ]
 Reference = Annotated[
     str | None, Option(metavar="POLICY", help="Try this policy's action as the one alternative.")
+]
+PatchFile = Annotated[
+    Path | None, Option(metavar="FILE", help="Also write the edits as plain Python, to a .py file.")
 ]
 EpisodeSeed = Annotated[int | None, Option(help="The episode's reset. Default: the worst of 36.")]
 Tolerance = Annotated[

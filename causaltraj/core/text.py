@@ -59,8 +59,14 @@ def told_apart(*values: float) -> list[str]:
     return [f"{round(value, decimals) + 0.0:,.{decimals}f}" for value in values]
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def rough(count: float) -> str:
+    """Rounded up to two digits."""
+    unit = 10 ** max(0, math.floor(math.log10(count)) - 1)
+    return f"{math.ceil(count / unit) * unit:,}"
 
 
 def listed(parts: Sequence[str]) -> str:

@@ -59,6 +59,10 @@ class MixedPolicy(ABC):
     @abstractmethod
     def _decide(self, state: Any, rng: np.random.Generator) -> Coin | Override: ...
 
+    def _perceive(self, observation: Any) -> Any:
+        """What the policy is shown."""
+        return observation
+
     @property
     def followed(self) -> bool | None:
         """Did the policy choose the last action? None before an episode's first."""
@@ -99,7 +103,7 @@ class MixedPolicy(ABC):
         last = context.memory.get(self._memory_key)
         own = None
         if self._abstraction.needs_policy:
-            own, scores = self._inner.act_with_scores(observation, context)
+            own, scores = self._inner.act_with_scores(self._perceive(observation), context)
             info = {**info, POLICY_OUTPUT: PolicyOutput(space.coerce(own), scores, last)}
         decision = self._decide(self._key(observation, context.env, info), context.rng)
         self._followed = decision is FOLLOW

@@ -8,7 +8,6 @@ import numpy as np
 from causaltraj.core.errors import InputError
 from causaltraj.core.types import AnyPath
 from causaltraj.deploy.mixed_policy import MixedPolicy, recorded_reader
-from causaltraj.deploy.patches import Patches
 from causaltraj.deploy.stored_patches import StoredPatches
 from causaltraj.logs.designs import Coin, Override
 from causaltraj.logs.settings import POLICY_PREFIX
@@ -16,14 +15,15 @@ from causaltraj.policies.protocols import AbstractionLike
 
 
 class PatchedPolicy(MixedPolicy):
-    """Takes the better action at each confirmed fault, and follows the policy elsewhere.
+    """A policy with the edits that `debug` confirmed.
 
     After a call, `followed` says whether the policy chose. With an action mask, pass `info=` too.
 
     Args:
         policy: The policy that was debugged, as `load_policy` takes it.
         faults: `Faults`, or their file. The patches are the rows that are `confirmed`, with
-            their actions as the table has them, so your edits there take effect.
+            their actions and amounts as the table has them, so your changes there take effect.
+        trade_offs: Also apply the edits that raise the return but make failures more common.
         reference: The reference policy, if a patch takes its action.
         features: The features, if those were your own code.
         abstraction: The abstraction, if that was your own code.
@@ -36,6 +36,7 @@ class PatchedPolicy(MixedPolicy):
         policy: Any,
         faults: StoredPatches | AnyPath,
         *,
+        trade_offs: bool = False,
         reference: Any = None,
         features: Any = None,
         abstraction: AbstractionLike | None = None,
@@ -45,9 +46,8 @@ class PatchedPolicy(MixedPolicy):
         faults = StoredPatches.load(faults)
         code = faults._code
         origin = faults.provenance
-        first_action = (origin.action_space or {})["low"][0] if origin.action_mask else None
-        self._patches = Patches(faults.confirmed_patches(), first_action)
-        if all(patch.better_action is not None for patch in self._patches.patches):
+        self._patches = faults.patches(trade_offs)
+        if not any(patch.needs_reference for patch in self._patches.patches):
             origin = replace(origin, default_action="random")
             reference = None
         elif reference is None and (reference := code.get("reference")) is None:
@@ -61,9 +61,13 @@ class PatchedPolicy(MixedPolicy):
         default = POLICY_PREFIX + reference if isinstance(reference, str) else reference
         self._set_up(policy, origin, reader, env, seed, default)
 
+    def _perceive(self, observation: Any) -> Any:
+        perceive = self._patches.perceive
+        return observation if perceive is None else perceive(observation)
+
     def _decide(self, state: Any, rng: np.random.Generator) -> Coin | Override:
-        patch = self._patches.patch_at(state)
-        if patch and patch.rule is not None and self._default.masked and state.mask is None:
+        lacks_mask = self._default.masked and state.mask is None
+        if lacks_mask and not isinstance(state.inputs, str) and self._patches.matching(state):
             raise InputError(
                 "These patches respect the action mask. Call policy(observation, info=info)."
             )

@@ -13,16 +13,36 @@ import pandas as pd
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.results import Result
-from causaltraj.deploy.patches import Patch
+from causaltraj.deploy.edits import (
+    ACTION_EDITS,
+    INPUT_EDITS,
+    SHIFT_ACTION,
+    WHOLE_ACTION,
+    Edit,
+    action_targets,
+)
+from causaltraj.deploy.patches import Patch, Patches
+from causaltraj.logs.observations import Place
 from causaltraj.models.rules import Condition, Rule
 from causaltraj.policies.actions import ActionSpace
+from causaltraj.states.units import meaning_of
+from causaltraj.states.vocabulary import Vocabulary
 from causaltraj.stats.performance import Performance
 
 REFERENCE = "reference"
+ACTION_COLUMNS = ("policy_action", "better_action")
 EDITED = (
     "The confirmed rows were edited after the search. The gains and returns were measured before "
     "that, and do not describe the patches as they now stand."
 )
+# Release bc27a6e did not have these. The values are what its rows get.
+LATER_COLUMNS = {
+    "change": "",
+    **dict.fromkeys(("gain_alone", "failed_change"), math.nan),
+    "trade_off": False,
+    **dict.fromkeys(("edit", "target"), ""),
+    "amount": math.nan,
+}
 
 
 @dataclass(frozen=True)
@@ -40,6 +60,10 @@ class FaultSearch:
     before: Performance = field(default_factory=Performance)  # on those episodes
     after: Performance = field(default_factory=Performance)
     measured: str | None = None  # the digest of the patches that gave `return_after`
+    tried: int = 0  # changes, of which the table may list only the best
+    vocabulary: Mapping[str, Any] = field(default_factory=dict)  # of the rules' features
+    places: Sequence[Place] = ()  # of the numbers that those features are read from
+    inputs: Mapping[str, Place] = field(default_factory=dict)  # that an edit may name
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> Self:
@@ -58,7 +82,7 @@ class StoredPatches(Result):
 
     _COLUMNS: ClassVar[Mapping[str, type]] = {
         "state": str,
-        **dict.fromkeys(("policy_action", "better_action"), object),
+        **dict.fromkeys(ACTION_COLUMNS, object),
         **dict.fromkeys(("gain", "ci_low", "ci_high", "q_value"), float),
         "confirmed": bool,
         "episode_seed": object,
@@ -66,6 +90,7 @@ class StoredPatches(Result):
         **dict.fromkeys(("episodes", "patch"), int),
     }
     _NEEDED: ClassVar[tuple[str, ...]] = (*_COLUMNS, "search")
+    _COLUMNS = {**_COLUMNS, **{name: type(blank) for name, blank in LATER_COLUMNS.items()}}
     _ATTACHED: ClassVar[Mapping[str, Callable[[Any], Any]]] = {"search": FaultSearch.from_data}
     _IS_LIST: ClassVar[bool] = True
     _NEEDS_ACTIONS: ClassVar[bool] = True
@@ -81,17 +106,78 @@ class StoredPatches(Result):
     def confirmed_rows(self) -> pd.DataFrame:
         return self._table[self._table["confirmed"]]
 
-    def confirmed_patches(self) -> list[Patch]:
+    @property
+    def _space(self) -> ActionSpace:
+        return ActionSpace(**(self.provenance.action_space or {}))
+
+    @classmethod
+    def _checked(cls, table: pd.DataFrame) -> pd.DataFrame:
+        missing = {name: blank for name, blank in LATER_COLUMNS.items() if name not in table}
+        return table.assign(**missing)
+
+    def patches(self, trade_offs: bool = False) -> Patches:
         """In the order of applying them."""
-        rows = self.confirmed_rows.sort_values("patch", kind="stable")
-        return list(map(self._patch, rows.itertuples()))
+        table = self._table
+        rows = table[table["confirmed"] | (table["trade_off"] & trade_offs)]
+        patches = list(map(self._patch, rows.sort_values("patch", kind="stable").itertuples()))
+        return Patches(patches, self._space, self.provenance.action_mask)
+
+    def action_name(self, action: Any) -> str:
+        if pd.isna(action) or action == "":
+            return "its own action"
+        if action == REFERENCE:
+            return "the reference policy's action"
+        name = self.search.action_names.get(str(action))
+        return f"“{name}”" if name else f"action {action}"
+
+    def change_words(self, patch: Patch, where: str = "") -> str:
+        """The patch as a sentence. `where` can say more of a state than its key does."""
+        vocabulary = Vocabulary.from_data(self.search.vocabulary or {"names": []})
+        if patch.edit is not None:
+            unit = meaning_of(vocabulary.task, patch.edit.target).unit * patch.edits_input
+            what = patch.edit.words(unit)
+        else:
+            better = REFERENCE if patch.better_action is None else patch.better_action
+            what = f"take {self.action_name(better)}"
+            if patch.policy_action is not None:
+                what += f" in place of {self.action_name(patch.policy_action)}"
+        if patch.rule is None:
+            return f"{where or 'In state ' + patch.state}, {what}."
+        if not patch.rule.conditions:
+            return f"Always {what}."
+        return f"When {vocabulary.words(patch.rule) if vocabulary.names else patch.state}, {what}."
+
+    def with_change_words(self) -> Self:
+        """The column `change` follows from the others."""
+        words = []
+        for row in self._table.itertuples():
+            try:
+                words.append(self.change_words(self._patch(row)))
+            except InputError:
+                if row.confirmed or row.trade_off:
+                    raise
+                words.append(row.change)
+        changes = pd.Series(words, self._table.index, str)
+        return replace(self, _table=self._table.assign(change=changes))
 
     def _as_edited(self) -> Self:
-        self.confirmed_patches()  # This refuses a row that makes no patch.
-        if self.search.measured in (None, patches_digest(self._table)):
-            return self
-        origin = self.provenance
-        return replace(self, provenance=origin.of_result(origin.options, [EDITED, *self.notes]))
+        try:
+            worded = self.with_change_words()  # This refuses a row that makes no patch.
+        except (msgspec.ValidationError, IndexError) as error:
+            raise InputError(
+                f"The column 'search' is damaged ({error}). Use the file as it was saved."
+            ) from error
+        if self.search.measured not in (None, patches_digest(self._table)):
+            origin = self.provenance
+            notes = [EDITED, *self.notes]
+            return replace(worded, provenance=origin.of_result(origin.options, notes))
+        given = self.confirmed_rows["change"]
+        for text in given[(given != "") & (given != worded.confirmed_rows["change"])].head(1):
+            raise InputError(
+                f"The column 'change' holds {text!r}, but the row says otherwise. Those words only "
+                "describe it: restore them, and edit 'better_action' or 'amount'."
+            )
+        return worded
 
     def _patch(self, row: Any) -> Patch:
         rule = None
@@ -102,14 +188,37 @@ class StoredPatches(Result):
                     "tried. A rule's words cannot be edited. Restore them, or delete the row."
                 )
             rule = Rule(self.search.rules[row.state])
+        if row.edit:
+            return Patch(row.state, None, None, rule, self._edit(row, rule))
         own = None if _cell_text(row.policy_action) == "" else self._action(row, "policy_action")
         is_reference = _cell_text(row.better_action) == REFERENCE
         better = None if is_reference else self._action(row, "better_action")
         return Patch(row.state, own, better, rule)
 
+    def _edit(self, row: Any, rule: Rule | None) -> Edit:
+        space = self._space
+        inputs = self.search.inputs if rule == Rule() else {}
+        kinds = [*INPUT_EDITS * bool(inputs), *ACTION_EDITS * space.is_continuous]
+        kinds += [SHIFT_ACTION] * (not space.is_discrete)
+        is_input = row.edit in INPUT_EDITS
+        is_whole = not (is_input or space.is_continuous)
+        fits = {
+            "edit": row.edit in kinds,
+            "target": row.target
+            in (inputs if is_input else [*action_targets(space), WHOLE_ACTION]),
+            "amount": math.isfinite(row.amount) and not (is_whole and row.amount % 1),
+            **{name: not _cell_text(getattr(row, name)) for name in ACTION_COLUMNS},
+        }
+        for column in (name for name, is_fit in fits.items() if not is_fit):
+            raise InputError(
+                f"The column {column!r} holds {getattr(row, column)!r}, which makes no edit of "
+                f"this policy in the row for {row.state!r}. Restore it, or delete the row."
+            )
+        return Edit(row.edit, row.target, row.amount, inputs[row.target] if is_input else None)
+
     def _action(self, row: Any, column: str) -> int:
         """From its number or its name."""
-        space = ActionSpace(**(self.provenance.action_space or {}))
+        space = self._space
         text = _cell_text(getattr(row, column))
         number = {name: n for n, name in self.search.action_names.items()}.get(text, text)
         is_number = re.fullmatch(r"-?\d{1,19}", number)
@@ -122,7 +231,9 @@ class StoredPatches(Result):
 
 
 def patches_digest(table: pd.DataFrame) -> str:
-    rows = table[table["confirmed"]][["patch", "state", "policy_action", "better_action"]]
+    rows = table[table["confirmed"]][
+        ["patch", "state", *ACTION_COLUMNS, "edit", "target", "amount"]
+    ]
     cells = sorted([_cell_text(cell) for cell in row] for row in rows.itertuples(index=False))
     return sha256(json.dumps(cells).encode()).hexdigest()[:16]
 

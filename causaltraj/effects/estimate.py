@@ -17,7 +17,7 @@ from causaltraj.effects.catalogue import (
 from causaltraj.effects.diagnostics.coin_check import coin_check
 from causaltraj.effects.inference.testing import randomization_p_values
 from causaltraj.effects.result import Effects, is_supported
-from causaltraj.logs.log import log_cut_notes
+from causaltraj.logs.log import log_caveats
 from causaltraj.logs.tables.convert import LogSource, read_log
 from causaltraj.states.catalogue import logged_abstraction
 from causaltraj.states.rules import Rules
@@ -86,7 +86,7 @@ def estimate(
         warn(coins.verdict)
     failed = [check.verdict for check in (coins, *fit.checks) if check.passed is False]
     table["clear"] = is_supported(table) & (not failed)
-    notes = (*fit.notes, *failed, *log_cut_notes(log))
+    notes = (*fit.notes, *failed, *log_caveats(log))
     if isinstance(rules := logged_abstraction(log), Rules):
         notes = (rules.summary(), *notes)
     asked: dict[str, object] = {

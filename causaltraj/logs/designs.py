@@ -49,7 +49,10 @@ Toss = Callable[[int, Any, Any, float], Any]
 
 
 class Controller(Protocol):
-    """Decides at each step whether the policy acts."""
+    """Decides at each step whether the policy acts.
+
+    One that edits the policy's input also has `perceive`, a function of the observation.
+    """
 
     def start_episode(self) -> Toss: ...
 

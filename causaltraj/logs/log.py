@@ -162,7 +162,19 @@ def cut_note(steps: int) -> str:
     )
 
 
-def log_cut_notes(log: Log) -> list[str]:
-    """For the results of a log in which our own step limit has cut an episode."""
-    is_cut = "cut_short" in log.episodes and log.episodes["cut_short"].any()
-    return [cut_note(int(log.rows.step.max()) + 1)] if is_cut else []
+def fixed_reset_note(seed: int) -> str:
+    return (
+        f"Every episode starts from the seed {seed}, which also fixes the environment's luck. "
+        "Episodes with the same actions are copies of each other, so the figures hold for that "
+        "seed alone, however many were played."
+    )
+
+
+def log_caveats(log: Log) -> list[str]:
+    """For a log's results: has our own step limit cut an episode, and do all share one reset?"""
+    notes = []
+    if "cut_short" in log.episodes and log.episodes["cut_short"].any():
+        notes.append(cut_note(int(log.rows.step.max()) + 1))
+    if (system := log.setup.system) and system.env_seed is not None:
+        notes.append(fixed_reset_note(system.env_seed))
+    return notes

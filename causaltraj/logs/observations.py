@@ -1,7 +1,7 @@
 """Observations as flat rows of numbers, which is how a log keeps them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,18 +9,45 @@ from causaltraj.core.types import Array
 
 LARGEST_WHOLE_ARRAY = 4096
 THUMBNAIL_SIDE = 40
+Keys = tuple[str | int, ...]
 
 
-def leaves(observation: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(observation: Any) -> Iterator[tuple[str, Any]]:
     """The named parts of a nested observation, dict keys in sorted order."""
+    return ((name, leaf) for name, _, leaf in located_leaves(observation))
+
+
+def located_leaves(
+    observation: Any, name: str = "", keys: Keys = ()
+) -> Iterator[tuple[str, Keys, Any]]:
     if isinstance(observation, dict):
         for key in sorted(observation, key=str):
-            yield from leaves(observation[key], f"{name}.{key}" if name else str(key))
+            inner = f"{name}.{key}" if name else str(key)
+            yield from located_leaves(observation[key], inner, (*keys, key))
     elif isinstance(observation, tuple):
         for index, part in enumerate(observation):
-            yield from leaves(part, f"{name or 'observation'}[{index}]")
+            yield from located_leaves(part, f"{name or 'observation'}[{index}]", (*keys, index))
     else:
-        yield name or "observation", observation
+        yield name or "observation", keys, observation
+
+
+class Place(NamedTuple):
+    """Where one number lies in an observation."""
+
+    keys: Keys  # that lead to its array
+    position: tuple[int, ...]  # in that array
+    is_float: bool
+
+
+def places_of(observation: Any) -> list[Place]:
+    """Of the numbers that `flatten` gives, if the observation has no large image."""
+    arrays = ((keys, np.asarray(leaf)) for _, keys, leaf in located_leaves(observation))
+    return [
+        Place(keys, position, array.dtype.kind == "f")
+        for keys, array in arrays
+        if array.dtype.kind in "biuf"
+        for position in np.ndindex(array.shape)
+    ]
 
 
 def _numeric_leaves(observation: Any) -> Iterator[tuple[str, Array]]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from causaltraj.core.checks import check_seed
+from causaltraj.core.checks import as_list, check_seed
 from causaltraj.core.errors import InputError, warn_ignored
 from causaltraj.logs.designs import DESIGNS, Design, design_named
 from causaltraj.logs.streams import EpisodeSeed, Purpose
@@ -64,6 +64,12 @@ def changed_options(arguments: Mapping[str, Any]) -> list[str]:
         for name, value in given_options(arguments).items()
         if not np.array_equal(np.array(value, object), np.array(getattr(defaults, name), object))
     ]
+
+
+def code_of(options: SystemOptions) -> list[Any]:
+    """The options that may be code, each as it was given."""
+    named = (options.abstraction, options.vec_normalize, options.features, options.ending)
+    return [*named, *as_list(options.wrappers)]
 
 
 def warn_of_ending_options(arguments: Mapping[str, Any], verb: str) -> None:

@@ -30,6 +30,7 @@ class Purpose(IntEnum):
     MEASUREMENT = 7
     SHAPLEY = 8
     PAIRS = 9
+    TUNING = 10
 
 
 # The reset seeds are cut into four quarters. Streams that choose something draw from the first

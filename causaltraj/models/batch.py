@@ -21,6 +21,7 @@ class Batch(NamedTuple):
     policy_action: Array
     last: Array
     terminated: Array
+    failed: Array  # on the last step of an episode that failed
     finished: Array  # the episode was not stopped by the budget
 
     @classmethod

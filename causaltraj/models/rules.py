@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,11 @@ ONLY_RULE = "always"
 # Rules that share out all steps, as files store them: a leaf's key, or
 # [feature, threshold, tree if at most that, tree if above].
 Tree = Any
+
+
+def single(threshold: float) -> float:
+    """Features have single precision, in which 0.3 lies above a double's 0.3."""
+    return float(np.float32(threshold))
 
 
 class Condition(NamedTuple):
@@ -35,8 +41,12 @@ class Rule:
 
     conditions: tuple[Condition, ...] = ()
 
+    @cached_property
+    def _bounds(self) -> list[tuple[int, float, float]]:
+        return [(c.feature, single(c.above), single(c.at_most)) for c in self.conditions]
+
     def holds(self, value_of: Callable[[int], float]) -> bool:
-        for feature, above, at_most in self.conditions:
+        for feature, above, at_most in self._bounds:  # noqa: SIM110 (twice as fast)
             if not above < value_of(feature) <= at_most:
                 return False
         return True
@@ -44,8 +54,8 @@ class Rule:
     def holds_in(self, values: Array) -> Array:
         """[rows] for [rows, features]."""
         inside = np.ones(len(values), bool)
-        for feature, above, at_most in self.conditions:
-            column = values[:, feature].astype(float)
+        for feature, above, at_most in self._bounds:
+            column = values[:, feature].astype(np.float32)
             inside &= (column > above) & (column <= at_most)
         return inside
 
@@ -59,6 +69,18 @@ class Rule:
         old = own.get(new.feature, new)
         both = Condition(new.feature, max(old.above, new.above), min(old.at_most, new.at_most))
         return Rule(tuple((own | {new.feature: both}).values()))
+
+    def without(self, feature: int) -> "Rule":
+        return Rule(tuple(c for c in self.conditions if c.feature != feature))
+
+    def hull(self, other: "Rule") -> "Rule":
+        """The smallest rule that holds wherever either does."""
+        theirs = {condition.feature: condition for condition in other.conditions}
+        pairs = ((c, theirs[c.feature]) for c in self.conditions if c.feature in theirs)
+        spans = (
+            Condition(a.feature, min(a.above, b.above), max(a.at_most, b.at_most)) for a, b in pairs
+        )
+        return Rule(tuple(span for span in spans if np.isfinite(span[1:]).any()))
 
     def text(self, names: Sequence[str]) -> str:
         return " and ".join(c.text(names[c.feature]) for c in self.conditions) or ONLY_RULE

@@ -1,6 +1,7 @@
 """Finding a rule that holds at some step of the failed episodes, and in few of the others."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -13,6 +14,38 @@ MAX_CONDITIONS = 4
 MAX_VALUES = 1000  # of a whole feature, for each to be tried alone
 # What a further condition must add to the log likelihood, beyond the log of the features' number.
 PENALTY = 2.0
+MIN_FAILURES = 3
+MAX_ENDINGS = 3
+SIGNS_PER_ENDING = 2
+MAX_KEPT_NUMBERS = 8000  # of each episode that signs are found on
+# An episode's last steps are the failure itself, and no warning of it.
+LAST_STEPS, LAST_SHARE = 10, 0.1
+
+
+def early_steps(values: Array) -> Array:
+    return values[: len(values) - min(LAST_STEPS, int(LAST_SHARE * len(values)))]
+
+
+def thinned(values: Array) -> Array:
+    stride = 1 + values.size // MAX_KEPT_NUMBERS
+    return values[::-stride][::-1].copy()
+
+
+def find_signs(episodes: Sequence[Array], failures: Sequence[str]) -> Iterator[tuple[str, Rule]]:
+    """`failures` names each episode's failure, and is empty for one that had none.
+
+    An ending's second sign is sought among the episodes that the first does not flag.
+    """
+    for label, _ in Counter(filter(None, failures)).most_common(MAX_ENDINGS):
+        left = list(range(len(episodes)))
+        for _ in range(SIGNS_PER_ENDING):
+            failed = np.array([failures[index] == label for index in left])
+            if failed.sum() < MIN_FAILURES:
+                break
+            if (rule := find_sign([episodes[index] for index in left], failed)) is None:
+                break
+            yield label, rule
+            left = [index for index in left if not rule.holds_in(episodes[index]).any()]
 
 
 def find_sign(episodes: Sequence[Array], failed: Array) -> Rule | None:

@@ -10,7 +10,7 @@ import pandas as pd
 from causaltraj.effects.diagnostics.markov_check import markov_check
 from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.markov_model import transitions_of
-from causaltraj.logs.log import Log, log_cut_notes
+from causaltraj.logs.log import Log, log_caveats
 from causaltraj.logs.tables.convert import LogSource, read_log
 from causaltraj.ranking.catalogue import (
     check_method,
@@ -75,7 +75,7 @@ def ranking_of(
         checks.append(markov_check(log, transitions_of(log, discount), seed))
     table = _table(log, scores, seed)
     notes = (*scores.notes, *(check.verdict for check in checks if check.passed is False))
-    notes += tuple(log_cut_notes(log))
+    notes += tuple(log_caveats(log))
     asked = {"method": method, "discount": discount, "pass_threshold": pass_threshold, "seed": seed}
     diagnose = partial(_diagnose, log, method, options, list(table["state"]), checks)
     return Ranking(table, log.provenance.of_result(asked, notes), diagnose)

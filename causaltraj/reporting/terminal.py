@@ -38,7 +38,6 @@ from causaltraj.verbs.prune.curves import AREAS, Curves
 from causaltraj.verbs.regularize.gate import Gate
 
 TOP_ROWS = 15
-MAX_UNCONFIRMED = 5
 MARKS = {True: "ok", False: "WARNING", None: "skipped"}
 UNFOLDED_WIDTH = 200
 
@@ -124,7 +123,8 @@ def show(result: Result) -> None:
         for line in regularized_sentences(result):
             say_wrapped(line)
     elif isinstance(result, Faults):
-        show_table(faults_table(result, max(len(result.confirmed_rows), MAX_UNCONFIRMED)))
+        if (edits := faults_table(result)).rows:
+            show_table(edits)
     elif isinstance(result, Explanation):
         show_table(tables.steps_table(result, TOP_ROWS))
     elif isinstance(result, Comparison) and "summary" in table:

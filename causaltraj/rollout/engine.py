@@ -107,6 +107,7 @@ class Simulator:
         toss: Toss = always_follow,
         *,
         observe: Observer | None = None,
+        perceive: Callable[[Any], Any] | None = None,
         prefix: Sequence[Any] = (),
         lazy: bool = False,
         horizon: int | None = None,
@@ -115,7 +116,8 @@ class Simulator:
         """Play one episode, whose first actions are those of `prefix`.
 
         If `lazy`, a pure policy is not asked for actions that would go unused. `start` is the step
-        at which the environment's reset leaves it.
+        at which the environment's reset leaves it. `perceive` edits what the policy is shown,
+        where the abstraction has it asked first.
         """
         # Locals, since attribute look-ups would take a tenth of a quick environment's time.
         system = self.system
@@ -156,7 +158,8 @@ class Simulator:
                     has_nan = None
                 if asks_first:
                     context.info = info
-                    own, scores = yield from self._scored(observation, context, origin, draws)
+                    shown = observation if perceive is None else perceive(observation)
+                    own, scores = yield from self._scored(shown, context, origin, draws)
                     info = {**info, POLICY_OUTPUT: PolicyOutput(own, scores, action)}
                 state = key_of(observation, env, info)
                 if observe is not None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from causaltraj.logs.observations import feature_layout, feature_names
+from causaltraj.logs.observations import Place, feature_layout, feature_names, places_of
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.rollout.engine import Episode
 from causaltraj.rollout.requests import Reader, Request
@@ -43,3 +43,11 @@ def names_of_features(rollouts: Rollouts, seed: EpisodeSeed, features: Features)
     elif [part["name"] for part in layout] == ["observation"]:
         names = [name.replace("observation", "feature") for name in names]
     return system.named(names)
+
+
+def places_of_features(rollouts: Rollouts, seed: EpisodeSeed, features: Features) -> list[Place]:
+    """Where exported code finds them, or the numbers that they decode. Pixels have none."""
+    if not features.is_readable:
+        return []
+    source = Features("observation") if features.digits else features
+    return places_of(at_first_step(rollouts, seed, source.values))

@@ -1,10 +1,12 @@
 """Playing an exact number of steps, in lanes that each play episodes until their share is spent."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 
 from causaltraj.core.errors import InputError
+from causaltraj.core.types import Array
 from causaltraj.logs.designs import Controller
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.models.batch import Batch
@@ -45,14 +47,20 @@ class _BatchReader(Reader):
     def result(self, episode: Episode) -> Batch:
         readings, *columns = zip(*episode.steps, strict=True)
         inputs, spreads, own, _ = zip(*readings, strict=True)
-        are_keys = isinstance(inputs[0], str)
-        if not are_keys and len(set(map(len, inputs))) > 1:
-            raise InputError("The features must be equally many at every step.")
-        rows = np.array(inputs, object if are_keys else np.float32)
-        if not are_keys and not np.isfinite(rows).all():
-            raise InputError(
-                "An observation or its features hold NaN or infinity. A gate needs finite numbers."
-            )
+        rows = np.array(inputs, object) if isinstance(inputs[0], str) else checked_rows(inputs)
         last = np.arange(len(rows)) == len(rows) - 1
-        ends = last, last & episode.terminated, np.full(len(last), not episode.stopped)
+        failed = last & bool(episode.ending.failed)
+        ends = last, last & episode.terminated, failed, np.full(len(last), not episode.stopped)
         return Batch._make([rows, *map(np.array, (spreads, own, *columns)), *ends])
+
+
+def checked_rows(inputs: Sequence[Array]) -> Array:
+    """[steps, features]"""
+    if len(set(map(len, inputs))) > 1:
+        raise InputError("The features must be equally many at every step.")
+    rows = np.array(inputs, np.float32)
+    if not np.isfinite(rows).all():
+        raise InputError(
+            "An observation or its features hold NaN or infinity. Learning needs finite numbers."
+        )
+    return rows

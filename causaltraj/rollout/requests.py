@@ -120,6 +120,7 @@ def play_request(
         request.seed,
         request.controller.start_episode(),
         observe=observe,
+        perceive=getattr(request.controller, "perceive", None),
         prefix=request.prefix,
         lazy=reader.is_lazy,
         horizon=request.horizon or horizon,

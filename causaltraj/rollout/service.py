@@ -19,7 +19,7 @@ from weakref import WeakKeyDictionary
 
 from causaltraj.core.errors import warn
 from causaltraj.logs.designs import Controller
-from causaltraj.logs.log import cut_note
+from causaltraj.logs.log import cut_note, fixed_reset_note
 from causaltraj.logs.settings import Reproducible
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.models.batch import Batch
@@ -92,12 +92,15 @@ class Rollouts:
     def close(self) -> None:
         self.simulator.close()
 
-    def cut_notes(self) -> list[str]:
-        """Warn if our own step limit has cut an episode, and give that as a result's note."""
-        if not self.budget.episodes_cut:
-            return []
-        warn(note := cut_note(self.system.step_limit))
-        return [note]
+    def caveats(self) -> list[str]:
+        """A result's notes: has our own step limit cut an episode, and do all share one reset?"""
+        notes = []
+        if self.budget.episodes_cut:
+            notes.append(cut_note(self.system.step_limit))
+            warn(notes[-1])
+        if (seed := self.system.settings.env_seed) is not None:
+            notes.append(fixed_reset_note(seed))
+        return notes
 
     def repeats_one(self, outcomes: Outcomes) -> bool:
         """Are these copies of one episode, because `env_seed` leaves nothing to chance?"""

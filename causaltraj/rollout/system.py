@@ -10,6 +10,7 @@ from causaltraj.core.caches import SharedCaches
 from causaltraj.core.checks import as_list, check_count, check_seed, names
 from causaltraj.core.errors import InputError, warn, warn_ignored
 from causaltraj.core.specs import file_hash, name_of
+from causaltraj.core.types import Array
 from causaltraj.logs.settings import CODE_OPTIONS, DEFAULT_POLICY, SystemOptions, SystemSettings
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.policies.actions import ActionSpace
@@ -45,6 +46,7 @@ from causaltraj.states.catalogue import is_auto, load_abstraction
 from causaltraj.states.choice import choose_abstraction, has_images, plain_abstraction
 from causaltraj.states.features import Features, load_features
 from causaltraj.states.rules import Rules
+from causaltraj.states.vocabulary import Vocabulary
 
 MAX_STEP_LIMIT = 10_000_000
 MAX_COPIES = 1_000_000
@@ -92,6 +94,11 @@ class System(Interface):
         """Those that a rule for people to read is made of. Raw pixels have none."""
         features = self.features or self.task_features or self.default_features
         return features if features.is_readable else None
+
+    def vocabulary(self, features: Features, names: Sequence[str], values: Array) -> Vocabulary:
+        """`values` is a [steps, features] sample. Only stock names have units and directions."""
+        is_stock = features.source == "observation" and list(names) == list(self.observation_names)
+        return Vocabulary.of(names, values, features.digits, self.task * is_stock)
 
     def reset_seeds(self, seeds: Iterable[EpisodeSeed]) -> list[int]:
         fixed = self.settings.env_seed

@@ -1,5 +1,6 @@
 """Running tasks on simulators: in this process, in local processes, or on a cluster."""
 
+import os
 import pickle
 import sys
 import sysconfig
@@ -23,6 +24,8 @@ from causaltraj.rollout.envs.registry import packed_registry, restore_registry
 
 Task = Callable[[Simulator], Any]
 MAX_WORKERS = 1024
+MAX_DEFAULT_WORKERS = 4
+MIN_STEPS_FOR_WORKERS = 300_000
 # Idle workers leave after this long, so none outlives a parent that was killed.
 IDLE_SECONDS = 30
 MIN_TASKS_IN_FLIGHT = 16
@@ -39,9 +42,11 @@ _exclusive_copy = threading.Lock()
 
 @contextmanager
 def open_executor(
-    workers: int, scheduler: str | None, executor: Executor | None
+    workers: int | None, scheduler: str | None, executor: Executor | None, default: int = 1
 ) -> Iterator[Executor | None]:
     """The executor that the options ask for; None means this process."""
+    if workers is None:
+        workers = default if scheduler is None and executor is None else 1
     check_count("workers", workers, 1, MAX_WORKERS)
     if (workers > 1) + (scheduler is not None) + (executor is not None) > 1:
         raise InputError("Give only one of workers, scheduler and executor.")
@@ -56,6 +61,13 @@ def open_executor(
             )
             stack.callback(pool.shutdown, kill_workers=True)
         yield executor
+
+
+def default_workers(parts: Iterable[Any], steps: float) -> int:
+    """Several for long work, if the system is named by ids and files: those reach any process."""
+    is_named = all(part is None or isinstance(part, str | os.PathLike) for part in parts)
+    is_worthwhile = is_named and steps >= MIN_STEPS_FOR_WORKERS
+    return min(os.cpu_count() or 1, MAX_DEFAULT_WORKERS) if is_worthwhile else 1
 
 
 def _dask_client(address: str) -> Any:

@@ -1,20 +1,25 @@
-"""Rules in words for people: flags by their names, and whole numbers without fractions."""
+"""Rules in words for people: flags by name, whole numbers without fractions, and units."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
+import msgspec
 import numpy as np
 
 from causaltraj.core.types import Array
 from causaltraj.models.rules import ONLY_RULE, Condition, Rule
 from causaltraj.states.coded_features import Digit
+from causaltraj.states.units import Meaning, meaning_of
 
 FLAG_WORDS = {
     "left_leg_contact": ("left leg up", "left leg down"),
     "right_leg_contact": ("right leg up", "right leg down"),
+    "leg1_contact": ("leg 1 up", "leg 1 down"),
+    "leg2_contact": ("leg 2 up", "leg 2 down"),
 }
+ABOUT_ZERO = 0.01  # of a feature's spread
 
 
 @dataclass(frozen=True)
@@ -22,28 +27,58 @@ class Vocabulary:
     names: Sequence[str]
     ranges: Mapping[int, tuple[int, int]] = field(default_factory=dict)  # of whole numbers
     labels: Mapping[int, Sequence[str]] = field(default_factory=dict)  # of their values
+    spreads: Sequence[float] = ()
+    task: str = ""  # if the names are that task's own
 
     @classmethod
-    def of(cls, names: Sequence[str], values: Array, digits: Sequence[Digit] = ()) -> Self:
+    def of(
+        cls, names: Sequence[str], values: Array, digits: Sequence[Digit] = (), task: str = ""
+    ) -> Self:
         """`values` is a [steps, features] sample, which shows the features that are whole."""
         whole = np.flatnonzero((np.isfinite(values) & (values == values.round())).all(axis=0))
         ranges = {int(f): (int(values[:, f].min()), int(values[:, f].max())) for f in whole}
         labels = {feature: digit.labels for feature, digit in enumerate(digits) if digit.labels}
-        return cls(list(names), ranges, labels)
+        spreads = [float(f"{spread:.3g}") for spread in np.nan_to_num(values).std(axis=0)]
+        return cls(list(names), ranges, labels, spreads, task)
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any]) -> Self:
+        return msgspec.convert(data, cls, str_keys=True)
+
+    def to_data(self) -> dict[str, Any]:
+        return dict(msgspec.json.decode(msgspec.json.encode(self)))
+
+    def without_units(self) -> Self:
+        return replace(self, task="")
+
+    def meaning(self, feature: int) -> Meaning:
+        return meaning_of(self.task, self.names[feature])
 
     def words(self, rule: Rule) -> str:
         return " and ".join(map(self.condition_words, rule.conditions)) or ONLY_RULE
 
     def condition_words(self, condition: Condition) -> str:
+        if condition.feature in self.ranges:
+            return self._whole_words(condition)
+        feature, above, at_most = condition
+        tiny = ABOUT_ZERO * self.spreads[feature] if self.spreads else 0
+        if -tiny < above <= at_most < tiny:
+            return f"{self.names[feature]} about 0"
+        unit, negative, positive = self.meaning(feature)
+        direction = positive if above >= 0 else negative if at_most <= 0 else ""
+        parts = condition.text(self.names[feature]), unit, direction and f"({direction})"
+        return " ".join(filter(None, parts))
+
+    def _whole_words(self, condition: Condition) -> str:
         name = self.names[condition.feature]
-        if condition.feature not in self.ranges:
-            return condition.text(name)
         first = -math.inf if math.isinf(condition.above) else math.floor(condition.above) + 1
         last = math.inf if math.isinf(condition.at_most) else math.floor(condition.at_most)
         if labels := self.labels.get(condition.feature):
             return f"{name} {' or '.join(w for n, w in enumerate(labels) if first <= n <= last)}"
         if self.ranges[condition.feature] == (0, 1) and (first == 1) != (last == 0):
-            off, on = FLAG_WORDS.get(name, (f"not {name}", name))
+            is_phrase = " " in name  # such as "lava ahead"
+            plain = (f"not {name}", name) if is_phrase else (f"{name} = 0", f"{name} = 1")
+            off, on = FLAG_WORDS.get(name, plain)
             return on if first == 1 else off
         starts_at_zero = math.isinf(first) and self.ranges[condition.feature][0] == 0
         if first == last or (starts_at_zero and last == 0):

@@ -72,3 +72,8 @@ def change_text(before: Performance, after: Performance) -> str:
     if not math.isnan(before.failed + after.failed):
         text += f", and the failure rate from {before.failed_text} to {after.failed_text}"
     return text
+
+
+def failure_cost(returns: Array) -> float:
+    """What a search charges for a failure, on top of the return that it loses."""
+    return 2 * float(returns.std()) if len(returns) else 0.0

@@ -1,5 +1,6 @@
 """The verb `run`."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from causaltraj.core.checks import as_list, check_count, names
-from causaltraj.core.errors import EpisodeError, InputError, warn_ignored
+from causaltraj.core.errors import EpisodeError, InputError
 from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.reading.delimited import plain_name
 from causaltraj.core.specs import name_of
@@ -25,7 +26,7 @@ from causaltraj.effects.estimate import estimate
 from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.result import Effects
 from causaltraj.logs.log import Log
-from causaltraj.logs.settings import system_options
+from causaltraj.logs.settings import code_of, system_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.logs.tables.convert import LogSource
 from causaltraj.policies.protocols import PolicyLike
@@ -41,7 +42,7 @@ from causaltraj.rollout.pilots.network_gate import feature_reader
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import System, build_system
 from causaltraj.rollout.trial import open_rollouts
-from causaltraj.rollout.workers import open_executor
+from causaltraj.rollout.workers import default_workers, open_executor
 from causaltraj.states.catalogue import logged_abstraction
 from causaltraj.states.gate_models import gate_from_data
 from causaltraj.states.rules import Rules
@@ -54,7 +55,7 @@ from causaltraj.study.folder import (
 )
 from causaltraj.verbs.collect.collect import checked_request, collect_requested
 from causaltraj.verbs.compare.comparison import Comparison
-from causaltraj.verbs.debug.debug import MIN_BUDGET, find_faults, why_not_debuggable
+from causaltraj.verbs.debug.debug import MIN_BUDGET, find_faults
 from causaltraj.verbs.debug.faults import Faults
 from causaltraj.verbs.evaluate.evaluate import EPISODES, evaluate_alone
 from causaltraj.verbs.evaluate.evaluation import Evaluation
@@ -81,7 +82,6 @@ OWN_STEPS, IMAGE_OWN_STEPS = 100_000, 25_000
 MIN_DEBUG_STEPS = 5000
 DEBUG_STEPS = 100_000
 IMAGE_DEBUG_STEPS = 25_000
-MAX_DEFAULT_WORKERS = 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -97,7 +97,7 @@ class Study:
     report: Path
     _story: Story
     gate: Gate | None = None  # if the states are rules
-    faults: Faults | None = None  # unless the actions are too many to try
+    faults: Faults | None = None  # unless the search was turned off
     interactions: Interactions | None = None  # if the design is `state`
     evaluation: Evaluation | None = None
 
@@ -238,15 +238,10 @@ def run(
         "resamples": resamples,
     }
     with replacing_results(folder) as staging, keeping_on_failure(folder, finished):
-        if workers is None:
-            is_local = scheduler is None and executor is None
-            workers = (
-                _default_workers(system, [env, policy, *as_list(options.wrappers)])
-                if is_local
-                else 1
-            )
+        is_long = isinstance(system.abstraction, Rules)
+        usual = default_workers([env, policy, *code_of(options)], math.inf if is_long else 0)
         with (
-            open_executor(workers, scheduler, executor) as pool,
+            open_executor(workers, scheduler, executor, usual) as pool,
             open_rollouts(system, EpisodeSeed(seed, Purpose.LOG, 0), pool) as rollouts,
         ):
             log, ranking, finished["curves.csv"] = one_repeat(rollouts, 0)
@@ -336,9 +331,7 @@ def _faults(
     if system.default.policy is None:
         settings = replace(system.settings, default_action="random")
         system = replace(system, default=replace(system.default, rule="random"), settings=settings)
-    if (obstacle := why_not_debuggable(system)) and budget:
-        warn_ignored(["debug_budget"], obstacle.removesuffix("."))
-    if budget == 0 or obstacle:
+    if budget == 0:
         return None
     most = DEBUG_STEPS if system.default_features.is_readable else IMAGE_DEBUG_STEPS
     budget = budget or int(np.clip(2 * len(log.steps), MIN_DEBUG_STEPS, most))
@@ -356,13 +349,6 @@ def _as_logged(rollouts: Rollouts, log: Log) -> Rollouts:
     if log.setup.system and logged_abstraction(log):
         system = system.with_logged_abstraction(log.setup.system)
     return rollouts.of(system).within()
-
-
-def _default_workers(system: System, parts: Sequence[Any]) -> int:
-    """A study under rules is long, and what is named by ids and files can reach any process."""
-    is_named = all(isinstance(part, str | os.PathLike) for part in parts)
-    is_long = isinstance(system.abstraction, Rules) and system.features is None
-    return min(os.cpu_count() or 1, MAX_DEFAULT_WORKERS) if is_named and is_long else 1
 
 
 def _evaluation_steps(system: System, log: Log) -> float:

@@ -49,9 +49,7 @@ def plot_result(result: Result) -> "Figure":
         return gate_figure(table, list(GATE_AXES))
     if isinstance(result, Faults):
         shown = table.head(MAX_BARS).assign(clear=table["confirmed"])
-        return _intervals(
-            shown, "state", "gain", "Gain from the better action\n(filled where confirmed)"
-        )
+        return _intervals(shown, "change", "gain", "Gain from the edit\n(filled where confirmed)")
     if isinstance(result, Evaluation):
         return evaluation_figure(table)
     if isinstance(result, Explanation):

@@ -5,12 +5,12 @@ from typing import Any
 
 import pandas as pd
 
-from causaltraj.core.text import counted, interval, likely, number
+from causaltraj.core.text import counted, likely, number
 from causaltraj.reporting.findings import SUSPECT_CARDS, Findings
 from causaltraj.reporting.story.blocks import Answer, Bullets, Card, Cards, Heading, Section, Text
 from causaltraj.reporting.story.decisions import decisions_table, state_cards
 from causaltraj.reporting.tables import Table
-from causaltraj.stats.performance import Performance, change_text
+from causaltraj.stats.performance import Performance, change_text, estimate_text
 from causaltraj.verbs.debug.faults import OUTCOME_OPENINGS, Faults
 
 TITLE = "Is the policy wrong anywhere?"
@@ -25,32 +25,35 @@ def faults_headline(faults: Faults, own: Performance | None) -> str:
         return f"{counted(count, 'fault')} confirmed."
     before, after = faults.before_and_after()
     change = change_text(own or before, after)
-    return f"{counted(count, 'fault')} confirmed. With the better actions, {change}."
+    return f"{counted(count, 'fault')} confirmed. With the edits, {change}."
 
 
 def fault_sentence(faults: Faults, row: Any, name: str) -> str:
+    if faults.search.source is not None:
+        return str(row.change)
     own, better = (faults.action_name(a) for a in (row.policy_action, row.better_action))
     return f"{name}: it takes {own}, where {better} is better."
 
 
-def faults_table(faults: Faults, most: int) -> Table:
+def faults_table(faults: Faults) -> Table:
+    """The confirmed edits and the trade-offs."""
+    table = faults.to_frame()
     rows = [
         [
-            row.state,
-            faults.action_name(row.policy_action),
-            faults.action_name(row.better_action),
-            "confirmed" if row.confirmed else "not confirmed",
-            number(row.gain),
-            interval(row.ci_low, row.ci_high),
+            str(row.patch),
+            row.change,
+            "confirmed" if row.confirmed else "trade-off",
+            estimate_text(row.gain, row.ci_low, row.ci_high),
+            number(row.gain_alone),
+            f"{100 * row.failed_change:+.1f} points"
+            if pd.notna(row.failed_change)
+            else number(None),
             "" if pd.isna(row.episode_seed) else str(row.episode_seed),
         ]
-        for row in faults.to_frame().head(most).itertuples()
+        for row in table[table["confirmed"] | table["trade_off"]].itertuples()
     ]
-    return Table(
-        ["State", "Takes", "Tried", "Verdict", "Gain", "Likely range", "Seed that shows it"],
-        rows,
-        4,
-    )
+    header = ["No.", "Edit", "Verdict", "Gain", "Gain alone", "Failures", "Seed that shows it"]
+    return Table(header, rows, 3)
 
 
 def faults_section(findings: Findings) -> Section:
@@ -58,11 +61,7 @@ def faults_section(findings: Findings) -> Section:
     losses = findings.losses
     blocks: list[Any] = []
     if faults is None:
-        answer = Answer(
-            "Not searched",
-            "The command debug does that. Unless the actions are Discrete, give it a --reference "
-            "policy.",
-        )
+        answer = Answer("Not searched", "The command debug does that.")
         blocks.append(Text(f"No search for faults is part of this report. {answer.detail}"))
     else:
         answer, blocks = _searched(findings, faults)
@@ -97,24 +96,21 @@ def _searched(findings: Findings, faults: Faults) -> tuple[Answer, list[Any]]:
     ]
     blocks = [
         Text(
-            "A fault is a situation where another action is better. It is confirmed only if the "
-            "policy gains from that change on new episodes, each played with it and without. The "
-            f"search tried {counted(faults.to_frame()['patch'].nunique(), 'change')}."
+            "A fault is where an edit makes the policy better. It is confirmed only if the policy "
+            "gains from the edit on new episodes, each played with it and without. A gain here is "
+            "the mean over all episodes, also those that never meet the fault."
         ),
         Cards(cards, findings.has_rules),
+        *[faults_table(faults)] * bool(faults.to_frame()["trade_off"].any()),
         # The report has its own figure for the policy's return.
         Bullets([note for note in faults.notes if not note.startswith(OUTCOME_OPENINGS)]),
     ]
     if cards:
         short = f"Yes: {counted(faults.confirmed_rows['patch'].nunique(), 'fault')} confirmed"
         return Answer(short, "", [card.title for card in cards[:ANSWER_LINES]], True), blocks
-    small = f"that costs under about {faults.missable:.2g} in return, or one " * (
-        0 < faults.missable < math.inf
-    )
-    missed = (
-        f"one {small}in a rare situation" if math.isfinite(faults.missable) else "one of any size"
-    )
-    detail = f"The search could have missed {missed}. The command debug searches for longer."
+    detail = "That does not rule one out. The command debug searches for longer."
+    if math.isfinite(faults.missable) and faults.search.tried:
+        detail = f"No other action in any one state gains more than {faults.missable:.2g}."
     return Answer("No fault was confirmed", detail), blocks
 
 

@@ -78,6 +78,10 @@ class Ending(NamedTuple):
     label: str = ""
     failed: bool | None = None  # None if nothing says which endings are failures
 
+    @property
+    def failure(self) -> str:
+        return self.label if self.failed else ""
+
 
 @dataclass(frozen=True)
 class Endings:

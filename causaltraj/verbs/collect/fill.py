@@ -48,7 +48,7 @@ def collect_log(
         mark_study_stale(writer.folder)
     writer.start(setup)
     _fill(writer, rollouts, setup, episodes, progress)
-    rollouts.cut_notes()
+    rollouts.caveats()
     return writer.log()
 
 

@@ -15,7 +15,7 @@ from causaltraj.effects.estimate import estimate
 from causaltraj.effects.fit import Options
 from causaltraj.effects.result import Effects, is_supported
 from causaltraj.logs.designs import MUTATING
-from causaltraj.logs.log import Log, log_cut_notes, parent_steps
+from causaltraj.logs.log import Log, log_caveats, parent_steps
 from causaltraj.logs.policy_actions import action_moments, action_shares, policy_actions
 from causaltraj.logs.settings import DEFAULT_POLICY
 from causaltraj.states.catalogue import built_in
@@ -65,7 +65,7 @@ def compare_logs(
     # The least q-value is Simes's test that no state's effect differs.
     overall = {"kind": "overall", "n": len(tested), "p_value": tested.min()}
     notes.append("A difference is the figure in the second log (B) less that in the first (A).")
-    notes += [*log_cut_notes(first), *log_cut_notes(second)]
+    notes += [*log_caveats(first), *log_caveats(second)]
     asked |= {"estimators": [estimator], "logs": [log.provenance.log_id for log in (first, second)]}
     rows = [_return_row(first, second, options.level), overall, *table.to_dict("records")]
     return Comparison(table_of(rows, LOG_COLUMNS), first.provenance.of_result(asked, notes))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from causaltraj.deploy.patches import Fix, Patches
-from causaltraj.logs.designs import FOLLOW, MUTATE, Coin, Override, Toss
+from causaltraj.logs.designs import FOLLOW, Coin, Override, Toss
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.rollout.service import Rollouts
 from causaltraj.states.gate_models import Reading
@@ -15,6 +15,8 @@ AIMED_PER_EPISODE, AIMED_RATE = 2, 0.5
 
 
 class Proposer(Protocol):
+    """Finds candidates in randomized steps."""
+
     def explore(
         self, rollouts: Rollouts, stream: EpisodeSeed, patches: Patches, steps: int
     ) -> None: ...
@@ -32,6 +34,10 @@ class Explorer:
     rate: float
     untried: Mapping[str, Sequence[int]] = field(default_factory=dict)
 
+    @property
+    def perceive(self) -> Any:
+        return self.patches.perceive
+
     def start_episode(self) -> Toss:
         heads = Coin(True, 1 - self.rate)
         tails = Coin(False, 1 - self.rate)
@@ -45,8 +51,9 @@ class Explorer:
                     n_aimed += 1
                     return Override(FOLLOW, legal[int((1 - draw) / AIMED_RATE * len(legal))])
             coin = tails if draw < self.rate else heads
-            if (patch := self.patches.patch_at(reading)) is None:
-                return coin
-            return MUTATE if patch.better_action is None else Override(coin, patch.better_action)
+            decision = self.patches.decide(reading)
+            if isinstance(decision, Override):
+                return Override(coin, decision.action)
+            return coin if decision.followed else decision
 
         return toss

@@ -1,11 +1,11 @@
 """The result of `debug`."""
 
 from dataclasses import dataclass
-from typing import Any
 
-import pandas as pd
-
-from causaltraj.deploy.stored_patches import REFERENCE, StoredPatches
+from causaltraj.core.files import output_path, write_atomically
+from causaltraj.core.types import AnyPath
+from causaltraj.deploy.exports.patch_source import patch_source
+from causaltraj.deploy.stored_patches import StoredPatches
 from causaltraj.stats.performance import Performance
 
 # Of the note that gives the returns.
@@ -14,10 +14,10 @@ OUTCOME_OPENINGS = PATCHED, NONE_CONFIRMED = "With the confirmed patches", "No f
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Faults(StoredPatches):
-    """Every patch that was tried, the confirmed ones first. Only those are faults.
+    """The edits that were tried, the confirmed ones first. Only those are faults.
 
     A row's gain is on top of the confirmed patches with a lower `patch` number. Rows that share
-    that number help only together, and were tested as one.
+    that number were tested as one. `gain_alone` is that of the row's edit with no other.
     """
 
     @property
@@ -32,7 +32,7 @@ class Faults(StoredPatches):
 
     @property
     def missable(self) -> float:
-        """About the largest cost in mean return that a fault could have and fail the tests."""
+        """The most that another action in one state could gain. Infinite unless all were tried."""
         return self.search.missable
 
     def before_and_after(self) -> tuple[Performance, Performance]:
@@ -43,15 +43,16 @@ class Faults(StoredPatches):
         before, after = (Performance(value, episodes=search.episodes) for value in returns)
         return before, after
 
-    def action_name(self, action: Any) -> str:
-        if pd.isna(action) or action == "":
-            return "its own action"
-        if action == REFERENCE:
-            return "the reference policy's action"
-        name = self.search.action_names.get(str(action))
-        return f"“{name}”" if name else f"action {action}"
+    def export(self, out: AnyPath, *, trade_offs: bool = False) -> None:
+        """Write the confirmed edits to `out`, a .py file that needs only NumPy.
+
+        Its function `patch(policy)` gives the mended policy. `trade_offs` is as in `PatchedPolicy`.
+        """
+        path = output_path(out, [".py"])
+        write_atomically(path, patch_source(self, trade_offs).encode())
 
     def __repr__(self) -> str:
-        counts = f"{len(self.confirmed_rows):,} confirmed of {len(self._table):,} tried"
+        tried = self.search.tried or len(self._table)
+        counts = f"{len(self.confirmed_rows):,} confirmed of {tried:,} tried"
         returns = f"{self.return_before:.4g} before, {self.return_after:.4g} after"
         return f"Faults({counts}; return {returns})"

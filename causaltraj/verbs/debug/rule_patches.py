@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 import numpy as np
@@ -17,12 +17,14 @@ from causaltraj.models.rules import Condition, Rule, round_threshold
 from causaltraj.models.training import HIDDEN, Trainer, updates_for
 from causaltraj.rollout.defaults import DefaultAction
 from causaltraj.rollout.service import Rollouts
+from causaltraj.stats.performance import failure_cost
 from causaltraj.verbs.debug.exploration import Explorer
 
 RATE = 0.15
 REFERENCE_RATE = 0.3
 ROUNDS_KEPT = 2
 MAX_CANDIDATES = 8
+MAX_ACTIONS = 64
 MAX_ROWS = 8000
 MIN_TRIES = 8
 BINS = 32
@@ -34,10 +36,17 @@ MIN_IMPROVEMENT = 1.04
 
 
 class RuleProposer:
-    def __init__(self, default: DefaultAction, names: Sequence[str], seed: int) -> None:
+    def __init__(
+        self,
+        default: DefaultAction,
+        n_features: int,
+        within: Callable[[Rule, Patch], Patch],
+        seed: int,
+    ) -> None:
         self._space = default.space
         self._has_reference = default.policy is not None
-        self._names = names
+        self._n_features = n_features
+        self._within = within
         self._rng = np.random.default_rng(seed)
         self._rounds: deque[Batch] = deque(maxlen=ROUNDS_KEPT)
         self._models: tuple[Scaling, ValueModel, Trainer] | None = None
@@ -51,17 +60,20 @@ class RuleProposer:
 
     def propose(self, patches: Patches) -> list[Fix]:
         played = Batch.joined(self._rounds)
+        played = played._replace(
+            reward=played.reward - failure_cost(played.returns()) * played.failed
+        )
         latest = self._rounds[-1]
         with threadpool_limits(1):
             gains = self._gains(played)[-len(latest.last) :]
         scored: dict[Patch, float] = {}
         for own, better, rows, gain, is_tried in self._pairs(latest, gains):
             sample = self._rng.permutation(rows)[:MAX_ROWS]
-            values = latest.inputs[:, : len(self._names)]
+            values = latest.inputs[:, : self._n_features]
             for rule in _boxes(values[sample].astype(float), gain[sample]):
                 inside = rows[rule.holds_in(values[rows])]
                 if is_tried[inside].sum() >= MIN_TRIES and (total := gain[inside].sum()) > 0:
-                    scored[Patch(rule.text(self._names), own, better, rule)] = total
+                    scored[self._within(rule, Patch("", own, better))] = total
         new = (
             p
             for p in sorted(scored, key=scored.__getitem__, reverse=True)

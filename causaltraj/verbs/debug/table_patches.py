@@ -15,6 +15,7 @@ from causaltraj.deploy.patches import Fix, Patch, Patches
 from causaltraj.effects.markov_model import DECAYS_PER_HORIZON, MIN_HORIZON
 from causaltraj.logs.log import Log, column
 from causaltraj.logs.streams import EpisodeSeed
+from causaltraj.models.advantages import discounted_sums
 from causaltraj.models.batch import Batch
 from causaltraj.models.markov import UNKNOWN, ArmRows, MarkovModel, Moves, next_states
 from causaltraj.models.solver import Solver
@@ -27,6 +28,8 @@ REFERENCE_RATE = 0.3
 BATCHES = 4  # of a round, each aimed at what those before left untried
 MAX_CANDIDATES = 24
 MAX_HELPERS = 2
+MAX_HIDDEN, HIDDEN_ERRORS = 4, 5
+MAX_ALTERNATIVES = 100
 MAX_AIMED_ACTIONS = 64
 MAX_DISCOUNT = 0.997
 POLICY_ARM, REFERENCE_ARM = 0, 1  # stand in for actions that are not discrete
@@ -74,7 +77,8 @@ class TableProposer:
         return {keys[s]: actions[is_new[s]].tolist() for s in np.flatnonzero(is_new.any(axis=1))}
 
     def propose(self, patches: Patches) -> list[Fix]:
-        model = _Model.of(pd.concat(self._steps, ignore_index=True))
+        steps = pd.concat(self._steps, ignore_index=True)
+        model = _Model.of(steps)
         current = model.choices(patches)
         own, visits = model.evaluate(current)
         nodes = np.arange(len(current))
@@ -87,11 +91,11 @@ class TableProposer:
         tiny = 1e-6 * np.abs(model.markov.rewards).max()
         blame = np.where((gain > tiny) & (visits > 1e-9), gain * visits, 0)
 
-        def patch(node: int) -> Patch:
+        def patch(node: int, choices: Array = better) -> Patch:
             state, action = model.nodes[node]
             if not self._is_discrete:
                 return Patch(state, None, None)
-            return Patch(state, int(action), int(model.actions[better[node]]))
+            return Patch(state, int(action), int(model.actions[choices[node]]))
 
         fixes = []
         for node in np.argsort(-blame, kind="stable")[: min(MAX_CANDIDATES, (blame > 0).sum())]:
@@ -104,7 +108,51 @@ class TableProposer:
                 )
                 members += [n for n in np.argsort(-hidden)[:MAX_HELPERS] if hidden[n] > 0]
             fixes.append(tuple(map(patch, members)))
-        return fixes
+        hidden, errors = _hidden_gains(steps, model, current)
+        nodes = np.argsort(-errors, kind="stable")[
+            : min(MAX_HIDDEN, (errors > HIDDEN_ERRORS).sum())
+        ]
+        return fixes + [(patch(node, hidden),) for node in nodes.tolist()]
+
+    def alternatives(self) -> list[Fix]:
+        """Every other action, in each state that the exploration met."""
+        space = self._default.space
+        if self._default.policy is not None or not self._steps:
+            return []
+        met = pd.concat(self._steps)[["state", "own"]].drop_duplicates()
+        if len(met) * (space.high[0] - space.low[0]) > MAX_ALTERNATIVES:
+            return []
+        return [
+            (Patch(state, own, action),)
+            for state, own in met.to_numpy().tolist()
+            for action in range(space.low[0], space.high[0] + 1)
+            if action != own
+        ]
+
+
+def _hidden_gains(steps: pd.DataFrame, model: "_Model", current: Array) -> tuple[Array, Array]:
+    """Per node, the action that pays most through what the next state hides, and its z-score.
+
+    The Markov model cannot see such a gain. It shows in later returns, beyond those that are usual
+    from the next state.
+    """
+    last = steps["last"].to_numpy()
+    node = model.nodes.get_indexer(pd.MultiIndex.from_frame(steps[["state", "own"]]))
+    returns = discounted_sums(steps[["reward"]].to_numpy(), last, model.markov.discount)[:, 0]
+    surplus = returns - (np.bincount(node, returns) / np.bincount(node))[node]
+    later = np.where(last, 0, np.roll(surplus, -1))
+    shape = len(model.nodes), len(model.actions)
+    cell = node * shape[1] + model.actions.searchsorted(steps["action"])
+    counts, sums, squares = (
+        np.bincount(cell, values, shape[0] * shape[1]).reshape(shape)
+        for values in (None, later, later**2)
+    )
+    variance = squares.sum(axis=1) / counts.sum(axis=1) + 1e-12 * returns.var() + 1e-300
+    own = np.arange(shape[0]), current
+    means = sums / counts.clip(1)
+    weights = 1 / counts.clip(1e-9) + 1 / counts[own].clip(1e-9)[:, None]
+    scores = (means - means[own][:, None]) / np.sqrt(variance[:, None] * weights)
+    return scores.argmax(axis=1), scores.max(axis=1)
 
 
 def _logged_steps(log: Log) -> pd.DataFrame:

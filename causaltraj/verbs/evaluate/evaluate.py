@@ -251,5 +251,5 @@ def _evaluation(
 ) -> Evaluation:
     origin = Provenance.from_origin(vars(rollouts.system.settings))
     origin = replace(origin, abstraction=None, fitted_abstraction={})
-    provenance = origin.of_result({}, [*notes, *rollouts.cut_notes()])
+    provenance = origin.of_result({}, [*notes, *rollouts.caveats()])
     return Evaluation(table_of(rows, Evaluation._COLUMNS), provenance, details)

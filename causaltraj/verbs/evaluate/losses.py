@@ -31,7 +31,6 @@ from causaltraj.states.abstractions import Exact, KeyFunction, MiniGridView, Sta
 from causaltraj.states.features import POLICY_OUTPUT, Features
 from causaltraj.states.gate_models import ActionCode
 from causaltraj.states.rules import Rules
-from causaltraj.states.vocabulary import Vocabulary
 from causaltraj.states.words import key_words
 from causaltraj.stats.multiplicity import q_values
 from causaltraj.verbs.evaluate.evaluation import FAILED, Loss
@@ -130,7 +129,7 @@ def _disagreement_rules(rollouts: Rollouts, first: EpisodeSeed, features: Featur
     else:
         code = np.ravel
     gaps = np.array([code(step.policy_action) - code(step.action) for step in steps])
-    vocabulary = Vocabulary.of(names, values, features.digits)
+    vocabulary = rollouts.system.vocabulary(features, names, values)
     tree = fit_tree(values, gaps, vocabulary.words, SITUATIONS)
     return Rules("rules", {"tree": tree, "names": names, "source": features.source}, features)
 

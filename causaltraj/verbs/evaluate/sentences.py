@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from causaltraj.core.text import counted, listed, number, percent, told_apart
+from causaltraj.core.text import counted, listed, number, percent, rough, told_apart
 from causaltraj.stats.performance import Performance, estimate_text
 from causaltraj.stats.sequential import MAX_PAIRS, MIN_PAIRS_TO_PASS, UNDECIDED
 from causaltraj.verbs.evaluate.duel import LEAD_SHARE, Duel
@@ -138,14 +138,9 @@ def _what_would_settle(duel: Duel, steps: int) -> str:
         return f"{least}More episodes are unlikely to settle it, unless you widen the tolerance."
     pairs = max(pairs, 1.5 * n)
     return (
-        f"{least}If the differences stay as they are, about {_rough(pairs)} pairs would settle it "
-        f"(--episodes), which take about {_rough(1.3 * steps * pairs / n)} steps (--budget)."
+        f"{least}If the differences stay as they are, about {rough(pairs)} pairs would settle it "
+        f"(--episodes), which take about {rough(1.3 * steps * pairs / n)} steps (--budget)."
     )
-
-
-def _rough(count: float) -> str:
-    unit = 10 ** max(0, math.floor(math.log10(count)) - 1)
-    return f"{math.ceil(count / unit) * unit:,}"
 
 
 def loss_sentences(losses: Sequence[Loss], measure: str) -> list[str]:

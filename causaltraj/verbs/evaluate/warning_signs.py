@@ -8,27 +8,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from causaltraj.core.types import Array
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.models.rules import Rule
-from causaltraj.models.signs import find_sign
+from causaltraj.models.signs import early_steps, find_signs, thinned
 from causaltraj.rollout.engine import Episode
 from causaltraj.rollout.feature_rows import FeatureRowsReader, Observed
 from causaltraj.rollout.first_step import names_of_features
 from causaltraj.rollout.requests import Outcome, Request
 from causaltraj.rollout.service import Rollouts
-from causaltraj.states.features import Features
 from causaltraj.states.vocabulary import Vocabulary
 from causaltraj.verbs.evaluate.evaluation import WarningSign
 
 MAX_FINDING_EPISODES = 500
-MAX_KEPT_NUMBERS = 8000  # of each episode that signs are found on
-MIN_FAILURES = 3
-MAX_ENDINGS = 3
-SIGNS_PER_ENDING = 2
 ERROR_RATE = 0.05
-# An episode's last steps are the failure itself, and no warning of it.
-LAST_STEPS, LAST_SHARE = 10, 0.1
 
 
 class Played(NamedTuple):
@@ -36,16 +28,10 @@ class Played(NamedTuple):
     signs: list[WarningSign]
 
 
-def _early(values: Array) -> Array:
-    return values[: len(values) - min(LAST_STEPS, int(LAST_SHARE * len(values)))]
-
-
 class _FindingReader(FeatureRowsReader):
     def result(self, episode: Episode) -> Observed:
         outcome, values = super().result(episode)
-        early = _early(values)
-        stride = 1 + early.size // MAX_KEPT_NUMBERS
-        return Observed(outcome, early[::-stride][::-1].copy())
+        return Observed(outcome, thinned(early_steps(values)))
 
 
 class _CountingReader(FeatureRowsReader):
@@ -59,7 +45,7 @@ class _CountingReader(FeatureRowsReader):
         outcome, values = super().result(episode)
         if values.shape[1] != self._width:
             return outcome, [0] * len(self._rules)
-        held = (rule.holds_in(_early(values)) for rule in self._rules)
+        held = (rule.holds_in(early_steps(values)) for rule in self._rules)
         return outcome, [len(values) - int(h.argmax()) if h.any() else 0 for h in held]
 
 
@@ -78,33 +64,16 @@ def play_with_signs(rollouts: Rollouts, first: EpisodeSeed, episodes: int) -> Pl
     played = [one.outcome for one in seen]
     rest = requests(len(seen), episodes)
     is_even = {one.values.shape[1] for one in seen} == {len(names)}
-    found = list(_found_signs(seen)) if is_even and names else []
+    values = [one.values for one in seen]
+    failures = [outcome.ending.failure for outcome in played]
+    found = list(find_signs(values, failures)) if is_even and names else []
     if not found:
         return Played(played + rollouts.play_each(rest), [])
     rules = [rule for _, rule in found]
     counted = rollouts.play_each(rest, partial(_CountingReader, rules, len(names), features))
     played += [outcome for outcome, _ in counted]
-    return Played(played, _borne_out(found, counted, _vocabulary(names, seen, features)))
-
-
-def _vocabulary(names: Sequence[str], seen: Sequence[Observed], features: Features) -> Vocabulary:
-    return Vocabulary.of(names, np.concatenate([one.values for one in seen]), features.digits)
-
-
-def _found_signs(seen: Sequence[Observed]) -> Iterator[tuple[str, Rule]]:
-    """An ending's second sign is sought among the episodes that the first does not flag."""
-    endings = [one.outcome.ending for one in seen]
-    failures = [ending.label for ending in endings if ending.failed]
-    for label in sorted(dict.fromkeys(failures), key=failures.count, reverse=True)[:MAX_ENDINGS]:
-        left = list(seen)
-        for _ in range(SIGNS_PER_ENDING):
-            failed = np.array([one.outcome.ending.label == label for one in left])
-            if failed.sum() < MIN_FAILURES:
-                break
-            if (rule := find_sign([one.values for one in left], failed)) is None:
-                break
-            yield label, rule
-            left = [one for one in left if not rule.holds_in(one.values).any()]
+    vocabulary = rollouts.system.vocabulary(features, names, np.concatenate(values))
+    return Played(played, _borne_out(found, counted, vocabulary))
 
 
 def _borne_out(

@@ -140,7 +140,7 @@ def explain(
                 found, runs = margins(
                     forker, measurer, built.default, effects, tolerance, is_enumerable
                 )
-        warnings = [*measurer.interruption, *interruption, *rollouts.cut_notes()]
+        warnings = [*measurer.interruption, *interruption, *rollouts.caveats()]
     reset = start.reset if options.env_seed is None else options.env_seed
     episode = {
         "seed": start.reset,

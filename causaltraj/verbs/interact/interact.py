@@ -15,7 +15,7 @@ from causaltraj.effects.interactions import graphs
 from causaltraj.effects.interactions.candidates import top_states
 from causaltraj.effects.interactions.factorial import MIN_EPISODES, factorial_of
 from causaltraj.effects.interactions.pairs import pair_rows
-from causaltraj.logs.log import Log, log_cut_notes
+from causaltraj.logs.log import Log, log_caveats
 from causaltraj.logs.settings import (
     changed_options,
     given_options,
@@ -78,7 +78,7 @@ def interact(
     design = factorial_of(log, top)
     states, episodes = top_states(design, top, seed)
     rows = pair_rows(design.select(episodes, states), level)
-    notes = [*_notes(log, len(states), len(episodes), len(rows)), *log_cut_notes(log)]
+    notes = [*_notes(log, len(states), len(episodes), len(rows)), *log_caveats(log)]
     further = {}
     if (coins := coin_check(log)).passed is False:
         warn(coins.verdict)
@@ -102,7 +102,7 @@ def interact(
             count = eval_episodes or affordable_episodes_of(log, budget, plays)
             rows = fresh_pairs.confirm_pairs(rows, log, rollouts, count, level, seed, progress)
             gains = shapley_gains(keys, log, rollouts, count, seed, progress)
-            notes += rollouts.cut_notes()
+            notes += rollouts.caveats()
         further["shapley"] = _shapley_rows(keys, gains, level)
         notes.append(
             f"On {count:,} fresh episodes the {len(keys)} top states together earn "

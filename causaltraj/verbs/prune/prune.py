@@ -191,7 +191,7 @@ def measure_curves(
     # An SBFL curve cannot be read without the threshold that its ranking used.
     notes = sorted({note for r in rankings if r.method in SBFL_METHODS for note in r.notes})
     table = _curves(log, pruning, grids, level, seed, notes)
-    notes += pruning.rollouts.cut_notes()
+    notes += pruning.rollouts.caveats()
     options = {"eval_episodes": pruning.episodes, "level": level, "seed": seed}
     options |= pruning.rollouts.system.ending_options()
     return Curves(table, log.provenance.of_result(options, notes))

@@ -125,7 +125,7 @@ def evaluated_gate(
     table, chosen, notes = measure_gate(model, rollouts, episodes, first, level, progress)
     for note in notes:
         warn(note)
-    notes += rollouts.cut_notes()
+    notes += rollouts.caveats()
     origin = Provenance.from_origin(vars(rollouts.system.settings))
     if isinstance(model, NetworkGate):
         origin = replace(origin, abstraction=None, fitted_abstraction={})

@@ -1,0 +1,1 @@
+"""Patches and programs as files that run without this package."""

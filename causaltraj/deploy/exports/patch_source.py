@@ -1,0 +1,179 @@
+"""Confirmed patches as a few lines of Python."""
+
+import ast
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from causaltraj.core.errors import InputError
+from causaltraj.core.provenance import Provenance
+from causaltraj.deploy.edits import HOLD_INPUT, SCALE_ACTION, WHOLE_ACTION, Edit, mask_offsets
+from causaltraj.deploy.exports.source_text import (
+    comment_text,
+    identifiers,
+    python_feature,
+    python_place,
+)
+from causaltraj.deploy.patches import Patch, Patches
+from causaltraj.deploy.stored_patches import StoredPatches
+from causaltraj.states.catalogue import built_in
+from causaltraj.states.coded_features import CODES
+from causaltraj.states.features import SOURCES, Features
+
+HEADER = '''"""Edits from causaltraj's debug. `patch(policy)` gives the mended policy."""'''
+VIEW_STATE = [
+    "# A digest of the view and the direction.",
+    'image, direction = observation["image"], observation["direction"]',
+    'digest = blake2b(image.astype("<i8").tobytes(), digest_size=8).hexdigest()',
+    'text = f"(\\0{image.shape}{digest}, {int(direction)})"',
+    "state = blake2b(text.encode(), digest_size=8).hexdigest()",
+]
+USE_PATCHED_POLICY = (
+    "Plain code cannot read {}, so these patches cannot be exported. Use PatchedPolicy."
+)
+
+
+def patch_source(faults: StoredPatches, trade_offs: bool) -> str:
+    patches = faults.patches(trade_offs)
+    source = faults.search.source
+    of_actions = [patch for patch in patches.patches if not patch.edits_input]
+    arguments = ["policy", *["reference"] * any(p.needs_reference for p in of_actions)]
+    body = list(_asking(faults, patches))
+    names: Sequence[str] = ()
+    if source is None and of_actions:
+        arguments += ["abstraction"] * (built_in(faults.provenance.abstraction) is None)
+        body += _state(faults.provenance)
+    elif used := sorted({c.feature for p in of_actions if p.rule for c in p.rule.conditions}):
+        is_code = source not in SOURCES and not CODES.fullmatch(source or "")
+        arguments += ["features"] * is_code
+        names = identifiers(faults.search.vocabulary.get("names", ()))
+        body += _features(faults, used, names, is_code)
+    body += _acting(faults, patches, of_actions, names)
+    text = "\n".join(" " * 8 + line for line in body)
+    imports = {"deepcopy(": "copy", "bisect(": "bisect", "blake2b(": "hashlib"}
+    lines = [
+        f"from {module} import {call[:-1]}" for call, module in imports.items() if call in text
+    ]
+    parameters = "observation, info" if patches.is_masked else "observation"
+    return "\n".join(
+        [
+            HEADER,
+            "",
+            *lines,
+            "import numpy as np",
+            "",
+            "",
+            f"def patch({', '.join(arguments)}):",
+            f"    def act({parameters}):",
+            text,
+            "",
+            '    if hasattr(policy, "reset"):',
+            "        act.reset = policy.reset",
+            "    return act",
+            "",
+        ]
+    )
+
+
+def _asking(faults: StoredPatches, patches: Patches) -> Iterator[str]:
+    edited = [patch for patch in patches.patches if patch.edits_input]
+    if edited:
+        yield "seen = deepcopy(observation)"
+    for patch in edited:
+        if patch.edit and (place := patch.edit.place):
+            if any(isinstance(key, int) for key in place.keys[-1:]) and not place.position:
+                raise InputError(USE_PATCHED_POLICY.format("and change a number in a tuple"))
+            yield f"# {comment_text(faults.change_words(patch))}"
+            operator = "=" if patch.edit.kind == HOLD_INPUT else "+="
+            yield f"{python_place('seen', place)} {operator} {patch.edit.amount!r}"
+    yield f"action = own = policy({'seen' if edited else 'observation'})"
+
+
+def _state(origin: Provenance) -> list[str]:
+    name = origin.abstraction or ""
+    if name == "minigrid-view":
+        return VIEW_STATE
+    if name == "exact" or built_in(name) is None:
+        return ["state = observation" if name == "exact" else "state = abstraction(observation)"]
+    if name.startswith("round:"):
+        scale = 10.0 ** int(name.partition(":")[2])
+        return [f"state = np.rint(np.asarray(observation, float) * {scale!r}) / {scale!r}"]
+    if edges := origin.fitted_abstraction.get("bin_edges"):
+        cuts = [list(map(float, own)) for own in edges]
+        return [
+            f"edges = {cuts!r}",
+            "state = [bisect(*pair) for pair in zip(edges, np.ravel(observation).tolist())]",
+        ]
+    raise InputError(USE_PATCHED_POLICY.format(f"the states of {name}"))
+
+
+def _features(
+    faults: StoredPatches, used: Sequence[int], names: Sequence[str], is_code: bool
+) -> Iterator[str]:
+    search = faults.search
+    if not search.places:
+        raise InputError(
+            USE_PATCHED_POLICY.format("rules over pixels, or those of an earlier release")
+        )
+    digits = Features(search.source or "").digits
+    if is_code:
+        yield "values = features(observation)"
+    for feature in used:
+        value = python_feature(
+            "values" if is_code else "observation", feature, search.places, digits
+        )
+        yield f"{names[feature]} = {value}"
+
+
+def _acting(
+    faults: StoredPatches, patches: Patches, of_actions: Sequence[Patch], names: Sequence[str]
+) -> Iterator[str]:
+    space = patches.space
+    has_edits = any(patch.edit for patch in of_actions)
+    if has_edits:
+        yield "action = np.array(own, float).ravel()"
+    for patch in of_actions:
+        yield f"# {comment_text(faults.change_words(patch))}"
+        tests = " and ".join(_tests(faults, patches, patch, names))
+        action = "reference(observation)" if patch.better_action is None else patch.better_action
+        line = _edit(patch.edit) if patch.edit else f"action = {action}"
+        yield from (f"if {tests}:", f"    {line}") if tests else (line,)
+    if has_edits:
+        yield f"action = action.clip({space.low}, {space.high}).astype(np.dtype({space.dtype!r}))"
+    if has_edits and patches.is_masked:
+        yield f'legal = np.hstack(info["action_mask"])[action + {mask_offsets(space)}]'
+        yield "action = np.where(legal, action, own)"
+    yield f"return action.reshape({space.shape})" if has_edits else "return action"
+
+
+def _tests(
+    faults: StoredPatches, patches: Patches, patch: Patch, names: Sequence[str]
+) -> Iterator[str]:
+    if patch.rule is None:
+        yield _is_state(patch.state, faults.provenance.abstraction or "")
+    else:
+        yield from (c.text(names[c.feature]) for c in patch.rule.conditions)
+    if patch.policy_action is not None:
+        yield f"own == {patch.policy_action}"
+    if patches.is_masked and patch.better_action is not None:
+        yield f'info["action_mask"][{patch.better_action - patches.space.low[0]}]'
+
+
+def _is_state(key: str, abstraction: str) -> str:
+    is_digest = re.fullmatch("[0-9a-f]{16}", key)
+    if abstraction == "minigrid-view":
+        return f"state == {key!r}"
+    if re.fullmatch(r"-?\d+", key) and not is_digest:
+        return f"str(state) == {key!r}" if built_in(abstraction) is None else f"state == {int(key)}"
+    if re.fullmatch(r"[-+\d.e(), ]+", key) and not is_digest:
+        with suppress(ValueError, SyntaxError):
+            literal = ast.literal_eval(key)
+            return f"np.array_equal(np.float32(state).ravel(), np.float32({literal!r}).ravel())"
+    if is_digest or key.startswith(("(", "{")):
+        raise InputError(USE_PATCHED_POLICY.format(f"a state such as {key!r}"))
+    return f"state == {key!r}"
+
+
+def _edit(edit: Edit) -> str:
+    part = "" if edit.target == WHOLE_ACTION else f"[{edit.parts.start}]"
+    return f"action{part} {'*=' if edit.kind == SCALE_ACTION else '+='} {edit.amount!r}"

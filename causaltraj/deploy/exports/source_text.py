@@ -1,0 +1,54 @@
+"""Pieces of generated code. Users' text enters it only as literals and plain identifiers."""
+
+import keyword
+import re
+from collections.abc import Iterable, Sequence
+
+from causaltraj.logs.observations import Place
+from causaltraj.states.coded_features import WHOLE, Digit
+
+TAKEN = {"act", "action", "np", "observation", "policy", "patch", "features", "seen", "values"}
+TAKEN |= {"info", "mask", "own", "int", "float", "next", "reference", "state", "copy", "legal"}
+
+
+def identifiers(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
+    """Distinct names of variables, as near to the features' names as they can be."""
+    used = {*TAKEN, *taken}
+    found = []
+    for name in names:
+        plain = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[:48]
+        plain = plain if plain[:1].isalpha() else f"feature_{plain}"
+        while plain in used or keyword.iskeyword(plain):
+            plain += "_"
+        used.add(plain)
+        found.append(plain)
+    return found
+
+
+def comment_text(text: str) -> str:
+    """One line, which cannot end a comment or join the next line to it in Python or C."""
+    printable = "".join(
+        c if c.isprintable() else " " for c in text.replace("“", '"').replace("”", '"')
+    )
+    return re.sub(r"\\|\?\?|\*/|/\*|coding(?=[:=])", "_", printable)
+
+
+def python_place(root: str, place: Place) -> str:
+    return root + "".join(f"[{key!r}]" for key in (*place.keys, *place.position))
+
+
+def decoding(number: str, digit: Digit, quotient: str = "//") -> str:
+    """The expression for a coded feature, from that for the whole number which holds it."""
+    number += f" {quotient} {digit.divisor}" * (digit.divisor > 1)
+    number += f" % {digit.modulus}" * (digit.modulus < WHOLE)
+    return number if digit.equals is None else f"{number} == {digit.equals}"
+
+
+def python_feature(
+    root: str, feature: int, places: Sequence[Place], digits: Sequence[Digit]
+) -> str:
+    """In single precision, as rules and programs read it."""
+    if not digits:
+        return f"np.float32({python_place(root, places[feature])})"
+    digit = digits[feature]
+    return f"np.float32({decoding(f'int({python_place(root, places[digit.index])})', digit)})"

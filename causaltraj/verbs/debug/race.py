@@ -1,0 +1,160 @@
+"""Racing candidate changes on shared episodes, which double for those that are still in doubt."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from causaltraj.core.types import Array
+from causaltraj.deploy.patches import Fix
+from causaltraj.logs.streams import EpisodeSeed
+from causaltraj.rollout.service import Rollouts
+from causaltraj.stats.paired import Gain
+from causaltraj.verbs.debug.arena import Arena, Paired
+
+FIRST_EPISODES = 16
+MIN_FIRST_EPISODES = 3
+MAX_EPISODES = 50_000
+# A candidate wins early at the first p-value, and at the second when the steps run out.
+EARLY_LEVEL, LATE_LEVEL = 0.002, 0.15
+RISKY_LEVEL = 0.1  # of the one-sided test for more failures
+MEETINGS_TO_DROP = 8
+RUNG_SHARE = 0.35  # of the steps that are left, what one doubling may take
+RUNNERS_UP = 4
+
+
+class Move(NamedTuple):
+    """A change to the accepted fixes."""
+
+    added: tuple[Fix, ...]
+    removed: tuple[Fix, ...] = ()
+
+    def applied_to(self, accepted: Sequence[Fix]) -> list[Fix]:
+        """A new patch replaces one in its slot, or removes that if it changes nothing."""
+        kept = [fix for fix in accepted if fix not in self.removed]
+        for new in self.added:
+            slots = {patch.slot for patch in new}
+            kept = [fix for fix in kept if not slots.issuperset(patch.slot for patch in fix)]
+            is_idle = all(p.policy_action == p.better_action is not None for p in new)
+            kept += [new] * (not is_idle)
+        return kept
+
+
+class Races:
+    """Holds what all races of one search have shown."""
+
+    def __init__(self, rollouts: Rollouts, fresh: Iterator[EpisodeSeed]) -> None:
+        self.accepted: list[Fix] = []
+        self.leads: dict[Fix, Paired] = {}  # no tests, since a race chooses when to stop
+        self.gains_alone: dict[Fix, float] = {}
+        self.risky: list[Fix] = []  # these gained, but failed more often
+        self.tried: set[Move] = set()
+        self.rollouts = rollouts
+        self._fresh = fresh
+
+    def arena(self, moves: Sequence[Move] = ()) -> Arena:
+        added = (fix for move in moves for fix in move.added)
+        return Arena(self.rollouts, [*self.accepted, *added], self._fresh)
+
+    def run(
+        self,
+        moves: Sequence[Move],
+        allowance: float,
+        length: float | None = None,
+        variants: Callable[[Fix], list[Move]] | None = None,
+    ) -> None:
+        """A winner is accepted at once, and the others go on against it.
+
+        Given an episode's `length`, this is successive halving: only as many of the best go on as
+        the steps allow. A winner's `variants` then join the race.
+        """
+        budget = self.rollouts.budget
+        stop = budget.spent + allowance
+        arena = None
+        count = 0
+        while moves := self._distinct(moves):
+            arena = arena or self.arena(moves)
+            count = count or _first_count(len(moves), stop - budget.spent, length)
+            others = [move.applied_to(self.accepted) for move in moves]
+            found = arena.compare(self.accepted, others, count, stop - budget.spent)
+            if len(found[0].met) < 2:
+                return
+            is_last = len(found[0].met) < count or count >= MAX_EPISODES
+            moves, winner = self._judged(moves, found, LATE_LEVEL if is_last else EARLY_LEVEL)
+            if winner is not None:
+                self.accepted = winner.applied_to(self.accepted)
+                count = count if is_last else 0
+                if variants is not None and not is_last:
+                    arena = None
+                    moves = _after(winner, moves[:RUNNERS_UP], variants)
+            elif is_last:
+                return
+            else:
+                if length is not None:
+                    affordable = RUNG_SHARE * (stop - budget.spent) / (count * length)
+                    moves = moves[: max(2, int(affordable) - 1)]
+                count *= 2
+
+    def _distinct(self, moves: Sequence[Move]) -> list[Move]:
+        """Without those that change nothing, or that replace a fix which is gone."""
+        accepted = set(self.accepted)
+        return [
+            move
+            for move in dict.fromkeys(moves)
+            if accepted.issuperset(move.removed) and set(move.applied_to(self.accepted)) != accepted
+        ]
+
+    def _judged(
+        self, moves: Sequence[Move], found: Sequence[Paired], level: float
+    ) -> tuple[list[Move], Move | None]:
+        """Those that are still in doubt, the best first, and the winner if there is one."""
+        scores = {}
+        winners = []
+        for move, paired in zip(moves, found, strict=True):
+            self._note(move, paired)
+            score = Gain.by_student(paired.scores)
+            gain = Gain.by_student(paired.gains)
+            is_better = _is_ahead(paired.scores, level) and gain.mean > 0
+            if paired.raises_failures(RISKY_LEVEL):
+                is_better = False
+                if not move.removed and _is_ahead(paired.gains, level):
+                    self.risky.append(_joined(move))
+                    continue
+            winners += [move] * is_better
+            is_hopeful = any(one.mean + 0.5 * one.std_error > 0 for one in (score, gain))
+            if is_hopeful or paired.met.sum() < MEETINGS_TO_DROP:
+                scores[move] = score.mean
+        ordered = sorted(scores, key=scores.__getitem__, reverse=True)
+        winner = max(winners, key=scores.__getitem__, default=None)
+        return [move for move in ordered if move != winner], winner
+
+    def _note(self, move: Move, paired: Paired) -> None:
+        self.tried.add(move)
+        if not move.removed:
+            self.leads[_joined(move)] = paired
+            if not self.accepted:
+                self.gains_alone[_joined(move)] = float(paired.gains.mean())
+
+
+def _joined(move: Move) -> Fix:
+    return tuple(patch for fix in move.added for patch in fix)
+
+
+def _is_ahead(differences: Array, level: float) -> bool:
+    quick = Gain.by_student(differences)
+    return quick.mean > 0 and quick.p_value < level and Gain.of(differences).p_value < level
+
+
+def _first_count(n_moves: int, steps: float, length: float | None) -> int:
+    if length is None:
+        return FIRST_EPISODES
+    affordable = RUNG_SHARE * steps / ((n_moves + 1) * length)
+    return int(np.clip(affordable, MIN_FIRST_EPISODES, FIRST_EPISODES))
+
+
+def _after(
+    winner: Move, runners_up: Sequence[Move], variants: Callable[[Fix], list[Move]]
+) -> list[Move]:
+    """A runner-up may add to the winner, or be the better version of it."""
+    swaps = [Move(move.added, winner.added) for move in runners_up]
+    return [*runners_up, *swaps, *(move for fix in winner.added for move in variants(fix))]

@@ -1,0 +1,106 @@
+"""What `debug` says of its result."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from causaltraj.core.text import counted, listed, number, rough
+from causaltraj.deploy.edits import INPUT_EDITS
+from causaltraj.deploy.patches import Patch
+from causaltraj.deploy.stored_patches import FaultSearch
+from causaltraj.stats.performance import change_text
+from causaltraj.verbs.debug.arena import Paired
+from causaltraj.verbs.debug.confirmation import TRADE_OFF, VETOED, Confirmation, episodes_to_show
+from causaltraj.verbs.debug.faults import NONE_CONFIRMED, PATCHED
+
+ERRORS_TO_SETTLE = 4
+MIN_EPISODES_TO_SETTLE = 16
+TESTING_SHARE = 0.08  # of a budget, about what one finalist's test gets
+UNSEEN = 3  # An outcome with the chance 3 / n is missing from n episodes one time in twenty.
+ONE_EPISODE = (
+    "The policy plays the same episode again and again, and it counts once. With no other episode "
+    "to test on, nothing can be confirmed. Leave out --env-seed, or, if only that episode matters, "
+    "set `confirmed` in the table yourself."
+)
+
+
+def outcome_sentence(found: FaultSearch, is_patched: bool, level: float) -> str:
+    if not is_patched:
+        own = (
+            f" The mean return is {found.before.return_text} in "
+            f"{counted(found.episodes, 'episode')}."
+        )
+        return NONE_CONFIRMED + own * bool(found.episodes)
+    if not found.episodes:
+        return "The budget left no episode to measure the patched policy's return on."
+    low, high = found.gain_interval
+    gain = f"between {number(low)} and {number(high)} ({level:.0%} interval)"
+    if not low < high:
+        gain = number(found.return_after - found.return_before)
+    return (
+        f"{PATCHED} {change_text(found.before, found.after)}. That is a gain of {gain}, on "
+        f"{found.episodes:,} new episodes that were not used to pick them."
+    )
+
+
+def tried_sentence(found: FaultSearch, patches: Iterable[Patch]) -> str:
+    kinds = sorted(set(map(_kind, patches)))
+    tried = "The search had no change to try."
+    if kinds:
+        tried = f"The search tried {counted(found.tried, 'change')}: {listed(kinds)}."
+    if math.isfinite(found.missable):
+        return (
+            f"{tried} Every other action was then tested in each state that it met, and none gains "
+            f"more than {found.missable:.2g}. A fault could have been missed if it is smaller, or "
+            "takes several changes at once to mend."
+        )
+    return f"{tried} A fault of any size could have been missed if it takes another change to mend."
+
+
+def _kind(patch: Patch) -> str:
+    if patch.edit is not None:
+        return "edits of an input" if patch.edit.kind in INPUT_EDITS else "edits of the action"
+    where = "in one state" if patch.rule is None else "inside a rule"
+    whose = "the reference's" if patch.needs_reference else "another"
+    return f"{whose} action {where}"
+
+
+def caution_sentences(tests: Confirmation) -> list[str]:
+    stages = [verdict.stage for verdict in tests.verdicts.values()]
+    lines = [ONE_EPISODE] * tests.is_one_episode
+    if any(len(fix) > 1 for fix in tests.confirmed):
+        lines.append(
+            "Edits with the same number were tested together, and share one gain. The gain of each "
+            "alone comes from fewer episodes, and is only a rough guide."
+        )
+    if count := stages.count(TRADE_OFF):
+        lines.append(
+            f"Left out as a trade-off: {counted(count, 'patch', 'patches')} with a higher return, "
+            "but more failures. PatchedPolicy(trade_offs=True) applies it too."
+        )
+    if count := stages.count(VETOED):
+        lines.append(
+            f"Vetoed: {counted(count, 'patch', 'patches')} passed the test, but the last "
+            "measurement did not bear that out."
+        )
+    if tests.confirmed and (episodes := len(tests.measured.seeds)) > 2 * UNSEEN:
+        lines.append(
+            f"A disaster that strikes less often than once in {episodes // UNSEEN:,} episodes "
+            "could have gone unseen."
+        )
+    return lines
+
+
+def open_sentences(candidates: Sequence[Paired], budget: int) -> list[str]:
+    """Of the candidates that gained more than their standard error, and were not confirmed."""
+    hopeful = [one for one in candidates if episodes_to_show(one, 1) < len(one.seeds)]
+    if not hopeful:
+        return []
+    best = min(hopeful, key=lambda one: episodes_to_show(one, 1))
+    episodes = max(episodes_to_show(best, ERRORS_TO_SETTLE), MIN_EPISODES_TO_SETTLE)
+    steps = episodes * (best.before.steps.mean() + best.after.steps.mean())
+    return [
+        f"Still open: {counted(len(hopeful), 'candidate')} that gained, but could have by luck. "
+        f"The clearest gained {number(best.gains.mean())} in {len(best.seeds):,} episodes. If "
+        f"that is real, a budget of about {rough(max(steps / TESTING_SHARE, 2 * budget))} would "
+        f"settle it."
+    ]

@@ -1,0 +1,132 @@
+"""Tuning all broad shifts at once, by evolution strategies with antithetic pairs.
+
+Each seed is played twice, with opposite random changes. The paired differences, regressed on the
+signs, give every shift's effect from the same episodes.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+
+from causaltraj.core.types import Array
+from causaltraj.deploy.edits import (
+    SCALE_ACTION,
+    SHIFT_ACTION,
+    SHIFT_INPUT,
+    WHOLE_ACTION,
+    Edit,
+    action_targets,
+)
+from causaltraj.logs.streams import EpisodeSeed
+from causaltraj.rollout.requests import Outcomes, Request
+from causaltraj.rollout.service import Rollouts
+from causaltraj.stats.performance import failure_cost
+from causaltraj.verbs.debug.arena import PatchController, patches_for
+from causaltraj.verbs.debug.edit_space import EditSpace, rounded
+from causaltraj.verbs.debug.race import Move
+
+# The size of a random change: of an input's spread, of half an action's range, and of a log scale.
+INPUT_SIGMA, ACTION_SIGMA, SCALE_SIGMA = 0.15, 0.075, 0.075
+LEARNING_RATE = 2.0
+SHRINKAGE = 0.1  # toward no shift at each round, which keeps idle shifts from wandering
+PAIRS = 16
+MAX_ROUNDS = 30
+MIN_EPISODES = 200
+# Of the steps, for tuning all shifts, for finding the useful ones, and for tuning those again.
+TUNING, SCREENING, REFITTING = 0.5, 0.25, 0.25
+MAX_SHIFTS = 5
+KEPT_SHARE = 0.85  # of the useful shifts' summed effects
+
+
+class Shifts:
+    """A point has a coordinate for each shift, in units of its random change."""
+
+    def __init__(self, rollouts: Rollouts, space: EditSpace, seeds: Iterator[EpisodeSeed]) -> None:
+        self._rollouts = rollouts
+        self._space = space
+        self._seeds = seeds
+        self._units = list(_units(space))
+
+    def proposals(self, steps: float, length: float) -> list[Move]:
+        """The useful shifts together, and the most useful alone."""
+        if not self._units or steps < MIN_EPISODES * length:
+            return []
+        everywhere = np.ones(len(self._units), bool)
+        point = self._tuned(np.zeros(len(self._units)), everywhere, TUNING * steps, LEARNING_RATE)
+        if not (useful := self._useful(point, SCREENING * steps)):
+            return []
+        is_kept = np.isin(np.arange(len(point)), useful)
+        point = self._tuned(point * is_kept, is_kept, REFITTING * steps, LEARNING_RATE / 2)
+        edits = (self._edit(index, point[index]) for index in useful if point[index])
+        fixes = tuple((self._space.always(_rounded(edit)),) for edit in edits)
+        return [Move(fixes), Move(fixes[:1])] if fixes else []
+
+    def _tuned(self, point: Array, is_free: Array, steps: float, rate: float) -> Array:
+        """The mean of the later points, which has less noise than the last."""
+        budget = self._rollouts.budget
+        stop = budget.spent + steps
+        points = [point]
+        while budget.spent < stop and len(points) <= MAX_ROUNDS:
+            signs = self._space.rng.choice([-1, 1], (PAIRS, len(point))) * is_free
+            gaps = self._differences(point + signs, point - signs, stop - budget.spent)
+            if len(gaps) < PAIRS / 2 or not gaps.any():
+                break
+            point = point + rate * gaps @ signs[: len(gaps)] / math.sqrt(len(gaps) * gaps @ gaps)
+            point = np.sign(point) * np.maximum(np.abs(point) - SHRINKAGE * rate / LEARNING_RATE, 0)
+            points.append(point)
+        return np.mean(points[2 * len(points) // 3 :], axis=0)
+
+    def _useful(self, point: Array, steps: float) -> list[int]:
+        """The largest shifts need not be the most useful, so each is switched on and off."""
+        candidates = np.argsort(-np.abs(point), kind="stable")[: 2 * MAX_SHIFTS]
+        candidates = candidates[point[candidates] != 0]
+        if not len(candidates):
+            return []
+        signs = self._space.rng.choice([-1, 1], (PAIRS * MAX_ROUNDS // 2, len(point)))
+        chosen = point * np.isin(np.arange(len(point)), candidates)
+        gaps = self._differences(chosen * (signs > 0), chosen * (signs < 0), steps)
+        design = signs[: len(gaps), candidates]
+        effects = np.linalg.solve(design.T @ design + np.eye(len(candidates)), design.T @ gaps)
+        order = np.argsort(-effects, kind="stable")[: min(MAX_SHIFTS, (effects > 0).sum())]
+        before = np.cumsum(effects[order]) - effects[order]
+        return list(candidates[order[before < KEPT_SHARE * effects[order].sum()]])
+
+    def _differences(self, firsts: Array, seconds: Array, steps: float) -> Array:
+        """Per pair of points, on one seed, the first's score less the second's."""
+        groups = (
+            [Request(seed, self._controller(point)) for point in pair]
+            for *pair, seed in zip(firsts, seconds, islice(self._seeds, len(firsts)), strict=True)
+        )
+        pairs = self._rollouts.play_groups(groups, allowance=steps).results
+        returns, _, _, failed = Outcomes.of([outcome for pair in pairs for outcome in pair])
+        scores = returns - failure_cost(returns) * np.nan_to_num(failed)
+        return scores[::2] - scores[1::2]
+
+    def _controller(self, point: Array) -> PatchController:
+        edits = (self._edit(index, point[index]) for index in np.flatnonzero(point).tolist())
+        fix = tuple(map(self._space.always, edits))
+        return PatchController(patches_for(self._rollouts.system, [fix]))
+
+    def _edit(self, index: int, coordinate: float) -> Edit:
+        unit = self._units[index]
+        amount = float(coordinate * unit.amount)
+        return unit._replace(amount=math.exp(amount) if unit.kind == SCALE_ACTION else amount)
+
+
+def _units(space: EditSpace) -> Iterator[Edit]:
+    for name, (place, values) in space.inputs.items():
+        yield Edit(SHIFT_INPUT, name, INPUT_SIGMA * float(values.std()), place)
+    actions = space.space
+    if actions.is_continuous:
+        yield Edit(SCALE_ACTION, WHOLE_ACTION, SCALE_SIGMA)
+        for target, low, high in zip(
+            action_targets(actions), actions.low, actions.high, strict=True
+        ):
+            yield Edit(SHIFT_ACTION, target, ACTION_SIGMA * (high - low) / 2)
+
+
+def _rounded(edit: Edit) -> Edit:
+    is_scale = edit.kind == SCALE_ACTION
+    return edit._replace(amount=round(edit.amount, 2) if is_scale else rounded(edit.amount))
