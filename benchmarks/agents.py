@@ -7,6 +7,7 @@ import argparse
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 
 
 def pong():
@@ -19,6 +20,9 @@ AGENTS = {
     "cartpole": ("CartPole-v1", "cartpole-ppo.onnx", {}),
     "pendulum": ("Pendulum-v1", "pendulum-ppo.onnx", {}),
     "lunarlander": ("LunarLander-v3", "lunarlander-ppo.onnx", {}),
+    "lunarlander-dqn": ("LunarLander-v3", "lunarlander-dqn.onnx", {}),
+    "lunarlander-a2c": ("LunarLander-v3", "lunarlander-a2c.onnx", {}),
+    "bipedalwalker": ("BipedalWalker-v3", "bipedalwalker-ppo.onnx", {}),
     "hopper": ("Hopper-v5", "hopper-ppo.onnx", {}),
     "pong": (pong, "pong-dqn.onnx", {"max_steps": 600}),
     "lava": ("MiniGrid-LavaCrossingS9N1-v0", "lava-crossing-ppo.onnx", {"stochastic": True}),
@@ -33,3 +37,21 @@ def arguments(description, default_names):
     )
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     return parser.parse_args()
+
+
+def plain_loop(env_id, policy, episodes):
+    """The mean return and the share of crashes or falls, on seeds that no verb was given."""
+    env = gym.make(env_id)
+    returns = np.zeros(episodes)
+    failures = 0
+    for seed in range(episodes):
+        observation, _ = env.reset(seed=seed)
+        terminated = truncated = False
+        while not (terminated or truncated):
+            observation, reward, terminated, truncated, _ = env.step(policy(observation))
+            returns[seed] += reward
+        if env_id.startswith(("LunarLander", "BipedalWalker")):
+            failures += reward == -100
+        else:
+            failures += terminated and reward == 0 if "MiniGrid" in env_id else terminated
+    return returns.mean(), failures / episodes
