@@ -38,6 +38,8 @@ if TYPE_CHECKING:
     from causaltraj.verbs.prune.prune import prune
     from causaltraj.verbs.regularize.gate import Gate
     from causaltraj.verbs.regularize.regularize import regularize
+    from causaltraj.verbs.simplify.program import Program
+    from causaltraj.verbs.simplify.simplify import simplify
 
 __version__ = "0.1.0"
 
@@ -57,6 +59,7 @@ __all__ = [
     "Log",
     "PatchedPolicy",
     "Policy",
+    "Program",
     "PrunedPolicy",
     "Ranking",
     "Recorder",
@@ -78,6 +81,7 @@ __all__ = [
     "regularize",
     "report",
     "run",
+    "simplify",
 ]
 
 # Imported on first use, which keeps `import causaltraj` and `--help` instant.
@@ -110,6 +114,8 @@ _EXPORTS = {
     "verbs.explain.explanation": ("Explanation",),
     "verbs.interact.interact": ("interact",),
     "verbs.interact.interactions": ("Interactions",),
+    "verbs.simplify.program": ("Program",),
+    "verbs.simplify.simplify": ("simplify",),
     "reporting.report": ("report",),
     "study.run": ("Study", "run"),
     "study.demo": ("demo",),

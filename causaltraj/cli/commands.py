@@ -177,6 +177,23 @@ def debug(
 
 @app.command()
 @f.with_flags(f.system, f.execution)
+def simplify(
+    env: f.Env,
+    policy: f.Policy,
+    out: f.OutTable = None,
+    recovered: f.Recovered = 0.95,
+    leaves: f.Leaves = None,
+    budget: f.ProgramBudget = None,
+    level: f.Level = 0.95,
+    export: f.ProgramFile = None,
+    **flags: Any,
+) -> None:
+    """Find a program of a few lines that earns the reward without the policy."""
+    _make_table(ct.simplify, locals(), exports=[".py", ".c", ".onnx"])
+
+
+@app.command()
+@f.with_flags(f.system, f.execution)
 def explain(
     env: f.Env,
     policy: f.Policy,

@@ -34,7 +34,7 @@ Abstraction = Annotated[
     Option(
         metavar="NAME|SPEC",
         help="auto (the default), rules[:N], exact, round:DIGITS, bins:N, minigrid-view, "
-        "minigrid-mission, minigrid-pose, or file.py:name.",
+        "minigrid-mission, minigrid-pose, a file that simplify wrote, or file.py:name.",
     ),
 ]
 MaxSteps = Annotated[int | None, Option(help="End episodes after this many steps.")]
@@ -206,6 +206,14 @@ Reference = Annotated[
 ]
 PatchFile = Annotated[
     Path | None, Option(metavar="FILE", help="Also write the edits as plain Python, to a .py file.")
+]
+Recovered = Annotated[
+    float, Option(help="The share of the policy's lead over random play to keep.")
+]
+Leaves = Annotated[int | None, Option(help="The most leaves of the program. Default: 128.")]
+ProgramBudget = Annotated[int | None, Option(help="The most steps. Default: 2,000,000.")]
+ProgramFile = Annotated[
+    Path | None, Option(metavar="FILE", help="Also write the program as a .py, .c or .onnx file.")
 ]
 EpisodeSeed = Annotated[int | None, Option(help="The episode's reset. Default: the worst of 36.")]
 Tolerance = Annotated[

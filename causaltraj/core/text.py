@@ -4,6 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
 MARKDOWN_SPECIALS = re.compile(r"[\\`*\[\]|~$#!{}]|(?<![^\W_])_|_(?![^\W_])")
@@ -33,6 +34,11 @@ def number(value: Any) -> str:
     if value is None or not math.isfinite(value):
         return "\N{EN DASH}"
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value + 0.0:.3g}"
+
+
+def number_text(value: float) -> str:
+    """With all its digits, and no exponent."""
+    return f"{Decimal(repr(float(value) + 0.0)).normalize():f}"
 
 
 def percent(value: Any) -> str:

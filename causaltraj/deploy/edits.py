@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from causaltraj.core.text import number_text
 from causaltraj.core.types import Array
 from causaltraj.logs.observations import Keys, Place
 from causaltraj.policies.actions import ActionSpace
@@ -39,10 +40,6 @@ class Edit(NamedTuple):
             return f"tell the policy that {self.target} is {amount}"
         change = f"add {size} to" if self.amount >= 0 else f"subtract {size} from"
         return f"{change} {self.target}" + " before the policy sees it" * (self.kind == SHIFT_INPUT)
-
-
-def number_text(value: float) -> str:
-    return np.format_float_positional(value + 0.0, trim="-")
 
 
 def action_targets(space: ActionSpace) -> list[str]:

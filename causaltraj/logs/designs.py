@@ -43,8 +43,8 @@ class Override(NamedTuple):
     action: Any
 
 
-# Takes the step's number, the state, the observation and a uniform draw. It gives a `Coin`, or,
-# where the policy is asked first, perhaps an `Override`.
+# Takes the step's number, the state, the observation and a uniform draw. It gives a `Coin` or an
+# `Override`.
 Toss = Callable[[int, Any, Any, float], Any]
 
 

@@ -1,43 +1,56 @@
-"""A small regression tree with round thresholds, whose leaves are rules."""
-
-from collections.abc import Callable
+"""A small regression tree with round numbers, whose leaves are rules."""
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from causaltraj.core.types import Array
-from causaltraj.models.rules import ONLY_RULE, Rule, Tree, round_threshold
+from causaltraj.models.tree_learning import Learner, summable_features
+from causaltraj.models.tree_leaves import Means
+from causaltraj.models.tree_numbers import rounded
+from causaltraj.models.trees import Split, Tree, nodes, replaced, routed, tidied
 
 # A rule needs this share of an even part of the steps, or its effect could not be told.
 MIN_SHARE_OF_EVEN = 0.35
+# Of these tolerances for rounding, the first that loses at most this share of the variance.
+TOLERANCES, MAX_ROUNDING_LOSS = (0.15, 0.07, 0.03, 0.01, 0.003, 0.001), 0.01
+ALIKE = 0.1  # the gap between two neighbours' means, in spreads of the target
 
 
-def fit_tree(values: Array, score: Array | None, words: Callable[[Rule], str], count: int) -> Tree:
-    """With no score to explain, the tree explains the features themselves."""
-    from sklearn.tree import DecisionTreeRegressor
-
+def fit_tree(values: Array, target: Array | None, count: int, allows_sums: bool = False) -> Tree:
+    """`target` is [rows, outputs]. With none, the tree explains the features themselves."""
     if count < 2 or not values.size:
-        return ONLY_RULE
-    spread = values.std(axis=0)
-    # The tree takes values within 1e-7 for equal, whatever their scale.
-    scale = np.where(spread > 0, spread, 1)
-    model = DecisionTreeRegressor(
-        max_leaf_nodes=count, min_samples_leaf=MIN_SHARE_OF_EVEN / count, random_state=0
+        return ()
+    values = values.astype(np.float32)
+    if target is None:
+        spreads = values.std(axis=0)
+        target = values / np.where(spreads > 0, spreads, 1)
+    learner = Learner(
+        values,
+        np.ones(len(values)),
+        Means(target.astype(float)),
+        summable_features(values) & allows_sums,
+        np.random.default_rng(0),
+        MIN_SHARE_OF_EVEN / count * len(values),
     )
-    nodes = model.fit(values / scale, values / scale if score is None else score).tree_
+    with threadpool_limits(1):
+        *_, tree = learner.trees(sorted({1, max(2, count // 3), max(2, 2 * count // 3), count}))
+    rows = np.arange(len(values))
+    variance = float(target.var(axis=0).sum())
+    allowed = learner.losses(tree, rows).mean() + MAX_ROUNDING_LOSS * variance
+    for tolerance in TOLERANCES:
+        rounder = tidied(rounded(tree, values, np.empty(0), tolerance), values)
+        if learner.losses(rounder, rows).mean() <= allowed:
+            break
+    return _merged(rounder, values, target, ALIKE**2 * variance)
 
-    def subtree(node: int, rows: Array, rule: Rule) -> Tree:
-        left = nodes.children_left[node]
-        right = nodes.children_right[node]
-        if left < 0:
-            return words(rule)
-        feature = int(nodes.feature[node])
-        own = values[rows, feature].astype(float)
-        threshold = round_threshold(own, float(nodes.threshold[node] * scale[feature]))
-        is_above = own > threshold
-        if is_above.all() or not is_above.any():  # Rounding has left one side empty.
-            return subtree(right if is_above.all() else left, rows, rule)
-        below, above = rule.split(feature, threshold)
-        branches = subtree(left, rows[~is_above], below), subtree(right, rows[is_above], above)
-        return [feature, threshold, *branches]
 
-    return subtree(0, np.arange(len(values)), Rule())
+def _merged(tree: Tree, values: Array, target: Array, min_squared_gap: float) -> Tree:
+    """Two neighbours that say the same become one rule."""
+    means = {path: target[rows].mean(axis=0) for path, _, rows in routed(tree, values)}
+    for path in reversed(means):
+        node = dict(nodes(tree))[path]
+        if type(node) is Split and Split not in (type(node.below), type(node.above)):
+            gap = means[(*path, True)] - means[(*path, False)]
+            if gap @ gap < min_squared_gap:
+                tree = replaced(tree, path, tuple(means[path].tolist()))
+    return tree

@@ -1,19 +1,18 @@
 """Rules over features, which name a log's states and say where a patch applies."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from causaltraj.core.text import number_text
 from causaltraj.core.types import Array
+from causaltraj.models.trees import Split, Terms
 
 ONLY_RULE = "always"
-# Rules that share out all steps, as files store them: a leaf's key, or
-# [feature, threshold, tree if at most that, tree if above].
-Tree = Any
 
 
 def single(threshold: float) -> float:
@@ -27,7 +26,7 @@ class Condition(NamedTuple):
     at_most: float = math.inf
 
     def text(self, name: str) -> str:
-        above, at_most = (np.format_float_positional(x + 0.0, trim="-") for x in self[1:])
+        above, at_most = map(number_text, self[1:])
         if math.isinf(self.at_most):
             return f"{name} > {above}"
         if math.isinf(self.above):
@@ -86,21 +85,13 @@ class Rule:
         return " and ".join(c.text(names[c.feature]) for c in self.conditions) or ONLY_RULE
 
 
-def leaves_of(tree: Tree, rule: Rule | None = None) -> Iterator[tuple[str, Rule]]:
-    rule = rule or Rule()
-    if isinstance(tree, str):
-        yield tree, rule
-        return
-    feature, threshold, *branches = tree
-    for branch, part in zip(branches, rule.split(feature, threshold), strict=True):
-        yield from leaves_of(branch, part)
-
-
-def leaf_at(tree: Tree, values: Sequence[float]) -> str:
-    while not isinstance(tree, str):
-        feature, threshold, below, above = tree
-        tree = above if values[feature] > threshold else below
-    return tree
+def rule_over_sums(conditions: Iterable[tuple[Split, bool]]) -> tuple[list[Terms], Rule]:
+    """The distinct sums on a way through a tree, and the rule with those as its features."""
+    sums: dict[Terms, int] = {}
+    rule = Rule()
+    for split, is_above in conditions:
+        rule = rule.split(sums.setdefault(split.terms, len(sums)), split.threshold)[is_above]
+    return list(sums), rule
 
 
 def round_threshold(values: Array, threshold: float) -> float:

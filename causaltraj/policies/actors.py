@@ -13,6 +13,7 @@ from causaltraj.core.caches import fingerprint
 from causaltraj.core.errors import InputError
 from causaltraj.core.types import Array
 from causaltraj.policies.actions import ActionSpace
+from causaltraj.policies.masks import with_mask
 
 BATCH_SIZE = 32
 
@@ -123,6 +124,8 @@ def actor_for(policy: Any, space: ActionSpace | None, stochastic: bool) -> Actor
     pure = getattr(policy, "pure", False) is True
     if hasattr(policy, "act_batch"):
         return Actor(lambda *batch: _ask_batch(policy, *batch), pure, batched=True)
+    if getattr(policy, "takes_mask", False) is True:
+        return Actor(lambda *batch: _ask_with_masks(policy, *batch))
     return Actor(
         lambda observations, contexts: list(map(policy, observations)),
         pure,
@@ -140,3 +143,12 @@ def _ask_batch(policy: Any, observations: Sequence[Any], contexts: Sequence[Cont
             f"act_batch returned {len(actions)} actions for {len(observations)} observations."
         )
     return actions
+
+
+def _ask_with_masks(
+    policy: Any, observations: Sequence[Any], contexts: Sequence[Context]
+) -> list[Any]:
+    masks = [with_mask(context.info, context.env).get("action_mask") for context in contexts]
+    if any(mask is None for mask in masks):
+        raise InputError("The policy takes an action mask, but the environment gives none.")
+    return list(map(policy, observations, masks))

@@ -32,6 +32,8 @@ def load_policy(
         path = Path(policy)
         if path.suffix.lower() == ".zip":
             return Sb3Policy(existing_file(path), stochastic, seed, vec_normalize)
+        if path.suffix == ".py":
+            policy = f"{name_of(policy)}:act"
         if spec := ONNX_SPEC.fullmatch(name_of(policy)):
             policy = OnnxPolicy(spec, stochastic, seed)
         elif ":" in name_of(policy):

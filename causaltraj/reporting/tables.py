@@ -8,10 +8,12 @@ import pandas as pd
 from causaltraj.core.text import interval, number, percent, signed
 from causaltraj.deploy.stored_gate import GATE, RANDOM, SPREAD
 from causaltraj.effects.result import is_clear
+from causaltraj.stats.performance import estimate_text, rate_text
 from causaltraj.verbs.compare.comparison import Comparison
 from causaltraj.verbs.explain.explanation import Explanation
 from causaltraj.verbs.prune.curves import Curves, whole_and_pruned
 from causaltraj.verbs.regularize.gate import Gate
+from causaltraj.verbs.simplify.program import Program
 
 SUMMARY_TITLES = {
     "area": "Area by situations",
@@ -144,6 +146,22 @@ def methods_table(comparison: Comparison, summary: str = "area") -> Table:
         own = [_area(row["mean"]), interval(row["ci_low"], row["ci_high"]), _area(row["iqm"])]
         rows.append([str(method), *own[: len(titles)], *test])
     return Table(["Method", *titles, "Behind the best by", "Likely range", "Holm p"], rows)
+
+
+def sizes_table(program: Program) -> Table:
+    rows = [
+        [
+            "chosen" * row.chosen,
+            str(row.leaves),
+            str(row.weights),
+            estimate_text(row.mean_return, row.return_low, row.return_high),
+            rate_text(row.recovered, row.ci_low, row.ci_high),
+            percent(row.failed),
+            f"{row.episodes:,}",
+        ]
+        for row in program.to_frame().itertuples()
+    ]
+    return Table(["", "Leaves", "Weights", "Return", "Lead kept", "Failed", "Episodes"], rows)
 
 
 def steps_table(explanation: Explanation, most: int) -> Table:

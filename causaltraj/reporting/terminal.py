@@ -36,6 +36,7 @@ from causaltraj.verbs.explain.explanation import Explanation
 from causaltraj.verbs.interact.interactions import Interactions
 from causaltraj.verbs.prune.curves import AREAS, Curves
 from causaltraj.verbs.regularize.gate import Gate
+from causaltraj.verbs.simplify.program import Program
 
 TOP_ROWS = 15
 MARKS = {True: "ok", False: "WARNING", None: "skipped"}
@@ -94,7 +95,7 @@ def show(result: Result) -> None:
 
     if isinstance(result, Evaluation):
         return show_evaluation(result)
-    say(result)
+    say(repr(result))
     table = result.to_frame()
     if isinstance(result, Interactions):
         return show_section(pairs_section(result, str))
@@ -125,6 +126,9 @@ def show(result: Result) -> None:
     elif isinstance(result, Faults):
         if (edits := faults_table(result)).rows:
             show_table(edits)
+    elif isinstance(result, Program):
+        print(f"\n{result}")
+        show_table(tables.sizes_table(result))
     elif isinstance(result, Explanation):
         show_table(tables.steps_table(result, TOP_ROWS))
     elif isinstance(result, Comparison) and "summary" in table:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from causaltraj.core.errors import EpisodeError, InputError, warn
-from causaltraj.logs.designs import Toss, always_follow
+from causaltraj.logs.designs import Override, Toss, always_follow
 from causaltraj.logs.streams import COIN, POLICY_DRAW, EpisodeSeed
 from causaltraj.policies.actors import Context, actor_for
 from causaltraj.policies.masks import with_mask
@@ -130,6 +130,7 @@ class Simulator:
         is_discrete = system.default.space.is_discrete
         is_masked = system.default.masked
         must_ask = not (lazy and actor.pure)
+        may_skip = lazy and actor.is_stateless
         n_given = len(prefix)
         pack = tuple.__new__  # Step(...) takes three times as long.
 
@@ -166,7 +167,7 @@ class Simulator:
                     observe(state, observation, info, draws)
 
                 decision = toss(step, state, observation, draws[COIN])
-                if asks_first:
+                if asks_first or (may_skip and type(decision) is Override):
                     pass
                 elif function is not None:
                     own = coerce(function(observation))

@@ -248,6 +248,7 @@ def inspect_env(
         env=name,
         action_space=space.to_settings(),
         action_names=names,
+        fitted_abstraction=abstraction.to_data() if abstraction.is_fitted else {},
         sha256={role: digest for role, digest in hashes.items() if digest},
     )
     return Interface(abstraction, default, features, grid_world(env) is not None), settings

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from causaltraj.core.errors import InputError
+from causaltraj.core.result_files import TABLE_SUFFIXES
 from causaltraj.core.specs import load_spec, name_of
 from causaltraj.logs.log import Log
 from causaltraj.states.abstractions import (
@@ -17,7 +18,8 @@ from causaltraj.states.abstractions import (
     UserCode,
 )
 from causaltraj.states.bins import Bins
-from causaltraj.states.rules import Rules
+from causaltraj.states.rules import LINES, Rules
+from causaltraj.states.stored_program import StoredProgram
 
 BUILT_IN: dict[str, type[StateAbstraction]] = {
     "exact": Exact,
@@ -27,6 +29,7 @@ BUILT_IN: dict[str, type[StateAbstraction]] = {
     r"round:-?\d{1,2}": Rounded,
     r"bins:[1-9]\d{0,3}": Bins,
     r"rules(:[1-9]\d?)?": Rules,
+    LINES + "[0-9a-f]{8}": Rules,
 }
 
 
@@ -39,16 +42,18 @@ def built_in(name: Any, fitted: Mapping[str, Any] | None = None) -> StateAbstrac
 
 
 def load_abstraction(given: Any) -> StateAbstraction:
-    """A built-in's name, a spec, a function, or a class or object with a key method."""
+    """A built-in's name, a program, a spec, a function, or a class or object with a key method."""
     if found := built_in(given):
         return found
+    if isinstance(given, StoredProgram) or name_of(given).lower().endswith(TABLE_SUFFIXES):
+        return StoredProgram.load(given).as_abstraction()
     code = given
     if isinstance(code, str):
         if ":" not in code or code.startswith(("round:", "bins:", "rules:")):
             raise InputError(
                 f"Unknown abstraction {code!r}. Choose auto, exact, round:DIGITS, bins:N, "
-                "rules:N, minigrid-view, minigrid-mission or minigrid-pose, or name a function "
-                "as file.py:name."
+                "rules:N, minigrid-view, minigrid-mission or minigrid-pose, or name a program's "
+                "file, or a function as file.py:name."
             )
         code = load_spec(code)
     if isinstance(code, type) and hasattr(code, "key"):

@@ -28,7 +28,7 @@ def choose_abstraction(
         if _has_view(space) and (mission_varies or _sees_more_than_view(space)):
             given = "minigrid-mission"
     abstraction = load_abstraction(given)
-    if isinstance(abstraction, Rules) and not has_policy:
+    if isinstance(abstraction, Rules) and not (has_policy or abstraction.is_fitted):
         raise InputError("Rules are learned by playing the policy. Use collect, or bins:N here.")
     if isinstance(abstraction, MiniGridView) and not _has_view(space):
         raise InputError(f"{given} needs observations with an image and a direction. Try auto.")

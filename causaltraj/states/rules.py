@@ -4,14 +4,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
+
 from causaltraj.core.errors import InputError
-from causaltraj.models.rules import leaf_at
+from causaltraj.models.trees import conditions_on, leaf_at, leaves, tree_from_data
 from causaltraj.states.abstractions import KeyFunction, StateAbstraction
 from causaltraj.states.features import Features, features_named
 from causaltraj.states.gate_models import ActionCode, FeatureReader, gate_from_data
+from causaltraj.states.vocabulary import Vocabulary
 
 DEFAULT_RULES = 12
 DEFAULT_BANDS = 6
+LINES = "lines:"  # opens the name of the rules that a program's lines make
 
 
 @dataclass(frozen=True)
@@ -39,19 +43,19 @@ class Rules(StateAbstraction):
         return replace(self, fitted=fitted.get("rules"))
 
     def with_features(self, features: Features | None) -> Self:
-        return replace(self, features=features)
+        return replace(self, features=features or self.features)
 
     def key_function(self) -> KeyFunction:
         fitted = self.fitted or {}
-        tree = fitted["tree"]
+        tree = tree_from_data(fitted["tree"])
         features = features_named(fitted["source"], self.features)
-        read: Callable[[Any, Any, Any], Any] = lambda *seen: features.row(*seen).tolist()  # noqa: E731
+        read: Callable[[Any, Any, Any], Any] = features.row
         if "gate" in fitted:
             gate = gate_from_data(fitted["gate"])
             inputs = FeatureReader(
                 "", features, ActionCode(fitted["action_space"]), fitted["repeats"]
             ).key_function()
-            read = lambda *seen: [gate.score(inputs(*seen).inputs)]  # noqa: E731
+            read = lambda *seen: np.array([gate.score(inputs(*seen).inputs)], np.float32)  # noqa: E731
 
         def key(observation: Any, env: Any, info: Any) -> str:
             values = read(observation, env, info)
@@ -64,9 +68,26 @@ class Rules(StateAbstraction):
 
         return key
 
+    @property
+    def needs(self) -> Mapping[str, float]:
+        """By rule, the gate's mean chance of following the policy. Empty if none was learned."""
+        return (self.fitted or {}).get("needs", {})
+
     def describe(self, key: str) -> str:
+        if key in self.needs:
+            return f"The gate wants the policy in {self.needs[key]:.0%} of these steps."
         score = (self.fitted or {}).get("mean_scores", {}).get(key)
         return "" if score is None else f"The gate's mean score here is {score:+.1f}."
+
+    def words(self, key: str) -> str:
+        """The rule with the task's units and directions, which its key leaves out."""
+        fitted = self.fitted or {}
+        if "vocabulary" in fitted:
+            tree = tree_from_data(fitted["tree"])
+            vocabulary = Vocabulary.from_data(fitted["vocabulary"])
+            for path in (path for path, own in leaves(tree) if own == key):
+                return vocabulary.path_words(conditions_on(tree, path))
+        return key
 
     def band_words(self, key: str) -> str:
         """A band has no rule to read, only its place among the others."""
@@ -81,7 +102,9 @@ class Rules(StateAbstraction):
 
     def summary(self) -> str:
         fitted = self.fitted or {}
-        count = len(fitted["mean_scores"])
+        count = len(leaves(tree_from_data(fitted["tree"])))
+        if self.name.startswith(LINES):
+            return f"The states are the {count} lines of a program."
         kind = "bands" if "gate" in fitted else "rules"
         if fitted["explained"] is None:
             return (
@@ -90,5 +113,6 @@ class Rules(StateAbstraction):
             )
         return (
             f"The states are {count} {kind}, which explain {fitted['explained']:.0%} of the "
-            "variance of the gate's score on pilot steps that they were not fitted to."
+            "variance in the gate's need for the policy, on pilot steps that they were not fitted "
+            "to."
         )

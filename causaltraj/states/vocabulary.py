@@ -1,7 +1,8 @@
 """Rules in words for people: flags by name, whole numbers without fractions, and units."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -9,7 +10,8 @@ import msgspec
 import numpy as np
 
 from causaltraj.core.types import Array
-from causaltraj.models.rules import ONLY_RULE, Condition, Rule
+from causaltraj.models.rules import ONLY_RULE, Condition, Rule, rule_over_sums
+from causaltraj.models.trees import Split, Terms, Tree, conditions_on, leaves, sum_text, with_leaves
 from causaltraj.states.coded_features import Digit
 from causaltraj.states.units import Meaning, meaning_of
 
@@ -56,6 +58,33 @@ class Vocabulary:
 
     def words(self, rule: Rule) -> str:
         return " and ".join(map(self.condition_words, rule.conditions)) or ONLY_RULE
+
+    def path_words(self, conditions: Iterable[tuple[Split, bool]]) -> str:
+        """The conditions on the way to a leaf. Those on one sum read as one range."""
+        sums, rule = rule_over_sums(conditions)
+        return (
+            " and ".join(self._sum_words(sums[c.feature], c) for c in rule.conditions) or ONLY_RULE
+        )
+
+    def _sum_words(self, terms: Terms, condition: Condition) -> str:
+        (feature, weight), *others = terms
+        if others or weight != 1:
+            return condition.text(sum_text(terms, self.names))
+        return self.condition_words(condition._replace(feature=feature))
+
+    def named_leaves(self, tree: Tree) -> Tree:
+        """The tree with each leaf's rule in its place. No two get the same words."""
+        words = {path: self.path_words(conditions_on(tree, path)) for path, _ in leaves(tree)}
+        plain = Vocabulary(self.names)
+        counts = Counter(words.values())
+        return with_leaves(
+            tree,
+            lambda path, _: (
+                words[path]
+                if counts[words[path]] == 1
+                else plain.path_words(conditions_on(tree, path))
+            ),
+        )
 
     def condition_words(self, condition: Condition) -> str:
         if condition.feature in self.ranges:

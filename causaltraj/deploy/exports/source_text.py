@@ -9,11 +9,15 @@ from causaltraj.states.coded_features import WHOLE, Digit
 
 TAKEN = {"act", "action", "np", "observation", "policy", "patch", "features", "seen", "values"}
 TAKEN |= {"info", "mask", "own", "int", "float", "next", "reference", "state", "copy", "legal"}
+TAKEN |= {"action_mask", "first_legal", "clip", "deepcopy", "hasattr", "linux", "unix", "asm"}
+C_KEYWORDS = """alignas alignof auto bool case char const constexpr default do double enum extern
+false goto inline long nullptr register restrict short signed sizeof static static_assert struct
+switch thread_local true typedef typeof union unsigned void volatile"""
 
 
-def identifiers(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
+def identifiers(names: Iterable[str]) -> list[str]:
     """Distinct names of variables, as near to the features' names as they can be."""
-    used = {*TAKEN, *taken}
+    used = {*TAKEN, *C_KEYWORDS.split()}
     found = []
     for name in names:
         plain = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[:48]

@@ -22,6 +22,7 @@ from causaltraj.verbs.explain.explanation import Explanation
 from causaltraj.verbs.interact.interactions import Interactions
 from causaltraj.verbs.prune.curves import Curves, summarize
 from causaltraj.verbs.regularize.gate import Gate
+from causaltraj.verbs.simplify.program import Program
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -52,6 +53,8 @@ def plot_result(result: Result) -> "Figure":
         return _intervals(shown, "change", "gain", "Gain from the edit\n(filled where confirmed)")
     if isinstance(result, Evaluation):
         return evaluation_figure(table)
+    if isinstance(result, Program):
+        return sizes_figure(result)
     if isinstance(result, Explanation):
         return timeline_figure(result)
     if isinstance(result, Interactions):
@@ -67,6 +70,25 @@ def evaluation_figure(table: pd.DataFrame) -> "Figure":
     rates = rates.dropna(subset="value").sort_values("measure", kind="stable")
     named = rates.assign(name=rates["measure"] + ", " + rates["policy"])
     return _intervals(named.head(2 * MAX_BARS), "name", "value", "Share of episodes")
+
+
+def sizes_figure(program: Program) -> "Figure":
+    table = program.to_frame()
+    chosen = table[table["chosen"]]
+    figure = new_figure(5.4, 3.8)
+    axes = figure.subplots()
+    axes.vlines(table["leaves"], table["return_low"], table["return_high"], style.BLUE, alpha=0.5)
+    axes.plot(table["leaves"], table["mean_return"], ".-", color=style.BLUE, label="programs")
+    ring: dict[str, Any] = {"color": style.VERMILION, "mfc": "none", "markersize": 11}
+    axes.plot(chosen["leaves"], chosen["mean_return"], "o", label="chosen", **ring)
+    axes.axhline(program.details.policy.mean_return, color=style.GREY, ls="--", label="the policy")
+    axes.set(xscale="log", xlabel="Leaves", ylabel="Mean return")
+    ticks = [2**power for power in range(int(table["leaves"].max()).bit_length())]
+    axes.set_xticks(ticks, list(map(str, ticks)))
+    axes.minorticks_off()
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    tidy(axes)
+    return figure
 
 
 def effects_figure(table: pd.DataFrame) -> "Figure":

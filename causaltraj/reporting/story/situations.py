@@ -119,7 +119,9 @@ class Situations:
 
     def name(self, key: str) -> str:
         if isinstance(self.abstraction, Rules):
-            return self.words(key) or (key if key == ONLY_RULE else f"When {key}")
+            return self.words(key) or (
+                key if key == ONLY_RULE else f"When {self.abstraction.words(key)}"
+            )
         return self.words(key) or (key if key[0].isalpha() and " " in key else f"State {key}")
 
     def numbers(self, key: str) -> str:

@@ -253,7 +253,7 @@ def _piloted(
         with learning.budget.shown("Learning the gate", progress):
             learned = learn_network_gate(learning, seed, references)
         count = rules.argument if ":" in rules.name else None
-        rules = rules.with_data({"rules": fit_rules(learned, count)})
+        rules = rules.with_data({"rules": fit_rules(learned, count, system)})
         system = system.with_abstraction(rules)
         gate = learned.model.to_data()
         if learned.model.is_flat:

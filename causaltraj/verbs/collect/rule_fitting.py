@@ -1,23 +1,26 @@
 """Summarizing a gate in a few states: a tree's leaves, or bands of its score."""
 
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from causaltraj.core.types import Array
 from causaltraj.models.regression_tree import fit_tree
-from causaltraj.models.rules import Rule, leaves_of
+from causaltraj.models.trees import Split, leaf_rows, tree_to_data
 from causaltraj.rollout.pilots.network_gate import LearnedGate
+from causaltraj.rollout.system import System
 from causaltraj.states.gate_models import FeatureReader, NetworkGate
+from causaltraj.states.need_maps import need_map
 from causaltraj.states.rules import DEFAULT_BANDS, DEFAULT_RULES
 
 MAX_ROWS = 40_000
+NEED_LEVEL = 0.5
 
 
-def fit_rules(learned: LearnedGate, count: int | None) -> dict[str, Any]:
+def fit_rules(learned: LearnedGate, count: int | None, system: System) -> dict[str, Any]:
     """The fitted data of `Rules`."""
     gate = learned.model
     reader = learned.reader
@@ -25,35 +28,42 @@ def fit_rules(learned: LearnedGate, count: int | None) -> dict[str, Any]:
     if not isinstance(gate, NetworkGate) or not isinstance(reader, FeatureReader):
         raise TypeError("Rules summarize a gate over features.")
     score = gate.network(inputs)[:, 0].astype(float)
+    # The score's extremes say no more than that the policy is needed, or is not.
+    need = special.expit(score + gate.offset(NEED_LEVEL))
     fitted: dict[str, Any] = {"source": reader.features.source}
     held_out = np.arange(len(score)) >= 0.8 * len(score)
     if reader.features.is_readable or gate.is_flat:
         names = learned.names
-        values = inputs[:, : len(learned.names)]
+        values = inputs[:, : len(names)]
         train = np.flatnonzero(~held_out)[:: len(score) // MAX_ROWS + 1]
-        target = None if gate.is_flat else score[train]
-        tree = fit_tree(
-            values[train], target, partial(Rule.text, names=names), count or DEFAULT_RULES
-        )
+        target = None if gate.is_flat else need[train, None]
+        tree = fit_tree(values[train], target, count or DEFAULT_RULES, allows_sums=not gate.is_flat)
+        vocabulary = system.vocabulary(reader.features, names, values)
+        tree = vocabulary.without_units().named_leaves(tree)
+        fitted["vocabulary"] = vocabulary.to_data()
     else:
         names = ["score"]
-        values = score[:, None]
-        tree = _bands(score, count or DEFAULT_BANDS)
+        values = score[:, None].astype(np.float32)
+        tree = _bands(values[:, 0], count or DEFAULT_BANDS)
         fitted |= {
             "gate": gate.to_data(),
             "action_space": reader.code.space,
             "repeats": reader.repeats,
         }
     keys = np.empty(len(score), object)
-    for key, rule in leaves_of(tree):
-        keys[rule.holds_in(values)] = key
-    by_key = pd.Series(score).groupby(keys)
+    for key, rows in leaf_rows(tree, values):
+        keys[rows] = key
+    needs = pd.Series(need).groupby(keys)
     explained = None
-    if not gate.is_flat and held_out.any() and (variance := score[held_out].var()):
-        errors = (score - by_key.transform("mean"))[held_out]
+    if not gate.is_flat and held_out.any() and (variance := need[held_out].var()):
+        errors = (need - needs.transform("mean"))[held_out]
         explained = round(max(0.0, 1 - float(np.mean(errors**2) / variance)), 3)
-    means = by_key.mean().round(2).sort_values(ascending=False).to_dict()
-    return fitted | {"tree": tree, "names": names, "explained": explained, "mean_scores": means}
+        fitted["needs"] = needs.mean().round(4).to_dict()
+        if "vocabulary" in fitted and len(names) > 1:
+            fitted["map"] = need_map(tree, values, need, learned.steps.last)
+    means = pd.Series(score).groupby(keys).mean().round(2).sort_values(ascending=False).to_dict()
+    fitted |= {"tree": tree_to_data(tree), "names": names}
+    return fitted | {"explained": explained, "mean_scores": means}
 
 
 def _bands(score: Array, count: int) -> Any:
@@ -67,5 +77,5 @@ def _bands(score: Array, count: int) -> Any:
     ]
     tree: Any = keys[0]
     for cut, key in zip(cuts.tolist(), keys[1:], strict=True):
-        tree = [0, cut, tree, key]
+        tree = Split(((0, 1.0),), cut, tree, key)
     return tree

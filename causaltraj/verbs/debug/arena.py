@@ -58,9 +58,11 @@ class Paired(NamedTuple):
         return Paired(*sides, self.met[:count], self.seeds[:count])
 
     def example_seed(self) -> int | None:
-        """Of the episode with the median gain, among those that gain."""
+        """Of the episode with the median gain, among those that gain. Else of one that met it."""
         gaining = np.argsort(self.gains, kind="stable")[(self.gains <= 0).sum() :]
-        return self.seeds[gaining[len(gaining) // 2]].reset if len(gaining) else None
+        if len(gaining):
+            return self.seeds[gaining[len(gaining) // 2]].reset
+        return self.seeds[int(self.met.argmax())].reset if self.seeds else None
 
 
 @dataclass(frozen=True, eq=False)

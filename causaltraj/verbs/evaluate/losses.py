@@ -1,6 +1,5 @@
 """Where a loss comes from: a randomized experiment with the baseline as the default action."""
 
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,18 +7,16 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from causaltraj.core.errors import CausalTrajWarning
 from causaltraj.core.text import number
-from causaltraj.effects.estimate import estimate
+from causaltraj.effects.episode_effects import effects_in
 from causaltraj.effects.result import DISCOVERY_LEVEL
 from causaltraj.logs.designs import StateDesign, StepDesign
-from causaltraj.logs.log import log_of_steps
 from causaltraj.logs.settings import POLICY_PREFIX
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.models.regression_tree import fit_tree
 from causaltraj.models.rules import ONLY_RULE
+from causaltraj.models.trees import tree_to_data
 from causaltraj.rollout.engine import Episode, Step
 from causaltraj.rollout.feature_rows import FeatureRowsReader
 from causaltraj.rollout.first_step import names_of_features
@@ -74,20 +71,18 @@ def find_losses(rollouts: Rollouts, baseline: Any, first: EpisodeSeed, measure: 
     episodes = rollouts.of(situations).play_each(requests, Reader)
     if len(episodes) < MIN_EPISODES:
         return []
-    steps = _steps_table(episodes, measure)
-    with warnings.catch_warnings(action="ignore", category=CausalTrajWarning):
-        log = log_of_steps(steps, design)
-        effects = estimate(log, estimator="aipw", seed=first.seed, progress=False).to_frame()
+    if measure == FAILED:
+        episodes = list(map(_paid_by_failure, episodes))
+    effects = effects_in(episodes, design, first.seed)
     changes = _disagreements(episodes)
     effects = effects[effects["state"].isin(changes) & effects["ci_low"].notna()]
     effects = effects.assign(q_value=q_values(effects["p_value"].to_numpy()))
-    met = steps.groupby("state")["episode"].nunique() / len(episodes)
     losses = [
         Loss(
             state=row.state,
             words=_words(situations, row.state),
             change=_change_words(system, changes[row.state]),
-            met=float(met[row.state]),
+            met=row.met,
             cost=-row.effect,
             ci_low=-row.ci_high,
             ci_high=-row.ci_low,
@@ -130,22 +125,14 @@ def _disagreement_rules(rollouts: Rollouts, first: EpisodeSeed, features: Featur
         code = np.ravel
     gaps = np.array([code(step.policy_action) - code(step.action) for step in steps])
     vocabulary = rollouts.system.vocabulary(features, names, values)
-    tree = fit_tree(values, gaps, vocabulary.words, SITUATIONS)
+    tree = tree_to_data(vocabulary.named_leaves(fit_tree(values, gaps, SITUATIONS)))
     return Rules("rules", {"tree": tree, "names": names, "source": features.source}, features)
 
 
-def _steps_table(episodes: Sequence[Episode], measure: str) -> pd.DataFrame:
-    rows = []
-    for number_of_episode, episode in enumerate(episodes):
-        for index, step in enumerate(episode.steps):
-            is_last = index == len(episode.steps) - 1
-            reward = step.reward
-            if measure == FAILED:
-                reward = -float(is_last and bool(episode.ending.failed))
-            ended = is_last and episode.terminated
-            rows.append((number_of_episode, index, *step[:3], reward, ended))
-    names = ["episode", "step", "state", "followed_policy", "propensity", "reward", "terminated"]
-    return pd.DataFrame(rows, columns=names)
+def _paid_by_failure(episode: Episode) -> Episode:
+    *earlier, last = (step._replace(reward=0.0) for step in episode.steps)
+    cost = float(bool(episode.ending.failed))
+    return episode._replace(steps=[*earlier, last._replace(reward=-cost)])
 
 
 def _disagreements(episodes: Sequence[Episode]) -> dict[str, list[Step]]:

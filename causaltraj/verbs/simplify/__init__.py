@@ -1,0 +1,1 @@
+"""A small program that stands in for the policy."""

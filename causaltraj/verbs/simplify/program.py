@@ -1,0 +1,135 @@
+"""The result of `simplify`."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import pandas as pd
+
+from causaltraj.core.errors import InputError
+from causaltraj.core.files import output_path, write_atomically
+from causaltraj.core.results import Result
+from causaltraj.core.text import counted, percent, visible
+from causaltraj.core.types import AnyPath, Array
+from causaltraj.deploy.exports.listing import formula_text, listing
+from causaltraj.deploy.programs import program_function
+from causaltraj.models.tree_leaves import Choice, Formulas
+from causaltraj.policies.actions import ActionSpace
+from causaltraj.policies.actors import Actor, Context
+from causaltraj.policies.masks import with_mask
+from causaltraj.states.features import features_named, load_features
+from causaltraj.states.stored_program import Line, StoredProgram
+from causaltraj.stats.performance import estimate_text
+
+EXPORT_SUFFIXES = (".py", ".c", ".onnx")
+OTHER_CHOICE = (
+    "Another program was chosen in the table, or its tree was edited. The notes that follow "
+    "describe the program that the search chose."
+)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Program(StoredProgram):
+    """A small tree that acts without the policy. Call it with an observation, or print it.
+
+    The table has a row for each size, and the program is the one that is `chosen`. It also serves
+    as an `abstraction`, whose states are its lines.
+    """
+
+    @classmethod
+    def load(cls, source: "AnyPath | pd.DataFrame | Result", *, features: Any = None) -> Self:
+        """Read `source`, a file that `save` wrote. Name the `features` again if they were code."""
+        program = super().load(source)
+        return program if features is None else replace(program, _features=load_features(features))
+
+    def _as_edited(self) -> Self:
+        super()._as_edited()
+        if self.chosen_row.tree == self.details.measured:
+            return self
+        origin = self.provenance
+        return replace(
+            self, provenance=origin.of_result(origin.options, [OTHER_CHOICE, *self.notes])
+        )
+
+    @property
+    def leaves(self) -> int:
+        """The number of lines that give an action."""
+        return int(self.chosen_row.leaves)
+
+    def __call__(self, observation: Any, *, info: dict[str, Any] | None = None) -> Any:
+        """`info` is needed for an action mask."""
+        mask = (info or {}).get("action_mask") if self.provenance.action_mask else None
+        if self.provenance.action_mask and mask is None:
+            raise InputError(
+                "This program respects the mask. Call program(observation, info=info)."
+            )
+        features = features_named(self.details.source, self._features)
+        values = features.row(observation, None, {})
+        if len(values) != len(self.vocabulary.names):
+            raise InputError(
+                f"The program reads {len(self.vocabulary.names)} features, but this observation "
+                f"has {len(values)}. Use the environment and features that it was made for."
+            )
+        return self._function(values, mask)
+
+    def _actor(self, space: ActionSpace | None, stochastic: bool) -> Actor:
+        def act(observation: Any, context: Context) -> Any:
+            return self(observation, info=with_mask(context.info, context.env))
+
+        is_pure = not self.provenance.action_mask
+        return Actor(lambda seen, contexts: list(map(act, seen, contexts)), is_pure)
+
+    @cached_property
+    def _function(self) -> Callable[[Array, Any], Any]:
+        return program_function(self.tree, ActionSpace(**(self.provenance.action_space or {})))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_function"}
+
+    def export(self, out: AnyPath) -> None:
+        """Write the program to `out`, a .py, .c or .onnx file that needs nothing of this package.
+
+        The Python and C files define `act(observation)`.
+        """
+        from causaltraj.deploy.exports.program_files import program_file
+
+        path = output_path(out, EXPORT_SUFFIXES)
+        write_atomically(path, program_file(self, path.suffix.lower()))
+
+    def __str__(self) -> str:
+        is_measured = self.chosen_row.tree == self.details.measured
+        lines = iter(self.details.lines if is_measured else ())
+        text = listing(
+            self.tree,
+            lambda split: self.vocabulary.path_words([(split, True)]),
+            lambda leaf: _with_figures(list(self._leaf_words(leaf)), next(lines, Line())),
+        )
+        return "\n".join(map(visible, text))
+
+    def _leaf_words(self, leaf: Choice | Formulas) -> Iterator[str]:
+        if isinstance(leaf, Formulas):
+            for part in range(len(leaf.terms)):
+                yield f"action[{part}] = {formula_text(leaf, part, self.vocabulary.names)}"
+        elif (self.provenance.action_space or {})["kind"] == "Discrete":
+            names = self.details.action_names
+            yield ", or else ".join(names.get(str(a), f"action {a}") for a in leaf.preferences[0])
+        else:
+            parts = (" or else ".join(map(str, order)) for order in leaf.preferences)
+            yield f"action [{', '.join(parts)}]"
+
+    def __repr__(self) -> str:
+        row = self.chosen_row
+        sizes = f"{counted(row.leaves, 'leaf', 'leaves')}, {counted(row.weights, 'weight')}"
+        return f"Program({sizes}; recovered {percent(row.recovered)})"
+
+
+def _with_figures(words: list[str], line: Line) -> list[str]:
+    if math.isnan(line.share):
+        return words
+    worth = "too rare to measure"
+    if math.isfinite(line.ci_low):
+        worth = f"worth {estimate_text(line.worth, line.ci_low, line.ci_high)}"
+    comment = f"# {percent(line.share)} of steps, {worth}"
+    return [f"{words[0]}  {comment}"] if len(words) == 1 else [comment, *words]

@@ -1,0 +1,201 @@
+"""The verb `simplify`."""
+
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from causaltraj.core.checks import check_count, check_seed, check_share
+from causaltraj.core.errors import InputError, until_interrupted, warn_ignored
+from causaltraj.core.limits import MAX_BUDGET
+from causaltraj.core.provenance import Provenance
+from causaltraj.core.results import table_of
+from causaltraj.core.text import counted, number
+from causaltraj.core.types import AnyPath
+from causaltraj.logs.settings import changed_options, code_of, system_options
+from causaltraj.logs.streams import EpisodeSeed, Purpose
+from causaltraj.models.trees import Tree
+from causaltraj.policies.protocols import PolicyLike
+from causaltraj.rollout.agent_checks import warn_if_below_training
+from causaltraj.rollout.first_step import names_of_features, places_of_features
+from causaltraj.rollout.service import Rollouts
+from causaltraj.rollout.system import build_system
+from causaltraj.rollout.trial import open_rollouts
+from causaltraj.rollout.workers import default_workers, open_executor
+from causaltraj.states.gate_models import ActionCode, FeatureReader
+from causaltraj.states.stored_program import ProgramDetails, tree_text
+from causaltraj.stats.paired import Gain
+from causaltraj.verbs.simplify import judging
+from causaltraj.verbs.simplify.imitation import Dagger, Layout
+from causaltraj.verbs.simplify.lines import measure_lines
+from causaltraj.verbs.simplify.playing import MAX_RANDOM_EPISODES, Bench, RowReader
+from causaltraj.verbs.simplify.program import Program
+from causaltraj.verbs.simplify.search import Search, size_of
+from causaltraj.verbs.simplify.suitability import program_features, refuse_memory
+
+BUDGET = 2_000_000
+MIN_BUDGET = 2000
+MIN_EPISODES_IN_BUDGET = 100
+LEAVES, MAX_LEAVES = 128, 256
+# Shares of the budget. The search leaves the others.
+FOR_LEAD, FOR_CHOOSING, FOR_MEASURING, FOR_CURVE, FOR_LINES = 0.012, 0.07, 0.07, 0.04, 0.035
+MAX_CURVE_EPISODES = 200
+LINES_NOTE = (
+    "A line's worth is the return that it adds over random actions in its place, in episodes that "
+    "reach it, while about one other line acts at random too."
+)
+
+
+def simplify(
+    env: Any,
+    policy: PolicyLike | AnyPath,
+    *,
+    recovered: float = 0.95,
+    leaves: int | None = None,
+    budget: int | None = None,
+    level: float = 0.95,
+    seed: int = 0,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    executor: Executor | None = None,
+    progress: bool = True,
+    **system: Any,
+) -> Program:
+    """Find the smallest program that earns the policy's reward without it.
+
+    Args:
+        env: The environment, as in `collect`.
+        policy: The policy, as in `collect`. It must have no memory.
+        recovered: The share of the policy's lead over random play to keep.
+        leaves: The most leaves that the program may have: by default 128.
+        budget: The most environment steps to play: by default 2,000,000.
+        level: The confidence level of the intervals.
+        seed: The seed of every random draw.
+        workers: The number of local processes, with the same default as in `debug`.
+        scheduler: The address of a Dask cluster to run on instead.
+        executor: Any `concurrent.futures.Executor` to run on instead.
+        progress: Show progress on standard error.
+        system: The options of `collect` that make the system, such as `features`,
+            `feature_names`, `action_mask` or `max_steps`.
+    """
+    options = system_options("simplify", system)
+    check_share("recovered", recovered, one=True)
+    if leaves is not None:
+        check_count("leaves", leaves, 1, MAX_LEAVES)
+    if budget is not None:
+        check_count("budget", budget, MIN_BUDGET, MAX_BUDGET)
+    check_share("level", level)
+    check_seed(seed)
+    unused = sorted({"abstraction", "default_action"} & set(changed_options(system)))
+    warn_ignored(unused, "a program reads features, and is compared with random play")
+    built = build_system(
+        env, policy, replace(options, abstraction="rules", default_action="random")
+    )
+    program_features(built)
+    steps = int(budget or BUDGET)
+    usual = default_workers([env, policy, *code_of(options)], steps)
+    pilot = EpisodeSeed(seed, Purpose.PILOT, 0)
+    with (
+        open_executor(workers, scheduler, executor, usual) as pool,
+        open_rollouts(built, pilot, pool, steps) as rollouts,
+        rollouts.budget.shown("Simplifying", progress, is_open_ended=True),
+    ):
+        program = find_program(rollouts, pilot, recovered, int(leaves or LEAVES), level)
+    own = program.details.policy
+    warn_if_below_training(built.policy, options.max_steps, own.mean_return, own.episodes)
+    return program
+
+
+def find_program(
+    rollouts: Rollouts, first: EpisodeSeed, target: float, max_leaves: int, level: float
+) -> Program:
+    system = rollouts.system
+    budget = rollouts.budget
+    budget.horizon = min(system.step_limit, budget.limit // MIN_EPISODES_IN_BUDGET)
+    features = program_features(system)
+    playing = rollouts.reading(RowReader("", features))
+    refuse_memory(playing, first)
+    names = names_of_features(playing, first, features)
+    places = places_of_features(playing, first, features)
+    if not names:
+        raise InputError("The observation has no numbers for a program to read. Name --features.")
+    bench = Bench(playing, first.stream(Purpose.SEARCH).replayables())
+    _require_lead(bench)
+    code = ActionCode(system.default.space.to_settings())
+    dagger = Dagger(
+        rollouts.reading(FeatureReader("", features, code, False)),
+        Layout.of(system, len(names)),
+        first.stream(Purpose.LEARNING).replayables(),
+        np.random.default_rng(first.seed),
+    )
+    search = Search(bench, dagger, first, target, max_leaves, allows_sums=not features.digits)
+    choosing = Bench(playing, first.stream(Purpose.CONFIRMATION).replayables())
+    measuring = Bench(
+        playing, first.stream(Purpose.MEASUREMENT).replayables(), judging.MAX_EPISODES
+    )
+    chosen = None
+    with until_interrupted() as interruption:
+        search.run()
+        chosen = judging.confirmed(
+            search.finalists(), choosing, target, FOR_CHOOSING * budget.limit
+        )
+        measuring.play([chosen], judging.MAX_EPISODES, FOR_MEASURING * budget.limit)
+        count = min(MAX_CURVE_EPISODES, measuring.showing(chosen).episodes)
+        measuring.play(_curve(search, chosen), count, FOR_CURVE * budget.limit)
+    if interruption and not search.proposed:
+        raise KeyboardInterrupt
+    chosen = search.best() if chosen is None else chosen
+
+    rows = {
+        tree: judging.size_row(tree, tree == chosen, measuring, level, first.seed)
+        for tree in _curve(search, chosen)
+    }
+    details = ProgramDetails(
+        features.source,
+        system.vocabulary(features, names, search.values).to_data(),
+        places,
+        system.settings.names_by_action(),
+        measuring.policy.performance(level),
+        tree_text(chosen),
+    )
+    origin = Provenance.from_origin(vars(system.settings))
+    origin = replace(origin, abstraction=None, fitted_abstraction={})
+    table = table_of(list(rows.values()), Program._COLUMNS)
+    program = Program(table, origin, details, features)
+    notes = interruption or judging.verdict_sentences(
+        chosen, rows[chosen], measuring, target, level
+    )
+    if not interruption:
+        with until_interrupted() as interruption:
+            lines = measure_lines(program, rollouts, first, FOR_LINES * budget.limit, level)
+            details = replace(details, lines=lines)
+        notes += interruption or [LINES_NOTE] * bool(details.lines)
+    asked = {"recovered": target, "leaves": max_leaves, "budget": budget.limit, "level": level}
+    asked |= {"seed": first.seed, **system.ending_options()}
+    provenance = origin.of_result(asked, [*notes, *rollouts.caveats()])
+    return replace(program, provenance=provenance, details=details)
+
+
+def _curve(search: Search, chosen: Tree) -> Sequence[Tree]:
+    others = [tree for tree in search.best_of_each_size() if size_of(tree) != size_of(chosen)]
+    return sorted([*others, chosen], key=size_of)
+
+
+def _require_lead(bench: Bench) -> None:
+    """A small lead takes more episodes to show."""
+    for multiple in (1, 10):
+        bench.max_random = multiple * MAX_RANDOM_EPISODES
+        bench.play([], bench.max_random, multiple * FOR_LEAD * bench.rollouts.budget.limit)
+        gaps = bench.policy.returns - bench.random.returns
+        if Gain.by_student(gaps).is_positive(0.025):
+            return
+    if len(gaps) < 2:
+        raise InputError("The budget allows too few whole episodes. Raise --budget.")
+    raise InputError(
+        f"In {counted(len(gaps), 'episode')} the policy is not clearly better than random play "
+        f"(mean returns {number(bench.policy.returns.mean())} and "
+        f"{number(bench.random.returns.mean())}), so there is no lead for a program to keep. "
+        "Check the policy, or raise --budget."
+    )

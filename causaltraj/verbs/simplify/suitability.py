@@ -1,0 +1,72 @@
+"""Which systems a program can stand in for."""
+
+import copy
+from typing import Any
+
+import numpy as np
+
+from causaltraj.core.errors import InputError
+from causaltraj.logs.streams import EpisodeSeed
+from causaltraj.policies.actors import Actor, Context
+from causaltraj.rollout.engine import Episode
+from causaltraj.rollout.requests import Reader, Request
+from causaltraj.rollout.service import Rollouts
+from causaltraj.rollout.system import System
+from causaltraj.rollout.trial import nearly_equal
+from causaltraj.states.features import Features
+
+MEMORY_TEST_STEPS = 100
+PIXELS = (
+    "A program of a few lines cannot read raw pixels. Name a function that gives a few named "
+    "numbers for an observation, with --features file.py:name. Or use regularize, which takes "
+    "pixels."
+)
+MEMORY = (
+    "The policy has a memory, and a program sees only the present observation. Put what it must "
+    "remember into the observation, as FrameStackObservation does, and pass a policy that reads it "
+    "there. Or use regularize, which takes a policy with a memory."
+)
+
+
+def program_features(system: System) -> Features:
+    if (features := system.readable_features) is None:
+        raise InputError(PIXELS)
+    return features
+
+
+class _Sights(Reader):
+    def __init__(self, request: Request, env: Any) -> None:
+        self._seen: list[tuple[Any, Any]] = []
+
+    def observe(self, state: Any, observation: Any, info: Any, draws: Any) -> None:
+        self._seen.append((copy.deepcopy(observation), dict(info)))
+
+    def result(self, episode: Episode) -> list[tuple[Any, Any]]:
+        return self._seen
+
+
+def refuse_memory(rollouts: Rollouts, seed: EpisodeSeed) -> None:
+    """Does the policy act otherwise if it is reset before each step?"""
+    actor = rollouts.simulator.actor
+    if actor.is_stateless or not rollouts.reproducible.policy:
+        return
+    (seen,) = rollouts.here().play([Request(seed, horizon=MEMORY_TEST_STEPS)], _Sights)
+    env = rollouts.simulator.pool.take()
+    answers = [_answers(actor, seen, env, forgets) for forgets in (False, True)]
+    rollouts.simulator.pool.give_back(env)
+    if not nearly_equal(*answers):
+        raise InputError(MEMORY)
+
+
+def _answers(actor: Actor, seen: list[tuple[Any, Any]], env: Any, forgets: bool) -> list[Any]:
+    memory: dict[str, Any] = {}
+    answers = []
+    for step, (observation, info) in enumerate(seen):
+        if forgets or not step:
+            actor.reset()
+            memory = {}
+        context = Context(lambda: np.random.default_rng(0), env)
+        context.memory = memory
+        context.info = info
+        answers.append(actor.outputs([observation], [context])[0])
+    return answers

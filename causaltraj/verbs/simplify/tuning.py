@@ -1,0 +1,69 @@
+"""Tuning a program's numbers on returns, by the cross-entropy method."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+
+from causaltraj.logs.streams import EpisodeSeed
+from causaltraj.models.tree_numbers import Coordinates
+from causaltraj.models.trees import Tree
+from causaltraj.rollout.requests import Outcomes, Request
+from causaltraj.rollout.service import Rollouts
+from causaltraj.verbs.simplify.playing import controller_of, search_scores
+
+POPULATION = 16
+ELITES = 5
+SEEDS_PER_GENERATION = 2
+MAX_GENERATIONS = 30  # in one call
+FIRST_SIGMA = 0.3
+MIN_SIGMA = 0.03
+SMOOTHING = 0.7  # the share of the old variance that a generation keeps
+
+
+class CrossEntropy:
+    def __init__(
+        self,
+        coordinates: Coordinates,
+        rollouts: Rollouts,
+        seeds: Iterator[EpisodeSeed],
+        rng: np.random.Generator,
+        lead: float,
+    ) -> None:
+        self._coordinates = coordinates
+        self._rollouts = rollouts
+        self._seeds = seeds
+        self._rng = rng
+        self._lead = lead
+        self._mean = np.zeros(coordinates.size)
+        self._sigma = np.full(coordinates.size, FIRST_SIGMA)
+
+    def tuned(self, steps: float) -> Tree:
+        """Go on for so many steps. The mean of the later generations has the least noise."""
+        budget = self._rollouts.budget
+        stop = budget.spent + steps
+        means = [self._mean]
+        while budget.spent < stop and len(means) <= MAX_GENERATIONS and self._generation():
+            means.append(self._mean)
+        return self._coordinates.tree_at(np.mean(means[2 * len(means) // 3 :], axis=0))
+
+    def _generation(self) -> bool:
+        noise = self._rng.standard_normal((POPULATION // 2, len(self._mean)))
+        points = self._mean + self._sigma * np.vstack([noise, -noise])
+        trees = map(self._coordinates.tree_at, points)
+        controllers = [controller_of(tree, self._rollouts) for tree in trees]
+        groups = [
+            [Request(seed, controller) for controller in controllers]
+            for seed in islice(self._seeds, SEEDS_PER_GENERATION)
+        ]
+        played = self._rollouts.play_groups(groups).results
+        if not played:
+            return False
+        scores = np.mean([search_scores(Outcomes.of(group), self._lead) for group in played], 0)
+        # Ties all count, so that a plateau pulls in no direction.
+        elites = points[scores >= np.sort(scores)[-ELITES]]
+        variance = np.square(elites - self._mean).mean(axis=0)
+        self._sigma = np.sqrt(SMOOTHING * self._sigma**2 + (1 - SMOOTHING) * variance)
+        self._sigma = np.maximum(self._sigma, MIN_SIGMA)
+        self._mean = elites.mean(axis=0)
+        return True
