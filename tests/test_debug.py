@@ -138,7 +138,7 @@ def test_a_fault_in_a_region_becomes_a_rule(is_box):
         return [0.5 if is_right else -0.5] if is_box else int(is_right)
 
     def policy(seen):
-        return acting(seen[0] > 0 and seen[1] < 0.4)
+        return acting(seen[0] > 0 and not 0.3 < seen[0] < 0.6)
 
     options = {
         "env_kwargs": {"is_box": is_box},
@@ -147,8 +147,6 @@ def test_a_fault_in_a_region_becomes_a_rule(is_box):
         **QUIET,
     }
     if is_box:
-        with pytest.raises(ct.InputError, match="--reference"):
-            ct.debug(Signs, policy, **options)
         options["reference"] = lambda seen: acting(True)
     faults = ct.debug(Signs, policy, budget=50_000, **options)
     rule = faults.to_frame().query("confirmed")["state"].iloc[0]

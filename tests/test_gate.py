@@ -253,7 +253,7 @@ def rules_log(tmp_path_factory):
 def test_a_key_is_its_rule_in_names_and_round_numbers(rules_log):
     rules = rules_log.settings["rules"]
     assert rules["names"] == ["noise[0]", "noise[1]", "traffic"] and rules["explained"] > 0.7
-    feature, threshold = rules["tree"][:2]
+    [(feature, _)], threshold = rules["tree"][:2]
     assert feature == 2 and threshold == round(threshold, 2) == pytest.approx(0.7, abs=0.05)
     assert rules_log.n_states == 4
     for key, (*noise, traffic) in zip(
@@ -376,10 +376,24 @@ def test_aipw_on_rules_covers_the_effects_that_a_large_log_shows(rules_log):
     ).mean() > 0.9
 
 
-def test_auto_ranks_rules_by_shrunken_impact(rules_log):
+def test_auto_ranks_rules_by_their_need_per_step(rules_log):
     ranking, effects = ct.rank(rules_log), by_state(ct.estimate(rules_log))
-    assert ranking.method == "shrunk" and ranking.states[0] == effects["effect"].idxmax()
+    traffic = rules_log.states.set_index("state")["features"].str[2]
+    assert (
+        ranking.method == "need" and traffic[ranking.states[0]] > 0.7 > traffic[ranking.states[-1]]
+    )
     assert ranking.states[0] != ct.rank(rules_log, method="frequency").states[0]
+    assert ct.rank(rules_log, method="shrunk").states[0] == effects["effect"].idxmax()
+
+
+def test_a_report_on_rules_has_a_map_and_judges_by_steps_alone(rules_log, tmp_path):
+    curves = ct.prune(rules_log, Crossing, cross, methods=["auto", "frequency"], eval_episodes=20)
+    page = ct.report(rules_log, curves=[curves], out=tmp_path / "report.md").read_text()
+    assert "need-map.png" in page and "steps_fraction.png" in page and "few steps" in page
+    assert not re.search("states_fraction|few situations|Area by situations", page)
+    drawn = rules_log.settings["rules"]["map"]
+    need = np.reshape(drawn["percent"], (24, 24))
+    assert drawn["features"][1] == 2 and need[-4:].mean() > 70 > 40 > need[:12].mean()
 
 
 def test_the_curves_intervals_cover_the_true_share(gate):

@@ -202,10 +202,11 @@ def explain(
     budget: f.StepBudget = None,
     tolerance: f.Tolerance = None,
     discount: f.PlainDiscount = 1.0,
+    reference: f.Rescuer = None,
     level: f.Level = 0.95,
     **flags: Any,
 ) -> None:
-    """Measure how much each step of one episode mattered, and where it was lost."""
+    """Find where one episode was lost, and what would have rescued it."""
     _make_table(ct.explain, locals(), ".html")
 
 

@@ -151,7 +151,7 @@ Resamples = Annotated[int | None, Option(help="The number of bootstrap resamples
 Diagnostics = Annotated[bool, Option("--diagnostics", help="Also run and print the diagnostics.")]
 
 METHODS = (
-    "auto, elimination, shrunk, effect[:ESTIMATOR], impact[:ESTIMATOR], shapley (needs the "
+    "auto, elimination, need, shrunk, effect[:ESTIMATOR], impact[:ESTIMATOR], shapley (needs the "
     "system), frequency, random, or ochiai, tarantula, zoltar or wong2, each [:mutated|:kept]."
 )
 Method = Annotated[str, Option(metavar="NAME", help=METHODS)]
@@ -218,7 +218,10 @@ ProgramFile = Annotated[
 EpisodeSeed = Annotated[int | None, Option(help="The episode's reset. Default: the worst of 36.")]
 Tolerance = Annotated[
     float | None,
-    Option(help="The loss that ends a safety margin. Default: 5% of the gain over the default."),
+    Option(help="The least loss that counts. Default: 5% of the gain over the default."),
+]
+Rescuer = Annotated[
+    str | None, Option(metavar="POLICY", help="Also try handing the episode over to this policy.")
 ]
 PlainDiscount = Annotated[float, Option(help="The return's discount per step.")]
 OutTableOrPage = Annotated[

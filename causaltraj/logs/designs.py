@@ -43,8 +43,15 @@ class Override(NamedTuple):
     action: Any
 
 
-# Takes the step's number, the state, the observation and a uniform draw. It gives a `Coin` or an
-# `Override`.
+class Amend(NamedTuple):
+    """The policy is asked, and `change` takes its action, the observation and the info."""
+
+    change: Callable[[Any, Any, Any], Any]
+    followed: bool = True
+
+
+# Takes the step's number, the state, the observation and a uniform draw. It gives a `Coin`, an
+# `Override` or an `Amend`.
 Toss = Callable[[int, Any, Any, float], Any]
 
 

@@ -19,6 +19,7 @@ from causaltraj.models.splits import (
 )
 from causaltraj.models.tree_leaves import Linear, Targets
 from causaltraj.models.trees import (
+    Path,
     Split,
     Tree,
     leaf_rows,
@@ -52,8 +53,8 @@ class Learner:
         tree = self._leaf(everything)
         for size in sizes:
             grown = tree
-            while len(leaves(grown)) < size and (larger := self._grown(grown)) is not None:
-                grown = larger
+            while len(leaves(grown)) < size and (found := self.best_stump(grown)) is not None:
+                grown = replaced(grown, *found)
             if grown is tree and size > 1:
                 return
             for _ in range(TAO_PASSES):
@@ -70,7 +71,8 @@ class Learner:
     def _leaf(self, rows: Array) -> Any:
         return self.targets.fit(rows, self.weights[rows])
 
-    def _grown(self, tree: Tree) -> Tree | None:
+    def best_stump(self, tree: Tree) -> tuple[Path, Split] | None:
+        """The leaf that gains most from a condition, and what would take its place."""
         options = []
         for path, node, rows in routed(tree, self.values):
             if type(node) is not Split and len(rows) > 1:
@@ -78,7 +80,7 @@ class Learner:
                     self._stumps[key] = self._stump(rows)
                 options.append((*self._stumps[key], path))
         gain, stump, path = max(options, key=lambda option: option[0], default=(0, None, ()))
-        return replaced(tree, path, stump) if gain > 1e-9 * self.weights.sum() else None
+        return (path, stump) if stump and gain > 1e-9 * self.weights.sum() else None
 
     def _stump(self, rows: Array) -> tuple[float, Tree]:
         """The best split of these rows, and its gain."""

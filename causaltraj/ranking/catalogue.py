@@ -36,6 +36,7 @@ METHODS = {
     "effect": Method(causal.effect, takes=("estimator",)),
     "impact": Method(causal.impact, takes=("estimator",)),
     "elimination": Method(elimination, MUTATING),
+    causal.NEED: Method(causal.need),
     "shrunk": Method(causal.shrunk, MUTATING),
     SHAPLEY: Method(_needs_system, MUTATING),
     "frequency": Method(baselines.frequency),

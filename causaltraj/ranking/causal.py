@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from causaltraj.core.errors import InputError
 from causaltraj.core.types import Array
 from causaltraj.effects.catalogue import (
     ESTIMATORS,
@@ -18,10 +19,13 @@ from causaltraj.states.catalogue import logged_abstraction
 from causaltraj.states.rules import Rules
 
 RESAMPLES = 200
+NEED = "need"
 
 
 def auto(log: Log, options: RankOptions) -> Scores:
-    method = shrunk if isinstance(logged_abstraction(log), Rules) else elimination
+    method = elimination
+    if isinstance(rules := logged_abstraction(log), Rules):
+        method = need if rules.needs else shrunk
     chosen = impact(log, options) if log.design in FORKING else method(log, options)
     return chosen._replace(notes=(f"auto chose {chosen.method}.", *chosen.notes))
 
@@ -39,6 +43,18 @@ def impact(log: Log, options: RankOptions) -> Scores:
         return markov_impact(log, options)
     fit = _fit(log, estimator, options)
     return _scores(fit, fit.effect * fit.visits, f"impact:{estimator}")
+
+
+def need(log: Log, options: RankOptions) -> Scores:
+    """A broad rule earns much just by being broad, so rules go by their need per step."""
+    rules = logged_abstraction(log)
+    if not isinstance(rules, Rules) or not rules.needs:
+        raise InputError(
+            "The method 'need' takes a log whose states are rules that a gate was learned for. "
+            "Use auto."
+        )
+    note = "A score is the chance that the pilot's gate wants the policy, at a step of that rule."
+    return Scores(np.array([rules.needs.get(key, 0.0) for key in log.rows.keys]), NEED, (note,))
 
 
 def shrunk(log: Log, options: RankOptions) -> Scores:

@@ -18,8 +18,10 @@ from causaltraj.ranking.catalogue import (
     method_named,
     warn_of_unused_rank_options,
 )
+from causaltraj.ranking.causal import NEED
 from causaltraj.ranking.result import Ranking
 from causaltraj.ranking.scores import RankOptions, Scores
+from causaltraj.ranking.stability import NAME as STABILITY
 from causaltraj.ranking.stability import stability_check
 
 
@@ -36,9 +38,9 @@ def rank(
 
     Args:
         log: A `Log`, or anything that `read_log` opens.
-        method: `auto`, `elimination`, `shrunk`, `effect[:ESTIMATOR]`, `impact[:ESTIMATOR]`,
-            `frequency`, `random`, or `ochiai`, `tarantula`, `zoltar` or `wong2`, each
-            `[:mutated|:kept]`.
+        method: `auto`, `elimination`, `need`, `shrunk`, `effect[:ESTIMATOR]`,
+            `impact[:ESTIMATOR]`, `frequency`, `random`, or `ochiai`, `tarantula`, `zoltar` or
+            `wong2`, each `[:mutated|:kept]`.
         discount: The return's discount per step. The default is 1; the Markov model picks its own.
         pass_threshold: The least return with which SBFL counts an episode as passed. The default
             splits the episodes most evenly.
@@ -77,7 +79,14 @@ def ranking_of(
     notes = (*scores.notes, *(check.verdict for check in checks if check.passed is False))
     notes += tuple(log_caveats(log))
     asked = {"method": method, "discount": discount, "pass_threshold": pass_threshold, "seed": seed}
-    diagnose = partial(_diagnose, log, method, options, list(table["state"]), checks)
+    diagnose = partial(
+        _diagnose,
+        log,
+        NEED if scores.method == NEED else method,
+        options,
+        list(table["state"]),
+        checks,
+    )
     return Ranking(table, log.provenance.of_result(asked, notes), diagnose)
 
 
@@ -88,6 +97,9 @@ def _diagnose(
         scores = method_named(method).score(other, replace(options, seed=seed))
         return list(_table(other, scores, seed)["state"])
 
+    if method == NEED:
+        verdict = "The order comes from the pilot, so resampling the log cannot move it."
+        return (Diagnostic(STABILITY, None, verdict),)
     return (stability_check(log, order, order_of, options.seed), *checks)
 
 

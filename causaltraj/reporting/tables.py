@@ -1,17 +1,21 @@
 """Results as small tables of finished text, shared by the pages and the terminal."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from causaltraj.core.results import Result
 from causaltraj.core.text import interval, number, percent, signed
 from causaltraj.deploy.stored_gate import GATE, RANDOM, SPREAD
 from causaltraj.effects.result import is_clear
+from causaltraj.states.catalogue import built_in
+from causaltraj.states.rules import Rules
 from causaltraj.stats.performance import estimate_text, rate_text
 from causaltraj.verbs.compare.comparison import Comparison
 from causaltraj.verbs.explain.explanation import Explanation
-from causaltraj.verbs.prune.curves import Curves, whole_and_pruned
+from causaltraj.verbs.prune.curves import AREAS, Curves, whole_and_pruned
 from causaltraj.verbs.regularize.gate import Gate
 from causaltraj.verbs.simplify.program import Program
 
@@ -60,17 +64,29 @@ def ranking_table(ranking: pd.DataFrame) -> Table:
     return Table(["Rank", "State", "Score"], rows, 2)
 
 
+def is_of_rules(result: Result) -> bool:
+    return isinstance(built_in(result.provenance.abstraction), Rules)
+
+
+def judged_areas(result: Result) -> Sequence[str]:
+    """A rule can be as broad as it likes, so a share of the rules means nothing."""
+    return AREAS[1:] if is_of_rules(result) else AREAS
+
+
 def curves_table(curves: Curves) -> Table:
     """Means over runs. A share is left out unless every run reached its target."""
-    by_method = curves.summary().groupby("method", sort=False)[list(SUMMARY_TITLES)]
-    means = (
-        by_method.mean(skipna=False).round(9).sort_values("area", ascending=False, kind="stable")
-    )
+    areas = judged_areas(curves)
+    shares = [name for name in SUMMARY_TITLES if name not in AREAS]
+    shares = [name for name in shares if name.startswith("steps") or not is_of_rules(curves)]
+    by_method = curves.summary().groupby("method", sort=False)[[*areas, *shares]]
+    means = by_method.mean(skipna=False).round(9)
     rows = [
-        [method, *map(_area, figures[:2]), *map(percent, figures[2:])]
-        for method, *figures in means.itertuples()
+        [str(method), *map(_area, figures[list(areas)]), *map(percent, figures[shares])]
+        for method, figures in means.sort_values(
+            areas[0], ascending=False, kind="stable"
+        ).iterrows()
     ]
-    return Table(["Method", *SUMMARY_TITLES.values()], rows)
+    return Table(["Method", *(SUMMARY_TITLES[name] for name in means)], rows)
 
 
 def pruned_table(curves: Curves) -> Table:
@@ -165,24 +181,26 @@ def sizes_table(program: Program) -> Table:
 
 
 def steps_table(explanation: Explanation, most: int) -> Table:
-    """The steps with the largest effects or better actions, in their order."""
-    table = explanation.to_frame().dropna(subset="effect")
+    """The outlook: around the loss and the rescue, and at steps spread over the episode."""
+    table = explanation.to_frame().dropna(subset="outlook")
     name = explanation.action_name
-    weight = np.maximum(table["effect"].abs(), table["best_gain"]).mask(
-        table["step"] == explanation.lost_step, np.inf
-    )
+    marked = [*(explanation.lost or ()), *([explanation.rescue.step] if explanation.rescue else ())]
+    is_near = table["step"].isin([step + offset for step in marked for offset in (0, 1)])
+    places = np.linspace(0, len(table) - 1, min(len(table), most - is_near.sum())).round()
     rows = [
         [
             str(row.step),
             name(row.action),
             f"{name(row.best_action)} ({signed(row.best_gain)})" * (row.best_gain > 0),
-            number(row.effect),
-            interval(row.ci_low, row.ci_high),
+            estimate_text(row.outlook, row.outlook_low, row.outlook_high),
+            number(row.policy_outlook),
             number(row.margin),
         ]
-        for row in table.loc[weight.nlargest(most).index].sort_index().itertuples()
+        for row in table[is_near | np.isin(np.arange(len(table)), places)].itertuples()
     ]
-    return Table(["Step", "Action", "Better action", "Effect", "Interval", "Margin"], rows, 3)
+    return Table(
+        ["Step", "Action", "Better action", "Within reach", "Policy alone", "Margin"], rows, 3
+    )
 
 
 def numbers_table(table: pd.DataFrame) -> Table:

@@ -34,7 +34,7 @@ from causaltraj.verbs.debug.faults import Faults
 from causaltraj.verbs.evaluate.evaluation import Evaluation
 from causaltraj.verbs.explain.explanation import Explanation
 from causaltraj.verbs.interact.interactions import Interactions
-from causaltraj.verbs.prune.curves import AREAS, Curves
+from causaltraj.verbs.prune.curves import Curves
 from causaltraj.verbs.regularize.gate import Gate
 from causaltraj.verbs.simplify.program import Program
 
@@ -132,7 +132,9 @@ def show(result: Result) -> None:
     elif isinstance(result, Explanation):
         show_table(tables.steps_table(result, TOP_ROWS))
     elif isinstance(result, Comparison) and "summary" in table:
-        for verdict, summary in zip_longest(method_verdicts(result), AREAS, fillvalue=""):
+        for verdict, summary in zip_longest(
+            method_verdicts(result), tables.judged_areas(result), fillvalue=""
+        ):
             say_wrapped(verdict)
             show_table(tables.methods_table(result, summary))
     elif isinstance(result, Comparison):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from causaltraj.logs.designs import Coin, Override
+from causaltraj.logs.designs import FOLLOW, Amend, Coin, Override
 from causaltraj.logs.streams import DEFAULT_DRAW, POLICY_DRAW
 from causaltraj.policies.actors import Actor
 from causaltraj.rollout.defaults import DefaultAction
@@ -30,6 +30,9 @@ def action_chooser(
     ) -> tuple[Coin, Any, Any]:
         if type(decision) is Override:
             decision, own = decision
+        elif type(decision) is Amend:
+            own = decision.change(own, observation, info)
+            decision = FOLLOW
         # A default policy with a memory must see every observation.
         if default_actor and not (decision.followed and default_actor.pure):
             other = ask_default(default_actor, observation, info, draws)

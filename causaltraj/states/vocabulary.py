@@ -103,7 +103,10 @@ class Vocabulary:
         first = -math.inf if math.isinf(condition.above) else math.floor(condition.above) + 1
         last = math.inf if math.isinf(condition.at_most) else math.floor(condition.at_most)
         if labels := self.labels.get(condition.feature):
-            return f"{name} {' or '.join(w for n, w in enumerate(labels) if first <= n <= last)}"
+            inside = [label for value, label in enumerate(labels) if first <= value <= last]
+            if len(inside) == len(labels) - 1 > 1:
+                return f"{name} not {next(label for label in labels if label not in inside)}"
+            return f"{name} {' or '.join(inside)}"
         if self.ranges[condition.feature] == (0, 1) and (first == 1) != (last == 0):
             is_phrase = " " in name  # such as "lava ahead"
             plain = (f"not {name}", name) if is_phrase else (f"{name} = 0", f"{name} = 1")

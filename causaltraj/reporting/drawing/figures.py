@@ -129,27 +129,27 @@ def interactions_figure(table: pd.DataFrame, label: Callable[[str], str]) -> "Fi
 
 
 def timeline_figure(explanation: Explanation) -> "Figure":
-    figure = new_figure(9, 3.4)
-    table = explanation.to_frame().dropna(subset="effect")
-    axes = figure.subplots()
-    better = table[table["best_gain"] > 0]
-    axes.vlines(table["step"], table["ci_low"], table["ci_high"], style.BLUE, alpha=0.5)
-    axes.plot(table["step"], table["effect"], ".", color=style.BLUE, label="effect of the action")
-    axes.plot(
-        better["step"],
-        better["best_gain"],
-        "D",
-        color=style.ORANGE,
-        mfc="none",
-        label="gain of a better one",
+    figure = new_figure(9, 4.2)
+    table = explanation.to_frame()
+    points = table.dropna(subset="outlook")
+    margins = table.dropna(subset="margin")
+    upper, lower = figure.subplots(2, sharex=True, height_ratios=[3, 1])
+    band = points["step"], points["outlook_low"], points["outlook_high"]
+    upper.fill_between(*band, color=style.BLUE, alpha=0.18, linewidth=0)
+    upper.plot(points["step"], points["outlook"], ".-", color=style.BLUE, label="within reach")
+    upper.plot(
+        points["step"], points["policy_outlook"], ":", color=style.BLUE, label="policy alone"
     )
-    if explanation.lost_step is not None:
-        axes.axvline(
-            explanation.lost_step, color=style.VERMILION, linestyle="--", label="lost after this"
-        )
-    axes.set(xlabel="Step", ylabel="Return")
-    figure.legend(loc="outside lower center", ncols=3, frameon=False)
-    tidy(axes)
+    upper.axhline(explanation.final_return, color=style.GREY, linestyle="--", label="this episode")
+    if (lost := explanation.lost) is not None:
+        upper.axvspan(lost[0] - 0.5, lost[1] + 0.5, color=style.VERMILION, alpha=0.3, label="lost")
+    upper.set(ylabel="Return", xlim=(-0.5, len(table) - 0.5))
+    lower.vlines(margins["step"], 0, margins["margin"], style.GREY)
+    lower.plot(margins["step"], margins["margin"], ".", color=style.INK)
+    lower.set(xlabel="Step", ylabel="Margin")
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    tidy(upper)
+    tidy(lower)
     return figure
 
 

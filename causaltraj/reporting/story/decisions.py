@@ -9,8 +9,10 @@ import pandas as pd
 from causaltraj.core.text import counted, interval, listed, number, percent, signed, told_apart
 from causaltraj.effects.by_action import effects_by_action
 from causaltraj.effects.result import DISCOVERY_LEVEL
+from causaltraj.ranking.causal import NEED
 from causaltraj.reporting.drawing.figures import effects_figure
 from causaltraj.reporting.drawing.maps import effect_maps
+from causaltraj.reporting.drawing.need_map import need_figure
 from causaltraj.reporting.drawing.style import png
 from causaltraj.reporting.findings import Findings
 from causaltraj.reporting.story.blocks import (
@@ -25,6 +27,7 @@ from causaltraj.reporting.story.blocks import (
 )
 from causaltraj.reporting.story.situations import Situations
 from causaltraj.reporting.tables import Table
+from causaltraj.states.vocabulary import Vocabulary
 
 ANSWER_LINES = 3
 FURTHER_ROWS = 12
@@ -39,10 +42,16 @@ MAP_CAPTION = (
     "default. Blue is a gain, red a loss, and a dot marks a clear one. If the agent has a "
     "direction, each triangle of a cell stands for facing that side."
 )
+NEED_CAPTION = (
+    "The two features that say most of the need for the policy. Darker cells need it more, and "
+    "blank ones were seldom visited. Each outline holds the cells in which one rule is the "
+    "commonest, since rules read other features too. The orange path starts at its dot, and is "
+    "an episode of the pilot, with some random actions."
+)
 RULES_KEY = (
     "Each situation here is a kind of moment, and its effect counts all the steps that an "
     "episode spends there. The kinds were drawn up beforehand from a gate: a small model that "
-    "scores how much a single step needs the policy (higher is more). Where a card has several "
+    "scores how much a single step needs the policy. Where a card has several "
     "frames, they are examples from different episodes."
 )
 VERDICTS = {"gain": "clear gain", "loss": "clear loss", "unsure": "not proven"}
@@ -111,11 +120,14 @@ def decisions_section(findings: Findings) -> Section:
     situations = findings.situations
     states = findings.states
     level = percent(states["level"].iloc[0])
+    criterion = "the policy is hard to spare there, which also depends on how often it comes up"
+    if findings.results.ranking.method == NEED:
+        criterion = "each of its steps needs the policy much, however rare those are"
     blocks: list[Any] = [
         Text(
             "One ranking orders this whole report, and the numbers with # are its places. A "
-            "situation ranks high if the policy is hard to spare there, which also depends on how "
-            "often it comes up. Its effect is the return from that moment on with the policy's "
+            f"situation ranks high if {criterion}. Its effect is the return from that moment on "
+            "with the policy's "
             f"decision, less that with {situations.default}. The likely range is a {level} "
             "confidence interval. An effect is clear if chance is an unlikely cause even when all "
             "situations are tested. One that is not proven may be real, but too small or too rare "
@@ -148,9 +160,18 @@ def decisions_section(findings: Findings) -> Section:
             for n, m in enumerate(maps)
         ]
         blocks += [Heading("Effects on the map"), Pictures(pictures, MAP_CAPTION)]
-    return Section(
-        "top", "Which decisions matter?", blocks + _by_action(findings), _answer(findings)
-    )
+    blocks += [*_need_map(findings), *_by_action(findings)]
+    return Section("top", "Which decisions matter?", blocks, _answer(findings))
+
+
+def _need_map(findings: Findings) -> list[Any]:
+    fitted = getattr(findings.situations.abstraction, "fitted", None) or {}
+    if not fitted.get("map"):
+        return []
+    vocabulary = Vocabulary.from_data(fitted["vocabulary"])
+    draw = partial(need_figure, fitted["map"], vocabulary, findings.ranks)
+    picture = Picture("need-map", "The need for the policy over two features", lambda: png(draw()))
+    return [Heading("Where the policy is needed"), Pictures([picture], NEED_CAPTION)]
 
 
 def _line(situations: Situations, row: Any) -> str:

@@ -29,6 +29,7 @@ from causaltraj.reporting.story.blocks import (
 from causaltraj.reporting.tables import (
     curves_table,
     gate_table,
+    judged_areas,
     method_areas,
     methods_table,
     pair_test,
@@ -39,7 +40,8 @@ from causaltraj.verbs.prune.curves import AREAS, Curves, raised_return, whole_an
 from causaltraj.verbs.regularize.gate import Gate
 
 METHOD_WORDS = (
-    "elimination, shrunk, impact, effect and shapley use the measured effects. frequency puts the "
+    "elimination, shrunk, impact, effect and shapley use the measured effects, and need uses the "
+    "gate's need for the policy per step. frequency puts the "
     "commonest situations first, and random is the floor. ochiai, tarantula, zoltar and wong2 "
     "are fault-localization scores (SBFL), which count passed and failed episodes."
 )
@@ -83,6 +85,7 @@ def pruning_section(findings: Findings) -> Section | None:
             [
                 Picture(s, f"Reward against: {t}", partial(_curve_png, table, s))
                 for s, t in AXES.items()
+                if s == "steps_fraction" or not findings.has_rules
             ],
             f"A line for each ranking method: the higher and further left, the better. {bands}",
         ),
@@ -145,6 +148,8 @@ def _answer(findings: Findings, curves: Curves) -> Answer:
             f" That is more than the {n_clear:,} with a clear gain, since small and rare effects "
             "add up."
         )
+    if findings.has_rules:
+        return Answer(f"{percent(1 - steps)} of the steps", detail)
     return Answer(f"{percent(1 - states)} of the situations", detail)
 
 
@@ -189,7 +194,8 @@ def _introduced(method: str) -> str:
 def method_verdicts(comparison: Comparison) -> list[str]:
     """For each curve: the best method, and whether its lead over the next is real."""
     verdicts = []
-    for summary, words in AREA_WORDS.items():
+    for summary in judged_areas(comparison):
+        words = AREA_WORDS[summary]
         areas = method_areas(comparison, summary)
         if len(areas) < 2:
             continue
@@ -229,7 +235,8 @@ def methods_section(findings: Findings) -> Section | None:
         curves_table(curves),
     ]
     if verdicts:
-        for summary, words in AREA_WORDS.items():
+        for summary in judged_areas(comparison):
+            words = AREA_WORDS[summary]
             blocks += [
                 Heading(f"The best against the others, by share of {words}"),
                 methods_table(comparison, summary),
@@ -250,7 +257,9 @@ def methods_section(findings: Findings) -> Section | None:
     blocks.insert(3, Bullets(notes, True))
     if not verdicts:
         return Section("methods", "Which ranking is best?", blocks)
-    tops = {summary: method_areas(comparison, summary).index[:2] for summary in AREAS}
+    tops = {
+        summary: method_areas(comparison, summary).index[:2] for summary in judged_areas(comparison)
+    }
     tests = [pair_test(comparison, summary, *top) for summary, top in tops.items()]
     best = {top[0] for top in tops.values()}
     short = best.pop() if len(best) == 1 else "It depends on what you count"

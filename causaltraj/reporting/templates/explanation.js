@@ -1,13 +1,17 @@
 (() => {
   const element = (id) => document.getElementById(id);
-  const { steps, lost, frames, mostMargin } = JSON.parse(element("data").textContent);
-  const [chart, slider] = [element("timeline"), element("slider")];
-  const measured = steps.filter((row) => row.effect !== null);
-  const number = (value) => String(Number(value.toPrecision(3)));
-  const [LEFT, RIGHT, TOP, BOTTOM] = [52, 14, 22, 215];
-  const span = () => chart.clientWidth - LEFT - RIGHT;
-  const x = (step) => LEFT + (span() * (step + 0.5)) / steps.length;
-  let cursor;
+  const { steps, final, lost, rescue, frames, rescuedFrames, mostMargin } = JSON.parse(element("data").textContent);
+  const chart = element("timeline");
+  const slider = element("slider");
+  const points = steps.filter((row) => row.outlook !== null);
+  const margins = steps.filter((row) => row.margin !== null);
+  const last = Math.max(steps.length - 1, frames.length - 1, rescue ? rescue[0] + rescuedFrames.length - 1 : 0);
+  const number = (value) => String(Number(value.toPrecision(Math.abs(value) < 1000 ? 3 : 4)));
+  const [LEFT, RIGHT, TOP] = [52, 14, 20];
+  const SNAP_PIXELS = 12;
+  const SECONDS_TO_PLAY = 10;
+  let width, cursor, player;
+  const x = (step) => LEFT + ((width - LEFT - RIGHT) * (step + 0.5)) / steps.length;
 
   function add(tag, attributes, text = "") {
     const shape = chart.appendChild(document.createElementNS(chart.namespaceURI, tag));
@@ -17,6 +21,7 @@
   }
 
   const line = (x1, y1, x2, y2, colour, more) => add("line", { x1, y1, x2, y2, stroke: `var(--${colour})`, ...more });
+  const label = (x, y, text, anchor) => add("text", { x, y, "text-anchor": anchor }, text);
 
   function ticks(low, high, count) {
     const power = 10 ** Math.floor(Math.log10((high - low) / count));
@@ -25,69 +30,145 @@
     return Array.from({ length: Math.floor(high / gap) - first + 1 }, (_, index) => (first + index) * gap);
   }
 
+  function drawOutlook(bottom) {
+    const values = points.flatMap((row) => [row.outlook, row.outlook_low, row.outlook_high, row.policy_outlook]);
+    const known = [final, ...values.filter((value) => value !== null)];
+    const low = known.reduce((a, b) => Math.min(a, b));
+    const high = Math.max(known.reduce((a, b) => Math.max(a, b)), low + 1e-6 * (Math.abs(low) || 1e6));
+    const y = (value) => bottom - 6 - ((bottom - TOP - 12) * (value - low)) / (high - low);
+    const path = (rows, name) => rows.map((row) => `${x(row.step)},${y(row[name] ?? row.outlook)}`).join(" ");
+    for (const value of ticks(low, high, 4)) {
+      line(LEFT, y(value), width - RIGHT, y(value), "line");
+      label(LEFT - 6, y(value) + 4, number(value), "end");
+    }
+    const band = `${path(points, "outlook_high")} ${path([...points].reverse(), "outlook_low")}`;
+    add("polygon", { points: band, fill: "var(--gain)", opacity: 0.18 });
+    line(LEFT, y(final), width - RIGHT, y(final), "soft", { "stroke-dasharray": "6 4" });
+    const curve = { fill: "none", stroke: "var(--gain)" };
+    add("polyline", { points: path(points, "policy_outlook"), ...curve, "stroke-dasharray": "2 3" });
+    add("polyline", { points: path(points, "outlook"), ...curve, "stroke-width": 2 });
+    for (const row of points) add("circle", { cx: x(row.step), cy: y(row.outlook), r: 3, fill: "var(--gain)", "data-step": row.step });
+  }
+
+  function drawMargins(top, bottom) {
+    const size = Math.max(2, Math.min(14, 0.7 * (x(1) - x(0))));
+    line(LEFT, bottom, width - RIGHT, bottom, "soft");
+    label(LEFT - 6, bottom - 8, "Margin", "end");
+    for (const row of margins) {
+      const height = 2 + ((bottom - top - 2) * row.margin) / mostMargin;
+      const fill = row.margin > 1 ? "var(--soft)" : "var(--loss)";
+      add("rect", { x: x(row.step) - size / 2, y: bottom - height, width: size, height, fill });
+    }
+  }
+
   function draw() {
+    width = chart.parentNode.clientWidth;
+    const height = width < 600 ? 200 : 280;
+    const axis = height - 22;
+    // With a view box the drawing shrinks to the paper, whose width no script is told.
+    chart.setAttribute("viewBox", `0 0 ${width} ${height}`);
     chart.replaceChildren();
-    const low = measured.reduce((least, row) => Math.min(least, row.ci_low), 0);
-    const high = measured.reduce((most, row) => Math.max(most, row.ci_high, row.best_gain), 0) || (low ? 0 : 1);
-    const y = (value) => BOTTOM - 8 - ((BOTTOM - TOP - 16) * (value - low)) / (high - low);
-    for (const value of ticks(low, high, 5)) {
-      line(LEFT, y(value), LEFT + span(), y(value), value ? "line" : "soft");
-      add("text", { x: LEFT - 6, y: y(value) + 4, "text-anchor": "end" }, number(value));
+    label(LEFT - 6, 12, "Outlook", "end");
+    if (lost) {
+      const [from, to] = [x(lost[0] - 0.5), x(lost[1] + 0.5)];
+      add("rect", { id: "lost", x: from, y: TOP - 4, width: Math.max(to - from, 3), height: axis - TOP + 4, fill: "var(--loss)", opacity: 0.25 });
+      label(lost[0] > steps.length / 2 ? to : from + 4, 12, "lost here", lost[0] > steps.length / 2 ? "end" : "start");
     }
-    for (const step of ticks(0, Math.max(steps.length - 1, 1), span() / 70).filter(Number.isInteger)) {
-      add("text", { x: x(step), y: BOTTOM + 18, "text-anchor": "middle" }, step);
+    drawOutlook(axis - 40);
+    drawMargins(axis - 30, axis);
+    for (const step of ticks(0, Math.max(steps.length - 1, 1), width / 80).filter(Number.isInteger)) {
+      label(x(step), axis + 16, step, "middle");
     }
-    add("text", { x: LEFT + span() / 2, y: BOTTOM + 33, "text-anchor": "middle" }, "Step");
-    if (lost !== null) {
-      line(x(lost), TOP - 4, x(lost), BOTTOM, "loss", { "stroke-dasharray": "4 3" });
-      add("text", { x: x(lost), y: 13, "text-anchor": lost > steps.length / 2 ? "end" : "start" }, "lost after this step");
-    }
-    const r = Math.max(2, Math.min(4, span() / steps.length / 2));
-    for (const row of steps) {
-      const [at, colour] = [x(row.step), row.effect < 0 ? "loss" : "gain"];
-      if (row.effect === null) {
-        line(at, BOTTOM, at, BOTTOM + 4, "soft");
-        continue;
-      }
-      line(at, y(row.ci_low), at, y(row.ci_high), colour, { opacity: 0.6 });
-      add("circle", { cx: at, cy: y(row.effect), r, fill: `var(--${colour})` });
-      if (row.best_gain > 0) {
-        const d = `M${at - r - 1} ${y(row.best_gain)}l${r + 1} ${r + 1} ${r + 1} ${-r - 1} ${-r - 1} ${-r - 1}z`;
-        add("path", { d, fill: "none", stroke: "var(--alert)", "stroke-width": 1.5 });
-      }
-    }
-    cursor = line(0, TOP, 0, BOTTOM, "ink", { opacity: 0.5 });
+    label(LEFT - 14, axis + 16, "Step", "end");
+    cursor = line(0, TOP, 0, axis, "ink", { opacity: 0.5 });
     show(slider.valueAsNumber);
   }
 
-  function show(wanted) {
-    slider.value = wanted;
-    const row = steps[slider.valueAsNumber];
+  const withRange = (value, low, high) => number(value) + (low !== null && low < high ? ` (${number(low)} to ${number(high)})` : "");
+
+  function texts(step) {
+    const row = steps[step];
+    if (!row) {
+      const blanks = ["outlook", "margin", "action", "effect", "better", "reward", "observation"].map((id) => [id, ""]);
+      return { step: `${step}: the episode has ended`, ...Object.fromEntries(blanks) };
+    }
     const unknown = "not measured";
-    const interval = row.ci_low === row.ci_high ? "exact" : `${number(row.ci_low)} to ${number(row.ci_high)}`;
-    const texts = {
-      step: `${row.step} of 0 to ${steps.length - 1}`,
+    let margin = `${row.margin}${row.margin < mostMargin ? "" : " or more"} default actions in a row`;
+    if (row.margin === null) margin = lost && step >= lost[0] ? "none: it is lost" : unknown;
+    let better = row.best_gain > 0 ? `${row.best_action}, which gains ${number(row.best_gain)}` : "none found";
+    if (row.effect === null) better = unknown;
+    return {
+      step: `${step} of 0 to ${steps.length - 1}`,
+      outlook: row.outlook === null ? unknown : withRange(row.outlook, row.outlook_low, row.outlook_high),
+      margin,
       action: row.action,
-      better: row.effect === null ? unknown : row.best_gain > 0 ? `${row.best_action}, which gains ${number(row.best_gain)}` : "none found",
-      effect: row.effect === null ? unknown : `${number(row.effect)} (${interval})`,
-      margin: row.margin === null ? unknown : `${row.margin}${row.margin < mostMargin ? "" : " or more"} default actions in a row`,
+      effect: row.effect === null ? unknown : withRange(row.effect, row.ci_low, row.ci_high),
+      better,
       reward: number(row.reward),
       observation: row.observation,
     };
-    for (const [id, text] of Object.entries(texts)) element(id).textContent = text;
-    element("frame").hidden = !frames[row.step];
-    if (frames[row.step]) element("frame").src = frames[row.step];
-    cursor.setAttribute("transform", `translate(${x(row.step)})`);
   }
 
-  slider.max = steps.length - 1;
-  slider.value = lost ?? 0;
-  slider.addEventListener("input", () => show(slider.valueAsNumber));
-  element("back").addEventListener("click", () => show(slider.valueAsNumber - 1));
-  element("forward").addEventListener("click", () => show(slider.valueAsNumber + 1));
-  chart.addEventListener("click", (event) => {
-    show(Math.floor(((event.clientX - chart.getBoundingClientRect().left - LEFT) / span()) * steps.length));
+  const frameAt = (film, index) => film.slice(0, index + 1).findLast(Boolean);
+
+  function show(wanted) {
+    slider.value = wanted;
+    const step = slider.valueAsNumber;
+    for (const [id, text] of Object.entries(texts(step))) element(id).textContent = text;
+    if (frames.length) element("frame").src = frameAt(frames, step);
+    if (rescuedFrames.length) {
+      element("rescued-frame").src = step < rescue[0] ? frameAt(frames, step) : frameAt(rescuedFrames, step - rescue[0]);
+    }
+    cursor.setAttribute("transform", `translate(${x(Math.min(step, steps.length - 0.5))})`);
+  }
+
+  function stop() {
+    player = clearInterval(player);
+    element("play").textContent = "Play";
+  }
+
+  function go(step) {
+    stop();
+    show(step);
+  }
+
+  function play() {
+    if (slider.valueAsNumber === last) show(0);
+    element("play").textContent = "Pause";
+    const advance = () => (slider.valueAsNumber < last ? show(slider.valueAsNumber + 1) : stop());
+    player = setInterval(advance, Math.min(400, Math.max(16, (1000 * SECONDS_TO_PLAY) / last)));
+  }
+
+  function stepAt(event) {
+    const box = chart.getBoundingClientRect();
+    const place = ((event.clientX - box.left) * width) / box.width;
+    const distance = (row) => Math.abs(x(row.step) - place);
+    const nearest = (rows) => rows.reduce((best, row) => (distance(row) < distance(best) ? row : best), rows[0]);
+    const isOnMargins = event.clientY > box.bottom - (55 * box.width) / width;
+    const mark = nearest(isOnMargins ? margins : points);
+    return Number(event.target.dataset.step ?? (mark && distance(mark) < SNAP_PIXELS ? mark : nearest(steps)).step);
+  }
+
+  slider.max = last;
+  slider.value = lost?.[0] ?? rescue?.[0] ?? 0;
+  element("original").hidden = !frames.length;
+  element("rescued").hidden = !rescuedFrames.length;
+  element("to-lost").hidden = !lost;
+  element("to-rescue").hidden = !rescue;
+  slider.addEventListener("input", () => go(slider.valueAsNumber));
+  element("back").addEventListener("click", () => go(slider.valueAsNumber - 1));
+  element("forward").addEventListener("click", () => go(slider.valueAsNumber + 1));
+  element("play").addEventListener("click", () => (player ? stop() : play()));
+  element("to-lost").addEventListener("click", () => go(lost[0]));
+  element("to-rescue").addEventListener("click", () => go(rescue[0]));
+  chart.addEventListener("click", (event) => go(stepAt(event)));
+  addEventListener("keydown", (event) => {
+    const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+    if (!move || event.target === slider || event.altKey || event.metaKey || event.ctrlKey) return;
+    event.preventDefault();
+    go(slider.valueAsNumber + move);
   });
+  addEventListener("pageshow", () => show(slider.valueAsNumber));
   addEventListener("resize", draw);
   draw();
 })();

@@ -64,12 +64,12 @@ def render_states(
 
 
 def film(make: EnvMaker, reset_seed: int | None, actions: Sequence[Any]) -> list[Array]:
-    """A small frame of the moment before each action. Empty if there are none."""
+    """A small frame of the moment before each action, and of the end. Empty if there are none."""
     with _filmed(make) as env:
         if (camera := _camera(env)) is None:
             return []
         frames = [_shrunk(camera(env.reset(seed=reset_seed)[0]))]
-        return frames + [_shrunk(camera(env.step(copy(action))[0])) for action in actions[:-1]]
+        return frames + [_shrunk(camera(env.step(copy(action))[0])) for action in actions]
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import gymnasium as gym
 import numpy as np
@@ -28,10 +29,16 @@ FIXED = {
 STOCK = ("gymnasium.", "minigrid.", "ale_py.", "causaltraj.")  # whose generators are attributes
 GENERATOR_DEPTH = 4
 LONGEST_CONTAINER = 64
+_ONE_OUTCOME: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
 def may_snapshot(env: Any) -> bool:
-    return type(env.unwrapped).__module__.startswith(FAMILIES)
+    """Atari's saved state lacks the action that sticks."""
+    return type(env.unwrapped).__module__.startswith(FAMILIES) and not _is_sticky(env)
+
+
+def _is_sticky(env: Any) -> bool:
+    return is_atari(env) and env.unwrapped.ale.getFloat("repeat_action_probability") > 0
 
 
 @dataclass(frozen=True)
@@ -90,9 +97,7 @@ class Resumed(gym.Wrapper[Any, Any, Any, Any]):
 
 def renew_noise(env: Any, seed: int, emulator_noise: Any = None) -> None:
     """Reseed every generator that the environment or a wrapper holds."""
-    depth = 1 if all(type(w).__module__.startswith(STOCK) for w in layers(env)) else GENERATOR_DEPTH
-    held = {id(g): g for layer in layers(env) for g in _generators(layer, depth)}
-    for number, generator in enumerate(held.values()):
+    for number, generator in enumerate(_held_generators(env)):
         if isinstance(generator, np.random.Generator):
             generator.bit_generator.state = type(generator.bit_generator)([seed, number]).state
         else:
@@ -102,6 +107,51 @@ def renew_noise(env: Any, seed: int, emulator_noise: Any = None) -> None:
         game = ale.cloneState(include_rng=False)
         ale.restoreState(emulator_noise)
         ale.restoreState(game)
+
+
+def noise_mark(env: Any) -> Hashable:
+    """It changes when a number is drawn from the environment's generators or the global ones."""
+    if _is_sticky(env):
+        return object()
+    # A toy text task draws even where its table has one outcome.
+    is_certain = has_transition_table(env) and _has_one_outcome(env.unwrapped)
+    states = [
+        g.bit_generator.state if isinstance(g, np.random.Generator) else _legacy_state(g)
+        for g in _held_generators(env)
+        if not (is_certain and g is env.unwrapped.np_random)
+    ]
+    states += [_legacy_state(np.random), _legacy_state(random)]
+    return hash(pickle.dumps(states))
+
+
+def _legacy_state(generator: Any) -> Any:
+    return generator.get_state() if hasattr(generator, "get_state") else generator.getstate()
+
+
+def has_transition_table(env: Any) -> bool:
+    """Is it a toy text task, whose observation is its whole state?"""
+    core = env.unwrapped
+    is_hidden = getattr(core, "fickle_passenger", False)
+    return may_snapshot(env) and hasattr(core, "P") and _is_plain(env) and not is_hidden
+
+
+def _has_one_outcome(core: Any) -> bool:
+    if core not in _ONE_OUTCOME:
+        outcomes = (own for by_action in core.P.values() for own in by_action.values())
+        _ONE_OUTCOME[core] = all(sum(one[0] > 0 for one in own) == 1 for own in outcomes)
+    return _ONE_OUTCOME[core]
+
+
+def _is_plain(env: Any) -> bool:
+    wrappers = gym.wrappers
+    plain = Resumed, wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker
+    return all(isinstance(layer, plain) for layer in list(layers(env))[:-1])
+
+
+def _held_generators(env: Any) -> list[Any]:
+    is_stock = all(type(layer).__module__.startswith(STOCK) for layer in layers(env))
+    depth = 1 if is_stock else GENERATOR_DEPTH
+    return list({id(g): g for layer in layers(env) for g in _generators(layer, depth)}.values())
 
 
 def _generators(thing: Any, depth: int) -> Iterator[Any]:
@@ -120,7 +170,7 @@ def emulator_noise(env: Any, seed: int) -> Any:
 
     None if the environment has no sticky actions. This resets it.
     """
-    if not is_atari(env) or not env.unwrapped.ale.getFloat("repeat_action_probability"):
+    if not _is_sticky(env):
         return None
     env.unwrapped.reset(seed=seed)
     return env.unwrapped.ale.cloneState(include_rng=True)
@@ -129,8 +179,7 @@ def emulator_noise(env: Any, seed: int) -> Any:
 def situation(env: Any) -> Hashable | None:
     """All that decides the episode's future but the time; None where that is not known."""
     core = env.unwrapped
-    plain = (Resumed, gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing)
-    if not may_snapshot(env) or not all(isinstance(w, plain) for w in list(layers(env))[:-1]):
+    if not may_snapshot(env) or not _is_plain(env):
         return None
     if is_minigrid(env) and not hasattr(core, "instrs"):  # BabyAI's missions have stages.
         held = core.carrying and core.carrying.encode()

@@ -21,6 +21,7 @@ from causaltraj.policies.protocols import PolicyLike
 from causaltraj.rollout.agent_checks import warn_if_below_training
 from causaltraj.rollout.pilots.bins import with_fitted_bins
 from causaltraj.rollout.pilots.network_gate import feature_reader
+from causaltraj.rollout.requests import Request
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import System, build_system
 from causaltraj.rollout.trial import open_rollouts
@@ -49,6 +50,7 @@ MIN_EPISODES_IN_BUDGET = 40
 # An edit is met in most episodes, so its test has the noise of whole returns and needs many of
 # them. Discrete actions are also explored step by step.
 EDIT_BUDGET, DISCRETE_EDIT_BUDGET = 1_500_000, 2_400_000
+ENOUGH_EPISODES = 15_000
 MAX_TRADE_OFFS = 2
 MAX_LEADS = 50
 
@@ -73,7 +75,7 @@ def debug(
         env: The environment, as in `collect`.
         policy: The policy, as in `collect`.
         budget: The most environment steps to play: by default 600,000 where states recur and
-            100,000 on pixels. Otherwise 1,500,000, or 2,400,000 with Discrete actions.
+            100,000 on pixels. Otherwise up to 1,500,000, or 2,400,000 with Discrete actions.
         reference: A policy whose action is the one alternative to try.
         level: The confidence level of the intervals.
         seed: The seed of every random draw.
@@ -106,6 +108,8 @@ def debug(
         open_rollouts(built, pilot, pool, steps) as rollouts,
     ):
         rollouts = rollouts.of(with_fitted_bins(rollouts, seed, RATE))
+        if budget is None and steps > built.default_budget:
+            rollouts = rollouts.within(_steps_for_episodes(rollouts, pilot))
         faults = find_faults(rollouts, pilot, level, progress)
     own = faults.return_before, faults.search.episodes
     warn_if_below_training(built.policy, options.max_steps, *own)
@@ -125,6 +129,13 @@ def _default_budget(system: System) -> int:
     if _is_table(system) or not system.default_features.is_readable:
         return system.default_budget
     return DISCRETE_EDIT_BUDGET if system.default.space.is_discrete else EDIT_BUDGET
+
+
+def _steps_for_episodes(rollouts: Rollouts, first: EpisodeSeed) -> float:
+    """Tests go by episodes, so short ones need fewer steps."""
+    playing = rollouts.here().of(rollouts.system.without_states())
+    lengths = [one.steps for one in playing.play_each(map(Request, first.episodes(4)))]
+    return max(rollouts.system.default_budget, ENOUGH_EPISODES * max(lengths, default=math.inf))
 
 
 def find_faults(

@@ -1,7 +1,7 @@
 """The verb `explain`."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
@@ -11,27 +11,37 @@ from typing import Any
 import numpy as np
 
 from causaltraj.core.checks import check_count, check_seed, check_share
-from causaltraj.core.errors import InputError, until_interrupted, warn_ignored
+from causaltraj.core.errors import InputError, warn_ignored
 from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.provenance import Provenance
 from causaltraj.core.results import table_of
-from causaltraj.core.types import AnyPath
-from causaltraj.logs.settings import changed_options, system_options, warn_of_ending_options
+from causaltraj.core.types import AnyPath, Array
+from causaltraj.logs.settings import (
+    changed_options,
+    code_of,
+    system_options,
+    warn_of_ending_options,
+)
 from causaltraj.logs.streams import EpisodeSeed, Purpose
+from causaltraj.policies.actors import actor_for
+from causaltraj.policies.load import load_policy
 from causaltraj.policies.protocols import PolicyLike
 from causaltraj.rollout.agent_checks import warn_if_below_training
 from causaltraj.rollout.controllers import DEFAULT_ALONE, POLICY_ALONE
+from causaltraj.rollout.engine import Episode
+from causaltraj.rollout.envs.environments import EnvMaker
 from causaltraj.rollout.envs.frames import film
-from causaltraj.rollout.envs.snapshots import situation
+from causaltraj.rollout.envs.snapshots import has_transition_table
 from causaltraj.rollout.first_step import at_first_step
-from causaltraj.rollout.system import build_system
+from causaltraj.rollout.system import System, build_system
 from causaltraj.rollout.trial import open_rollouts
-from causaltraj.rollout.workers import open_executor
-from causaltraj.verbs.explain.episodes import record, survey, use_snapshots_if_faithful
-from causaltraj.verbs.explain.explanation import Explanation
-from causaltraj.verbs.explain.forks import Forker, Trajectory
-from causaltraj.verbs.explain.margins import MAX_MARGIN, margins
-from causaltraj.verbs.explain.step_effects import StepEffect, StepEffects, action_text
+from causaltraj.rollout.workers import default_workers, open_executor
+from causaltraj.verbs.explain import sentences
+from causaltraj.verbs.explain.analysis import Analysis
+from causaltraj.verbs.explain.episodes import Moment, record, survey, use_snapshots_if_faithful
+from causaltraj.verbs.explain.explanation import Explanation, Films, Rescue
+from causaltraj.verbs.explain.forks import Forker
+from causaltraj.verbs.explain.runs import EDIT, FREEZE, HOLD, action_text, run_words
 
 MIN_BUDGET = 100
 CANDIDATE_EPISODES = 36
@@ -49,27 +59,29 @@ def explain(
     budget: int | None = None,
     tolerance: float | None = None,
     discount: float = 1.0,
+    reference: PolicyLike | AnyPath | None = None,
     level: float = 0.95,
     seed: int = 0,
-    workers: int = 1,
+    workers: int | None = None,
     scheduler: str | None = None,
     executor: Executor | None = None,
     progress: bool = True,
     **system: Any,
 ) -> Explanation:
-    """Measure how much each step of one episode mattered, by forking the episode there.
+    """Find where one episode was lost, and what would have rescued it, by forking it.
 
     Args:
         env: The environment, as in `collect`. A seed and actions must reproduce its episodes.
         policy: The policy, as in `collect`.
         episode_seed: The seed of the episode's reset. By default, that of the worst of 36.
         budget: The most environment steps to play: by default 600,000, or 100,000 on pixels.
-        tolerance: The loss of return that ends a safety margin. By default, 5% of the gap between
-            the policy's return and the default action's.
+        tolerance: The least loss of return that counts, for the episode and for a safety margin.
+            By default, 5% of the gap between the policy's return and the default action's.
         discount: The return's discount per step.
+        reference: A policy to hand over to, as one more kind of rescue.
         level: The confidence level of the intervals.
         seed: The seed of the forks' noise, and of the policy's sampling.
-        workers: The number of local processes.
+        workers: The number of local processes, with the same default as in `debug`.
         scheduler: The address of a Dask cluster to run on instead.
         executor: Any `concurrent.futures.Executor` to run on instead.
         progress: Show progress on standard error.
@@ -78,99 +90,86 @@ def explain(
     """
     options = system_options("explain", system)
     _check(episode_seed, budget, tolerance, discount, level, seed)
-    unused = {"abstraction", "features"} & set(changed_options(system))
+    unused = {"abstraction"} & set(changed_options(system))
     warn_ignored(sorted(unused), "explain measures steps, and groups none into states")
     warn_of_ending_options(system, "explain")
-    built = build_system(env, policy, options).without_states()
+    other = None if reference is None else load_policy(reference)
+    if other is not None and not actor_for(other, None, False).is_stateless:
+        options = replace(options, max_copies=1)  # Episodes side by side would share its memory.
+    built = build_system(env, policy, options)
+    built = replace(built.without_states(), features=built.features)
     budget = int(budget or built.default_budget)
+    n_workers = default_workers([env, policy, reference, *code_of(options)], budget)
     first = EpisodeSeed(seed, Purpose.EVALUATION, 0)
     with (
-        open_executor(workers, scheduler, executor) as pool,
+        open_executor(workers, scheduler, executor, n_workers) as pool,
         open_rollouts(built, first.stream(Purpose.PILOT), pool, budget) as rollouts,
         rollouts.budget.shown("Forking the episode", progress),
     ):
-        is_chosen = episode_seed is None
-        size = (
-            (CANDIDATE_EPISODES, CHOOSING_SHARE * budget)
-            if is_chosen
-            else (REFERENCE_EPISODES, REFERENCE_SHARE * budget)
-        )
-        own = survey(rollouts, POLICY_ALONE, first, *size)
-        default = survey(
-            rollouts, DEFAULT_ALONE, first, REFERENCE_EPISODES, REFERENCE_SHARE * budget
-        )
-        if episode_seed is not None:
-            start = first.from_reset(int(episode_seed))
+        size = REFERENCE_EPISODES, REFERENCE_SHARE * budget
+        default = survey(rollouts, DEFAULT_ALONE, first, *size)
+        if episode_seed is None:
+            own = survey(rollouts, POLICY_ALONE, first, CANDIDATE_EPISODES, CHOOSING_SHARE * budget)
+            start = own.seeds[np.argmin(own.returns)] if own.seeds else first.replayable(0)
         else:
-            start = (
-                own.seeds[np.argmin(own.returns)]
-                if own.seeds
-                else first.from_reset(first.reset_seed())
-            )
-        trajectory, texts = record(rollouts, start, discount, budget // 4)
-        longest = HORIZONS_PER_LONGEST_EPISODE * max(
-            [len(trajectory), *own.lengths, *default.lengths]
-        )
-        rollouts.budget.horizon = longest
+            own = survey(rollouts, POLICY_ALONE, first, *size)
+            start = first.from_reset(int(episode_seed))
+        trajectory, moments, episode = record(rollouts, start, discount, budget // 4)
+        longest = max([len(trajectory), *own.lengths, *default.lengths])
+        rollouts.budget.horizon = HORIZONS_PER_LONGEST_EPISODE * longest
         total = float(trajectory.rewards.sum())
         usual, without = (float(np.mean(found.returns or total)) for found in (own, default))
         warn_if_below_training(built.policy, options.max_steps, usual, len(own.returns))
-        tolerance = float(tolerance or TOLERATED_SHARE * np.ptp([usual, without, total]) or 1e-9)
-        forker = Forker(rollouts, trajectory)
+        stake = float(np.ptp([usual, without, total]))
+        tolerance = float(tolerance or TOLERATED_SHARE * stake or 1e-9)
+        is_hidden = not at_first_step(
+            rollouts, start, lambda _, env, info: has_transition_table(env)
+        )
+        forker = Forker(rollouts, trajectory, other)
         use_snapshots_if_faithful(forker, rollouts)
-        measurer = StepEffects(forker, built.default, level)
-        if len(trajectory) == budget // 4 < built.step_limit or not (
-            effects := measurer.measure(tolerance)
-        ):
+        analysis = Analysis(rollouts, forker, level, tolerance, stake)
+        interruption = [] if episode.stopped else analysis.run()
+        if not (analysis.outlook.points or analysis.steps.effects):
+            if interruption:
+                raise KeyboardInterrupt
             raise InputError(
                 f"A budget of {budget:,} steps cannot fork an episode of {len(trajectory):,} or "
                 "more steps. Raise --budget, or shorten the episode with --max-steps."
             )
-        is_enumerable = (
-            measurer.is_exact
-            and rollouts.simulator.actor.is_stateless
-            and built.default.rule == "random"
-            and rollouts.budget.left > 0
-            and at_first_step(rollouts, start, lambda seen, env, info: situation(env) is not None)
-        )
-        found: dict[int, int] = {}
-        runs = 0
-        with until_interrupted() as interruption:
-            if not measurer.interruption:
-                found, runs = margins(
-                    forker, measurer, built.default, effects, tolerance, is_enumerable
-                )
-        warnings = [*measurer.interruption, *interruption, *rollouts.caveats()]
-    reset = start.reset if options.env_seed is None else options.env_seed
-    episode = {
+        warnings = [*interruption, *rollouts.caveats()]
+    lost = analysis.outlook.lost()
+    rescue = _rescue(analysis, built)
+    opening = f"The episode of seed {start.reset} returns {total:.4g} in {len(trajectory):,} steps."
+    count = len(own.returns)
+    if episode_seed is None and count > 1:
+        opening += f" It is the worst of {count}, whose mean return is {usual:.4g}."
+    elif episode_seed is not None and count:
+        opening += f" The policy's mean return is {usual:.4g}, from {count} of its episodes."
+    notes = [
+        opening,
+        sentences.verdict(analysis, rescue),
+        *[sentences.HINDSIGHT] * bool(is_hidden and (lost or rescue)),
+        *sentences.open_sentences(analysis, budget),
+        *warnings,
+        *sentences.method_sentences(analysis, budget),
+    ]
+    found = {
         "seed": start.reset,
         "env": built.settings.env,
-        "lost_step": measurer.lost_step(effects, tolerance),
+        "lost_step": lost[0] if lost and lost[0] == lost[1] else None,
         "action_names": built.settings.names_by_action(),
+        "lost": lost,
+        "rescue": rescue,
     }
-    table = table_of(
-        _rows(trajectory, texts, effects, measurer.outlooks(effects), found), Explanation._COLUMNS
-    )
-    result = Explanation(
-        table, Provenance(), episode, partial(film, built.make_env, reset, trajectory.actions)
-    )
-    count = len(own.returns)
-    others = ""
-    if is_chosen and count > 1:
-        others = f" It is the worst of {count}, whose mean return is {usual:.4g}."
-    elif count and not is_chosen:
-        others = f" The policy's mean return is {usual:.4g}, from {count} of its episodes."
-    notes = [
-        f"The episode of seed {start.reset} returns {total:.4g} in {len(trajectory):,} steps."
-        + others,
-        _verdict(result, measurer.is_exact, discount),
-        *warnings,
-        *_method(measurer, forker, effects, found, runs, tolerance),
-    ]
     asked = {"episode_seed": start.reset, "budget": budget, "tolerance": tolerance}
     asked |= {"discount": discount, "level": level, "seed": seed}
     origin = replace(Provenance.from_origin(vars(built.settings)), abstraction=None)
-    return replace(result, provenance=origin.of_result(asked, notes))
+    return Explanation(
+        table_of(_rows(analysis, moments), Explanation._COLUMNS),
+        origin.of_result(asked, notes),
+        found,
+        partial(_films, built.make_env, episode, analysis.rescued if rescue else None),
+    )
 
 
 def _check(
@@ -194,19 +193,58 @@ def _check(
     check_seed(seed)
 
 
-def _rows(
-    trajectory: Trajectory,
-    texts: Sequence[str],
-    effects: Mapping[int, StepEffect],
-    outlooks: Mapping[int, float],
-    found: Mapping[int, int],
-) -> list[dict[str, Any]]:
+def _rescue(analysis: Analysis, system: System) -> Rescue | None:
+    tested = analysis.tested
+    if tested is None or not tested.is_confirmed:
+        return None
+    step, run, _, half_width = tested
+    action = run.action.words() if run.kind == EDIT else "reference"
+    if run.kind in (HOLD, FREEZE):
+        last = analysis.forker.trajectory.actions[max(step - 1, 0)]
+        action = np.asarray(run.action if run.kind == HOLD else last).tolist()
+    return Rescue(
+        step,
+        min(run.length, system.step_limit - step),
+        action,
+        tested.gain,
+        tested.gain - half_width,
+        tested.gain + half_width,
+        run_words(run, step, system.settings.names_by_action()),
+    )
+
+
+def _films(make_env: EnvMaker, original: Episode, rescued: Episode | None) -> Films:
+    def frames(episode: Episode) -> Sequence[Array]:
+        return film(make_env, episode.reset_seed, [step.action for step in episode.steps])
+
+    if rescued is None:
+        return Films(frames(original))
+    return Films(frames(original), frames(rescued), sum(step.reward for step in rescued.steps))
+
+
+def _rows(analysis: Analysis, moments: Sequence[Moment]) -> list[dict[str, Any]]:
+    trajectory = analysis.forker.trajectory
+    effects = analysis.steps.effects
     rows = []
     for step, action in enumerate(trajectory.actions):
         row = {"step": step, "action": action_text(action), "reward": trajectory.rewards[step]}
-        rows.append(row | {"observation": texts[step], "margin": found.get(step), "replicates": 0})
+        row |= {
+            **moments[step]._asdict(),
+            "margin": analysis.margins.found.get(step),
+            "replicates": 0,
+        }
+        if point := analysis.outlook.points.get(step):
+            best = point.best
+            if analysis.forker.is_deterministic:  # A later rescue is within reach from here too.
+                best = analysis.outlook.best_from(step)
+            row |= {
+                "outlook": best,
+                "outlook_low": best - point.half_width,
+                "outlook_high": best + point.half_width,
+                "policy_outlook": point.policy,
+            }
         if own := effects.get(step):
-            rows[-1] |= {
+            row |= {
                 "effect": own.effect,
                 "ci_low": own.effect - own.half_width,
                 "ci_high": own.effect + own.half_width,
@@ -214,59 +252,7 @@ def _rows(
                 if own.best_action is None
                 else action_text(own.best_action),
                 "best_gain": own.best_gain,
-                "outlook": outlooks[step],
                 "replicates": own.replicates,
             }
+        rows.append(row)
     return rows
-
-
-def _verdict(result: Explanation, is_exact: bool, discount: float) -> str:
-    if (step := result.lost_step) is None:
-        return (
-            "No measured step lost the episode: at none did a default action lead to a much "
-            "better return."
-        )
-    row = result._table.iloc[step]
-    after = result._table["effect"][step + 1 :]
-    action, best = (result.action_name(row[name]) for name in ("action", "best_action"))
-    cause = (
-        f"The policy took {action}, where {best} gains {row['best_gain']:.3g}."
-        if row["best_gain"] > 0
-        else f"No action was clearly better than the policy's ({action}), so it may be bad luck."
-    )
-    unsure = after.notna().cumsum().eq(0).sum()
-    where = f"step {step}" + (
-        f" or one of the {unsure} unmeasured steps that follow it" if unsure else ""
-    )
-    kind = "discounted " * (discount < 1)
-    reach = "was within reach" if is_exact else "could be expected"
-    hope = f"Until then a {kind}return of {row['outlook']:.4g} {reach}."
-    return f"It was lost after {where}. {hope} {cause}"
-
-
-def _method(
-    measurer: StepEffects,
-    forker: Forker,
-    effects: Mapping[int, StepEffect],
-    found: Mapping[int, int],
-    runs: int,
-    tolerance: float,
-) -> list[str]:
-    trajectory = forker.trajectory
-    least = min(effect.replicates for effect in effects.values())
-    notes = [
-        "Forks gave the same result under other noise, so the effects are exact."
-        if measurer.is_exact
-        else f"Each effect is the mean of {least} or more pairs of forks, which share fresh noise.",
-        f"A margin is the number of default actions in a row, up to {MAX_MARGIN}, that lose less "
-        f"than {tolerance:.3g}. "
-        + (f"It is estimated from {runs} runs a length." if runs else "It is exact."),
-        f"Forks started from {'snapshots' if forker.snapshots else 'replays of the episode'}.",
-    ]
-    if len(found) < len(trajectory):
-        notes.append(
-            f"The budget covered the effect of {len(effects):,} and the margin of {len(found):,} "
-            f"of the {len(trajectory):,} steps. The others are not measured, and their cells are "
-            "empty."
-        )
-    return notes

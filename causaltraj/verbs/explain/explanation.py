@@ -1,10 +1,12 @@
 """The result of `explain`."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self, TypedDict
+from typing import Any, ClassVar, NamedTuple, NotRequired, Self, TypedDict
 
 import msgspec
+import pandas as pd
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.result_files import TABLE_SUFFIXES
@@ -12,23 +14,53 @@ from causaltraj.core.results import Result
 from causaltraj.core.types import Array
 
 
+@dataclass(frozen=True)
+class Rescue:
+    """A run of other actions that beat the policy, on forks that played no part in choosing it."""
+
+    step: int
+    length: int
+    action: Any  # the one to hold, or else in words how the policy's is changed
+    gain: float
+    ci_low: float
+    ci_high: float
+    words: str
+
+
 class ExplainedEpisode(TypedDict):
     seed: int
     env: str
     lost_step: int | None
     action_names: dict[str, str]
+    # Release bc27a6e did not store these.
+    lost: NotRequired[tuple[int, int] | None]
+    rescue: NotRequired[Rescue | None]
+
+
+class Films(NamedTuple):
+    """A frame before each action, and one of the end."""
+
+    original: Sequence[Array] = ()
+    rescued: Sequence[Array] = ()
+    rescued_return: float = math.nan
+
+
+LATER_COLUMNS = {
+    **dict.fromkeys(("outlook_low", "outlook_high", "policy_outlook"), math.nan),
+    "situation": "",
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Explanation(Result):
-    """Each step of one episode: its effect, the best action there, and its safety margin.
+    """Where one episode was lost and what rescues it, with each step's outlook, effect and margin.
 
     A step that the budget did not reach has no numbers. `save` also writes an `.html` page, with
     frames unless the result was loaded from a file.
     """
 
     episode: Mapping[str, Any] = field(default_factory=dict)
-    film: Callable[[], Sequence[Array]] = tuple
+    film: Callable[[], Films] = Films
 
     _COLUMNS: ClassVar[Mapping[str, type]] = {
         "step": int,
@@ -40,17 +72,22 @@ class Explanation(Result):
         "observation": str,
     }
     _NEEDED: ClassVar[tuple[str, ...]] = (*_COLUMNS, "episode")
+    _COLUMNS = {**_COLUMNS, **{name: type(blank) for name, blank in LATER_COLUMNS.items()}}
     _ATTACHED: ClassVar[Mapping[str, Callable[[Any], Any]]] = {
         "episode": lambda data: msgspec.convert(data, ExplainedEpisode)
     }
     _SUFFIXES: ClassVar[tuple[str, ...]] = (*TABLE_SUFFIXES, ".html")
 
     def _attached(self) -> dict[str, Any]:
-        return {"episode": dict(self.episode)}
+        return {"episode": msgspec.to_builtins(self.episode)}
+
+    @classmethod
+    def _checked(cls, table: pd.DataFrame) -> pd.DataFrame:
+        return table.assign(**{n: blank for n, blank in LATER_COLUMNS.items() if n not in table})
 
     def _as_edited(self) -> Self:
         steps = self._table["step"].to_list()
-        if steps != list(range(len(steps))) or (self.lost_step or 0) >= len(steps):
+        if steps != list(range(len(steps))) or max(self.lost or [0]) >= len(steps):
             raise InputError(
                 "The column 'step' must count the episode's steps from 0, with none left out. Use "
                 "the file as it was saved."
@@ -58,7 +95,7 @@ class Explanation(Result):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"film": tuple}
+        return vars(self) | {"film": Films}
 
     @property
     def episode_seed(self) -> int:
@@ -70,13 +107,32 @@ class Explanation(Result):
         """The step after which the episode was lost. None if no one step decided that."""
         return self.episode["lost_step"]
 
+    @property
+    def lost(self) -> tuple[int, int] | None:
+        """The first and last step of the stretch over which it was lost. None if it was not."""
+        step = self.lost_step
+        return self.episode.get("lost", None if step is None else (step, step))
+
+    @property
+    def rescue(self) -> Rescue | None:
+        """The confirmed alternative, with `step`, `length`, `action`, `gain` and its interval."""
+        return self.episode.get("rescue")
+
+    @property
+    def final_return(self) -> float:
+        """Discounted as the outlook is."""
+        discount = self.provenance.options.get("discount", 1)
+        return float((self._table["reward"] * float(discount) ** self._table["step"]).sum())
+
     def action_name(self, action: Any) -> str:
         return str(self.episode["action_names"].get(str(action), action))
 
     def __repr__(self) -> str:
         table = self._table
-        lost = "" if self.lost_step is None else f", lost after step {self.lost_step}"
+        lost = "" if self.lost is None else ", lost over steps {} to {}".format(*self.lost)
+        if self.lost_step is not None:
+            lost = f", lost after step {self.lost_step}"
         return (
             f"Explanation(episode seed {self.episode_seed}, return {table['reward'].sum():.4g}, "
-            f"{table['effect'].notna().sum():,} of {len(table):,} steps measured{lost})"
+            f"{len(table):,} steps{lost})"
         )

@@ -10,15 +10,25 @@ import numpy as np
 
 from causaltraj.core.caches import fingerprint
 from causaltraj.core.types import Array
+from causaltraj.logs.designs import Controller
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.rollout.controllers import Mutating
 from causaltraj.rollout.engine import Episode
 from causaltraj.rollout.envs.snapshots import (
     Snapshot,
+    noise_mark,
     situation,
 )
 from causaltraj.rollout.requests import Fork, Reader, Request
 from causaltraj.rollout.service import Rollouts
+from causaltraj.verbs.explain.runs import REFERENCE, Run, RunController
+
+MIN_CYCLES = 3
+MAX_PERIOD = 50
+
+
+class NoiseFound(Exception):
+    """A fork drew a random number, in a task that had been taken for deterministic."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,12 +41,28 @@ class Trajectory:
     views: list[Hashable]  # fingerprints of the observations
     masks: list[Any]
     discount: float
+    is_terminated: bool
 
     def __len__(self) -> int:
         return len(self.actions)
 
     def value(self, rewards: Any) -> float:
         return discounted(rewards, self.discount)
+
+    def total(self, step: int, value: float) -> float:
+        """The episode's return, if that from this step on is `value`."""
+        return self.value(self.rewards[:step]) + self.discount**step * value
+
+    def loop(self) -> tuple[int, int] | None:
+        """If it runs out of time in a cycle: the step at which that begins, and its length."""
+        end = len(self)
+        for period in range(1, 0 if self.is_terminated else min(end // MIN_CYCLES, MAX_PERIOD) + 1):
+            start = end - period
+            while start and self.views[start - 1] == self.views[start - 1 + period]:
+                start -= 1
+            if end - start >= MIN_CYCLES * period:
+                return start, period
+        return None
 
     def own_result(self, step: int) -> "ForkResult":
         """What a fork at this step gives if nothing changes."""
@@ -50,40 +76,66 @@ class ForkPlan(NamedTuple):
     # Forks of one step and replicate share their noise. None keeps the episode's own.
     replicate: int | None = 0
     peeks: bool = False  # it stops after the prefix, and says where that led
+    run: Run | None = None  # in place of a prefix
+    has_nudge: bool = False
 
 
 class ForkResult(NamedTuple):
     value: float  # the return from the fork's step on
     trace: Hashable  # tells two forks apart. After a peek, the situation; None if it ended.
     mask: Any = None  # after a peek
+    has_drawn: bool = False
 
 
 class Forker:
     """Turns plans into requests. `budget` and `spent` count from its making."""
 
-    def __init__(self, rollouts: Rollouts, trajectory: Trajectory) -> None:
+    def __init__(self, rollouts: Rollouts, trajectory: Trajectory, reference: Any = None) -> None:
         self.trajectory = trajectory
+        self.default = rollouts.system.default
+        self.with_reference = replace(self.default, policy=reference)
+        self.step_limit = rollouts.system.step_limit
         self.budget = rollouts.budget.left
-        self.n_played = 0
         self.snapshots: dict[int, Snapshot] | None = None  # None where forks are replayed
+        self.has_drawn = False
+        self.is_deterministic = False  # Each fork must then bear that out.
         self._rollouts = rollouts
+        self._n_played = 0
 
     @property
     def spent(self) -> int:
         return self.budget - self._rollouts.budget.left
 
+    @property
+    def fork_cost(self) -> float:
+        """In steps, on average."""
+        return max(self.spent / self._n_played if self._n_played else len(self.trajectory), 1)
+
+    def until(self, share: float) -> float:
+        """What will have been spent after this share of what is left."""
+        return self.spent + share * (self.budget - self.spent)
+
     def play(self, groups: Sequence[Sequence[ForkPlan]], until: float) -> list[list[ForkResult]]:
         """Whole groups, in order, until that many steps are spent or the budget could be passed."""
         if self.spent >= until:
             return []
-        self._take_snapshots({plan.step for group in groups for plan in group})
+        self.take_snapshots({plan.step for group in groups for plan in group})
         requests = ([self._request(plan) for plan in group] for group in groups)
         read = partial(_ForkReader, self.trajectory.discount)
         found = self._rollouts.play_groups(requests, read, max(until - self.spent, 1)).results
-        self.n_played += sum(map(len, found))
+        self._n_played += sum(map(len, found))
+        self.has_drawn |= any(result.has_drawn for group in found for result in group)
+        if self.has_drawn and self.is_deterministic:
+            self.is_deterministic = False
+            raise NoiseFound
         return found
 
-    def _take_snapshots(self, steps: set[int]) -> None:
+    def episode_of(self, step: int, run: Run) -> Episode | None:
+        """From its start, with the run and the episode's own noise. None if no steps are left."""
+        request = self._request(ForkPlan(step, replicate=None, run=run), may_skip_ahead=False)
+        return next(iter(self._rollouts.here().play_each([request], Reader)), None)
+
+    def take_snapshots(self, steps: set[int]) -> None:
         if self.snapshots is None or not (missing := steps - self.snapshots.keys()):
             return
         if max(missing) < self._rollouts.budget.left:
@@ -92,7 +144,7 @@ class Forker:
             replay = Request(seed, prefix=actions, horizon=max(missing) + 1)
             self.snapshots |= self._rollouts.here().play([replay], partial(_Snapshots, missing))[0]
 
-    def _request(self, plan: ForkPlan) -> Request:
+    def _request(self, plan: ForkPlan, may_skip_ahead: bool = True) -> Request:
         trajectory = self.trajectory
         seed = trajectory.seed
         noise_seed = None
@@ -100,11 +152,23 @@ class Forker:
             seed = EpisodeSeed(seed.seed, Purpose.FORK, plan.replicate, attempt=plan.step)
             noise_seed = seed.reset_seed()
             seed = replace(seed, reset=trajectory.seed.reset)
-        snapshot = (self.snapshots or {}).get(plan.step)
+        snapshot = (self.snapshots or {}).get(plan.step) if may_skip_ahead else None
         prefix = [*trajectory.actions[: plan.step], *plan.prefix]
+        controller: Controller = Mutating(range(plan.step, plan.step + plan.default_steps))
+        if plan.run is not None or plan.has_nudge:
+            is_handed_over = plan.run is not None and plan.run.kind == REFERENCE
+            controller = RunController(
+                plan.step,
+                plan.run,
+                trajectory.actions[max(plan.step - 1, 0)],
+                self.with_reference if is_handed_over else replace(self.default, policy=None),
+                self._rollouts.system.settings.stochastic,
+                noise_seed or 0,
+                plan.has_nudge,
+            )
         return Request(
             seed,
-            Mutating(range(plan.step, plan.step + plan.default_steps)),
+            controller,
             prefix,
             horizon=len(prefix) + 1 if plan.peeks else None,
             fork=Fork(plan.step, 0, trajectory.views[plan.step], noise_seed, snapshot),
@@ -141,11 +205,15 @@ class _ForkReader(Reader):
         super().__init__(request, env)
         self._discount = discount
         self._steps = count(request.start)
+        self._mark: Hashable = None
         self._peeked: tuple[Hashable, Any] = None, None
 
     def observe(self, state: Any, observation: Any, info: Any, draws: Any) -> None:
         self._last_observation = observation
-        if self.request.horizon and next(self._steps) == len(self.request.prefix):
+        step = next(self._steps)
+        if step == cast(Fork, self.request.fork).step:
+            self._mark = noise_mark(self.env)
+        if self.request.horizon and step == len(self.request.prefix):
             mask = np.copy(info["action_mask"]) if "action_mask" in info else None
             self._peeked = situation(self.env), mask
 
@@ -153,8 +221,9 @@ class _ForkReader(Reader):
         request = self.request
         step = cast(Fork, request.fork).step
         rewards = [one.reward for one in episode.steps[step - request.start :]]
+        has_drawn = noise_mark(self.env) != self._mark
         if request.horizon:
             value = discounted(rewards[: len(request.prefix) - step], self._discount)
-            return ForkResult(value, *self._peeked)
+            return ForkResult(value, *self._peeked, has_drawn)
         trace = len(rewards), fingerprint(self._last_observation)
-        return ForkResult(discounted(rewards, self._discount), trace)
+        return ForkResult(discounted(rewards, self._discount), trace, None, has_drawn)

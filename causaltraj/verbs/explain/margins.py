@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from causaltraj.rollout.defaults import DefaultAction
+from causaltraj.stats.paired import Gain, cautious_half_width
 from causaltraj.verbs.explain.forks import Forker, ForkPlan, ForkResult
-from causaltraj.verbs.explain.step_effects import StepEffect, StepEffects, coarse_to_fine
+from causaltraj.verbs.explain.step_effects import StepEffects, coarse_to_fine
 
 MAX_MARGIN = 16
-HALVINGS = 4
-MIN_RUNS, MAX_RUNS = 6, 200
-STEPS_PER_BATCH = 8
+FIRST_RUNS, MIN_RUNS_TO_PASS, MAX_RUNS = 8, 32, 512
+TESTS_PER_MARGIN = 4
+ONE_SIDED_LEVEL = 0.9
+STEPS_PER_BATCH = 4
 
 
 class Branch(NamedTuple):
@@ -25,61 +27,105 @@ class Branch(NamedTuple):
     situation: Hashable = None
 
 
-def margins(
-    forker: Forker,
-    measurer: StepEffects,
-    default: DefaultAction,
-    effects: Mapping[int, StepEffect],
-    tolerance: float,
-    is_enumerable: bool,
-) -> tuple[dict[int, int], int]:
-    """By step, from coarse to fine while the budget lasts; and the runs behind each, 0 if exact."""
-    found = {step: 0 for step, own in effects.items() if own.effect >= tolerance}
-    order = dict.fromkeys(
-        [measurer.lost_step(dict(effects), tolerance), *coarse_to_fine(len(forker.trajectory))]
-    )
-    steps = [t for t in order if t is not None and t in effects and t not in found]
-    if is_enumerable:
+class Margins:
+    """From coarse to fine, while the budget lasts. `stake` is what a collapse would cost."""
+
+    def __init__(
+        self, forker: Forker, measurer: StepEffects, tolerance: float, stake: float
+    ) -> None:
+        self.found: dict[int, int] = {}
+        self.runs = 0  # the most behind one test; 0 if the margins are exact
+        self._forker = forker
+        self._measurer = measurer
+        self._tolerance = tolerance
+        self._stake = stake
+        self._values: dict[tuple[int, int], list[float]] = {}  # by step and count
+
+    def measure(self, end: int, is_enumerable: bool) -> None:
+        """Of the steps before `end`."""
+        forker = self._forker
+        effects = self._measurer.effects
+        self.found = {t: 0 for t in effects if t < end and effects[t].effect >= self._tolerance}
+        order = dict.fromkeys([end - 1, *coarse_to_fine(end)] if end else [])
+        steps = [step for step in order if step not in self.found]
+        if is_enumerable:
+            return self._enumerate(steps)
+        forks = (forker.budget - forker.spent) / forker.fork_cost
+        self.runs = int(
+            np.clip(forks / TESTS_PER_MARGIN / max(len(steps), 1) * 2, MIN_RUNS_TO_PASS, MAX_RUNS)
+        )
+        size = int(np.clip(forks // (4 * TESTS_PER_MARGIN * self.runs), 1, STEPS_PER_BATCH))
+        for start in range(0, len(steps), size):
+            if not self._bisect(steps[start : start + size]):
+                break
+        return None
+
+    def _enumerate(self, steps: Sequence[int]) -> None:
+        forker = self._forker
         known: dict[Hashable, ForkResult] = {}
         for step in steps:
-            floor = effects[step].value - tolerance * (1 - 1e-9)  # A tie must not hang on rounding.
-            if (margin := _enumerated(forker, default, step, floor, known)) is None:
+            own = forker.trajectory.own_result(step).value
+            floor = own - self._tolerance * (1 - 1e-9)  # A tie must not hang on rounding.
+            if (margin := _enumerated(forker, forker.default, step, floor, known)) is None:
                 break
-            found[step] = margin
-        return found, 0
-    cost = HALVINGS * max(len(steps), 1) * forker.spent / max(forker.n_played, 1)
-    runs = int(np.clip(0.6 * (forker.budget - forker.spent) // cost, MIN_RUNS, MAX_RUNS))
-    size = max(1, STEPS_PER_BATCH * MIN_RUNS // runs)
-    for start in range(0, len(steps), size):
-        floors = {step: effects[step].value - tolerance for step in steps[start : start + size]}
-        found |= (batch := _bisected(forker, measurer, floors, runs))
-        if len(batch) < len(floors):
-            break
-    return found, runs
+            self.found[step] = margin
 
+    def _bisect(self, steps: Sequence[int]) -> bool:
+        """This takes it that more default actions never lose less. False if the budget ended."""
+        spans = dict.fromkeys(steps, (0, MAX_MARGIN + 1))  # the most to pass, the least to fail
+        while spans:
+            # Safe steps are common, and the longest run settles those at once.
+            counts = {
+                step: MAX_MARGIN if failed > MAX_MARGIN else (passed + failed) // 2
+                for step, (passed, failed) in spans.items()
+            }
+            if (verdicts := self._test(counts)) is None:
+                return False
+            for step, is_safe in verdicts.items():
+                passed, failed = spans.pop(step)
+                passed, failed = (counts[step], failed) if is_safe else (passed, counts[step])
+                if failed - passed > 1:
+                    spans[step] = passed, failed
+                else:
+                    self.found[step] = passed
+        return True
 
-def _bisected(
-    forker: Forker, measurer: StepEffects, floors: Mapping[int, float], runs: int
-) -> dict[int, int]:
-    """This takes it that more default actions never lose less."""
-    spans = dict.fromkeys(floors, (1, MAX_MARGIN + 1))  # the most known to pass, the least to fail
+    def _test(self, counts: Mapping[int, int]) -> dict[int, bool] | None:
+        """A count is safe only if an upper bound on its paired loss is under the tolerance."""
+        verdicts: dict[int, bool] = {}
+        runs = FIRST_RUNS
+        while open_ := {step: count for step, count in counts.items() if step not in verdicts}:
+            if not self._play([(s, n) for s, count in open_.items() for n in (0, count)], runs):
+                return None
+            for step, count in open_.items():
+                losses = np.subtract(self._values[step, 0][:runs], self._values[step, count][:runs])
+                width = cautious_half_width(losses, self._stake, 2 * ONE_SIDED_LEVEL - 1)
+                # Before the last look, a verdict must be twice as clear.
+                is_last = runs >= self.runs
+                is_safe = losses.mean() + width * (1 if is_last else 2) < self._tolerance
+                is_unsafe = losses.mean() - 2 * Gain.by_student(losses).std_error > self._tolerance
+                if is_last or is_safe or is_unsafe:
+                    verdicts[step] = bool(is_safe)
+            runs = min(2 * runs, self.runs)
+        return verdicts
 
-    def forks(step: int, count: int) -> Sequence[ForkPlan]:
-        firsts = (measurer.options(step, run, most=0)[0] for run in range(runs))
-        return [
-            ForkPlan(step, () if a is None else (a,), count, run) for run, a in enumerate(firsts)
-        ]
+    def _play(self, wanted: Sequence[tuple[int, int]], runs: int) -> bool:
+        forker = self._forker
+        groups = {}
+        for step, count in wanted:
+            values = self._values.setdefault((step, count), [])
+            if not count and forker.is_deterministic:
+                values[:] = [forker.trajectory.own_result(step).value] * runs
+            elif len(values) < runs:
+                groups[step, count] = [self._plan(step, count, r) for r in range(len(values), runs)]
+        found = forker.play(list(groups.values()), forker.budget) if groups else []
+        for key, results in zip(groups, found, strict=False):
+            self._values[key] += (result.value for result in results)
+        return len(found) == len(groups)
 
-    for _ in range(HALVINGS):
-        middles = {step: sum(span) // 2 for step, span in spans.items()}
-        found = forker.play([forks(*item) for item in middles.items()], forker.budget)
-        spans = {
-            step: (middle, spans[step][1])
-            if np.mean([e.value for e in results]) > floors[step]
-            else (spans[step][0], middle)
-            for (step, middle), results in zip(middles.items(), found, strict=False)
-        }
-    return {step: passed for step, (passed, _) in spans.items()}
+    def _plan(self, step: int, count: int, replicate: int) -> ForkPlan:
+        has_nudge = not count and self._forker.default.space.is_continuous
+        return ForkPlan(step, (), count, replicate, has_nudge=has_nudge)
 
 
 def _enumerated(
@@ -102,7 +148,7 @@ def _enumerated(
         if (peeked := _onward(forker, step, moves, known)) is None:
             return None
         reached: dict[Hashable, Branch] = {}
-        for (branch, action), (value, place, mask) in zip(moves, peeked, strict=True):
+        for (branch, action), (value, place, mask, _) in zip(moves, peeked, strict=True):
             gathered += branch.chance * value
             if place is not None:
                 new = Branch((*branch.prefix, action), branch.prefix_value + value, 0, mask, place)

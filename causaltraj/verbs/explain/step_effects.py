@@ -1,23 +1,20 @@
 """Each step's effect and best action, from forks that take every default action there."""
 
-import json
 import math
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from causaltraj.core.errors import until_interrupted
 from causaltraj.logs.streams import EpisodeSeed, Purpose
-from causaltraj.rollout.defaults import DefaultAction
 from causaltraj.stats.paired import cautious_half_width
 from causaltraj.verbs.explain.forks import Forker, ForkPlan
+from causaltraj.verbs.explain.runs import nudged
 
 MAX_ACTIONS = 32  # beyond this, each replicate draws one
-# Of the budget, what has been spent when each stage ends. The margins get the rest.
-PROBED, COVERED, REPLICATED = 0.08, 0.5, 0.7
-PROBE_REPLICATES = 4
+COVERING_SHARE = 0.7  # of the steps; the rest go to more replicates
+PROBE_REPLICATES = 2
+MAX_PROBED_STEPS = 16
 FIRST_REPLICATES = 8
 MAX_REPLICATES = 400
 STEPS_PER_BATCH = 16
@@ -33,14 +30,13 @@ class StepEffect(NamedTuple):
 
 
 class StepEffects:
-    def __init__(self, forker: Forker, default: DefaultAction, level: float) -> None:
+    def __init__(self, forker: Forker, level: float) -> None:
         self._forker = forker
-        self._default = default
+        self._default = default = forker.default
         self._level = level
         self._trajectory = forker.trajectory
         # By step and replicate: the default actions, and the values of the own action and of those.
         self._found: dict[int, list[tuple[list[Any], list[float]]]] = {}
-        self.is_noisy = True
         self._span = [math.inf, -math.inf]
         self._is_drawn = default.policy is None and any(
             default.is_drawn_once(self._last(t), self._info(t), MAX_ACTIONS)
@@ -48,33 +44,35 @@ class StepEffects:
         )
 
     @property
+    def is_noisy(self) -> bool:
+        return not self._forker.is_deterministic
+
+    @property
     def is_exact(self) -> bool:
         return not self.is_noisy and not self._is_drawn
 
-    def measure(self, tolerance: float) -> dict[int, StepEffect]:
-        """From coarse to fine, then with more replicates, as far as the budget goes."""
-        budget = self._forker.budget
-        self.is_noisy = self._has_noise(self._forker.spent + PROBED * budget)
+    @property
+    def effects(self) -> dict[int, StepEffect]:
+        return {step: self._effect(step) for step in sorted(self._found)}
+
+    def measure(self, first_steps: Sequence[int], until: float) -> None:
+        """Those steps, the others from coarse to fine, and then all with more replicates."""
+        forker = self._forker
+        steps = list(dict.fromkeys([*first_steps, *coarse_to_fine(len(self._trajectory))]))
         replicates = range(1 if self.is_exact else FIRST_REPLICATES)
-        effects = dict[int, StepEffect]()
-        until = (REPLICATED if self.is_exact else COVERED) * budget
-        with until_interrupted() as self.interruption:
-            while wanted := self._next_steps(effects, tolerance):
-                done = self._play([(t, replicates) for t in wanted], until if effects else budget)
-                if not done and not effects and len(replicates) > 2:
-                    replicates = range(2)
-                    continue
-                effects |= {step: self._effect(step) for step in wanted[:done]}
-                if done < len(wanted):
-                    break
-            while effects and not self.is_exact and replicates.stop < MAX_REPLICATES:
-                replicates = range(replicates.stop, replicates.stop + max(1, replicates.stop // 4))
-                done = self._play([(t, replicates) for t in effects], REPLICATED * budget)
-                if done < len(effects):
-                    break
-        if self.interruption and not effects:
-            raise KeyboardInterrupt
-        return {step: self._effect(step) for step in effects}
+        share = 1 if self.is_exact else COVERING_SHARE
+        covered = forker.spent + share * (until - forker.spent)
+        for start in range(0, len(steps), STEPS_PER_BATCH):
+            wanted = [(step, replicates) for step in steps[start : start + STEPS_PER_BATCH]]
+            if self._play(wanted, covered) < len(wanted):
+                break
+        if not self._found and not self.is_exact:
+            replicates = range(2)
+            self._play([(steps[0], replicates)], forker.budget)
+        while self._found and not self.is_exact and replicates.stop < MAX_REPLICATES:
+            replicates = range(replicates.stop, replicates.stop + max(1, replicates.stop // 4))
+            if self._play([(step, replicates) for step in self._found], until) < len(self._found):
+                break
 
     def _last(self, step: int) -> Any:
         return self._trajectory.actions[step - 1] if step else None
@@ -90,27 +88,22 @@ class StepEffects:
     def _forks(self, step: int, actions: Iterable[Any], replicate: int) -> list[ForkPlan]:
         return [ForkPlan(step, () if a is None else (a,), 1, replicate) for a in actions]
 
-    def _has_noise(self, until: float) -> bool:
-        """Test whether rollouts are stochastic."""
+    def shows_no_noise(self, until: float) -> bool:
+        """Do forks under other noise draw no random number, and end as the others did?"""
         trajectory = self._trajectory
-        seen = {(step, 0): trajectory.own_result(step) for step in range(len(trajectory))}
-        for step in coarse_to_fine(len(trajectory)):
+        for step in coarse_to_fine(len(trajectory))[:MAX_PROBED_STEPS]:
             actions = [trajectory.actions[step], *self.options(step, 0)]
-            groups = [
-                self._forks(step, actions, MAX_REPLICATES + r) for r in range(PROBE_REPLICATES)
-            ]
-            # The first step gets its two replicates whatever they cost.
-            found = (
-                self._forker.play(groups, until)
-                if step
-                else self._forker.play(groups[:2], math.inf)
-            )
-            for results in found:
-                if any(seen.setdefault((step, n), e) != e for n, e in enumerate(results)):
-                    return True
-            if not found:
-                return step == 0
-        return False
+            replicates = range(MAX_REPLICATES, MAX_REPLICATES + PROBE_REPLICATES)
+            groups = [self._forks(step, actions, replicate) for replicate in replicates]
+            # The first step gets its replicates whatever they cost.
+            found = self._forker.play(groups, until if step else math.inf)
+            if len(found) < len(groups):
+                return step > 0 and not self._forker.has_drawn
+            first, *others = found
+            is_same = first[0] == trajectory.own_result(step) and all(o == first for o in others)
+            if self._forker.has_drawn or not is_same:
+                return False
+        return True
 
     def _play(self, wanted: Sequence[tuple[int, range]], until: float) -> int:
         """How many of the `wanted` steps and replicates could be played."""
@@ -121,7 +114,7 @@ class StepEffects:
             [
                 f
                 for step, r, options in plan
-                for f in self._forks(step, self._unknown(step, options), r)
+                for f in self._forks(step, self._unknown(step, options, r), r)
             ]
             for plan in plans
         ]
@@ -142,8 +135,10 @@ class StepEffects:
     def _is_own(self, step: int, action: Any) -> bool:
         return bool(np.array_equal(action, self._trajectory.actions[step]))
 
-    def _unknown(self, step: int, options: Sequence[Any]) -> list[Any]:
+    def _unknown(self, step: int, options: Sequence[Any], replicate: int) -> list[Any]:
         own = [self._trajectory.actions[step]] * self.is_noisy
+        if self._default.space.is_continuous:
+            own = [nudged(own[0], self._default.space, replicate)]
         return own + [action for action in options if not self._is_own(step, action)]
 
     def _effect(self, step: int) -> StepEffect:
@@ -173,58 +168,7 @@ class StepEffects:
             effects.mean() + 0.0, width, values[:, 0].mean(), best, float(best_gain), n
         )
 
-    def outlooks(self, effects: dict[int, StepEffect]) -> dict[int, float]:
-        """By step, the episode's expected return if the best action is taken there."""
-        trajectory = self._trajectory
-        return {
-            t: trajectory.value(trajectory.rewards[:t])
-            + trajectory.discount**t * (e.value + e.best_gain)
-            for t, e in sorted(effects.items())
-        }
-
-    def lost_step(self, effects: dict[int, StepEffect], tolerance: float) -> int | None:
-        """The last step from which half of what was lost could still be expected back.
-
-        A situation that the episode has been in before does not count: a loop is lost on entry.
-        """
-        views = self._trajectory.views
-        final = self._trajectory.value(self._trajectory.rewards)
-        first = {view: step for step, view in reversed(list(enumerate(views)))}
-        outlooks = self.outlooks(effects)
-        loss = max(outlooks.values(), default=final) - final
-        hopeful = [t for t, outlook in outlooks.items() if outlook - final >= loss / 2]
-        if loss <= tolerance:
-            return None
-        is_stuck = self.is_exact and len(first) < len(views)
-        return max([t for t in hopeful if first[views[t]] == t or not is_stuck] or hopeful)
-
-    def _next_steps(self, effects: dict[int, StepEffect], tolerance: float) -> list[int]:
-        """The middles of the widest gaps, and first of those in which the outlook changes."""
-        if not effects:
-            return list(dict.fromkeys((0, len(self._trajectory) - 1)))
-        outlooks = self.outlooks(effects)
-        lost = self.lost_step(effects, tolerance)
-        span = np.ptp(list(outlooks.values())) or 1
-        gaps = {
-            (a + b) // 2: math.inf
-            if a == lost
-            else (b - a) * (1 + 4 * abs(outlooks[a] - outlooks[b]) / span)
-            for a, b in pairwise(outlooks)
-            if b - a > 1
-        }
-        count = int(np.clip(len(effects) // 3, 1, STEPS_PER_BATCH))
-        return sorted(gaps, key=gaps.__getitem__, reverse=True)[:count]
-
 
 def coarse_to_fine(length: int) -> list[int]:
     """All steps, ordered so that any first few are spread over the episode."""
     return sorted(range(length), key=lambda step: -(step & -step) if step else -math.inf)
-
-
-def action_text(action: Any) -> str:
-    if not np.ndim(action):
-        return str(action)
-    values = np.asarray(action)
-    return json.dumps(
-        (values.astype(float).round(6) if values.dtype.kind == "f" else values.astype(int)).tolist()
-    )

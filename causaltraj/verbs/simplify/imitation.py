@@ -13,7 +13,7 @@ from causaltraj.logs.designs import Controller
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.models.tree_learning import Learner, summable_features
 from causaltraj.models.tree_leaves import Choices, Linear
-from causaltraj.models.trees import Tree
+from causaltraj.models.trees import Tree, nodes, replaced
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.rollout.engine import Episode
 from causaltraj.rollout.lanes import checked_rows
@@ -23,7 +23,7 @@ from causaltraj.rollout.system import System
 from causaltraj.states.features import POLICY_OUTPUT
 
 ROWS_PER_EPISODE = 100  # so that long episodes do not swamp the others
-MAX_ROWS = 30_000
+MAX_ROWS = 20_000
 MAX_EPISODES = 300
 
 
@@ -119,12 +119,23 @@ class Dagger:
         kept = self._rng.permutation(len(firsts))[:MAX_ROWS]
         return rows[firsts[kept]], counts[kept].astype(float)
 
-    def trees(self, sizes: Sequence[int], allows_sums: bool) -> list[Tree]:
-        """With sums in their conditions and without, since either can be the better."""
+    def trees(self, sizes: Sequence[int], has_sums: bool) -> list[Tree]:
+        with threadpool_limits(1):
+            return list(self._learner(has_sums).trees(sizes))
+
+    def grown(self, tree: Tree, has_sums: bool) -> list[Tree]:
+        """With one more condition. The old leaf stays on one side of it, or on both."""
+        with threadpool_limits(1):
+            found = self._learner(has_sums).best_stump(tree)
+        if found is None:
+            return []
+        path, stump = found
+        leaf = dict(nodes(tree))[path]
+        options = [stump._replace(below=leaf), stump._replace(above=leaf)]
+        options += [stump._replace(below=leaf, above=leaf)] * self.layout.space.is_continuous
+        return [replaced(tree, path, option) for option in options]
+
+    def _learner(self, has_sums: bool) -> Learner:
         rows, counts = self.dataset()
         values, targets = self.layout.parts(rows)
-        summable = summable_features(values) & allows_sums
-        variants = [summable, np.zeros_like(summable)] if summable.sum() > 1 else [summable]
-        with threadpool_limits(1):
-            learners = (Learner(values, counts, targets, one, self._rng) for one in variants)
-            return list(dict.fromkeys(tree for one in learners for tree in one.trees(sizes)))
+        return Learner(values, counts, targets, summable_features(values) & has_sums, self._rng)

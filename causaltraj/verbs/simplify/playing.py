@@ -20,7 +20,8 @@ from causaltraj.states.features import Features
 from causaltraj.states.gate_models import Reading
 from causaltraj.stats.paired import Gain
 
-FAILURES_ERROR_RATE = 0.05
+# A choice is more wary of failures than the last verdict, so that what it picks is not marginal.
+FAILURES_ERROR_RATE, WARY_ERROR_RATE = 0.05, 0.15
 FAILURE_COST = 0.25  # in leads, on top of the return that a failure loses
 MIN_EQUAL_EPISODES = 64
 MAX_RANDOM_EPISODES = 64  # A search needs the lead only as a scale.
@@ -104,7 +105,7 @@ class Showing:
             (self.program.returns >= self.policy.returns).all()
         )
         is_enough = is_equal or self.recovered - errors * self.error >= target
-        return is_enough and not self.fails_more()
+        return is_enough and not self.fails_more(WARY_ERROR_RATE)
 
 
 class Bench:

@@ -3,6 +3,7 @@
 It may try anything and stop when it likes, since fresh episodes judge what it finds.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -19,22 +20,23 @@ from causaltraj.verbs.simplify.tuning import CrossEntropy
 
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 # Of the whole budget, what may have been spent when each stage ends.
-IMITATED, TUNED, THINNED = 0.17, 0.62, 0.78
+IMITATED, TUNED, THINNED = 0.13, 0.6, 0.78
 # Shares of the budget: the first lessons, one test of a program, and the tuning between two.
-FIRST_LESSONS, ONE_CHECK, ONE_TUNING = 0.015, 0.022, 0.035
+FIRST_LESSONS, ONE_CHECK, ONE_TUNING = 0.012, 0.02, 0.04
 EXPLORATION_RATE = 0.15
 DAGGER_ROUNDS = 5
-FIRST_LARGEST = 16
+FIRST_LARGEST = 8
 FIRST_EPISODES, MIN_EPISODES_TO_PASS, MAX_EPISODES = 8, 32, 1024
-ERRORS_TO_DECIDE = 2.0
-RIVALS = 4  # of one size, from all rounds of imitation
+ERRORS_TO_REJECT = 1.0
+RACING_EPISODES = 128
+RIVALS = 3  # of one size, from all rounds of imitation
 # Tuning goes on while it closes this share of the gap to the target, or a little longer near it.
 MIN_PROGRESS, NEAR = 0.3, 0.15
-SEARCH_FAILURES_ERROR_RATE = 0.15  # stricter than the judge, so that a finalist is not marginal
+COARSE_SIGMA, FINE_SIGMA = 0.3, 0.15
 MAX_REFUSALS = 6
-ROUNDING_CHECKS = 1.5  # for which thinning leaves steps
-TOLERANCES = (0.2, 0.07, 0.025)  # of rounding
-FINEST_TOLERANCE = 0.002
+ROUNDING_CHECKS = 2.5  # for which thinning leaves steps
+TOLERANCES = (0.15, 0.05)  # of rounding
+FINEST_TOLERANCE = 0.01
 
 
 def size_of(tree: Tree) -> int:
@@ -64,13 +66,21 @@ class Search:
         self._budget = bench.rollouts.budget
         self._target = target
         self._sizes = [*(size for size in SIZES if size < max_leaves), max_leaves]
-        self._allows_sums = allows_sums
+        self._variants = [True, False] if allows_sums else [False]
+        self._largest = FIRST_LARGEST
         self._seeds = first.stream(Purpose.TUNING).replayables()
         self._rng = np.random.default_rng(first.seed)
 
     def run(self) -> None:
+        self._dagger.teach([POLICY_ALONE, StepDesign(EXPLORATION_RATE)], self._steps(FIRST_LESSONS))
         self._imitate()
         self._climb()
+        while not self.passed and self._left(TUNED - IMITATED) > 0:
+            known = len(self.proposed)
+            self._imitate()  # There was little to tune, so more lessons are the best use of steps.
+            if len(self.proposed) == known:
+                break
+            self._climb()
         self._descend()
         self._thin(self.best())
 
@@ -91,11 +101,10 @@ class Search:
         return sorted(dict.fromkeys([best, *sturdiest, *larger]), key=complexity)
 
     def best_of_each_size(self) -> list[Tree]:
-        by_size = {
-            size_of(tree): tree for tree in sorted(self.proposed, key=self.proposed.__getitem__)
-        }
-        by_size |= {size_of(tree): tree for tree in sorted(self.tested, key=self._cautious_score)}
-        return [by_size[size] for size in sorted(by_size)]
+        """One for each rung of the ladder of sizes."""
+        trees = sorted({**self.proposed, **self.tested}, key=self._cautious_score)
+        by_rung = {bisect_left(self._sizes, size_of(tree)): tree for tree in trees}
+        return [by_rung[rung] for rung in sorted(by_rung)]
 
     def _cautious_score(self, tree: Tree) -> float:
         showing = self._bench.showing(tree)
@@ -105,6 +114,9 @@ class Search:
 
     def _left(self, stage: float) -> float:
         return stage * self._budget.limit - self._budget.spent
+
+    def _steps(self, share: float) -> float:
+        return share * self._budget.limit
 
     def _see_dataset(self) -> None:
         rows, self._counts = self._dagger.dataset()
@@ -116,26 +128,35 @@ class Search:
 
     def _imitate(self) -> None:
         """Larger trees are proposed only while no smaller one looks good enough."""
-        dagger = self._dagger
-        dagger.teach(
-            [POLICY_ALONE, StepDesign(EXPLORATION_RATE)], FIRST_LESSONS * self._budget.limit
-        )
-        largest = FIRST_LARGEST
+        stop = max(self._steps(IMITATED), self._budget.spent + self._steps(IMITATED) / 2)
         for rounds_left in range(DAGGER_ROUNDS, 0, -1):
             self._see_dataset()
-            sizes = [size for size in self._sizes if size <= largest]
-            trees = list(dict.fromkeys(map(self._rounded, dagger.trees(sizes, self._allows_sums))))
-            controllers = [controller_of(tree, self._bench.rollouts) for tree in trees]
-            steps = max(self._left(IMITATED) / rounds_left, 1)
-            own, *found = dagger.teach([POLICY_ALONE, *controllers], steps)
-            for tree, outcomes in zip(trees, found, strict=True):
-                gaps = search_scores(outcomes, self._bench.lead) - search_scores(
-                    own, self._bench.lead
-                )
-                self.proposed[tree] = 1 + float(gaps.mean()) if len(gaps) else -np.inf
+            sizes = [size for size in self._sizes if size <= self._largest]
+            ladders = {
+                has_sums: list(map(self._rounded, self._dagger.trees(sizes, has_sums)))
+                for has_sums in self._variants
+            }
+            trees = list(dict.fromkeys(tree for ladder in ladders.values() for tree in ladder))
+            self._try_out(trees, max((stop - self._budget.spent) / rounds_left, 1))
             good = [size_of(tree) for tree in trees if self.proposed[tree] >= self._target]
-            largest = max(FIRST_LARGEST // 2, 2 * min(good, default=largest))
+            self._largest = max(FIRST_LARGEST, 2 * min(good, default=self._largest))
+            # Sums can lose to plain thresholds, so each kind stays until it is well behind.
+            scores = {
+                kind: max(map(self.proposed.__getitem__, own)) for kind, own in ladders.items()
+            }
+            if rounds_left < DAGGER_ROUNDS:
+                self._variants = [
+                    k for k, own in scores.items() if own >= max(scores.values()) - NEAR
+                ]
         self._see_dataset()
+
+    def _try_out(self, trees: Sequence[Tree], steps: float) -> None:
+        """The policy labels these episodes too."""
+        controllers = [controller_of(tree, self._bench.rollouts) for tree in trees]
+        found = self._dagger.teach([POLICY_ALONE, *controllers], steps)
+        own, *scores = (search_scores(outcomes, self._bench.lead) for outcomes in found)
+        for tree, score in zip(trees, scores, strict=True):
+            self.proposed[tree] = 1 + float((score - own).mean()) if len(own) else -np.inf
 
     def _climb(self) -> None:
         """From the smallest size up, until a program passes."""
@@ -144,10 +165,27 @@ class Search:
             rivals = sorted(rivals, key=self.proposed.__getitem__, reverse=True)[:RIVALS]
             if not rivals:
                 continue
-            self._bench.play(rivals, 2 * FIRST_EPISODES, ONE_CHECK * self._budget.limit)
-            start = max(rivals, key=self._cautious_score)
+            rivals += self._grown_from_tuned(size, self.proposed[rivals[0]])
+            is_near = self.proposed[rivals[0]] > self._target - 2 * NEAR
+            count = RACING_EPISODES if is_near else FIRST_EPISODES
+            self._bench.play(rivals, count, self._steps(ONE_CHECK) / 2)
+            count = min(self._bench.showing(tree).episodes for tree in rivals)
+            start = max(rivals, key=lambda tree: self._bench.showing(tree, count).score)
             if self._passes(start) or self._tune(start) or self._left(THINNED) <= 0:
                 return
+
+    def _grown_from_tuned(self, size: int, rival_score: float) -> list[Tree]:
+        """A smaller program that tuning has taken past its rivals gets one more line."""
+        smaller = [t for t in self.tested if size_of(t) < size and t not in self.proposed]
+        best = max(smaller, key=self._cautious_score, default=None)
+        if best is None or self._cautious_score(best) < rival_score - NEAR / 2:
+            return []
+        self._dagger.teach(
+            [controller_of(best, self._bench.rollouts)], self._steps(FIRST_LESSONS) / 2
+        )
+        self._see_dataset()
+        grown = self._dagger.grown(best, self._variants[0])
+        return [rounded(tree, self.values, self._half_ranges, FINEST_TOLERANCE) for tree in grown]
 
     def _descend(self) -> None:
         """The steps that are left for tuning go to the best of the smaller programs."""
@@ -164,11 +202,14 @@ class Search:
         if not coordinates.size:
             return False
         bench = self._bench
-        tuner = CrossEntropy(coordinates, bench.rollouts, self._seeds, self._rng, bench.lead)
         best = bench.showing(start).score
-        patience = 3 if is_last else 2 if self._target - best < NEAR else 1
+        sigma = FINE_SIGMA if self._target - best < NEAR / 2 else COARSE_SIGMA
+        tuner = CrossEntropy(coordinates, bench.rollouts, self._seeds, self._rng, bench.lead, sigma)
+        patience = 3 if is_last else 2 if self._target - best < 2 * NEAR else 1
         while patience and self._left(TUNED) > 0:
-            tree = self._rounded(tuner.tuned(ONE_TUNING * self._budget.limit))
+            tree = self._rounded(
+                tuner.tuned(self._steps(ONE_TUNING) / (1 if self._target - best < 2 * NEAR else 2))
+            )
             if self._passes(tree):
                 return True
             score = bench.showing(tree).score
@@ -180,20 +221,21 @@ class Search:
         """The episodes double until the answer is clear, or a test's steps are spent."""
         bench = self._bench
         self.tested[tree] = None
-        steps = ONE_CHECK * self._budget.limit
+        steps = self._steps(ONE_CHECK)
         count = FIRST_EPISODES
         showing = bench.showing(tree, 0)
         while (spare := min(steps - showing.program.steps.sum(), self._left(THINNED))) > 0:
             bench.play([tree], count, spare)
             showing = bench.showing(tree, count)
-            if showing.recovered + ERRORS_TO_DECIDE * showing.error < self._target:
+            is_short = showing.recovered + ERRORS_TO_REJECT * showing.error < self._target
+            if is_short or showing.fails_more():
                 return False
             is_clear = count >= MIN_EPISODES_TO_PASS and showing.keeps(self._target, 3)
             if is_clear or showing.episodes < count or count >= MAX_EPISODES:
                 break
             count *= 2
         showing = bench.showing(tree)
-        is_kept = showing.keeps(self._target) and not showing.fails_more(SEARCH_FAILURES_ERROR_RATE)
+        is_kept = showing.keeps(self._target)
         if is_kept and tree not in self.passed:
             self.passed.append(tree)
         return tree in self.passed
@@ -202,14 +244,17 @@ class Search:
         """Only a line is worth some return. Where nothing passes, not even that is."""
         bench = self._bench
         if original not in self.passed:
-            self.tested[tree] = None
+            if self._passes(tree):
+                return True
             bench.play([tree], bench.showing(original).episodes, max(self._left(THINNED), 0))
             return self._cautious_score(tree) >= self._cautious_score(original)
         if not self._passes(tree):
             return False
         own = bench.showing(tree)
-        is_free = own.score >= bench.showing(original, own.episodes).score - own.error
-        if size_of(tree) < size_of(original) or is_free or own.keeps(self._target, 3):
+        before = bench.showing(original, own.episodes)
+        is_free = own.score >= before.score - own.error or own.keeps(self._target, 3)
+        is_free &= own.added_failures.sum() <= max(before.added_failures.sum(), 0)
+        if size_of(tree) < size_of(original) or is_free:
             return True
         self.passed.remove(tree)
         return False

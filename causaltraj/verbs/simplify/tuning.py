@@ -16,7 +16,6 @@ POPULATION = 16
 ELITES = 5
 SEEDS_PER_GENERATION = 2
 MAX_GENERATIONS = 30  # in one call
-FIRST_SIGMA = 0.3
 MIN_SIGMA = 0.03
 SMOOTHING = 0.7  # the share of the old variance that a generation keeps
 
@@ -29,6 +28,7 @@ class CrossEntropy:
         seeds: Iterator[EpisodeSeed],
         rng: np.random.Generator,
         lead: float,
+        sigma: float,
     ) -> None:
         self._coordinates = coordinates
         self._rollouts = rollouts
@@ -36,7 +36,7 @@ class CrossEntropy:
         self._rng = rng
         self._lead = lead
         self._mean = np.zeros(coordinates.size)
-        self._sigma = np.full(coordinates.size, FIRST_SIGMA)
+        self._sigma = np.full(coordinates.size, sigma)
 
     def tuned(self, steps: float) -> Tree:
         """Go on for so many steps. The mean of the later generations has the least noise."""

@@ -1,0 +1,222 @@
+"""The outlook: the return still within reach at points of the episode, by the policy or a run.
+
+At each point some forks choose among the runs, and others measure the one that was chosen.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from causaltraj.core.types import Array
+from causaltraj.stats.paired import cautious_half_width
+from causaltraj.verbs.explain.forks import Forker, ForkPlan
+from causaltraj.verbs.explain.runs import LENGTHS, REFERENCE, TO_THE_END, Run, moves_at
+
+WANTED_POINTS, MAX_POINTS = 16, 48
+POINTS_PER_BATCH = 3
+RIVALS, CHOOSING_REPLICATES, MEASURING_REPLICATES = 3, 2, 5
+MAX_EFFORT = 12  # a multiple of those replicates, where forks are cheap
+# Replicates with these numbers and above measure a point, and confirm a rescue.
+MEASURING, CONFIRMING = 10_000, 20_000
+# The fall starts and ends this far from its top and its bottom. One step may take this much of it.
+EDGE, AT_ONCE = 0.15, 0.7
+
+
+class Point(NamedTuple):
+    """Its returns are the whole episode's. Its gains count from its step on."""
+
+    policy: float
+    policy_half_width: float
+    best: float
+    half_width: float
+    run: Run | None  # None if none beat the policy
+    gains: Array  # of the run, by replicate
+    span: float = 0.0  # of all returns that its forks had
+
+
+class Outlook:
+    def __init__(self, forker: Forker, level: float, tolerance: float) -> None:
+        self.points: dict[int, Point] = {}
+        self.final = forker.trajectory.value(forker.trajectory.rewards)
+        self._forker = forker
+        self._trajectory = forker.trajectory
+        self._level = level
+        self._tolerance = tolerance
+        self._loop = forker.trajectory.loop() if forker.is_deterministic else None
+        self._rng = np.random.default_rng(forker.trajectory.seed.seed)
+        self._leaders: dict[int, list[Run]] = {}
+
+    def measure(self, until: float) -> None:
+        """Over the whole episode first, and then where the outlook falls."""
+        forker = self._forker
+        per_point = (until - forker.spent) / forker.fork_cost / WANTED_POINTS
+        wanted = self._first_steps()
+        while wanted and len(self.points) < MAX_POINTS:
+            batch = wanted[:POINTS_PER_BATCH]
+            if not self._solve(batch, per_point, until):
+                return
+            wanted = wanted[POINTS_PER_BATCH:] or self._next_steps()
+
+    def _first_steps(self) -> list[int]:
+        """What ends an episode mostly lies shortly before the end."""
+        length = len(self._trajectory)
+        halvings = 5 if self._trajectory.is_terminated else 3
+        late = [length - math.ceil(length / 2**power) for power in range(1, halvings + 1)]
+        entry = [self._loop[0] + offset for offset in range(self._loop[1])] if self._loop else []
+        return list(dict.fromkeys([0, *entry[:4], *late, length // 4]))
+
+    def _next_steps(self) -> list[int]:
+        """The middles of the gaps in which it falls, and else of the widest."""
+        length = len(self._trajectory)
+        heights = self._heights()
+        loss = max(heights[min(heights)], self._tolerance)
+        scores = {}
+        for a, b in pairwise(heights):
+            fall = (
+                (heights[a] - heights[b]) / loss if heights[min(heights)] > self._tolerance else 0
+            )
+            distance = length - a if self._trajectory.is_terminated else length / 2
+            if b - a > 1 and not self._repeats((a + b) // 2):
+                scores[(a + b) // 2] = (b - a) / (distance + length / 16) + 3 * fall * (fall > EDGE)
+        order = sorted(scores, key=scores.__getitem__, reverse=True)
+        # One at a time where it falls, since each halves the gap.
+        return order[: 1 if order and scores[order[0]] > 3 * EDGE + 1 else POINTS_PER_BATCH]
+
+    def _runs(self, step: int, forks: float) -> list[Run]:
+        """As many as that many forks allow, and those that led at the neighbouring points."""
+        forker = self._forker
+        moves = moves_at(forker.default, self._trajectory.masks[step], self._rng)
+        is_box = forker.default.space.is_continuous
+        lengths = [n for n in LENGTHS if n == TO_THE_END or n < forker.step_limit - step]
+        lengths = [n for n in lengths if not is_box or n > 2 or len(lengths) < 3]
+        runs = []
+        if forker.with_reference.policy is not None:
+            runs += [Run(REFERENCE, length) for length in lengths[:3]]
+        for length in lengths:
+            runs += (moves[n]._replace(length=length) for n in self._rng.permutation(len(moves)))
+        earlier = [t for t in self._leaders if t < step]
+        later = [t for t in self._leaders if t > step]
+        near = [*sorted(earlier)[-1:], *sorted(later)[:1]]
+        leaders = [run for t in near for run in self._leaders[t]]
+        count = max(int(forks), min(len(moves), 2 * RIVALS))
+        return list(dict.fromkeys([*runs[:count], *leaders]))
+
+    def _solve(self, steps: Sequence[int], per_point: float, until: float) -> bool:
+        """False if the budget ended first."""
+        if self._forker.is_deterministic:
+            return self._solve_exactly(steps, per_point, until)
+        fixed = RIVALS * CHOOSING_REPLICATES + 2 * MEASURING_REPLICATES
+        runs = {step: self._runs(step, max(per_point - fixed, per_point / 2)) for step in steps}
+        effort = int(np.clip(per_point // (fixed + max(map(len, runs.values()))), 1, MAX_EFFORT))
+        screened = self.values(runs, range(effort), until)
+        # A point that was begun is finished, or its first forks would be wasted.
+        budget = self._forker.budget
+        for step, values in screened.items():
+            order = np.argsort(-values.mean(axis=0), kind="stable")[:RIVALS]
+            self._leaders[step] = [runs[step][index] for index in order]
+        rivals = {step: self._leaders[step] for step in screened}
+        raced = self.values(rivals, range(effort, effort * (1 + CHOOSING_REPLICATES)), budget)
+        winners = {step: [None, rivals[step][v.mean(axis=0).argmax()]] for step, v in raced.items()}
+        replicates = range(MEASURING, MEASURING + effort * MEASURING_REPLICATES)
+        for step, values in self.values(winners, replicates, budget).items():
+            span = float(np.ptp(np.r_[values.ravel(), screened[step].ravel()]))
+            self.points[step] = self._point(step, winners[step][1], values, span)
+        return all(step in self.points for step in steps)
+
+    def _solve_exactly(self, steps: Sequence[int], per_point: float, until: float) -> bool:
+        trajectory = self._trajectory
+        runs = {step: self._runs(step, per_point) for step in steps}
+        for step, (values,) in self.values(runs, range(1), until).items():
+            order = sorted(range(len(values)), key=lambda n: (-values[n], runs[step][n].length))
+            self._leaders[step] = [runs[step][index] for index in order[:RIVALS]]
+            self.add_exact(
+                step, runs[step][order[0]], values.max() - trajectory.own_result(step).value
+            )
+        return all(step in self.points for step in steps)
+
+    def add_exact(self, step: int, run: Run, gain: float) -> None:
+        """The better run stays, or of two equal ones the shorter."""
+        gain = gain if gain > 1e-9 * max(abs(self.final), 1) else 0.0
+        best = self.final + self._trajectory.discount**step * gain
+        known = self.points.get(step)
+        if known is None or (gain, -run.length) > (known.gains[0], -(known.run or run).length):
+            self.points[step] = Point(
+                self.final, 0, best, 0, run if gain else None, np.array([gain])
+            )
+
+    def values(
+        self, runs: Mapping[int, Sequence[Run | None]], replicates: range, until: float
+    ) -> dict[int, Array]:
+        """By step, [replicates, runs] returns from there on. None is the policy, as a placebo."""
+        has_nudge = self._forker.default.space.is_continuous
+        groups = [
+            [
+                ForkPlan(step, (), 0, r, run=run, has_nudge=has_nudge)
+                for r in replicates
+                for run in own
+            ]
+            for step, own in runs.items()
+        ]
+        return {
+            step: np.reshape([result.value for result in results], (len(replicates), -1))
+            for step, results in zip(runs, self._forker.play(groups, until), strict=False)
+        }
+
+    def _point(self, step: int, run: Run | None, values: Array, span: float) -> Point:
+        weight = self._trajectory.discount**step
+        gains = values[:, 1] - values[:, 0]
+        policy, rescued = (
+            (
+                self._trajectory.total(step, column.mean()),
+                weight * cautious_half_width(column, float(np.ptp(values)), self._level),
+            )
+            for column in values.T
+        )
+        if gains.mean() > 0:
+            return Point(*policy, *rescued, run, gains, span)
+        return Point(*policy, *policy, None, gains, span)
+
+    def best_from(self, step: int) -> float:
+        return max(point.best for later, point in self.points.items() if later >= step)
+
+    def _repeats(self, step: int) -> bool:
+        return self._loop is not None and step >= sum(self._loop)
+
+    def _heights(self) -> dict[int, float]:
+        """By step, the most above the final return that is within reach there or later.
+
+        A loop is lost on entry, so its later turns do not count.
+        """
+        heights = {len(self._trajectory): 0.0}
+        height = 0.0
+        for step in sorted(self.points, reverse=True):
+            point = self.points[step]
+            if not self._repeats(step):
+                # About a standard error less, since the highest of many points is too high.
+                height = max(height, point.best - point.half_width / 2.5 - self.final)
+            heights[step] = height
+        if self._loop is not None and sum(self._loop) < len(self._trajectory):
+            heights[sum(self._loop)] = 0.0
+        return dict(sorted(heights.items()))
+
+    @property
+    def loss(self) -> float:
+        return max(self._heights().values())
+
+    @property
+    def is_loss_clear(self) -> bool:
+        return any(point.best - point.half_width > self.final for point in self.points.values())
+
+    def lost(self) -> tuple[int, int] | None:
+        """The first and last step of the stretch over which the outlook falls."""
+        if (loss := self.loss) <= self._tolerance or not self.is_loss_clear:
+            return None
+        heights = self._heights()
+        for a, b in pairwise(heights):
+            if b - a == 1 and heights[a] - heights[b] >= AT_ONCE * loss:
+                return a, a
+        first = max(step for step, height in heights.items() if height >= (1 - EDGE) * loss)
+        return first, min(step for step, height in heights.items() if height <= EDGE * loss) - 1
