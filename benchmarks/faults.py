@@ -172,8 +172,24 @@ def regions(given, name):
     print(pd.concat([table, table.agg(["mean"])]).round(2).to_string())
 
 
+def stalling_driver(observation):
+    """Pushes with the motion, but brakes on its way up the right slope. It never sees the goal."""
+    position, velocity = observation
+    return 0 if velocity < 0 or (position > -0.3 and velocity > 0) else 2
+
+
+def mountaincar(given):
+    for seed in given.seeds:
+        found = ct.debug("MountainCar-v0", stalling_driver, seed=seed, progress=False)
+        env = gym.make("MountainCar-v0")
+        returns = [
+            play(env, p)[0] for p in (stalling_driver, ct.PatchedPolicy(stalling_driver, found))
+        ]
+        print(seed, returns, *found.confirmed_rows["change"], flush=True)
+
+
 def main():
-    parts = {"taxi": taxi, "optimal": optimal}
+    parts = {"taxi": taxi, "optimal": optimal, "mountaincar": mountaincar}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=[*parts, "cartpole", "lunarlander"])
     parser.add_argument("--agents", type=Path, help="the folder of the published agents")

@@ -110,6 +110,7 @@ def workers(agent, folder):
         "regularize": ct.regularize,
         "debug": ct.debug,
         "explain": ct.explain,
+        "simplify": partial(ct.simplify, budget=600_000),
     }
     for name, verb in verbs.items():
         one, two = (timed(verb, **system, workers=n)[0] for n in (1, 2))

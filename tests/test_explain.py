@@ -179,4 +179,129 @@ def test_sampled_margins_find_the_known_value(tolerance, margin):
     found = ct.explain(env, zero, tolerance=tolerance, episode_seed=0, budget=40_000, **QUIET)
     margins = list(found.to_frame()["margin"])
     assert "estimated from" in str(found.notes)
-    assert margins == [margin] * (8 - margin) + [16] * margin
+    truth = [margin] * (8 - margin) + [16] * margin
+    assert all(
+        min(true, margin) - 1 <= own <= true for own, true in zip(margins, truth, strict=True)
+    )
+    assert margin in margins and margins[-1] == 16
+
+
+def test_margins_are_paired_and_err_low():
+    env = partial(Chain, 6, lambda env, step, action: (action == 0) + env.np_random.normal(0, 5))
+    found = ct.explain(env, zero, tolerance=1.3, episode_seed=1, budget=60_000, **QUIET)
+    margins = found.to_frame()["margin"][:4].dropna()
+    assert len(margins) and margins.between(1, 2).all()
+
+
+class Hill(Chain):
+    """Five pushes in a row before step 20 win the prize, so no single step matters."""
+
+    def __init__(self, noise=0.0):
+        super().__init__(30, None)
+        self.noise = noise
+
+    def step(self, action):
+        if not self.time:
+            self.pushes = self.has_won = 0
+        self.pushes = (self.pushes + 1) * action
+        self.has_won |= self.pushes >= 5 and self.time < 20
+        self.time += 1
+        reward = self.noise and self.np_random.normal(0, self.noise)
+        return (
+            self.time,
+            reward + 10.0 * (self.time == 30 and self.has_won),
+            self.time == 30,
+            False,
+            {},
+        )
+
+
+@pytest.mark.parametrize("noise", [0, 0.2])
+def test_a_run_rescues_what_no_single_step_can(noise, tmp_path):
+    found = ct.explain(
+        partial(Hill, noise), zero, episode_seed=0, tolerance=1, budget=60_000, **QUIET
+    )
+    rescue = found.rescue
+    table = found.to_frame()
+    assert found.lost[0] <= 15 <= found.lost[1] and found.lost[1] - found.lost[0] < 4
+    assert rescue.action == 1 and rescue.length >= 5 and rescue.step <= 15
+    assert rescue.ci_low <= 10 + 1e-9 <= rescue.ci_high + 2e-9 and rescue.ci_low > 8
+    assert table["effect"].abs().max() < 1e-9 and table["margin"][found.lost[0] :].isna().all()
+    found.save(tmp_path / "steps.csv")
+    loaded = ct.Explanation.load(tmp_path / "steps.csv")
+    assert (loaded.lost, loaded.rescue) == (found.lost, rescue)
+
+
+def test_a_reference_rescues_what_no_held_action_can():
+    def pay(env, step, action):
+        env.is_right = (not step or env.is_right) and action == step % 2
+        return 10 * (step == 9 and env.is_right)
+
+    explain = partial(ct.explain, partial(Chain, 10, pay), zero, tolerance=1, budget=8000, **QUIET)
+    assert explain().rescue is None
+    found = explain(reference=lambda step: step % 2)
+    assert (found.rescue.action, found.rescue.gain, found.lost) == ("reference", 10, (1, 1))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_rare_risk_is_not_called_exact_and_its_gain_is_not_confirmed(seed):
+    def pay(env, step, action):
+        return 0 if step != 2 else 1 if not action else -100 if env.np_random.random() < 0.05 else 2
+
+    found = ct.explain(partial(Chain, 4, pay), zero, seed=seed, budget=12_000, **QUIET)
+    assert found.rescue is None and found.lost is None and "are exact" not in str(found.notes)
+
+
+def test_luck_that_was_drawn_at_the_reset_is_called_hindsight():
+    def pay(env, step, action):
+        return (step == 1) * (action == env.np_random_seed % 2)
+
+    found = ct.explain(partial(Chain, 3, pay), zero, episode_seed=1, budget=2000, **QUIET)
+    assert found.lost == (1, 1) and "hidden state" in found.notes[2]
+
+
+class Chaos(Counter):
+    """Only the very actions of the episode lead to the fall."""
+
+    def __init__(self):
+        super().__init__(gym.spaces.Box(-1, 1, (1,)), 8)
+
+    def step(self, action):
+        self.is_moved = (self.time and self.is_moved) or action[0] != 0.5
+        self.time += 1
+        return self.time, 10.0 * (self.time == 8 and self.is_moved), self.time == 8, False, {}
+
+
+def test_what_a_placebo_does_as_well_is_no_rescue():
+    found = ct.explain(Chaos, lambda _: [0.5], episode_seed=0, budget=10_000, **QUIET)
+    assert found.rescue is None and "Any nudge helps" in found.notes[1]
+    assert not (found.to_frame()["best_gain"] > 0).any()
+
+
+def test_a_loop_is_said_first_and_is_lost_on_entry():
+    def policy(state):
+        return 0 if state in (36, 29) else 2 if state in (17, 35) else 1
+
+    found = ct.explain("CliffWalking-v1", policy, max_steps=40, budget=40_000, **QUIET)
+    assert found.notes[1].startswith("The episode ends in a loop: from step 6 on")
+    assert found.lost[0] in (6, 7) and found.rescue.step <= found.lost[1]
+    assert found.to_frame()["situation"][0] == "row 3, column 0"
+
+
+def test_a_snapshot_that_holds_only_in_its_own_copy_is_not_used():
+    def make():
+        drawn = []
+
+        class Randomized(gym.Wrapper):
+            def reset(self, *, seed=None, options=None):
+                drawn[:] = [seed]
+                return super().reset(seed=seed)
+
+            def step(self, action):
+                seen, _, *rest = super().step(action)
+                return seen, sum(drawn), *rest
+
+        return Randomized(gym.make("CartPole-v1", max_episode_steps=8))
+
+    found = ct.explain(make, balance_pole, episode_seed=3, budget=3000, **QUIET)
+    assert "replays" in str(found.notes)

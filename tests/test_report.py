@@ -189,19 +189,62 @@ def test_the_page_has_a_dark_theme(browser, study):
     assert visit(browser, study.report, color_scheme="dark").evaluate(shade) == "rgb(20, 24, 30)"
 
 
-def test_an_explanations_page_shows_each_step(browser, tmp_path):
-    found = ct.explain(
-        "CliffWalking-v1",
-        lambda s: 0 if s == 36 else 1 if s < 27 else 2,
-        max_steps=8,
-        budget=20_000,
-    )
-    found.save(tmp_path / "episode.html")
-    page, frames = visit(browser, tmp_path / "episode.html", 390), set()
-    assert page.evaluate("document.documentElement.scrollWidth") <= 390
-    assert page.locator("#timeline circle").count() == 8
-    for step, action in ((0, "up"), (1, "right"), (4, "down")):
+@pytest.fixture(scope="module")
+def episode_page(tmp_path_factory):
+    def policy(state):
+        return 0 if state in (36, 33) else 2 if state in (21, 35) else 1
+
+    found = ct.explain("CliffWalking-v1", policy, max_steps=150, budget=40_000, progress=False)
+    found.save(path := tmp_path_factory.mktemp("episode") / "episode.html")
+    return found, path
+
+
+def shown_step(page):
+    step = int(re.match(r"\d+", page.text_content("#step"))[0])
+    assert step == int(page.input_value("#slider"))
+    return step
+
+
+def test_an_explanations_page_shows_each_step_and_plays_the_rescue(browser, episode_page):
+    found, path = episode_page
+    page, frames = visit(browser, path), set()
+    assert shown_step(page) == found.lost[0] and page.text_content("#margin") == "none: it is lost"
+    for step, action in ((0, "up"), (1, "right"), (11, "down")):
         page.fill("#slider", str(step))
         assert page.text_content("#action") == action
         frames.add(page.get_attribute("#frame", "src"))
-    assert len(frames) == 3 and "which gains" in page.text_content("#better")
+    assert len(frames) == 3 and page.text_content("#observation") == "row 1, column 9"
+    page.fill("#slider", "150")
+    assert "has ended" in page.text_content("#step")
+    assert page.get_attribute("#frame", "src") != page.get_attribute("#rescued-frame", "src")
+    page.click("#play")
+    page.wait_for_function("document.getElementById('slider').valueAsNumber % 150 > 2")
+    page.click("#to-lost")
+    assert shown_step(page) == found.lost[0] and "Tight" in page.text_content("#stretches")
+
+
+def test_dots_keys_and_the_back_button_select_the_right_step(browser, episode_page):
+    page = visit(browser, episode_page[1], 390)
+    dot = page.locator("#timeline circle").last
+    box = dot.bounding_box()
+    page.mouse.click(box["x"] + box["width"] + 1, box["y"] - 5)
+    assert shown_step(page) == (step := int(dot.get_attribute("data-step")))
+    page.keyboard.press("ArrowLeft")
+    assert shown_step(page) == step - 1
+    page.goto("about:blank")
+    page.go_back()
+    shown_step(page)
+
+
+def test_the_timeline_fits_a_phone_with_its_numbers_and_fits_the_paper(browser, episode_page):
+    page = visit(browser, episode_page[1], 390)
+    page.locator("#observation").scroll_into_view_if_needed()
+    top, bottom = (page.locator(name).bounding_box() for name in ("#timeline", "#observation"))
+    assert top["y"] >= 0 and bottom["y"] + bottom["height"] <= 801
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    page = visit(browser, episode_page[1])
+    page.emulate_media(media="print")
+    page.add_style_tag(content="main { width: 600px }")  # Printing sends no resize event.
+    box = page.locator("#timeline circle").last.bounding_box()
+    chart = page.locator("#timeline").bounding_box()
+    assert box["x"] < chart["x"] + chart["width"]

@@ -117,7 +117,7 @@ def noisy_chain():
     "verb",
     [
         *("collect", "prune", "interact", "evaluate", "explain", "regularize"),
-        pytest.param("debug", marks=pytest.mark.slow),
+        *(pytest.param(verb, marks=pytest.mark.slow) for verb in ("debug", "simplify")),
     ],
 )
 def test_sixteen_workers_get_sixteen_tasks_and_change_nothing(verb):
@@ -129,6 +129,7 @@ def test_sixteen_workers_get_sixteen_tasks_and_change_nothing(verb):
         "interact": partial(ct.interact, log, *system, eval_episodes=40),
         "evaluate": partial(ct.evaluate, *system, baseline=lambda step: 1),
         "debug": partial(ct.debug, *system),
+        "simplify": partial(ct.simplify, *system, budget=200_000),
         "explain": partial(ct.explain, *system, budget=15_000),
         "regularize": partial(ct.regularize, *system, budget=3000, eval_episodes=20),
     }[verb]

@@ -15,7 +15,8 @@ from causaltraj.verbs.explain.runs import HOLD, Run
 from causaltraj.verbs.explain.step_effects import StepEffects
 
 # Each stage's share of the steps that are left when it starts. The margins get the rest.
-FOR_PROBING, FOR_OUTLOOK, FOR_RESCUE, FOR_EFFECTS = 0.04, 0.55, 0.4, 0.55
+FOR_PROBING, FOR_OUTLOOK, FOR_RESCUE, FOR_EFFECTS = 0.04, 0.55, 0.3, 0.4
+MAX_RESERVED = 0.6
 FOR_EXACT_OUTLOOK, FOR_EXACT_EFFECTS = 0.45, 0.7
 
 
@@ -82,9 +83,14 @@ class Analysis:
 
     def _measure_by_replicates(self) -> None:
         forker = self.forker
-        self.outlook.measure(forker.until(FOR_OUTLOOK))
-        self._rescue(forker.until(FOR_RESCUE))
-        self.steps.measure(self._first_steps(), forker.until(FOR_EFFECTS))
+        # Where the budget can cover every step's effect, that much is set aside.
+        reserved = self.steps.covering_cost()
+        reserved *= reserved < forker.until(MAX_RESERVED) - forker.spent
+        self.outlook.measure(forker.until(FOR_OUTLOOK) - FOR_OUTLOOK * reserved)
+        self._rescue(forker.until(FOR_RESCUE) - FOR_RESCUE * reserved)
+        self.steps.measure(
+            self._first_steps(), max(forker.until(FOR_EFFECTS), forker.spent + reserved)
+        )
         self._measure_margins()
 
     def _first_steps(self) -> list[int]:

@@ -101,6 +101,7 @@ class Forker:
         self.is_deterministic = False  # Each fork must then bear that out.
         self._rollouts = rollouts
         self._n_played = 0
+        self._forked_steps = 0
 
     @property
     def spent(self) -> int:
@@ -109,7 +110,9 @@ class Forker:
     @property
     def fork_cost(self) -> float:
         """In steps, on average."""
-        return max(self.spent / self._n_played if self._n_played else len(self.trajectory), 1)
+        return (
+            max(self._forked_steps / self._n_played, 1) if self._n_played else len(self.trajectory)
+        )
 
     def until(self, share: float) -> float:
         """What will have been spent after this share of what is left."""
@@ -122,7 +125,9 @@ class Forker:
         self.take_snapshots({plan.step for group in groups for plan in group})
         requests = ([self._request(plan) for plan in group] for group in groups)
         read = partial(_ForkReader, self.trajectory.discount)
-        found = self._rollouts.play_groups(requests, read, max(until - self.spent, 1)).results
+        before = self.spent
+        found = self._rollouts.play_groups(requests, read, max(until - before, 1)).results
+        self._forked_steps += self.spent - before
         self._n_played += sum(map(len, found))
         self.has_drawn |= any(result.has_drawn for group in found for result in group)
         if self.has_drawn and self.is_deterministic:

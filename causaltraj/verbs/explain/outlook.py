@@ -18,7 +18,7 @@ from causaltraj.verbs.explain.runs import LENGTHS, REFERENCE, TO_THE_END, Run, m
 WANTED_POINTS, MAX_POINTS = 16, 48
 POINTS_PER_BATCH = 3
 RIVALS, CHOOSING_REPLICATES, MEASURING_REPLICATES = 3, 2, 5
-MAX_EFFORT = 12  # a multiple of those replicates, where forks are cheap
+MAX_EFFORT = 6  # a multiple of those replicates, where forks are cheap
 # Replicates with these numbers and above measure a point, and confirm a rescue.
 MEASURING, CONFIRMING = 10_000, 20_000
 # The fall starts and ends this far from its top and its bottom. One step may take this much of it.
@@ -54,7 +54,7 @@ class Outlook:
         forker = self._forker
         per_point = (until - forker.spent) / forker.fork_cost / WANTED_POINTS
         wanted = self._first_steps()
-        while wanted and len(self.points) < MAX_POINTS:
+        while wanted and len(self.points) < (MAX_POINTS if self.lost() else WANTED_POINTS):
             batch = wanted[:POINTS_PER_BATCH]
             if not self._solve(batch, per_point, until):
                 return
@@ -72,18 +72,20 @@ class Outlook:
         """The middles of the gaps in which it falls, and else of the widest."""
         length = len(self._trajectory)
         heights = self._heights()
-        loss = max(heights[min(heights)], self._tolerance)
+        own = self._heights(by_policy=True)
+        loss = self.loss if self.loss > self._tolerance else math.inf
         scores = {}
         for a, b in pairwise(heights):
             fall = (
-                (heights[a] - heights[b]) / loss if heights[min(heights)] > self._tolerance else 0
+                max(heights[a] - heights[b], (own[a] - own[b]) * min((b - a) * 8 / length, 1))
+                / loss
             )
             distance = length - a if self._trajectory.is_terminated else length / 2
             if b - a > 1 and not self._repeats((a + b) // 2):
                 scores[(a + b) // 2] = (b - a) / (distance + length / 16) + 3 * fall * (fall > EDGE)
         order = sorted(scores, key=scores.__getitem__, reverse=True)
-        # One at a time where it falls, since each halves the gap.
-        return order[: 1 if order and scores[order[0]] > 3 * EDGE + 1 else POINTS_PER_BATCH]
+        # Few at a time where it falls, since each halves a gap.
+        return [step for step in order[:POINTS_PER_BATCH] if scores[step] > scores[order[0]] / 2]
 
     def _runs(self, step: int, forks: float) -> list[Run]:
         """As many as that many forks allow, and those that led at the neighbouring points."""
@@ -171,7 +173,8 @@ class Outlook:
         policy, rescued = (
             (
                 self._trajectory.total(step, column.mean()),
-                weight * cautious_half_width(column, float(np.ptp(values)), self._level),
+                weight
+                * cautious_half_width(column, max(np.ptp(column), self._tolerance), self._level),
             )
             for column in values.T
         )
@@ -185,7 +188,7 @@ class Outlook:
     def _repeats(self, step: int) -> bool:
         return self._loop is not None and step >= sum(self._loop)
 
-    def _heights(self) -> dict[int, float]:
+    def _heights(self, by_policy: bool = False) -> dict[int, float]:
         """By step, the most above the final return that is within reach there or later.
 
         A loop is lost on entry, so its later turns do not count.
@@ -196,7 +199,8 @@ class Outlook:
             point = self.points[step]
             if not self._repeats(step):
                 # About a standard error less, since the highest of many points is too high.
-                height = max(height, point.best - point.half_width / 2.5 - self.final)
+                value, half_width = point[:2] if by_policy else point[2:4]
+                height = max(height, value - half_width / 2.5 - self.final)
             heights[step] = height
         if self._loop is not None and sum(self._loop) < len(self._trajectory):
             heights[sum(self._loop)] = 0.0
@@ -206,15 +210,13 @@ class Outlook:
     def loss(self) -> float:
         return max(self._heights().values())
 
-    @property
-    def is_loss_clear(self) -> bool:
-        return any(point.best - point.half_width > self.final for point in self.points.values())
-
-    def lost(self) -> tuple[int, int] | None:
+    def lost(self, by_policy: bool = False) -> tuple[int, int] | None:
         """The first and last step of the stretch over which the outlook falls."""
-        if (loss := self.loss) <= self._tolerance or not self.is_loss_clear:
+        heights = self._heights(by_policy)
+        loss = max(heights.values())
+        bands = (point[:2] if by_policy else point[2:4] for point in self.points.values())
+        if loss <= self._tolerance or all(value - width <= self.final for value, width in bands):
             return None
-        heights = self._heights()
         for a, b in pairwise(heights):
             if b - a == 1 and heights[a] - heights[b] >= AT_ONCE * loss:
                 return a, a

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.text import counted, number, number_text, rough
 from causaltraj.stats.performance import estimate_text
 from causaltraj.verbs.explain.analysis import Analysis
@@ -57,10 +58,15 @@ def _lost_sentence(analysis: Analysis) -> str:
             f"It cannot be told whether it was lost. At step {step} a {kind}return of "
             f"{_within_reach(peak)} was within reach, which could be chance."
         )
-    first, last = lost
-    where = f"after step {first}" if first == last else f"over steps {first} to {last}"
-    reach = _within_reach(outlook.points[first])
-    return f"It was lost {where}. Until then a {kind}return of {reach} was within reach."
+    reach = _within_reach(outlook.points[lost[0]])
+    text = f"It was lost {_stretch(*lost)}. Until then a {kind}return of {reach} was within reach."
+    if (own := outlook.lost(by_policy=True)) is not None and own[1] < lost[0]:
+        text += f" Left to the policy, it was already lost {_stretch(*own)}."
+    return text
+
+
+def _stretch(first: int, last: int) -> str:
+    return f"after step {first}" if first == last else f"over steps {first} to {last}"
 
 
 def _nudge_sentence(analysis: Analysis) -> str:
@@ -139,9 +145,11 @@ def method_sentences(analysis: Analysis, budget: int) -> list[str]:
     covered = min(len(effects) / length, len(margins.found) / wanted if wanted else 1)
     if covered < 1:
         needed = budget / np.clip(covered, 0.5 / length, 0.5)
+        remedy = f"Measuring all would take a budget of about {rough(needed)}."
+        remedy = remedy if needed <= MAX_BUDGET else "No budget is large enough for all."
         notes.append(
             f"The budget covered the effect of {len(effects):,} and the margin of "
             f"{len(margins.found):,} of the {length:,} steps. The others are not measured, and "
-            f"their cells are empty. Measuring all would take a budget of about {rough(needed)}."
+            f"their cells are empty. {remedy}"
         )
     return notes

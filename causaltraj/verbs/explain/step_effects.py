@@ -55,6 +55,11 @@ class StepEffects:
     def effects(self) -> dict[int, StepEffect]:
         return {step: self._effect(step) for step in sorted(self._found)}
 
+    def covering_cost(self) -> float:
+        """About the steps that it takes to measure every step once."""
+        forks = FIRST_REPLICATES * max(len(self.options(0, 0)), 2) * len(self._trajectory)
+        return forks * self._forker.fork_cost / COVERING_SHARE
+
     def measure(self, first_steps: Sequence[int], until: float) -> None:
         """Those steps, the others from coarse to fine, and then all with more replicates."""
         forker = self._forker
