@@ -41,7 +41,7 @@ def arguments(description, default_names):
 
 def plain_loop(env_id, policy, episodes):
     """The mean return and the share of crashes or falls, on seeds that no verb was given."""
-    env = gym.make(env_id)
+    env = gym.make("minigrid:" * ("MiniGrid" in env_id) + env_id)
     returns = np.zeros(episodes)
     failures = 0
     for seed in range(episodes):

@@ -4,11 +4,13 @@ import shutil
 from html.parser import HTMLParser
 
 import numpy as np
+import pandas as pd
 import pytest
 from markdown_it import MarkdownIt
 
 import causaltraj as ct
 from causaltraj.reporting import terminal
+from causaltraj.reporting.explanation_page import margin_sentence
 from tests.helpers import one_step_table
 
 HOSTILE = [
@@ -220,7 +222,15 @@ def test_an_explanations_page_shows_each_step_and_plays_the_rescue(browser, epis
     page.click("#play")
     page.wait_for_function("document.getElementById('slider').valueAsNumber % 150 > 2")
     page.click("#to-lost")
-    assert shown_step(page) == found.lost[0] and "Tight" in page.text_content("#stretches")
+    assert shown_step(page) == found.lost[0]
+
+
+def test_the_page_names_the_tight_and_the_safe_stretches():
+    table = pd.DataFrame({"step": range(8), "margin": [16, 16, 16, 4, 1, 0, 16, None]})
+    assert margin_sentence(table) == (
+        "Tight, with a margin of at most 1: steps 4 to 5. "
+        "Safe, with a margin of 16 or more: steps 0 to 2 and step 6."
+    )
 
 
 def test_dots_keys_and_the_back_button_select_the_right_step(browser, episode_page):

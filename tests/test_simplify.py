@@ -245,7 +245,7 @@ def test_a_program_that_fails_more_often_does_not_pass():
     class Rare(Plane):
         def step(self, action):
             self.has_missed = (self.time and self.has_missed) or action != wary(self.seen)
-            seen, _, *rest, info = super().step(action)
+            seen, _, *rest, _ = super().step(action)
             return seen, float(action < 3), *rest, {"is_success": not self.has_missed}
 
     def wary(seen):

@@ -41,6 +41,12 @@ class Budget:
         if self.parent is not None:
             self.parent.spend(steps, episodes_cut)
 
+    def lower_to(self, limit: float) -> None:
+        if (unused := self.limit - int(limit)) > 0:
+            self.limit -= unused
+            if self.advance is not None:
+                self.advance(unused)
+
     @contextmanager
     def shown(self, label: str, show: bool, is_open_ended: bool = False) -> Iterator[None]:
         """A progress bar over the steps. Work that is open-ended may stop long before the limit."""

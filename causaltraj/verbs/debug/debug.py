@@ -21,7 +21,6 @@ from causaltraj.policies.protocols import PolicyLike
 from causaltraj.rollout.agent_checks import warn_if_below_training
 from causaltraj.rollout.pilots.bins import with_fitted_bins
 from causaltraj.rollout.pilots.network_gate import feature_reader
-from causaltraj.rollout.requests import Request
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import System, build_system
 from causaltraj.rollout.trial import open_rollouts
@@ -50,7 +49,6 @@ MIN_EPISODES_IN_BUDGET = 40
 # An edit is met in most episodes, so its test has the noise of whole returns and needs many of
 # them. Discrete actions are also explored step by step.
 EDIT_BUDGET, DISCRETE_EDIT_BUDGET = 1_500_000, 2_400_000
-ENOUGH_EPISODES = 15_000
 MAX_TRADE_OFFS = 2
 MAX_LEADS = 50
 
@@ -108,9 +106,7 @@ def debug(
         open_rollouts(built, pilot, pool, steps) as rollouts,
     ):
         rollouts = rollouts.of(with_fitted_bins(rollouts, seed, RATE))
-        if budget is None and steps > built.default_budget:
-            rollouts = rollouts.within(_steps_for_episodes(rollouts, pilot))
-        faults = find_faults(rollouts, pilot, level, progress)
+        faults = find_faults(rollouts, pilot, level, progress, is_budget_open=budget is None)
     own = faults.return_before, faults.search.episodes
     warn_if_below_training(built.policy, options.max_steps, *own)
     code = {"features": options.features, "abstraction": options.abstraction}
@@ -131,15 +127,13 @@ def _default_budget(system: System) -> int:
     return DISCRETE_EDIT_BUDGET if system.default.space.is_discrete else EDIT_BUDGET
 
 
-def _steps_for_episodes(rollouts: Rollouts, first: EpisodeSeed) -> float:
-    """Tests go by episodes, so short ones need fewer steps."""
-    playing = rollouts.here().of(rollouts.system.without_states())
-    lengths = [one.steps for one in playing.play_each(map(Request, first.episodes(4)))]
-    return max(rollouts.system.default_budget, ENOUGH_EPISODES * max(lengths, default=math.inf))
-
-
 def find_faults(
-    rollouts: Rollouts, first: EpisodeSeed, level: float, progress: bool, log: Log | None = None
+    rollouts: Rollouts,
+    first: EpisodeSeed,
+    level: float,
+    progress: bool,
+    log: Log | None = None,
+    is_budget_open: bool = False,
 ) -> Faults:
     """The system's default is random or the reference. A `log` of it adds to the suspects."""
     system = rollouts.system
@@ -162,7 +156,7 @@ def find_faults(
         if search is None:
             finalists = search_states(races, proposer, first)
         else:
-            finalists = grouped(search.finalists(), races.leads, budget.left / 2)
+            finalists = grouped(search.finalists(is_budget_open), races.leads, budget.left / 2)
         risky = sorted(set(races.risky) - set(finalists), key=lambda fix: _order(fix, races))
         tests.test([*finalists, *risky[:MAX_TRADE_OFFS]], races.leads)
         tests.measure_alone()

@@ -12,6 +12,7 @@ from causaltraj.deploy.patches import Fix, Patch
 from causaltraj.deploy.stored_patches import FaultSearch
 from causaltraj.logs.observations import Place, feature_layout, feature_names, places_of
 from causaltraj.logs.streams import EpisodeSeed, Purpose
+from causaltraj.rollout.budgets import HORIZON_GROWTH
 from causaltraj.rollout.first_step import at_first_step, names_of_features, places_of_features
 from causaltraj.states.features import Features
 from causaltraj.stats.paired import Gain
@@ -29,6 +30,7 @@ SHIFTS, SHIFTS_ALONE = 0.2, 0.34
 # Shares of a round.
 SURVEYING, EXPLORING = 0.08, 0.3
 EPISODES_PER_DRAWN_EDIT = 30
+ENOUGH_EPISODES = 10_000  # Tests go by episodes, so short ones need fewer steps.
 MAX_DRAWN_EDITS = 200
 MAX_INPUTS = 400
 SPARED_SHARE = 0.1  # of the gain, which simpler edits may give up
@@ -49,13 +51,20 @@ class EditSearch:
         self._names = names_of_features(self._rollouts, first, features)
         self._inputs = self._editable_inputs()
 
-    def finalists(self) -> list[Fix]:
+    def finalists(self, is_budget_open: bool) -> list[Fix]:
         races = self._races
         default = self._rollouts.system.default
-        total = self._rollouts.budget.limit
-        seen = self._survey(FIRST_SURVEY * total, keeps_inputs=bool(self._inputs))
+        budget = self._rollouts.budget
+        seen = self._survey(FIRST_SURVEY * budget.limit, keeps_inputs=bool(self._inputs))
         if not seen.episodes:
             return []
+        # A race reserves the horizon for each of its candidates.
+        budget.horizon = min(budget.horizon, HORIZON_GROWTH * int(seen.outcomes.steps.max()))
+        if is_budget_open:
+            budget.lower_to(
+                max(self._rollouts.system.default_budget, ENOUGH_EPISODES * seen.length)
+            )
+        total = budget.limit
         space = self._edit_space(seen)
         is_few = (
             default.space.is_discrete

@@ -72,7 +72,8 @@ class Races:
         stop = budget.spent + allowance
         arena = None
         count = 0
-        while moves := self._distinct(moves):
+        # Each candidate needs room for an episode of the longest kind.
+        while moves := self._distinct(moves)[: max(1, budget.left // (2 * budget.horizon))]:
             arena = arena or self.arena(moves)
             count = count or _first_count(len(moves), stop - budget.spent, length)
             others = [move.applied_to(self.accepted) for move in moves]

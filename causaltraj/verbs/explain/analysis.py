@@ -83,9 +83,10 @@ class Analysis:
 
     def _measure_by_replicates(self) -> None:
         forker = self.forker
-        # Where the budget can cover every step's effect, that much is set aside.
+        # Where the budget can cover most steps' effects, those get a share of their own.
         reserved = self.steps.covering_cost()
-        reserved *= reserved < forker.until(MAX_RESERVED) - forker.spent
+        left = forker.budget - forker.spent
+        reserved = min(reserved, MAX_RESERVED * left) if reserved < 2 * left else 0
         self.outlook.measure(forker.until(FOR_OUTLOOK) - FOR_OUTLOOK * reserved)
         self._rescue(forker.until(FOR_RESCUE) - FOR_RESCUE * reserved)
         self.steps.measure(
@@ -100,7 +101,9 @@ class Analysis:
         tested = best_rescue(self.outlook, self.forker, self.outlook.lost(), self._level, until)
         is_new = tested is not None and tested[:2] != (self.tested or ())[:2]
         self.tested = tested
-        if is_new and tested is not None and tested.is_confirmed:
+        if tested is not None and not tested.is_confirmed:
+            self.outlook.doubt_runs(is_refuted=tested.gain <= self.tolerance)
+        elif is_new and tested is not None:
             self.rescued = self.forker.episode_of(tested.step, tested.run)
 
     def _measure_margins(self) -> None:

@@ -124,7 +124,7 @@ class Forker:
             return []
         self.take_snapshots({plan.step for group in groups for plan in group})
         requests = ([self._request(plan) for plan in group] for group in groups)
-        read = partial(_ForkReader, self.trajectory.discount)
+        read = partial(_ForkReader, self.trajectory.discount, not self.has_drawn)
         before = self.spent
         found = self._rollouts.play_groups(requests, read, max(until - before, 1)).results
         self._forked_steps += self.spent - before
@@ -206,8 +206,9 @@ class _ForkReader(Reader):
 
     is_lazy = True
 
-    def __init__(self, discount: float, request: Request, env: Any) -> None:
+    def __init__(self, discount: float, watches_noise: bool, request: Request, env: Any) -> None:
         super().__init__(request, env)
+        self._watches_noise = watches_noise
         self._discount = discount
         self._steps = count(request.start)
         self._mark: Hashable = None
@@ -216,7 +217,7 @@ class _ForkReader(Reader):
     def observe(self, state: Any, observation: Any, info: Any, draws: Any) -> None:
         self._last_observation = observation
         step = next(self._steps)
-        if step == cast(Fork, self.request.fork).step:
+        if self._watches_noise and step == cast(Fork, self.request.fork).step:
             self._mark = noise_mark(self.env)
         if self.request.horizon and step == len(self.request.prefix):
             mask = np.copy(info["action_mask"]) if "action_mask" in info else None
@@ -226,7 +227,7 @@ class _ForkReader(Reader):
         request = self.request
         step = cast(Fork, request.fork).step
         rewards = [one.reward for one in episode.steps[step - request.start :]]
-        has_drawn = noise_mark(self.env) != self._mark
+        has_drawn = self._watches_noise and noise_mark(self.env) != self._mark
         if request.horizon:
             value = discounted(rewards[: len(request.prefix) - step], self._discount)
             return ForkResult(value, *self._peeked, has_drawn)

@@ -47,6 +47,7 @@ class Outlook:
         self._tolerance = tolerance
         self._loop = forker.trajectory.loop() if forker.is_deterministic else None
         self._rng = np.random.default_rng(forker.trajectory.seed.seed)
+        self._trusts_runs = True
         self._leaders: dict[int, list[Run]] = {}
 
     def measure(self, until: float) -> None:
@@ -182,6 +183,12 @@ class Outlook:
             return Point(*policy, *rescued, run, gains, span)
         return Point(*policy, *policy, None, gains, span)
 
+    def doubt_runs(self, is_refuted: bool) -> None:
+        """The best of them was not confirmed, so only the policy's own curve can show a loss."""
+        self._trusts_runs = False
+        for step, point in self.points.items() if is_refuted else ():
+            self.points[step] = Point(*point[:2], *point[:2], None, point.gains)
+
     def best_from(self, step: int) -> float:
         return max(point.best for later, point in self.points.items() if later >= step)
 
@@ -212,6 +219,7 @@ class Outlook:
 
     def lost(self, by_policy: bool = False) -> tuple[int, int] | None:
         """The first and last step of the stretch over which the outlook falls."""
+        by_policy |= not self._trusts_runs
         heights = self._heights(by_policy)
         loss = max(heights.values())
         bands = (point[:2] if by_policy else point[2:4] for point in self.points.values())

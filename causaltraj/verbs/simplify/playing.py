@@ -154,6 +154,11 @@ class Bench:
     def lead(self) -> float:
         return float(self.policy.returns.mean() - self.random.returns.mean())
 
+    def scores(self, outcomes: Outcomes) -> Array:
+        """Per episode, in leads. A failure costs only as far as the policy avoids one."""
+        cost = FAILURE_COST * (1 - np.nan_to_num(self.policy.failed).mean())
+        return outcomes.returns / self.lead - cost * np.nan_to_num(outcomes.failed)
+
     def showing(self, tree: Tree, episodes: int | None = None) -> Showing:
         own = Outcomes.of(self._played.get(tree, [])[:episodes])
         count = len(own.returns)
@@ -170,8 +175,3 @@ class Bench:
         while number >= len(self._seeds):
             self._seeds.append(next(self._fresh))
         return self._seeds[number]
-
-
-def search_scores(outcomes: Outcomes, lead: float) -> Array:
-    """Per episode, in leads."""
-    return outcomes.returns / lead - FAILURE_COST * np.nan_to_num(outcomes.failed)

@@ -15,7 +15,7 @@ from causaltraj.models.trees import Tree, leaves, tidied
 from causaltraj.rollout.controllers import POLICY_ALONE
 from causaltraj.verbs.simplify import thinning
 from causaltraj.verbs.simplify.imitation import Dagger
-from causaltraj.verbs.simplify.playing import Bench, controller_of, search_scores
+from causaltraj.verbs.simplify.playing import Bench, controller_of
 from causaltraj.verbs.simplify.tuning import CrossEntropy
 
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
@@ -154,7 +154,7 @@ class Search:
         """The policy labels these episodes too."""
         controllers = [controller_of(tree, self._bench.rollouts) for tree in trees]
         found = self._dagger.teach([POLICY_ALONE, *controllers], steps)
-        own, *scores = (search_scores(outcomes, self._bench.lead) for outcomes in found)
+        own, *scores = map(self._bench.scores, found)
         for tree, score in zip(trees, scores, strict=True):
             self.proposed[tree] = 1 + float((score - own).mean()) if len(own) else -np.inf
 
@@ -204,7 +204,9 @@ class Search:
         bench = self._bench
         best = bench.showing(start).score
         sigma = FINE_SIGMA if self._target - best < NEAR / 2 else COARSE_SIGMA
-        tuner = CrossEntropy(coordinates, bench.rollouts, self._seeds, self._rng, bench.lead, sigma)
+        tuner = CrossEntropy(coordinates, bench, self._seeds, self._rng, sigma)
+        larger = [tree for tree in self.proposed if size_of(tree) == size_of(start) + 1]
+        next_best = max(map(self.proposed.__getitem__, larger), default=best)
         patience = 3 if is_last else 2 if self._target - best < 2 * NEAR else 1
         while patience and self._left(TUNED) > 0:
             tree = self._rounded(
@@ -213,8 +215,11 @@ class Search:
             if self._passes(tree):
                 return True
             score = bench.showing(tree).score
-            patience -= self._target - score > (1 - MIN_PROGRESS) * max(self._target - best, 0)
+            is_slow = self._target - score > (1 - MIN_PROGRESS) * max(self._target - best, 0)
             best = max(best, score)
+            # Many numbers take many generations, which are well spent if no next size is ahead.
+            is_young = tuner.generations < coordinates.size and best >= next_best - NEAR
+            patience -= is_slow and not is_young
         return False
 
     def _passes(self, tree: Tree) -> bool:

@@ -9,8 +9,7 @@ from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.models.tree_numbers import Coordinates
 from causaltraj.models.trees import Tree
 from causaltraj.rollout.requests import Outcomes, Request
-from causaltraj.rollout.service import Rollouts
-from causaltraj.verbs.simplify.playing import controller_of, search_scores
+from causaltraj.verbs.simplify.playing import Bench, controller_of
 
 POPULATION = 16
 ELITES = 5
@@ -24,17 +23,17 @@ class CrossEntropy:
     def __init__(
         self,
         coordinates: Coordinates,
-        rollouts: Rollouts,
+        bench: Bench,
         seeds: Iterator[EpisodeSeed],
         rng: np.random.Generator,
-        lead: float,
         sigma: float,
     ) -> None:
         self._coordinates = coordinates
-        self._rollouts = rollouts
+        self._bench = bench
+        self._rollouts = bench.rollouts
         self._seeds = seeds
         self._rng = rng
-        self._lead = lead
+        self.generations = 0
         self._mean = np.zeros(coordinates.size)
         self._sigma = np.full(coordinates.size, sigma)
 
@@ -52,18 +51,21 @@ class CrossEntropy:
         points = self._mean + self._sigma * np.vstack([noise, -noise])
         trees = map(self._coordinates.tree_at, points)
         controllers = [controller_of(tree, self._rollouts) for tree in trees]
+        # With more numbers than candidates, more generations help more than less noise does.
+        n_seeds = SEEDS_PER_GENERATION if len(self._mean) <= POPULATION else 1
         groups = [
             [Request(seed, controller) for controller in controllers]
-            for seed in islice(self._seeds, SEEDS_PER_GENERATION)
+            for seed in islice(self._seeds, n_seeds)
         ]
         played = self._rollouts.play_groups(groups).results
         if not played:
             return False
-        scores = np.mean([search_scores(Outcomes.of(group), self._lead) for group in played], 0)
+        scores = np.mean([self._bench.scores(Outcomes.of(group)) for group in played], 0)
         # Ties all count, so that a plateau pulls in no direction.
         elites = points[scores >= np.sort(scores)[-ELITES]]
         variance = np.square(elites - self._mean).mean(axis=0)
         self._sigma = np.sqrt(SMOOTHING * self._sigma**2 + (1 - SMOOTHING) * variance)
         self._sigma = np.maximum(self._sigma, MIN_SIGMA)
         self._mean = elites.mean(axis=0)
+        self.generations += 1
         return True
