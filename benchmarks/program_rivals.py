@@ -1,7 +1,7 @@
 """`simplify` against the usual ways to a small policy, all with the same number of steps.
 
-Each rival runs DAgger on one dataset for all sizes, and keeps each size's best round. The plain loop
-itself then picks the rival's smallest size that is enough, which favours the rivals.
+Each rival runs DAgger on one dataset for all sizes, and keeps each size's best round. The plain
+loop itself then picks the rival's smallest size that is enough, which favours the rivals.
 """
 
 from itertools import combinations
