@@ -21,7 +21,7 @@ RIVALS, CHOOSING_REPLICATES, MEASURING_REPLICATES = 3, 2, 5
 MAX_EFFORT = 6  # a multiple of those replicates, where forks are cheap
 # Replicates with these numbers and above measure a point, and confirm a rescue.
 MEASURING, CONFIRMING = 10_000, 20_000
-# The fall starts and ends this far from its top and its bottom. One step may take this much of it.
+# The fall starts this far from its top. One step may take this much of it.
 EDGE, AT_ONCE = 0.15, 0.7
 
 
@@ -229,4 +229,5 @@ class Outlook:
             if b - a == 1 and heights[a] - heights[b] >= AT_ONCE * loss:
                 return a, a
         first = max(step for step, height in heights.items() if height >= (1 - EDGE) * loss)
-        return first, min(step for step, height in heights.items() if height <= EDGE * loss) - 1
+        bottom = min(EDGE * loss, self._tolerance / 2)
+        return first, min(step for step, height in heights.items() if height <= bottom) - 1
