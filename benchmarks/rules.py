@@ -5,7 +5,7 @@ import pandas as pd
 import causaltraj as ct
 from benchmarks.agents import AGENTS, arguments
 
-METHODS = ("auto", "shrunk", "frequency")
+METHODS = ("auto", "frequency")
 EVAL_EPISODES = 30
 
 

@@ -14,18 +14,20 @@ if TYPE_CHECKING:
     from causaltraj.effects.estimate import estimate
     from causaltraj.effects.result import Effects
     from causaltraj.logs.log import Log
-    from causaltraj.logs.tables.convert import convert, read_log
+    from causaltraj.logs.tables.read import read_log
     from causaltraj.policies.load import load_policy
     from causaltraj.policies.protocols import Abstraction, Policy
     from causaltraj.ranking.rank import rank
     from causaltraj.ranking.result import Ranking
     from causaltraj.reporting.report import report
     from causaltraj.rollout.recorder import Recorder
+    from causaltraj.rollout.vector.recorder import VectorRecorder
     from causaltraj.study.demo import demo
     from causaltraj.study.run import Study, run
     from causaltraj.verbs.collect.collect import collect
     from causaltraj.verbs.compare.compare import compare
     from causaltraj.verbs.compare.comparison import Comparison
+    from causaltraj.verbs.convert.convert import convert
     from causaltraj.verbs.debug.debug import debug
     from causaltraj.verbs.debug.faults import Faults
     from causaltraj.verbs.evaluate.evaluate import evaluate
@@ -65,6 +67,7 @@ __all__ = [
     "Recorder",
     "RegularizedPolicy",
     "Study",
+    "VectorRecorder",
     "collect",
     "compare",
     "convert",
@@ -87,7 +90,9 @@ __all__ = [
 # Imported on first use, which keeps `import causaltraj` and `--help` instant.
 _EXPORTS = {
     "core.errors": ("CausalTrajWarning", "EpisodeError", "InputError"),
-    "logs.tables.convert": ("convert", "read_log"),
+    "logs.tables.read": ("read_log",),
+    "verbs.convert.convert": ("convert",),
+    "rollout.vector.recorder": ("VectorRecorder",),
     "logs.log": ("Log",),
     "verbs.collect.collect": ("collect",),
     "policies.load": ("load_policy",),

@@ -280,7 +280,7 @@ def test_an_interrupted_search_keeps_its_leads_unconfirmed(tmp_path, monkeypatch
         table = ct.debug(interrupted_after(5000), zero, budget=20_000, **QUIET).to_frame()
     assert table["state"][0] == "1" and table["gain"][0] > 0.9 and not table["confirmed"].any()
     steps = ct.explain(interrupted_after(1500), zero, budget=20_000, **QUIET)
-    assert steps.to_frame()["effect"].notna().any() and "interrupted" in str(steps.notes)
+    assert steps.to_frame()["outlook"].notna().any() and "interrupted" in str(steps.notes)
 
     monkeypatch.setattr(sys.modules[__name__], "ENV", interrupted_after(5000), raising=False)
     system = ["--env", f"{__name__}:ENV", "--policy", "tests.helpers:zero", "--budget", "20000"]

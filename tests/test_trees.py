@@ -4,7 +4,7 @@ from sklearn.tree import DecisionTreeRegressor
 
 from causaltraj.models.regression_tree import fit_tree
 from causaltraj.models.rules import Condition
-from causaltraj.models.splits import best_cut, variance_reduction
+from causaltraj.models.splits import Wordiness, best_cut, variance_reduction
 from causaltraj.models.trees import Split, leaf_at, leaves, tree_from_data, tree_to_data
 from causaltraj.states.vocabulary import Vocabulary
 
@@ -15,7 +15,7 @@ POINTS = np.random.default_rng(0).normal(0, 1, (2000, 4)).astype(np.float32)
 def test_a_plain_cut_is_scikit_learns(seed):
     target = np.sin(POINTS @ np.random.default_rng(seed).normal(0, 1, 4))
     statistics = np.column_stack([np.ones(len(target)), target])
-    cut = best_cut(POINTS, statistics, variance_reduction(1), np.zeros(4, bool), 3)
+    cut = best_cut(POINTS, statistics, variance_reduction(1), np.zeros(4, bool), Wordiness())
     theirs = DecisionTreeRegressor(max_depth=1).fit(POINTS, target).tree_
     assert cut.terms == ((theirs.feature[0], 1),)
     assert cut.threshold == pytest.approx(theirs.threshold[0], abs=1e-5)

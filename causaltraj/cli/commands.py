@@ -94,6 +94,9 @@ def convert(
     columns: f.Columns = None,
     design: f.Design = None,
     mutation_rate: f.MutationRate = None,
+    features: f.FeatureColumns = None,
+    abstraction: f.LearnedAbstraction = None,
+    actions: f.Actions = None,
 ) -> None:
     """Check your own recorded episodes, and store them as a log."""
     print(f"{out} holds a {ct.convert(**_given(locals()))}.")
@@ -109,6 +112,8 @@ def estimate(
     level: f.Level = 0.95,
     resamples: f.Resamples = 1000,
     diagnostics: f.Diagnostics = False,
+    workers: f.Workers = None,
+    scheduler: f.Scheduler = None,
     seed: f.Seed = 0,
     out: f.OutTable = None,
 ) -> None:
@@ -123,6 +128,8 @@ def rank(
     discount: f.Discount = None,
     pass_threshold: f.PassThreshold = None,
     diagnostics: f.Diagnostics = False,
+    workers: f.Workers = None,
+    scheduler: f.Scheduler = None,
     seed: f.Seed = 0,
     out: f.OutTable = None,
 ) -> None:

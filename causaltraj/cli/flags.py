@@ -9,7 +9,21 @@ from typer import Argument, Option
 
 Log = Annotated[Path, Argument(metavar="LOG", help="A log folder, or a table of steps.")]
 Table = Annotated[
-    Path, Argument(metavar="TABLE", help="A CSV, Parquet or JSON Lines file, or a Minari dataset.")
+    list[Path],
+    Argument(
+        metavar="TABLE...",
+        help="CSV, Parquet, JSON Lines or .npz files, Minari datasets or logs, of one system.",
+    ),
+]
+FeatureColumns = Annotated[
+    list[str] | None,
+    Option("--feature", metavar="COLUMN", help="Numbers known before each action. Repeatable."),
+]
+LearnedAbstraction = Annotated[
+    str | None, Option(metavar="rules[:N]", help="Learn the states from the features.")
+]
+Actions = Annotated[
+    int | None, Option(help="How many actions there are, for a table with action_probability.")
 ]
 Sources = Annotated[
     list[Path],

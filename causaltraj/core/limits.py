@@ -2,7 +2,10 @@
 
 from causaltraj.core.errors import InputError
 
-MAX_ROWS = 50_000_000
+MAX_ROWS = 50_000_000  # in one table in memory
+# A longer log is analysed part by part, or on a sample of this many rows.
+LARGE_ROWS = 2_000_000
+ROWS_PER_CHUNK = 400_000
 MAX_STATES = 5_000_000
 MAX_EPISODES = 10_000_000
 MAX_EVAL_EPISODES = 100_000
@@ -20,4 +23,5 @@ def check_size(count: int, limit: int, what: str, remedy: str) -> None:
 
 
 def check_rows(count: int) -> None:
-    check_size(count, MAX_ROWS, "rows", "Analyse fewer episodes.")
+    remedy = "A log folder, or a Parquet file in episode order, may be of any size."
+    check_size(count, MAX_ROWS, "rows in memory", remedy)

@@ -16,7 +16,7 @@ from causaltraj.core.types import AnyPath
 from causaltraj.deploy.mixed_policy import MixedPolicy, file_difference, recorded_abstraction
 from causaltraj.logs.designs import FOLLOW, MUTATE, Coin
 from causaltraj.logs.settings import SystemOptions, given_options, names_a_policy
-from causaltraj.logs.tables.convert import LogSource, read_log
+from causaltraj.logs.tables.read import LogSource, read_log
 from causaltraj.policies.load import load_policy
 from causaltraj.policies.protocols import AbstractionLike
 from causaltraj.ranking.result import Ranking

@@ -9,7 +9,7 @@ from causaltraj.core.checks import check_choice, check_count, check_seed, check_
 from causaltraj.core.errors import InputError
 from causaltraj.core.limits import MAX_RESAMPLES
 from causaltraj.effects.fit import Fit, Options
-from causaltraj.logs.designs import FORKING, MUTATING, require_design
+from causaltraj.logs.designs import FORKING, MUTATING, SAMPLED, require_design
 from causaltraj.logs.log import Log
 
 MIN_RESAMPLES = 20
@@ -25,7 +25,7 @@ class Estimator(NamedTuple):
 
 # A design's default estimator is the first that suits it.
 ESTIMATORS = {
-    "ipw": Estimator("ipw", MUTATING),
+    "ipw": Estimator("ipw", (*MUTATING, SAMPLED)),
     "aipw": Estimator("aipw", MUTATING),
     "paired": Estimator("paired", FORKING),
     "markov": Estimator("markov", MUTATING, is_markov=True),

@@ -1,6 +1,7 @@
 """The verb `estimate`."""
 
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from dataclasses import replace
 
 import numpy as np
@@ -17,8 +18,11 @@ from causaltraj.effects.catalogue import (
 from causaltraj.effects.diagnostics.coin_check import coin_check
 from causaltraj.effects.inference.testing import randomization_p_values
 from causaltraj.effects.result import Effects, is_supported
+from causaltraj.effects.sums.passes import STREAMED, STREAMED_ESTIMATORS, pass_executor, summed_fit
+from causaltraj.effects.suspects import suspect_sentences
+from causaltraj.logs.large import LargeLog
 from causaltraj.logs.log import log_caveats
-from causaltraj.logs.tables.convert import LogSource, read_log
+from causaltraj.logs.tables.read import LogSource, read_log
 from causaltraj.states.catalogue import logged_abstraction
 from causaltraj.states.rules import Rules
 from causaltraj.stats.multiplicity import q_values
@@ -34,6 +38,9 @@ def estimate(
     covariates: Sequence[str] = (),
     states: Sequence[str] = (),
     seed: int = 0,
+    workers: int = 1,
+    scheduler: str | None = None,
+    executor: Executor | None = None,
     progress: bool = True,
 ) -> Effects:
     """Estimate each state's causal effect on the return.
@@ -49,6 +56,9 @@ def estimate(
         covariates: Columns that were known before each coin, for the estimators that adjust.
         states: The keys of the states that `dowhy:METHOD` is run on.
         seed: The seed of the resampling.
+        workers: The number of local processes for the pass over a large log.
+        scheduler: The address of a Dask cluster to run that on instead.
+        executor: Any `concurrent.futures.Executor` to run that on instead.
         progress: Show progress on standard error, if the work takes long.
     """
     options = checked_options(discount, level, resamples, seed, covariates, states)
@@ -56,7 +66,17 @@ def estimate(
         check_estimator(estimator, options)
     log = read_log(log)
     estimator = estimator or estimators_for(log.design)[0]
-    fit = fit_estimator(log, estimator, replace(options, progress=progress))
+    check_estimator(estimator, options, log.design)
+    options = replace(options, progress=progress)
+    is_streamed = log.is_large and estimator in STREAMED_ESTIMATORS
+    with pass_executor(is_streamed, workers, scheduler, executor) as pool:
+        if is_streamed:
+            keys, fit = summed_fit(log, options, estimator == "aipw", pool)
+        else:
+            log = log.sample
+            fit = fit_estimator(log, estimator, options)
+            keys = pd.Index(log.rows.keys)
+    glimpse = log.pilot if isinstance(log, LargeLog) else log
     columns = {"effect": fit.effect, **fit.uncertainty}
     columns["mean_policy"], columns["mean_default"] = fit.means
     if fit.coins is not None and fit.uncertainty:
@@ -68,7 +88,7 @@ def estimate(
     numbers = where_ok("effect", "std_error", "ci_low", "ci_high", "p_value")
     table = pd.DataFrame(
         {
-            "state": log.rows.keys,
+            "state": keys.to_numpy(),
             **numbers,
             "q_value": q_values(numbers["p_value"]),
             "n_policy": fit.n_policy.astype(np.int64),
@@ -81,14 +101,16 @@ def estimate(
             **where_ok("mean_policy", "mean_default"),
         }
     ).sort_values("effect", ascending=False, kind="stable", ignore_index=True)
-    coins = coin_check(log)
+    coins = coin_check(glimpse)
     if coins.passed is False:
         warn(coins.verdict)
     failed = [check.verdict for check in (coins, *fit.checks) if check.passed is False]
     table["clear"] = is_supported(table) & (not failed)
-    notes = (*fit.notes, *failed, *log_caveats(log))
+    notes = (*fit.notes, *failed, *log_caveats(glimpse), *[STREAMED] * is_streamed)
     if isinstance(rules := logged_abstraction(log), Rules):
         notes = (rules.summary(), *notes)
+        if rules.is_from_log:
+            notes += tuple(suspect_sentences(log.sample, fit.discount))
     asked: dict[str, object] = {
         "estimator": estimator,
         "discount": discount,

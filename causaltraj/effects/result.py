@@ -49,15 +49,24 @@ class Effects(Result):
     }
     _NEEDED: ClassVar[tuple[str, ...]] = tuple(_COLUMNS)[:-3]  # Release 0.1 lacked the last.
 
+    @cached_property
+    def _of_sample(self) -> "Effects":
+        """DoWhy's model and the diagnostics need rows, so of a large log they get a sample."""
+        if self._log is None or not self._log.is_large:
+            return self
+        from causaltraj.effects.estimate import estimate
+
+        return estimate(self._log.sample, **self.provenance.options, progress=False)
+
     @property
     def model(self) -> Any:
         """DoWhy's `CausalModel`, or None for `paired` and `markov`, which need no adjustment."""
-        return self._details.get("model")
+        return self._of_sample._details.get("model")
 
     @property
     def estimand(self) -> Any:
         """DoWhy's `IdentifiedEstimand` of that model."""
-        return self._details.get("estimand")
+        return self._of_sample._details.get("estimand")
 
     @property
     def importances(self) -> pd.Series | None:
@@ -89,7 +98,11 @@ class Effects(Result):
             return ()
         from causaltraj.effects.diagnostics.diagnose import diagnose
 
-        return diagnose(self._log, self)
+        if not self._log.is_large:
+            return diagnose(self._log, self)
+        on_sample = f"On the first {self._log.sample.n_episodes:,} episodes: "
+        checks = self._of_sample.diagnostics
+        return tuple(check._replace(verdict=on_sample + check.verdict) for check in checks)
 
     def __repr__(self) -> str:
         table = self._table

@@ -20,6 +20,10 @@ ESTIMAND_MEANINGS = {
         "the return gained by following the policy once in a state, against one default action, "
         "while later steps are mutated at the logged rate"
     ),
+    "one_step_logged": (
+        "the return gained by following the policy once in a state, against one uniformly random "
+        "action, while later steps follow the policy that made the log"
+    ),
     "one_step_on_policy": (
         "the return gained by following the policy once in a state, against one default action, "
         "when the policy acts ever after"
@@ -143,15 +147,26 @@ class BranchDesign(Design):
         return always_follow
 
 
+class SampledDesign(Design):
+    """The logger's own draws are the experiment, and each row has its action's probability."""
+
+    name = "sampled"
+    estimand = "one_step_logged"
+
+    def start_episode(self) -> Toss:
+        return always_follow
+
+
+SAMPLED = SampledDesign.name
 DESIGNS: dict[str, type[Design]] = {
-    kind.name: kind for kind in (StateDesign, StepDesign, BranchDesign)
+    kind.name: kind for kind in (StateDesign, StepDesign, BranchDesign, SampledDesign)
 }
 FORKING = tuple(name for name, kind in DESIGNS.items() if kind.has_forks)
-MUTATING = tuple(name for name in DESIGNS if name not in FORKING)
+MUTATING = tuple(name for name in DESIGNS if name not in (*FORKING, SAMPLED))
 
 
 def design_named(name: str, mutation_rate: float) -> Design:
-    check_choice("design", name, DESIGNS)
+    check_choice("design", name, (*MUTATING, *FORKING))
     check_share("mutation_rate", mutation_rate, one=DESIGNS[name].has_forks)
     return DESIGNS[name](float(mutation_rate))
 

@@ -1,11 +1,11 @@
 """The log of a randomized experiment."""
 
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -38,6 +38,23 @@ class Log:
     n_episodes: int
     _read: Callable[[], Tables]
     path: Path | None = None
+    whole: "Log | None" = None  # of which this is a sample
+    is_chunk: bool = field(default=False, kw_only=True)  # of a large log, read only to be summed
+
+    is_large: ClassVar[bool] = False
+
+    @property
+    def n_steps(self) -> int:
+        return len(self.steps)
+
+    @property
+    def sample(self) -> "Log":
+        """For work that needs all rows in memory: the log, or the first episodes of a large one."""
+        return self
+
+    def chunks(self) -> Iterator[Tables]:
+        """Whole episodes, in their order."""
+        yield self._tables
 
     @cached_property
     def _tables(self) -> Tables:
@@ -79,13 +96,14 @@ class Log:
     def rows(self) -> Rows:
         if self.steps.empty:
             raise InputError("The log holds no finished episode. Run collect again to resume it.")
-        return rows_of(self.steps)
+        return rows_of(self.steps, by_content=not self.is_chunk)
 
     @cached_property
     def provenance(self) -> Provenance:
         """What a result of this log says about it."""
-        system = vars(self.setup.system) if self.setup.system else {}
-        return Provenance.from_origin({**system, "log_id": self.rows.digest})
+        if self.whole is not None:
+            return self.whole.provenance
+        return Provenance.from_origin({**self.setup.origin(), "log_id": self.rows.digest})
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the tables, since the folder may be gone when it is read."""
@@ -149,7 +167,7 @@ def resample(log: Log, rng: np.random.Generator, max_rows: int) -> Log:
 def mean_return(log: Log) -> float:
     """From a folder, part by part: reading a log whole takes memory that collecting did not."""
     if log.path is None or "_tables" in vars(log):
-        return float(log.steps["reward"].sum() / log.n_episodes)
+        return float(sum(chunk.steps["reward"].sum() for chunk in log.chunks()) / log.n_episodes)
     parts = sorted((log.path / "steps").glob("[!._]*"))
     rewards = (pq.read_table(part, columns=["reward"])["reward"].to_numpy() for part in parts)
     return float(sum(part.sum() for part in rewards) / log.n_episodes)
@@ -173,6 +191,11 @@ def fixed_reset_note(seed: int) -> str:
 def log_caveats(log: Log) -> list[str]:
     """For a log's results: has our own step limit cut an episode, and do all share one reset?"""
     notes = []
+    if log.whole is not None:
+        notes.append(
+            f"This needs all rows in memory, so it rests on the first {log.n_episodes:,} of the "
+            f"log's {log.whole.n_episodes:,} episodes."
+        )
     if "cut_short" in log.episodes and log.episodes["cut_short"].any():
         notes.append(cut_note(int(log.rows.step.max()) + 1))
     if (system := log.setup.system) and system.env_seed is not None:

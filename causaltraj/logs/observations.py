@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from causaltraj.core.types import Array
 
@@ -85,3 +86,9 @@ def unflatten(features: Array, layout: Sequence[Mapping[str, Any]]) -> dict[str,
     ends = np.cumsum([int(np.prod(part["shape"])) for part in layout])
     pieces = np.split(np.asarray(features), ends[:-1])
     return {p["name"]: piece.reshape(p["shape"]) for p, piece in zip(layout, pieces, strict=True)}
+
+
+def float_lists(matrix: Array) -> pa.Array:
+    """[rows, numbers] as a column of a log."""
+    offsets = np.arange(len(matrix) + 1, dtype=np.int32) * matrix.shape[1]
+    return pa.ListArray.from_arrays(offsets, np.asarray(matrix, np.float32).ravel())

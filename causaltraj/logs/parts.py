@@ -10,6 +10,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -74,6 +75,17 @@ def read_part(folder: Path, name: str, stamp: str | None) -> tuple[Part, str | N
     return part, stamp and _next_stamp(stamp, contents)
 
 
+def part_footer(folder: Path, name: str) -> tuple[int, str | None]:
+    """Its number of steps, and the stamp that it says it follows."""
+    path = folder / "steps" / name
+    try:
+        footer = pq.read_metadata(path)
+    except (OSError, pa.ArrowException) as error:
+        raise damaged(f"The log part {path}", str(error).strip()) from error
+    follows = (footer.metadata or {}).get(FOLLOWS)
+    return footer.num_rows, follows and follows.decode(errors="replace")
+
+
 def check_content(part: Part, path: Path, setup: Setup) -> None:
     """Does the part hold the episodes that its name promises? Format 1 has no other guard."""
     span = part_span(path.name) or range(0)
@@ -85,7 +97,7 @@ def check_content(part: Part, path: Path, setup: Setup) -> None:
         fits = numbers == list(span) and (
             is_stamped or propensities <= {1 - setup.experiment.design.rate}
         )
-        if not setup.is_recorded:
+        if not (setup.is_recorded or setup.is_joined):
             seed = part.episodes["seed"][0].as_py()
             fixed = setup.system.env_seed
             fits &= seed == (setup.episode_seed(span[0]).reset_seed() if fixed is None else fixed)
@@ -115,6 +127,33 @@ def joined(parts: Sequence[Part]) -> Tables:
         _with_exact_seeds(pa.concat_tables(episodes, promote_options="default")),
         pa.concat_tables(states).to_pandas(),
     )
+
+
+def renumbered(part: Part, first: int) -> Part:
+    """With its episodes numbered in their order, from `first` on."""
+    numbers = first + pd.factorize(part.steps["episode"].to_pandas())[0]
+    steps, episodes = (
+        table.set_column(
+            table.schema.get_field_index("episode"), "episode", pa.array(own, pa.int64())
+        )
+        for table, own in ((part.steps, numbers), (part.episodes, np.unique(numbers)))
+    )
+    return Part(steps, episodes, part.states)
+
+
+def part_of(tables: Tables) -> Part:
+    """The reverse of `joined`."""
+    steps, episodes, states = tables
+    seeds = {}
+    if "seed" in episodes:
+        seeds = seed_columns([None if pd.isna(seed) else int(seed) for seed in episodes["seed"]])
+    steps, episodes, states = (
+        pa.Table.from_pandas(own, preserve_index=False).replace_schema_metadata()
+        for own in (steps, episodes.drop(columns="seed", errors="ignore"), states)
+    )
+    for name, column in seeds.items():
+        episodes = episodes.append_column(name, column)
+    return Part(steps, episodes, states)
 
 
 def _with_exact_seeds(episodes: pa.Table) -> pd.DataFrame:

@@ -80,7 +80,7 @@ class Rows:
         return np.bincount(pairs % self.n_states, minlength=self.n_states)
 
 
-def rows_of(steps: pd.DataFrame) -> Rows:
+def rows_of(steps: pd.DataFrame, by_content: bool = True) -> Rows:
     """Index a steps table that is sorted by episode, fork and step."""
     episode = pd.factorize(steps["episode"])[0]
     state, keys = pd.factorize(steps["state"])
@@ -90,6 +90,10 @@ def rows_of(steps: pd.DataFrame) -> Rows:
     followed = steps["followed_policy"].to_numpy(bool)
     propensity = steps["propensity"].to_numpy(float)
     reward = steps["reward"].to_numpy(float)
+
+    if not by_content:  # for sums, to which no seeded draw attaches
+        columns = (episode, state, step, fork, followed, propensity, reward)
+        return Rows(np.asarray(keys, dtype=object), *columns, np.arange(len(step)))
 
     # Ranks stand in for rewards so that rescaling them keeps the order too.
     reward_rank = pd.factorize(reward, sort=True)[0]

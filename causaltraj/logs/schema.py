@@ -7,3 +7,5 @@ FORK_COLUMNS = ("fork", "forked", "fork_probability", "fork_weight")
 
 POSE_COLUMNS = ("x", "y", "direction")
 STEP_FEATURES = "features"
+ACTION_PROBABILITY = "action_probability"
+LEARNED_FROM = "learned_from"  # the episode taught the rules, and counts toward no effect

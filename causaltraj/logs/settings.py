@@ -11,7 +11,7 @@ from causaltraj.core.errors import InputError, warn_ignored
 from causaltraj.logs.designs import DESIGNS, Design, design_named
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 Layout = Sequence[Mapping[str, Any]]  # the name and shape of each part of a row of features
 # An option is plain data, which a log can hand back, unless it may be code.
 CODE, NOT_LOGGED = {"code": True}, {"logged": False}
@@ -125,6 +125,7 @@ class Experiment:
     design: Design
     seed: int | None = None  # unknown for a user's table
     fork_plan: Mapping[str, Any] | None = None
+    actions: int | None = None  # how many there are, in a sampled log
 
     def known(self) -> dict[str, Any]:
         seeded = {} if self.seed is None else {"seed": self.seed}
@@ -161,6 +162,7 @@ class LogProvenance:
     reproducible: Reproducible | None = None  # None where no trial could be run
     format_version: int = FORMAT_VERSION
     pilot: Pilot | None = None
+    rules: Mapping[str, Any] | None = None  # learned from a table, which has no system to hold them
 
 
 @dataclass(frozen=True)
@@ -172,6 +174,18 @@ class Setup:
     @property
     def is_recorded(self) -> bool:
         return self.system is not None and self.system.policy is None
+
+    @property
+    def is_joined(self) -> bool:
+        """Its episodes come from several logs, and so from no one seed."""
+        return self.system is not None and self.experiment.seed is None
+
+    def origin(self) -> dict[str, Any]:
+        """The system's settings, or as much of them as a table has."""
+        if self.system is not None:
+            return dict(vars(self.system))
+        rules = self.provenance.rules
+        return {"abstraction": "rules", "fitted_abstraction": {"rules": rules}} if rules else {}
 
     @property
     def reproducible(self) -> Reproducible:
@@ -198,6 +212,8 @@ class Setup:
             "recorder": self.is_recorded or None,
             "reproducible": provenance.reproducible and provenance.reproducible._asdict(),
             "fork_plan": self.experiment.fork_plan,
+            "actions": self.experiment.actions,
+            "rules": provenance.rules,
             "feature_names": stored.pop("feature_names", None),
             "pilot": provenance.pilot and asdict(provenance.pilot),
         }
@@ -209,13 +225,15 @@ class Setup:
     def from_mapping(cls, stored: Mapping[str, Any], format_version: int) -> Self:
         rest = dict(stored)
         design = DESIGNS[rest.pop("design")](rest.pop("mutation_rate"))
-        experiment = Experiment(design, rest.pop("seed", None), rest.pop("fork_plan", None))
+        experiment = Experiment(
+            design, *(rest.pop(n, None) for n in ("seed", "fork_plan", "actions"))
+        )
         trial = rest.pop("reproducible", None)
         layouts = rest.pop("features", []), rest.pop("step_feature_layout", None)
         pilot = Pilot(**rest.pop("pilot")) if "pilot" in rest else None
         provenance = LogProvenance(*layouts, trial and Reproducible(**trial), format_version, pilot)
         if "action_space" not in rest:
-            return cls(None, experiment, provenance)
+            return cls(None, experiment, replace(provenance, rules=rest.get("rules")))
         rest.pop("recorder", None)
         rest["features"] = rest.pop("step_features", None)
         named = {f.name: rest.pop(f.name) for f in fields(SystemSettings) if f.name in rest}

@@ -6,13 +6,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
 from importlib import metadata
+from itertools import pairwise
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from filelock import FileLock
 
 from causaltraj import __version__
+from causaltraj.core import limits
 from causaltraj.core.checks import check_count
 from causaltraj.core.errors import InputError
 from causaltraj.core.files import (
@@ -23,12 +27,14 @@ from causaltraj.core.files import (
     write_atomically,
 )
 from causaltraj.core.limits import check_rows
+from causaltraj.logs.large import LargeLog, chunk_starts, episode_starts
 from causaltraj.logs.log import Log, Tables
 from causaltraj.logs.parts import (
     Part,
     check_content,
     damaged,
     joined,
+    part_footer,
     part_name,
     part_span,
     read_part,
@@ -36,6 +42,7 @@ from causaltraj.logs.parts import (
 )
 from causaltraj.logs.settings import FORMAT_VERSION, Setup
 
+NOT_OURS = "it is not the one that this log wrote"
 LIBRARIES = {"numpy", "pyarrow", "gymnasium", "minigrid", "onnxruntime", "stable_baselines3"}
 
 
@@ -171,7 +178,13 @@ class LogWriter:
         """The log so far. A folder's parts are not read until they are needed."""
         if self.folder is not None:
             return open_folder(self.folder, max_parts=max_parts)
-        return Log(self._started().setup, self.n_episodes, partial(joined, self._parts[:max_parts]))
+        setup = self._started().setup
+        parts = self._parts[:max_parts]
+        sizes = [len(part.steps) for part in parts]
+        if sum(sizes) <= limits.LARGE_ROWS:
+            return Log(setup, self.n_episodes, partial(joined, parts))
+        spans = [partial(_chunks_of, parts[group]) for group in _groups(sizes)]
+        return LargeLog.of(setup, self.n_episodes, sum(sizes), spans, None)
 
     def _started(self) -> Manifest:
         if self._manifest is None:
@@ -182,8 +195,72 @@ class LogWriter:
 def open_folder(folder: Path, *, max_parts: int | None = None) -> Log:
     manifest = Manifest.read(folder)
     names, n_episodes = _finished_parts(folder, manifest)
-    read = partial(_read_parts, folder.absolute(), manifest, names[:max_parts])
-    return Log(manifest.setup, n_episodes, read, folder)
+    names = names[:max_parts]
+    footers = [part_footer(folder, name) for name in names]
+    sizes = [size for size, _ in footers]
+    if sum(sizes) <= limits.LARGE_ROWS:
+        read = partial(_read_parts, folder.absolute(), manifest, names)
+        return Log(manifest.setup, n_episodes, read, folder)
+    # Each span checks its own stretch of the chain of stamps.
+    is_complete = n_episodes == manifest.episodes and max_parts is None
+    stamps = [manifest.first_stamp, *(stamp for _, stamp in footers[1:])]
+    stamps.append(manifest.last_stamp if is_complete else None)
+    spans = [
+        partial(
+            _read_span, folder.absolute(), manifest.setup, names[g], stamps[g.start], stamps[g.stop]
+        )
+        for g in _groups(sizes)
+    ]
+    return LargeLog.of(manifest.setup, n_episodes, sum(sizes), spans, folder)
+
+
+def _groups(sizes: Sequence[int]) -> list[slice]:
+    """Of consecutive parts that make about one chunk."""
+    starts = np.cumsum([0, *sizes[:-1]])
+    firsts = np.searchsorted(starts, chunk_starts(starts)).tolist()
+    return [slice(*pair) for pair in pairwise([*firsts, len(sizes)])]
+
+
+def _read_span(
+    folder: Path,
+    setup: Setup,
+    names: Sequence[str],
+    stamp: str | None,
+    last_stamp: str | None,
+    has_features: bool,
+) -> Iterator[Tables]:
+    parts = []
+    for name in names:
+        part, stamp = read_part(folder, name, stamp)
+        check_content(part, folder / "steps" / name, setup)
+        parts.append(part)
+    if last_stamp not in (None, stamp):
+        raise damaged(f"The log part {folder / 'steps' / names[-1]}", NOT_OURS)
+    return _chunks_of(parts, has_features)
+
+
+def _chunks_of(parts: Sequence[Part], has_features: bool) -> Iterator[Tables]:
+    if not has_features:
+        parts = [part._replace(steps=_without_lists(part.steps)) for part in parts]
+    for part in parts if len(parts) == 1 else ():
+        if len(part.steps) > 2 * limits.ROWS_PER_CHUNK:  # Release bc27a6e converted into one part.
+            return (joined([piece]) for piece in split_part(part))
+    return iter([joined(parts)])
+
+
+def _without_lists(steps: pa.Table) -> pa.Table:
+    return steps.select([field.name for field in steps.schema if not pa.types.is_list(field.type)])
+
+
+def split_part(part: Part) -> Iterator[Part]:
+    """Into chunks of whole episodes. Each lists its own states."""
+    firsts = episode_starts(part.steps["episode"].to_pandas())
+    starts = [*chunk_starts(firsts).tolist(), len(part.steps)]
+    for start, stop in pairwise(starts):
+        steps = part.steps[start:stop]
+        episodes = part.episodes[slice(*np.searchsorted(firsts, [start, stop]).tolist())]
+        is_met = pc.is_in(part.states["state"], steps["state"].unique())
+        yield Part(steps, episodes, part.states.filter(is_met))
 
 
 def _read_parts(folder: Path, manifest: Manifest, names: Sequence[str]) -> Tables:
@@ -215,7 +292,7 @@ def _checked_parts(
         check_content(part, path, manifest.setup)
         n_episodes += len(part.episodes)
         if n_episodes == manifest.episodes and stamp != manifest.last_stamp:
-            raise damaged(f"The log part {path}", "it is not the one that this log wrote")
+            raise damaged(f"The log part {path}", NOT_OURS)
         if n_episodes - len(part.episodes) < manifest.episodes < n_episodes:
             raise damaged(f"The log part {path}", "this log's own part ended at another episode")
         yield part, stamp

@@ -4,6 +4,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from causaltraj.core.types import Array
+from causaltraj.models.splits import Wordiness
 from causaltraj.models.tree_learning import Learner, summable_features
 from causaltraj.models.tree_leaves import Means
 from causaltraj.models.tree_numbers import rounded
@@ -12,7 +13,9 @@ from causaltraj.models.trees import Split, Tree, nodes, replaced, routed, tidied
 # A rule needs this share of an even part of the steps, or its effect could not be told.
 MIN_SHARE_OF_EVEN = 0.35
 # Of these tolerances for rounding, the first that loses at most this share of the variance.
-TOLERANCES, MAX_ROUNDING_LOSS = (0.15, 0.07, 0.03, 0.01, 0.003, 0.001), 0.01
+TOLERANCES, MAX_ROUNDING_LOSS = (0.15, 0.07, 0.03, 0.01, 0.003, 0.001), 0.025
+# Rules are for reading, so they are shallow, and a further term must earn more than in a program.
+MIN_DEPTH, MIN_IMPROVEMENT = 4, 1.2
 ALIKE = 0.1  # the gap between two neighbours' means, in spreads of the target
 
 
@@ -31,6 +34,9 @@ def fit_tree(values: Array, target: Array | None, count: int, allows_sums: bool 
         summable_features(values) & allows_sums,
         np.random.default_rng(0),
         MIN_SHARE_OF_EVEN / count * len(values),
+        Wordiness(
+            min_improvement=MIN_IMPROVEMENT, max_depth=max(MIN_DEPTH, (count - 1).bit_length())
+        ),
     )
     with threadpool_limits(1):
         *_, tree = learner.trees(sorted({1, max(2, count // 3), max(2, 2 * count // 3), count}))

@@ -11,8 +11,6 @@ import numpy as np
 from causaltraj.core.types import Array
 from causaltraj.models.trees import Terms
 
-# A further term must raise the gain by this factor, or it only makes the rule harder to read.
-MIN_IMPROVEMENT = 1.03
 MAX_SUMMED_FEATURES = 24
 COARSE_STEPS = (-2.0, -0.7, -0.25, 0.25, 0.7, 2.0)  # in spreads of the sum so far
 FINE_STEPS = (-0.4, -0.15, -0.05, 0.05, 0.15, 0.4)
@@ -20,6 +18,18 @@ REFINEMENTS = 2
 
 # Takes the running sums [candidates, cuts, statistics] below each cut, and their totals.
 Criterion = Callable[[Array, Array], Array]
+
+
+class Wordiness(NamedTuple):
+    """How much a tree may say."""
+
+    max_terms: int = 3
+    # A further term must raise the gain by this factor, or it only makes the rule harder to read.
+    min_improvement: float = 1.03
+    max_depth: float = np.inf
+
+    def gain(self, cut: "Cut") -> float:
+        return cut.gain / self.min_improvement ** (len(cut.terms) - 1)
 
 
 class Cut(NamedTuple):
@@ -51,7 +61,7 @@ def best_cut(
     statistics: Array,
     criterion: Criterion,
     summable: Array,
-    max_terms: int,
+    wordiness: Wordiness,
     start: Terms = (),
 ) -> Cut | None:
     """Of [rows, features] and [rows, statistics]. Only `summable` features may enter a sum."""
@@ -78,26 +88,23 @@ def best_cut(
     gains, thresholds = scan(axes)
     best = cut(axes[gains.argmax()], gains.max(), thresholds[gains.argmax()])
     ranked = [n for n in np.argsort(-gains, kind="stable") if summable[varying[n % len(varying)]]]
-    if max_terms > 1 and ranked and np.isfinite(best.gain):
+    if wordiness.max_terms > 1 and ranked and np.isfinite(best.gain):
         allowed = list(dict.fromkeys(n % len(varying) for n in ranked))[:MAX_SUMMED_FEATURES]
         weights = dict(start)
         own = np.array([weights.get(f, 0) * spreads[f] for f in varying.tolist()], np.float32)
         for direction in [axes[ranked[0]], *[own] * bool(np.count_nonzero(own) > 1)]:
-            found = cut(*_turned(direction, scan, allowed, max_terms))
-            best = max(best, found, key=adjusted_gain)
+            found = cut(*_turned(direction, scan, allowed, wordiness))
+            best = max(best, found, key=wordiness.gain)
     return best if np.isfinite(best.gain) else None
-
-
-def adjusted_gain(cut: Cut) -> float:
-    return cut.gain / MIN_IMPROVEMENT ** (len(cut.terms) - 1)
 
 
 def _turned(
     direction: Array,
     scan: Callable[[Array], tuple[Array, Array]],
     allowed: list[int],
-    max_terms: int,
+    wordiness: Wordiness,
 ) -> tuple[Array, float, float]:
+    max_terms, min_improvement, _ = wordiness
     (gain,), (threshold,) = scan(direction[None])
     identity = np.eye(len(direction), dtype=np.float32)
     for is_adding in [True] * (max_terms - 1) + [False] * REFINEMENTS:
@@ -110,7 +117,7 @@ def _turned(
         trials = direction + np.kron(identity[features], steps[:, None])
         gains, thresholds = scan(trials)
         best = gains.argmax()
-        if gains[best] > gain * (MIN_IMPROVEMENT if is_adding and gain > 0 else 1):
+        if gains[best] > gain * (min_improvement if is_adding and gain > 0 else 1):
             direction = trials[best]
             gain = gains[best]
             threshold = thresholds[best]

@@ -12,7 +12,7 @@ import numpy as np
 from causaltraj.core.types import Array
 from causaltraj.models.splits import (
     Cut,
-    adjusted_gain,
+    Wordiness,
     best_cut,
     loss_saved,
     variance_reduction,
@@ -30,7 +30,6 @@ from causaltraj.models.trees import (
     tidied,
 )
 
-MAX_TERMS = 3
 MAX_ROWS = 3000  # in which one condition is sought
 TAO_PASSES = 2
 STUMP_PASSES = 3
@@ -45,6 +44,7 @@ class Learner:
     summable: Array  # [features] may it enter a sum?
     rng: np.random.Generator
     min_weight: float = 1e-9  # of a leaf's rows
+    wordiness: Wordiness = field(default_factory=Wordiness)
     _stumps: dict[bytes, tuple[float, Tree]] = field(default_factory=dict)
 
     def trees(self, sizes: Iterable[int]) -> Iterator[Tree]:
@@ -75,7 +75,7 @@ class Learner:
         """The leaf that gains most from a condition, and what would take its place."""
         options = []
         for path, node, rows in routed(tree, self.values):
-            if type(node) is not Split and len(rows) > 1:
+            if type(node) is not Split and len(rows) > 1 and len(path) < self.wordiness.max_depth:
                 if (key := rows.tobytes()) not in self._stumps:
                     self._stumps[key] = self._stump(rows)
                 options.append((*self._stumps[key], path))
@@ -91,7 +91,7 @@ class Learner:
         signals = self.targets.signals(leaf, sample)
         statistics = np.column_stack([weights, weights[:, None] * signals])
         criterion = variance_reduction(self.min_weight)
-        cut = best_cut(self.values[sample], statistics, criterion, self.summable, MAX_TERMS)
+        cut = best_cut(self.values[sample], statistics, criterion, self.summable, self.wordiness)
         if cut is None or before <= 0:
             return 0.0, leaf
         stump = self._with_leaves(cut, rows)
@@ -139,7 +139,7 @@ class Learner:
             savings[sample, None],
             loss_saved,
             self.summable,
-            MAX_TERMS,
+            self.wordiness,
             split.terms,
         )
         if cut is None:
@@ -151,7 +151,7 @@ class Learner:
 
         def gain(one: Split) -> float:
             saved = savings[deciding][~rows_above(one, self.values, deciding)].sum()
-            return adjusted_gain(Cut(saved - max(savings.sum(), 0), one.terms, one.threshold))
+            return self.wordiness.gain(Cut(saved - max(savings.sum(), 0), one.terms, one.threshold))
 
         return max(split, new, key=gain)
 

@@ -11,7 +11,7 @@ from causaltraj.effects.catalogue import (
     fit_estimator,
 )
 from causaltraj.effects.fit import Fit, Options
-from causaltraj.logs.designs import FORKING
+from causaltraj.logs.designs import FORKING, MUTATING
 from causaltraj.logs.log import Log
 from causaltraj.ranking.elimination import elimination, markov_impact
 from causaltraj.ranking.scores import RankOptions, Scores
@@ -26,14 +26,16 @@ def auto(log: Log, options: RankOptions) -> Scores:
     method = elimination
     if isinstance(rules := logged_abstraction(log), Rules):
         method = need if rules.needs else shrunk
-    chosen = impact(log, options) if log.design in FORKING else method(log, options)
+    if log.design not in MUTATING and (method is not need or log.design in FORKING):
+        method = impact
+    chosen = method(log, options)
     return chosen._replace(notes=(f"auto chose {chosen.method}.", *chosen.notes))
 
 
 def effect(log: Log, options: RankOptions) -> Scores:
     estimator = options.variant or estimators_for(log.design)[0]
     fit = _fit(log, estimator, options)
-    return _scores(fit, fit.effect, f"effect:{estimator}")
+    return effect_scores(fit, fit.effect, f"effect:{estimator}")
 
 
 def impact(log: Log, options: RankOptions) -> Scores:
@@ -42,7 +44,7 @@ def impact(log: Log, options: RankOptions) -> Scores:
     if estimator_named(estimator).is_markov:
         return markov_impact(log, options)
     fit = _fit(log, estimator, options)
-    return _scores(fit, fit.effect * fit.visits, f"impact:{estimator}")
+    return effect_scores(fit, fit.effect * fit.visits, f"impact:{estimator}")
 
 
 def need(log: Log, options: RankOptions) -> Scores:
@@ -53,8 +55,30 @@ def need(log: Log, options: RankOptions) -> Scores:
             "The method 'need' takes a log whose states are rules that a gate was learned for. "
             "Use auto."
         )
-    note = "A score is the chance that the pilot's gate wants the policy, at a step of that rule."
-    return Scores(np.array([rules.needs.get(key, 0.0) for key in log.rows.keys]), NEED, (note,))
+    needs = np.array([rules.needs.get(key, 0.0) for key in log.rows.keys])
+    if not need_reads_log(log):
+        return Scores(needs, NEED, ("A score is a rule's need per step, as it was learned.",))
+    # The gate tells what one step needs, and the log what it costs to give up the whole rule.
+    asked = Options(options.discount, resamples=RESAMPLES, seed=options.seed)
+    fit = fit_estimator(log, "aipw", asked)
+    per_step = np.fmax(fit.effect, fit.uncertainty["std_error"]) / _steps_per_meeting(log).clip(1)
+    is_known = fit.status == "ok"
+    typical = np.median(per_step[is_known]) if is_known.any() else 1.0
+    note = (
+        "A score is the geometric mean of the gate's need for the policy at a rule's steps and "
+        "the rule's effect per step."
+    )
+    return Scores(np.sqrt(needs * np.where(is_known, per_step, typical)), NEED, (note,))
+
+
+def need_reads_log(log: Log) -> bool:
+    return log.design == "state"
+
+
+def _steps_per_meeting(log: Log) -> Array:
+    """Mutated episodes linger, so only those with the policy say how many steps a state takes."""
+    rows = log.rows
+    return np.bincount(rows.state, rows.followed) / rows.episodes_per_state(rows.followed).clip(1)
 
 
 def shrunk(log: Log, options: RankOptions) -> Scores:
@@ -73,12 +97,7 @@ def shrunk(log: Log, options: RankOptions) -> Scores:
     variance = (
         np.where(is_known, fit.uncertainty.get("std_error", np.inf) * fit.visits, np.inf) ** 2
     )
-    # Mutated episodes linger, so only those with the policy say how many steps a state takes.
-    steps = (
-        met
-        * np.bincount(rows.state, rows.followed)
-        / rows.episodes_per_state(rows.followed).clip(1)
-    )
+    steps = met * _steps_per_meeting(log)
     even = steps * (np.abs(own).sum() or 1) / (steps.sum() or 1)
     trust = even**2 / np.maximum(even**2 + variance, 1e-300)
     return Scores(met * (trust * own + (1 - trust) * even), "shrunk", fit.notes)
@@ -93,7 +112,7 @@ def _fit(log: Log, estimator: str, options: RankOptions) -> Fit:
     return fit_estimator(log, estimator, Options(discount=options.discount, seed=options.seed))
 
 
-def _scores(fit: Fit, values: Array, method: str) -> Scores:
+def effect_scores(fit: Fit, values: Array, method: str) -> Scores:
     """A state with no estimate scores 0: behind what helps, and ahead of what harms."""
     values = np.where(fit.status == "ok", values, 0.0)
     off_policy = fit.status == "off_policy"

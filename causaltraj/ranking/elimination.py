@@ -38,7 +38,10 @@ class CoinEvidence(NamedTuple):
 
 
 def markov_impact(log: Log, options: RankOptions) -> Scores:
-    model, evidence, notes = ranking_model(log, options.discount)
+    return impact_scores(*ranking_model(log, options.discount))
+
+
+def impact_scores(model: TwoArmModel, evidence: CoinEvidence, notes: tuple[str, ...]) -> Scores:
     everything = np.ones(len(model.start), bool)
     solution = solve(model, everything)
     return Scores(
@@ -47,12 +50,21 @@ def markov_impact(log: Log, options: RankOptions) -> Scores:
 
 
 def elimination(log: Log, options: RankOptions) -> Scores:
+    return elimination_scores(*ranking_model(log, options.discount), options, DROPPED_PER_ROUND)
+
+
+def elimination_scores(
+    model: TwoArmModel,
+    evidence: CoinEvidence,
+    notes: tuple[str, ...],
+    options: RankOptions,
+    dropped_per_round: float,
+) -> Scores:
     """Prune the least important states, solve the model again, and repeat.
 
     A decision that only matters together with another loses its impact when that one goes. A
     state's score is the share of all states that went before it.
     """
-    model, evidence, notes = ranking_model(log, options.discount)
     n_states = len(model.start)
     kept = np.ones(n_states, bool)
     scores = np.zeros(n_states)
@@ -64,7 +76,7 @@ def elimination(log: Log, options: RankOptions) -> Scores:
             solution = solve(model, kept, solution)
             impact = impacts(model, solution, kept, evidence)[left]
             impact = np.round(impact / (np.abs(impact).max() or 1), 9)
-            count = min(len(left), max(least, int(DROPPED_PER_ROUND * len(left))))
+            count = min(len(left), max(least, int(dropped_per_round * len(left))))
             dropped = left[np.lexsort((tie_break[left], impact))[:count]]
             scores[dropped] = (n_states - len(left) + np.arange(count)) / n_states
             kept[dropped] = False

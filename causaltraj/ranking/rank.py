@@ -1,24 +1,29 @@
 """The verb `rank`."""
 
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pandas as pd
 
+from causaltraj.core.types import Array
 from causaltraj.effects.diagnostics.markov_check import markov_check
 from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.markov_model import transitions_of
+from causaltraj.effects.sums.passes import pass_executor
+from causaltraj.logs.large import LargeLog
 from causaltraj.logs.log import Log, log_caveats
-from causaltraj.logs.tables.convert import LogSource, read_log
+from causaltraj.logs.tables.read import LogSource, read_log
 from causaltraj.ranking.catalogue import (
     check_method,
     checked_rank_options,
     method_named,
     warn_of_unused_rank_options,
 )
-from causaltraj.ranking.causal import NEED
+from causaltraj.ranking.causal import NEED, need_reads_log
+from causaltraj.ranking.large import streamed_method, streamed_scores
 from causaltraj.ranking.result import Ranking
 from causaltraj.ranking.scores import RankOptions, Scores
 from causaltraj.ranking.stability import NAME as STABILITY
@@ -32,6 +37,9 @@ def rank(
     discount: float | None = None,
     pass_threshold: float | None = None,
     seed: int = 0,
+    workers: int = 1,
+    scheduler: str | None = None,
+    executor: Executor | None = None,
     progress: bool = True,
 ) -> Ranking:
     """Order the log's states by how much the policy's decision there matters.
@@ -45,18 +53,25 @@ def rank(
         pass_threshold: The least return with which SBFL counts an episode as passed. The default
             splits the episodes most evenly.
         seed: Breaks ties.
+        workers: The number of local processes for the pass over a large log.
+        scheduler: The address of a Dask cluster to run that on instead.
+        executor: Any `concurrent.futures.Executor` to run that on instead.
         progress: Show progress on standard error, if the work takes long.
     """
     checked_rank_options(method, discount, pass_threshold, seed)
     warn_of_unused_rank_options([method], discount, pass_threshold)
-    return ranking_of(
-        read_log(log),
-        method=method,
-        discount=discount,
-        pass_threshold=pass_threshold,
-        seed=seed,
-        progress=progress,
-    )
+    log = read_log(log)
+    is_streamed = streamed_method(log, method) is not None
+    with pass_executor(is_streamed, workers, scheduler, executor) as pool:
+        return ranking_of(
+            log,
+            method=method,
+            discount=discount,
+            pass_threshold=pass_threshold,
+            seed=seed,
+            progress=progress,
+            executor=pool,
+        )
 
 
 def ranking_of(
@@ -67,17 +82,25 @@ def ranking_of(
     pass_threshold: float | None,
     seed: int,
     progress: bool,
+    executor: Executor | None = None,
 ) -> Ranking:
     """For a verb that hands the same options to several methods."""
     options = checked_rank_options(method, discount, pass_threshold, seed)
     check_method(method, log.design)
-    scores = method_named(method).score(log, replace(options, progress=progress))
+    shown = replace(options, progress=progress)
+    if isinstance(log, LargeLog) and (streamed := streamed_method(log, method)):
+        keys, scores = streamed_scores(log, streamed, shown, executor)
+        glimpse = log.pilot
+    else:
+        glimpse = log = log.sample
+        scores = method_named(method).score(log, shown)
+        keys = pd.Index(log.rows.keys)
     checks = []
     if scores.is_markov:
-        checks.append(markov_check(log, transitions_of(log, discount), seed))
-    table = _table(log, scores, seed)
+        checks.append(markov_check(glimpse, transitions_of(glimpse, discount), seed))
+    table = _table(keys.to_numpy(), scores, seed)
     notes = (*scores.notes, *(check.verdict for check in checks if check.passed is False))
-    notes += tuple(log_caveats(log))
+    notes += tuple(log_caveats(glimpse))
     asked = {"method": method, "discount": discount, "pass_threshold": pass_threshold, "seed": seed}
     diagnose = partial(
         _diagnose,
@@ -95,15 +118,20 @@ def _diagnose(
 ) -> tuple[Diagnostic, ...]:
     def order_of(other: Log, seed: int) -> list[str]:
         scores = method_named(method).score(other, replace(options, seed=seed))
-        return list(_table(other, scores, seed)["state"])
+        return list(_table(other.rows.keys, scores, seed)["state"])
 
-    if method == NEED:
-        verdict = "The order comes from the pilot, so resampling the log cannot move it."
+    if log.is_large or log.whole is not None:
+        return (
+            Diagnostic(STABILITY, None, "The log is too large to rank again and again."),
+            *checks,
+        )
+    if method == NEED and not need_reads_log(log):
+        verdict = "The order was learned along with the rules, so resampling cannot move it."
         return (Diagnostic(STABILITY, None, verdict),)
     return (stability_check(log, order, order_of, options.seed), *checks)
 
 
-def _table(log: Log, scores: Scores, seed: int) -> pd.DataFrame:
+def _table(keys: Array, scores: Scores, seed: int) -> pd.DataFrame:
     tie_break = np.random.default_rng(seed).permutation(len(scores.values))
     # Scores that differ by rounding alone are ties.
     size = np.abs(scores.values).max() or 1
@@ -112,7 +140,7 @@ def _table(log: Log, scores: Scores, seed: int) -> pd.DataFrame:
     return pd.DataFrame(
         {
             "rank": np.arange(1, len(order) + 1),
-            "state": log.rows.keys[order],
+            "state": keys[order],
             "score": np.minimum.accumulate(scores.values[order]),
             "method": scores.method,
         }

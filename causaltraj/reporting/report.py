@@ -15,7 +15,7 @@ from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.interactions.factorial import why_not_factorial
 from causaltraj.effects.result import Effects
 from causaltraj.logs.log import Log
-from causaltraj.logs.tables.convert import LogSource, read_log
+from causaltraj.logs.tables.read import LogSource, read_log
 from causaltraj.ranking.rank import rank, ranking_of
 from causaltraj.ranking.result import Ranking
 from causaltraj.ranking.stability import NAME as STABILITY
@@ -73,7 +73,8 @@ def report(
     if env is None and wrappers:
         warn_ignored(["wrappers"], "without env, no frame is rendered")
     check_seed(seed)
-    log = read_log(log)
+    whole = read_log(log)
+    log = whole.sample
     further: dict[str, Any] = {
         "curves": [Curves.load(source) for source in as_list(curves)],
         "evaluation": None if evaluation is None else Evaluation.load(evaluation),
@@ -82,10 +83,10 @@ def report(
         "changes": None if comparison is None else Comparison.load(comparison),
     }
     results = Results(
-        effects=estimate(log, seed=seed, progress=progress)
+        effects=estimate(whole, seed=seed, progress=progress)
         if effects is None
         else Effects.load(effects),
-        ranking=rank(log, seed=seed, progress=progress)
+        ranking=rank(whole, seed=seed, progress=progress)
         if ranking is None
         else Ranking.load(ranking),
         interactions=log_interactions(log, 0.95, seed)
@@ -93,10 +94,29 @@ def report(
         else Interactions.load(interactions),
         **further,
     )
+    if whole.is_large:
+        effects, ranking = (
+            _of_sample(result, log) for result in (results.effects, results.ranking)
+        )
+        results = replace(results, effects=effects, ranking=ranking)
     refuse_foreign_results(log, results)
     commands = separate_commands(log, results, env, as_list(wrappers), seed)
     write_pages(gather(log, results, commands, env, as_list(wrappers), seed), path)
     return path
+
+
+def _of_sample(result: Any, sample: Log) -> Any:
+    """A large log's figures are the whole log's, but only the sample's states can be described."""
+    table = result.to_frame()
+    is_met = table["state"].isin(sample.rows.keys)
+    note = (
+        f"The figures are of the whole log. The descriptions and checks rest on its first "
+        f"{sample.n_episodes:,} episodes, and {(~is_met).sum():,} states that those lack are "
+        "left out."
+    )
+    origin = result.provenance
+    notes = [*origin.notes, note]
+    return replace(result, _table=table[is_met], provenance=origin.of_result(origin.options, notes))
 
 
 def log_interactions(log: Log, level: float, seed: int) -> Interactions | None:
@@ -116,7 +136,7 @@ def gather(
     wrappers: Sequence[Any],
     seed: int,
 ) -> Findings:
-    effects = results.effects.of_log(log)
+    effects = results.effects.of_log(log.whole or log)
     checks = {
         c.name: c for c in (*effects.diagnostics, *_ranking_checks(log, results.ranking, seed))
     }

@@ -20,7 +20,7 @@ REPLAY_STEPS = 3000
 def replay_difference(rollouts: Rollouts, log: Log) -> str | None:
     """Replay the log's first episodes, and say how the system departs from them, if it does."""
     setup = log.setup
-    recorded = setup.is_recorded
+    recorded = setup.is_recorded or setup.is_joined
     env_repeats, policy_repeats = setup.reproducible
     if recorded:  # The recorder could try nothing out, and never saw the policy's random numbers.
         actor = rollouts.simulator.actor
@@ -29,6 +29,8 @@ def replay_difference(rollouts: Rollouts, log: Log) -> str | None:
     if not env_repeats:
         return None
     resets = log.episodes.set_index("episode")["seed"].dropna().head(REPLAY_EPISODES)
+    if resets.empty:  # A vector environment seeds its own episodes.
+        return None
     steps = parent_steps(log)
     steps = steps[steps["episode"].isin(resets.index)]
     logged = list(
@@ -70,7 +72,7 @@ def refuse_other_setup(writer: LogWriter, system: SystemSettings, experiment: Ex
     logged = writer.setup
     if logged is None:
         return
-    if logged.system is None or logged.is_recorded != (system.policy is None):
+    if logged.system is None or logged.is_joined or logged.is_recorded != (system.policy is None):
         raise other_settings(writer, "it was made in another way")
     for name, value in logged.experiment.known().items():
         if value != experiment.known()[name]:

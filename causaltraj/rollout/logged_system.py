@@ -20,7 +20,7 @@ from causaltraj.rollout.envs.environments import registered_id, takes_logged_kwa
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import build_system
 from causaltraj.rollout.trial import open_rollouts
-from causaltraj.states.catalogue import built_in
+from causaltraj.states.catalogue import built_in, logged_abstraction
 
 
 @contextmanager
@@ -36,6 +36,8 @@ def logged_rollouts(
     logged = log.setup.system
     if logged is not None:
         given = _completed(logged, env, policy, given, allow_mismatch)
+    elif log.setup.provenance.rules and given.get("abstraction", "auto") in ("auto", "rules"):
+        given = {**given, "abstraction": logged_abstraction(log)}
     system = build_system(
         env, policy, SystemOptions(**given), log.setup.episode_seed(0).reset_seed()
     )

@@ -44,6 +44,7 @@ from causaltraj.rollout.pilots.bins import with_fitted_bins
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import Interface, System, env_facts, inspect_env
 from causaltraj.states.catalogue import is_auto
+from causaltraj.states.choice import has_floats, has_images
 
 # A process that is killed loses at most the episodes that ended in this time.
 SECONDS_BETWEEN_PARTS = 30
@@ -63,7 +64,8 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
         default_action: `random`, `repeat`, or a fixed action.
         action_mask: Keep default actions to those that the action mask allows, as in `collect`.
         abstraction: What makes two observations the same state: a built-in's name, or your code.
-        features: Numbers to keep for every step: `observation`, or your function of it.
+        features: Numbers to keep for every step: `observation`, or your function of it. By default,
+            the observation if it has floats.
         seed: The seed of the coins. By default each new log draws its own and records it, so
             that recorders which run side by side are independent.
     """
@@ -91,15 +93,19 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
             design, mutation_rate, secrets.randbits(48) if seed is None else seed
         )
         name = env.spec.id if env.spec else name_of(env.unwrapped)
-        interface, settings = inspect_env(env, name, options)
-        if interface.default.policy is not None:
-            raise InputError("A Recorder cannot ask a policy for the default action. Use collect.")
-        system = _random_play(env, interface, settings)
         with ExitStack() as stack:
             writer = stack.enter_context(LogWriter(Path(out)))
+            options = with_float_features(options, env, writer.setup)
+            interface, settings = inspect_env(env, name, options)
+            if interface.default.policy is not None:
+                raise InputError(
+                    "A Recorder cannot ask a policy for the default action. Use collect."
+                )
+            system = _random_play(env, interface, settings)
             if writer.setup is None:
                 with closing(Rollouts(Simulator(system))) as pilot:
-                    system = with_fitted_bins(pilot, experiment.seed or 0, mutation_rate=1)
+                    # The same for every recorder, so that their logs can be joined.
+                    system = with_fitted_bins(pilot, 0, mutation_rate=1)
             else:
                 if seed is None:
                     experiment = replace(experiment, seed=writer.setup.experiment.seed)
@@ -217,6 +223,19 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
         if steps:
             played = Episode(steps, terminated, truncated, self._reset_seed)
             self._buffer.add(self._trajectory, played)
+
+
+def with_float_features(options: SystemOptions, env: Any, logged: Setup | None) -> SystemOptions:
+    """Floats are kept for every step, to learn rules from. A log goes on as it began."""
+    space = env.observation_space
+    is_wanted = has_floats(space) and not has_images(space)
+    if logged is not None:
+        is_wanted = logged.system is not None and logged.system.features == "observation"
+    return (
+        replace(options, features="observation")
+        if is_wanted and options.features is None
+        else options
+    )
 
 
 class _EpisodeBuffer:

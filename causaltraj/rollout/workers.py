@@ -1,14 +1,13 @@
 """Running tasks on simulators: in this process, in local processes, or on a cluster."""
 
 import os
-import pickle
 import sys
 import sysconfig
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import cached_property, partial
 from types import ModuleType
 from typing import Any
@@ -16,20 +15,15 @@ from uuid import uuid4
 
 import cloudpickle
 
-from causaltraj.core.checks import check_count
-from causaltraj.core.errors import EpisodeError, InputError, import_extra
-from causaltraj.core.limits import ALLOCATIONS_BETWEEN_COLLECTIONS
+from causaltraj.core.errors import EpisodeError, InputError
+from causaltraj.core.executors import sealed, worker_count
 from causaltraj.rollout.engine import Simulator
 from causaltraj.rollout.envs.registry import packed_registry, restore_registry
 
 Task = Callable[[Simulator], Any]
-MAX_WORKERS = 1024
 MAX_DEFAULT_WORKERS = 4
 MIN_STEPS_FOR_WORKERS = 300_000
-# Idle workers leave after this long, so none outlives a parent that was killed.
-IDLE_SECONDS = 30
 MIN_TASKS_IN_FLIGHT = 16
-ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL")}
 
 WORKER_DIED = (
     "A worker process died, which usually means that it ran out of memory or that a simulator "
@@ -40,50 +34,11 @@ _worker = threading.local()
 _exclusive_copy = threading.Lock()
 
 
-@contextmanager
-def open_executor(
-    workers: int | None, scheduler: str | None, executor: Executor | None, default: int = 1
-) -> Iterator[Executor | None]:
-    """The executor that the options ask for; None means this process."""
-    if workers is None:
-        workers = default if scheduler is None and executor is None else 1
-    check_count("workers", workers, 1, MAX_WORKERS)
-    if (workers > 1) + (scheduler is not None) + (executor is not None) > 1:
-        raise InputError("Give only one of workers, scheduler and executor.")
-    with ExitStack() as stack:
-        if scheduler is not None:
-            executor = stack.enter_context(_dask_client(scheduler)).get_executor(pure=False)
-        elif workers > 1:
-            import loky
-
-            executor = pool = loky.ProcessPoolExecutor(
-                workers, timeout=IDLE_SECONDS, env=ONE_THREAD, initializer=_set_up_process
-            )
-            stack.callback(pool.shutdown, kill_workers=True)
-        yield executor
-
-
 def default_workers(parts: Iterable[Any], steps: float) -> int:
     """Several for long work, if the system is named by ids and files: those reach any process."""
     is_named = all(part is None or isinstance(part, str | os.PathLike) for part in parts)
     is_worthwhile = is_named and steps >= MIN_STEPS_FOR_WORKERS
     return min(os.cpu_count() or 1, MAX_DEFAULT_WORKERS) if is_worthwhile else 1
-
-
-def _dask_client(address: str) -> Any:
-    distributed = import_extra("distributed", "dask")
-    try:
-        return distributed.Client(address, timeout=10, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise InputError(f"No Dask scheduler answers at {address}: {error}") from error
-
-
-def _set_up_process() -> None:
-    import gc
-    import signal
-
-    gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears Ctrl-C and ends its workers.
 
 
 class Runner:
@@ -96,7 +51,7 @@ class Runner:
 
     @cached_property
     def n_workers(self) -> int:
-        return 1 if self.executor is None else max(1, _worker_count(self.executor))
+        return 1 if self.executor is None else max(1, worker_count(self.executor))
 
     @cached_property
     def portable_system(self) -> bytes:
@@ -114,7 +69,7 @@ class Runner:
         try:
             for task in tasks:
                 work = partial(_work, self._name, self.portable_system, task)
-                pending.append(self.executor.submit(_sealed(work) if is_dask else work))
+                pending.append(self.executor.submit(sealed(work) if is_dask else work))
                 if len(pending) >= window:
                     yield self._result(pending.popleft())
             while pending:
@@ -145,18 +100,6 @@ class Runner:
 def may_use_threads(executor: Executor | None) -> bool:
     """Could two workers share one process, and so a simulator that lives in it?"""
     return executor is not None and not type(executor).__module__.startswith("loky")
-
-
-def _sealed(work: Callable[[], Any]) -> Callable[[], Any]:
-    """Dask's scheduler unpickles what it hands on, and need not have this package."""
-    content = cloudpickle.dumps(work)
-    return lambda: pickle.loads(content)()
-
-
-def _worker_count(executor: Any) -> int:
-    if hasattr(executor, "_client"):
-        return sum(executor._client.nthreads().values())
-    return int(getattr(executor, "_max_workers", 64))
 
 
 def _work(name: str, system: bytes, task: Task) -> Any:

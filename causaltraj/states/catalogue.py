@@ -43,6 +43,8 @@ def built_in(name: Any, fitted: Mapping[str, Any] | None = None) -> StateAbstrac
 
 def load_abstraction(given: Any) -> StateAbstraction:
     """A built-in's name, a program, a spec, a function, or a class or object with a key method."""
+    if isinstance(given, StateAbstraction):
+        return given
     if found := built_in(given):
         return found
     if isinstance(given, StoredProgram) or name_of(given).lower().endswith(TABLE_SUFFIXES):
@@ -65,8 +67,8 @@ def load_abstraction(given: Any) -> StateAbstraction:
 
 def logged_abstraction(log: Log) -> StateAbstraction | None:
     """The log's abstraction, if it is known and built in."""
-    system = log.setup.system
-    return built_in(system.abstraction, system.fitted_abstraction) if system else None
+    origin = log.setup.origin()
+    return built_in(origin.get("abstraction"), origin.get("fitted_abstraction"))
 
 
 def is_auto(abstraction: Any) -> bool:

@@ -29,7 +29,10 @@ def choose_abstraction(
             given = "minigrid-mission"
     abstraction = load_abstraction(given)
     if isinstance(abstraction, Rules) and not (has_policy or abstraction.is_fitted):
-        raise InputError("Rules are learned by playing the policy. Use collect, or bins:N here.")
+        raise InputError(
+            "Rules are learned by playing the policy. Use collect, or record with "
+            "design step and then convert with abstraction rules."
+        )
     if isinstance(abstraction, MiniGridView) and not _has_view(space):
         raise InputError(f"{given} needs observations with an image and a direction. Try auto.")
     if isinstance(abstraction, MiniGridPose) and not is_minigrid:

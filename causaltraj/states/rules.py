@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from causaltraj.core.errors import InputError
+from causaltraj.core.text import counted
 from causaltraj.models.trees import conditions_on, leaf_at, leaves, tree_from_data
 from causaltraj.states.abstractions import KeyFunction, StateAbstraction
 from causaltraj.states.features import Features, features_named
@@ -73,7 +74,17 @@ class Rules(StateAbstraction):
         """By rule, the gate's mean chance of following the policy. Empty if none was learned."""
         return (self.fitted or {}).get("needs", {})
 
+    @property
+    def is_from_log(self) -> bool:
+        return "learning_episodes" in (self.fitted or {})
+
+    @property
+    def has_gate(self) -> bool:
+        return "mean_scores" in (self.fitted or {})
+
     def describe(self, key: str) -> str:
+        if self.is_from_log:
+            return ""
         if key in self.needs:
             return f"The gate wants the policy in {self.needs[key]:.0%} of these steps."
         score = (self.fitted or {}).get("mean_scores", {}).get(key)
@@ -105,6 +116,12 @@ class Rules(StateAbstraction):
         count = len(leaves(tree_from_data(fitted["tree"])))
         if self.name.startswith(LINES):
             return f"The states are the {count} lines of a program."
+        if self.is_from_log:
+            return (
+                f"The states are {counted(count, 'rule')}, learned from "
+                f"{fitted['learning_episodes']:,} of the episodes. The effects rest on the "
+                "others alone."
+            )
         kind = "bands" if "gate" in fitted else "rules"
         if fitted["explained"] is None:
             return (

@@ -12,6 +12,7 @@ import numpy as np
 
 from causaltraj.core.checks import as_list, check_count, names
 from causaltraj.core.errors import EpisodeError, InputError
+from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.reading.delimited import plain_name
 from causaltraj.core.specs import name_of
@@ -28,7 +29,7 @@ from causaltraj.effects.result import Effects
 from causaltraj.logs.log import Log
 from causaltraj.logs.settings import code_of, system_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose
-from causaltraj.logs.tables.convert import LogSource
+from causaltraj.logs.tables.read import LogSource
 from causaltraj.policies.protocols import PolicyLike
 from causaltraj.ranking.catalogue import check_method, default_methods, warn_of_unused_rank_options
 from causaltraj.ranking.result import Ranking
@@ -42,7 +43,7 @@ from causaltraj.rollout.pilots.network_gate import feature_reader
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import System, build_system
 from causaltraj.rollout.trial import open_rollouts
-from causaltraj.rollout.workers import default_workers, open_executor
+from causaltraj.rollout.workers import default_workers
 from causaltraj.states.catalogue import logged_abstraction
 from causaltraj.states.gate_models import gate_from_data
 from causaltraj.states.rules import Rules

@@ -75,6 +75,8 @@ def whole_numbers(cells: pd.Series, mark: str | None) -> pd.Series:
 def flags(cells: pd.Series) -> pd.Series:
     if cells.dtype == bool:
         return cells
+    if cells.dtype.kind in "iuf" and cells.isin([0, 1]).all():
+        return cells.astype(bool)
     text = cells.astype(str).str.strip().str.lower()
     values = text.map({word: _flag(word) for word in text.dropna().unique()})
     refuse_first(cells, values.isna(), "is not a flag. Write true or false, yes or no, 1 or 0.")
@@ -89,6 +91,9 @@ def _flag(word: str) -> bool | None:
 
 def keys(cells: pd.Series) -> pd.Series:
     """Text as it was typed, but for whole numbers that a format has padded, as np.savetxt does."""
+    if isinstance(cells.dtype, np.dtype) and cells.dtype.kind in "iu":  # each number only once
+        codes, whole = pd.factorize(cells)
+        return pd.Series(whole.astype(str).take(codes), cells.index, name=cells.name)
     text = cells.map(_key_text, na_action="ignore") if cells.dtype == object else cells
     text = text.astype(str)
     refuse_first(cells, text.isna() | (text == ""), "is empty. Every row needs one.")

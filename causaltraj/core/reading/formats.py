@@ -2,15 +2,18 @@
 
 import json
 import re
+import zipfile
+import zlib
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from causaltraj.core.errors import InputError
+from causaltraj.core.errors import InputError, warn
 from causaltraj.core.limits import check_rows
 from causaltraj.core.reading.delimited import (
     COMPRESSED_SUFFIXES,
@@ -38,7 +41,9 @@ def read_source(source: Any, expected: Collection[str]) -> pd.DataFrame:
         return read_source(_read_parquet(path), expected)
     if suffix in (".jsonl", ".ndjson", ".json"):
         return _read_json(path)
-    raise InputError(f"Cannot read {path.name}. Save the table as .csv, .parquet or .jsonl.")
+    if suffix == ".npz":
+        return _read_arrays(path)
+    raise InputError(f"Cannot read {path.name}. Save the table as .csv, .parquet, .jsonl or .npz.")
 
 
 def format_suffix(path: Path) -> str:
@@ -59,6 +64,28 @@ def _read_parquet(path: Path) -> pd.DataFrame:
         return pd.read_parquet(path)
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"{path} is not a readable Parquet file ({error}).") from error
+
+
+def _read_arrays(path: Path) -> pd.DataFrame:
+    """A row for each index of the first axis. Arrays of another length are no columns."""
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            arrays = {name: file[name] for name in file.files}
+    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(
+            f"{path} is not a readable .npz file of numbers and text ({error})."
+        ) from error
+    lengths = {name: len(array) for name, array in arrays.items() if np.ndim(array)}
+    length = max(lengths.values(), key=list(lengths.values()).count, default=0)
+    if others := [name for name, own in lengths.items() if own != length]:
+        warn(
+            f"Left out, since they do not have {length:,} rows as the rest do: {', '.join(others)}."
+        )
+    columns = {}
+    for name in (name for name, own in lengths.items() if own == length):
+        array = arrays[name].astype(str) if arrays[name].dtype.kind == "S" else arrays[name]
+        columns[name] = array.ravel() if array.size == length else list(array)
+    return numbered(pd.DataFrame(columns))
 
 
 def _read_json(path: Path) -> pd.DataFrame:

@@ -1,12 +1,18 @@
 """Did the coins fall as the logged propensities say? Every estimate rests on that."""
 
 import numpy as np
+import pandas as pd
+from scipy import special
 
 from causaltraj.effects.fit import Diagnostic
+from causaltraj.effects.sums.weights import action_keys
+from causaltraj.logs.designs import SAMPLED
 from causaltraj.logs.log import Log, column
+from causaltraj.logs.schema import ACTION_PROBABILITY
 from causaltraj.stats.randomization import Coins, p_values
 
 FALSE_ALARM_RATE = 0.001
+ROUNDING = 0.02  # of probabilities that were saved with few digits
 MAX_COINS = 300_000
 USUAL_CAUSES = (
     "There are two usual causes. The column holds the probability of the chosen action, where it "
@@ -19,6 +25,8 @@ def coin_check(log: Log) -> Diagnostic:
     """Compare coins with their logged chances: overall, by chance, by state and by step."""
     name = "Coins match propensities"
     rows = log.rows
+    if log.design == SAMPLED:
+        return _weights_check(log, name)
     heads, chance = (column(log, name) for name in log.setup.experiment.design.coin_columns)
     thrown = np.flatnonzero((chance > 0) & (chance < 1))[:MAX_COINS]
     if not thrown.size:
@@ -45,3 +53,22 @@ def coin_check(log: Log) -> Diagnostic:
             )
     shares = f"{heads.mean():.1%} seen, {chance.mean():.1%} expected"
     return Diagnostic(name, True, f"{len(thrown):,} coins fell as the log says ({shares}).")
+
+
+def _weights_check(log: Log, name: str) -> Diagnostic:
+    """If the probabilities are right, no action's inverse probabilities average more than 1."""
+    inverse = 1 / column(log, ACTION_PROBABILITY)[:MAX_COINS]
+    taken = pd.factorize(action_keys(log)[:MAX_COINS])[0]
+    n = len(inverse)
+    means = np.bincount(taken, inverse) / n
+    errors = np.sqrt(np.maximum(np.bincount(taken, inverse**2) / n - means**2, 0) / n)
+    limit = -special.ndtri(FALSE_ALARM_RATE / len(means))
+    if (means - limit * errors > 1 + ROUNDING).any():
+        return Diagnostic(
+            name,
+            False,
+            f"The action probabilities do not match the log: one action was taken "
+            f"{means.max():.2f} times as often as they imply. The effects and p-values cannot be "
+            "trusted until the column holds the logger's chance of the action that it took.",
+        )
+    return Diagnostic(name, True, "No action was taken more often than its probabilities imply.")

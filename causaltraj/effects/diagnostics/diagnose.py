@@ -13,12 +13,14 @@ from causaltraj.effects.diagnostics.sample_size import data_check
 from causaltraj.effects.fit import Diagnostic, Options
 from causaltraj.effects.markov_model import transitions_of
 from causaltraj.effects.result import Effects
-from causaltraj.logs.designs import MUTATING
+from causaltraj.logs.designs import MUTATING, SAMPLED
 from causaltraj.logs.log import Log
 
 
 def diagnose(log: Log, effects: Effects) -> tuple[Diagnostic, ...]:
     table = effects._table
+    if log.design == SAMPLED:
+        return coin_check(log), data_check(log, table)
     asked = effects.provenance.options
     name = table["estimator"].iloc[0]
     discount = float(table["discount"].iloc[0])

@@ -4,10 +4,14 @@ from causaltraj.core.types import Array
 from causaltraj.effects.causal_model import decision_graph, estimate_by_state, identify
 from causaltraj.effects.decisions import Decisions, decisions_of
 from causaltraj.effects.fit import Fit, Options
+from causaltraj.effects.sums.passes import summed_fit
+from causaltraj.logs.designs import SAMPLED
 from causaltraj.logs.log import Log
 
 
 def ipw(log: Log, options: Options) -> Fit:
+    if log.design == SAMPLED:
+        return summed_fit(log, options)[1]
     decisions = decisions_of(log, options)
     return weighted_fit(decisions, decisions.status(), options)
 

@@ -15,6 +15,7 @@ from causaltraj.effects.inference.bootstrap import (
     own_ranges,
     pseudo_share,
     tail_weight,
+    widened_for_tails,
 )
 from causaltraj.effects.inference.testing import with_normal_test
 
@@ -54,10 +55,9 @@ class Contrast:
         spread = np.sqrt(np.bincount(group, (outcome - centre[group]) ** 2, n_groups) / n_rows)
         ends = outcome_ends(group, outcome, n_draws)
         residual = outcome - np.where(followed, policy.mean()[group], default.mean()[group])
-        if heavy := tail_weight(residual):
-            extremes = centre[:, None] + heavy * np.array([residual.min(), residual.max()])
-            low, high = extremes.clip(outcome.min(), outcome.max()).T
-            ends = np.column_stack([np.minimum(ends[:, 0], low), np.maximum(ends[:, 1], high)])
+        heavy = tail_weight(residual)
+        extremes, possible = (np.array([own.min(), own.max()]) for own in (residual, outcome))
+        ends = widened_for_tails(ends, centre, heavy, extremes, possible)
         pseudo_weights = []
         for means, arm in ((policy, followed), (default, ~followed)):
             n_episodes = np.diff(means.weights.indptr)

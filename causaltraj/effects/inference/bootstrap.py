@@ -94,11 +94,23 @@ def outcome_ends(
     The log's range is stretched to hold the values in `reach`.
     """
     possible = np.r_[outcome.min(), outcome.max(), reach]
-    own = own_ranges(group, outcome, len(n_draws))
+    return ends_of(own_ranges(group, outcome, len(n_draws)), possible, n_draws)
+
+
+def ends_of(own: Array, possible: Array, n_draws: Array) -> Array:
     pull = DRAWS_TO_TRUST_RANGE / np.maximum(n_draws, DRAWS_TO_TRUST_RANGE)
     # Equal outcomes say nothing of how far a rare one may lie.
     pull[np.ptp(own, axis=1) <= 1e-9 * np.ptp(possible)] = 1
     return own + pull[:, None] * ([possible.min(), possible.max()] - own)
+
+
+def widened_for_tails(
+    ends: Array, centre: Array, weight: float, extreme_residuals: Array, possible: Array
+) -> Array:
+    if not weight:
+        return ends
+    low, high = (centre[:, None] + weight * extreme_residuals).clip(*possible).T
+    return np.column_stack([np.minimum(ends[:, 0], low), np.maximum(ends[:, 1], high)])
 
 
 def tail_weight(residual: Array) -> float:

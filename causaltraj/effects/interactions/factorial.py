@@ -8,8 +8,9 @@ import numpy as np
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.types import Array
-from causaltraj.logs.designs import FORKING, first_visits
+from causaltraj.logs.designs import FORKING, SAMPLED, first_visits
 from causaltraj.logs.log import Log
+from causaltraj.logs.schema import LEARNED_FROM
 
 MAX_STATES = 300
 MAX_CELLS = 20_000_000
@@ -45,6 +46,8 @@ def why_not_factorial(log: Log) -> str | None:
             "A branch log changes one step at a time, so it says nothing of two decisions "
             "together. Collect with --design state."
         )
+    if log.design == SAMPLED or LEARNED_FROM in log.steps:
+        return "Interactions need one coin for each state and episode. Collect with --design state."
     is_repeat = first_visits(rows.episode, rows.state) != np.arange(len(rows.state))
     if (is_repeat & rows.randomized).any():
         return (

@@ -2,16 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import pandas as pd
 
 from causaltraj.core.checks import check_choice
 from causaltraj.core.errors import InputError, warn
 from causaltraj.core.reading import cells
-from causaltraj.core.reading.delimited import plain_name, with_plain_names
-from causaltraj.logs.schema import FORK_COLUMNS, OPTIONAL, REQUIRED
+from causaltraj.core.reading.delimited import plain_name
+from causaltraj.logs.schema import ACTION_PROBABILITY, FORK_COLUMNS, OPTIONAL, REQUIRED
 from causaltraj.logs.tables.rewards import checked_rewards, outcome_as_rewards
+from causaltraj.logs.tables.shapes import with_episodes_from_ends
 
-OUR_NAMES = (*REQUIRED, "mutated", *OPTIONAL, *FORK_COLUMNS)
+OUR_NAMES = (*REQUIRED, "mutated", *OPTIONAL, *FORK_COLUMNS, ACTION_PROBABILITY)
 OUTCOME = "outcome"  # of the whole episode, in place of rewards
 
 ColumnMap = Mapping[str, str | Sequence[str]]
@@ -30,19 +32,25 @@ def their_names(columns: ColumnMap) -> dict[str, list[str]]:
 
 def typed_steps(table: pd.DataFrame, names: Mapping[str, list[str]]) -> pd.DataFrame:
     """Our columns with their types, then the user's others. `propensity` may be absent."""
-    table = _with_episodes(with_plain_names(table), names)
+    table = _with_episodes(with_episodes_from_ends(table, names), names)
     found = _locate(table, names)
     one = {ours: table[theirs[0]] for ours, theirs in found.items()}
     mark = cells.decimal_mark(
-        [one[name] for name in ("propensity", "reward", OUTCOME) if name in one]
+        [one[name] for name in ("propensity", ACTION_PROBABILITY, "reward", OUTCOME) if name in one]
     )
 
     steps = pd.DataFrame(index=table.index)
-    steps["episode"] = _episode_ids(_joined_keys(table[found["episode"]]))
+    steps["episode"] = _episode_ids(table[found["episode"]])
     steps["step"] = cells.whole_numbers(one["step"], mark)
     steps["state"] = _joined_keys(table[found["state"]])
     steps["followed_policy"] = _followed(one)
-    for name in ("propensity", "fork_probability", "fork_weight"):
+    is_sampled = not one.keys() & {"followed_policy", "mutated"}
+    for name in (
+        "propensity",
+        "fork_probability",
+        "fork_weight",
+        *[ACTION_PROBABILITY] * is_sampled,
+    ):
         if name in one:
             steps[name] = cells.finite_numbers(one[name], mark)
     if OUTCOME in one:
@@ -60,7 +68,9 @@ def typed_steps(table: pd.DataFrame, names: Mapping[str, list[str]]) -> pd.DataF
     # The parts of a composite state stay, since they can serve as covariates.
     used = {theirs[0] for theirs in found.values() if len(theirs) == 1}
     others: dict[str, pd.Series] = {
-        name: one[name] for name in ("action", "policy_action") if name in one
+        name: one[name]
+        for name in ("action", "policy_action", ACTION_PROBABILITY)
+        if name in one and name not in steps
     }
     for name in table.columns.difference(list(used), sort=False):
         others[f"their_{name}" if name in OUR_NAMES else name] = table[name]
@@ -103,10 +113,11 @@ def _locate(table: pd.DataFrame, names: Mapping[str, list[str]]) -> dict[str, li
                 f"There is no column {name!r}. {present} "
                 f"Name yours with: convert --column {name}=NAME"
             )
-    if "followed_policy" not in found and "mutated" not in found:
+    if not found.keys() & {"followed_policy", "mutated", ACTION_PROBABILITY}:
         raise InputError(
             f"There is no column 'followed_policy' or 'mutated'. {present} Name yours with: "
-            "convert --column followed_policy=NAME, or mutated=NAME for the opposite flag."
+            "convert --column followed_policy=NAME, or mutated=NAME for the opposite flag. For a "
+            "policy that samples, name action_probability=NAME instead."
         )
     return found
 
@@ -126,13 +137,23 @@ def _quoted(text: str) -> str:
     return '"' + text.replace('"', '""') + '"'
 
 
-def _episode_ids(text: pd.Series) -> pd.Series:
+def _episode_ids(parts: pd.DataFrame) -> pd.Series:
     """Integers where that loses nothing, so that episodes sort as people expect."""
+    first = parts.iloc[:, 0]
+    if (
+        parts.shape[1] == 1
+        and first.dtype in (np.int32, np.int64)
+        and first.between(0, 10**17).all()
+    ):
+        return first.astype("int64")
+    text = _joined_keys(parts)
     digits = text.str.removesuffix(".0") if text.str.endswith(".0").all() else text
     return digits.astype("int64") if digits.str.fullmatch(r"0|[1-9][0-9]{0,17}").all() else text
 
 
 def _followed(columns: Mapping[str, pd.Series]) -> pd.Series:
+    if not columns.keys() & {"followed_policy", "mutated"}:  # The logger drew every action itself.
+        return pd.Series(True, columns[ACTION_PROBABILITY].index)
     if "followed_policy" not in columns:
         return ~cells.flags(columns["mutated"])
     followed = cells.flags(columns["followed_policy"])

@@ -21,7 +21,7 @@ from causaltraj.logs.schema import STEP_FEATURES
 from causaltraj.logs.settings import Layout
 
 # Infos that tell of the step which returned them: by name, by the user's mapping, or a Recorder's.
-STEP_INFOS = ("followed_policy", "mutated", "propensity", "policy_action")
+STEP_INFOS = ("followed_policy", "mutated", "propensity", "policy_action", "action_probability")
 STEP_ROLES = (*STEP_INFOS, "action", "reward", "outcome", "terminated", "truncated")
 RECORDER_INFOS = ("followed_policy", "propensity", "state", "action")
 
@@ -78,6 +78,8 @@ def _arrow_infos(values: Any) -> dict[str, Any]:
             infos[field.name] = _arrow_infos(column)
         elif (shape := (field.metadata or {}).get(b"shape")) in (None, b""):
             infos[field.name] = (column if shape is None else column.flatten()).to_pylist()
+        elif field.name == "action":
+            infos[field.name] = list(map(np.array, column.to_pylist()))
     return infos
 
 
@@ -125,7 +127,8 @@ def _minari_episode(episode: Any, of_step: Collection[str], keeps_features: bool
 
 def _scalar_infos(infos: Mapping[str, Any]) -> Iterator[tuple[str, list[Any]]]:
     for name, values in leaves(dict(infos)):
-        if len(values) and all(np.ndim(value) == 0 for value in values):
+        is_action = name == "action" and set(RECORDER_INFOS) <= set(infos)
+        if is_action or (len(values) and all(np.ndim(value) == 0 for value in values)):
             yield name, [v.decode() if isinstance(v, bytes) else v for v in values]
 
 

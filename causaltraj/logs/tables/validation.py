@@ -4,10 +4,11 @@ import numpy as np
 import pandas as pd
 
 from causaltraj.core.errors import InputError
+from causaltraj.core.reading import cells
 from causaltraj.core.reading.cells import refuse_first
 from causaltraj.core.types import Array
 from causaltraj.logs.designs import DESIGNS, FORKING, BranchDesign, first_visits
-from causaltraj.logs.schema import FORK_COLUMNS
+from causaltraj.logs.schema import ACTION_PROBABILITY, FORK_COLUMNS
 
 # Fresh coins that should differ from the first visit's this often fail to by chance about
 # once in a million tables.
@@ -19,10 +20,10 @@ def in_step_order(steps: pd.DataFrame) -> pd.DataFrame:
     if steps.empty:
         raise InputError("The table has no rows.")
     trajectory = ["episode", "fork"] if "fork" in steps else ["episode"]
-    twice = steps.duplicated([*trajectory, "step"])
+    steps = steps.sort_values([*trajectory, "step"], kind="stable")
+    first = steps[trajectory].ne(steps[trajectory].shift()).any(axis=1)
+    twice = ~first & (steps["step"] == steps["step"].shift())
     refuse_first(steps["step"], twice, "is a duplicate step in its episode. Each comes once.")
-    steps = steps.sort_values([*trajectory, "step"])
-    first = ~steps.duplicated(trajectory)
     origin = min(int(steps["step"].min()), 1)
     expected = (steps["step"].shift() + 1).mask(first, origin)
     is_fork_start = first & (steps.get("fork", 0) > 0)
@@ -65,6 +66,35 @@ def with_design(
         tossed = DESIGNS[design]().is_tossed(episode, state)
         steps = steps.assign(propensity=np.where(tossed, chance, followed.astype(float)))
     return steps, _design_shown(steps["propensity"].to_numpy(), followed, first, design)
+
+
+def with_action_probabilities(steps: pd.DataFrame, n_actions: int | None) -> pd.DataFrame:
+    """For the log of a policy that samples. No coin of ours was thrown, so each propensity is 1."""
+    if "action" not in steps:
+        raise InputError(
+            "Action probabilities need the column 'action' too. Name yours with: convert --column "
+            "action=NAME"
+        )
+    chance = steps[ACTION_PROBABILITY]
+    meaning = "It is the logger's chance of the action taken, above 0 and at most 1."
+    hint = " Take the exponential of a log probability." * bool((chance <= 0).all())
+    refuse_first(chance, (chance <= 0) | (chance > 1), f"is out of range. {meaning}{hint}")
+    for name in ("action", "policy_action"):
+        if name in steps:
+            refuse_first(steps[name], steps[name].isna() | steps[name].eq(""), "is empty.")
+    seen = cells.keys(steps["action"]).nunique()
+    if n_actions is None or seen > n_actions:
+        raise InputError(
+            f"Say how many actions there are, with convert --actions K. The table shows {seen:,}"
+            f"{'' if n_actions is None else f', which is more than {n_actions:,}'}. Continuous "
+            "actions have no such number, and need a coin."
+        )
+    if (chance == 1).all():
+        raise InputError(
+            "Every action had the probability 1, so the logger never tried another. Effects need "
+            "a policy that samples, or steps that collect or Recorder has randomized."
+        )
+    return steps.assign(propensity=1.0)
 
 
 def _check_propensities(steps: pd.DataFrame) -> None:

@@ -9,6 +9,7 @@ import pandas as pd
 from causaltraj.core.text import counted, interval, listed, number, percent, signed, told_apart
 from causaltraj.effects.by_action import effects_by_action
 from causaltraj.effects.result import DISCOVERY_LEVEL
+from causaltraj.logs.designs import SAMPLED
 from causaltraj.ranking.causal import NEED
 from causaltraj.reporting.drawing.figures import effects_figure
 from causaltraj.reporting.drawing.maps import effect_maps
@@ -27,6 +28,7 @@ from causaltraj.reporting.story.blocks import (
 )
 from causaltraj.reporting.story.situations import Situations
 from causaltraj.reporting.tables import Table
+from causaltraj.states.rules import Rules
 from causaltraj.states.vocabulary import Vocabulary
 
 ANSWER_LINES = 3
@@ -46,7 +48,7 @@ NEED_CAPTION = (
     "The two features that say most of the need for the policy. Darker cells need it more, and "
     "blank ones were seldom visited. Each outline holds the cells in which one rule is the "
     "commonest, since rules read other features too. The orange path starts at its dot, and is "
-    "an episode of the pilot, with some random actions."
+    "one of the episodes that taught the rules, with some random actions."
 )
 RULES_KEY = (
     "Each situation here is a kind of moment, and its effect counts all the steps that an "
@@ -133,7 +135,7 @@ def decisions_section(findings: Findings) -> Section:
             "situations are tested. One that is not proven may be real, but too small or too rare "
             "to show in these episodes."
         ),
-        *[Text(RULES_KEY)] * findings.has_rules,
+        *_rules_key(findings),
         state_cards(findings, top),
     ]
     first = top["state"].iloc[0]
@@ -162,6 +164,13 @@ def decisions_section(findings: Findings) -> Section:
         blocks += [Heading("Effects on the map"), Pictures(pictures, MAP_CAPTION)]
     blocks += [*_need_map(findings), *_by_action(findings)]
     return Section("top", "Which decisions matter?", blocks, _answer(findings))
+
+
+def _rules_key(findings: Findings) -> list[Text]:
+    rules = findings.situations.abstraction
+    if not isinstance(rules, Rules):
+        return []
+    return [Text(RULES_KEY if rules.has_gate else rules.summary())]
 
 
 def _need_map(findings: Findings) -> list[Any]:
@@ -203,6 +212,8 @@ def _answer(findings: Findings) -> Answer:
 
 
 def _by_action(findings: Findings) -> list[Any]:
+    if findings.log.design == SAMPLED:
+        return []
     if findings.has_rules and findings.log.design == "state":
         return []  # One coin then covers all the actions that a rule holds.
     first = findings.states.iloc[0]

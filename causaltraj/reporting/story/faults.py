@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from causaltraj.core.text import counted, likely, number
+from causaltraj.effects.suspects import SUSPECT, UNCONFIRMED
 from causaltraj.reporting.findings import SUSPECT_CARDS, Findings
 from causaltraj.reporting.story.blocks import Answer, Bullets, Card, Cards, Heading, Section, Text
 from causaltraj.reporting.story.decisions import decisions_table, state_cards
@@ -66,6 +67,12 @@ def faults_section(findings: Findings) -> Section:
     else:
         answer, blocks = _searched(findings, faults)
         losses = losses[~losses["state"].isin(faults.confirmed_rows["state"])]
+    leads = [
+        note for note in findings.results.effects.notes if note.startswith((SUSPECT, UNCONFIRMED))
+    ]
+    if leads:
+        blocks += [Heading("Other actions that did better"), Bullets(leads)]
+        answer = answer._replace(lines=[*answer.lines, leads[0], UNCONFIRMED])
     if len(losses):
         suspects = (
             f"In {counted(len(losses), 'situation')} the log shows a higher return with "

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 
 from causaltraj.core.text import number
 from causaltraj.core.types import Array
+from causaltraj.logs.designs import SAMPLED
 from causaltraj.logs.log import Log
 from causaltraj.logs.observations import feature_names, unflatten
 from causaltraj.logs.policy_actions import action_name, action_shares, policy_actions
@@ -176,7 +177,7 @@ class Situations:
     @cached_property
     def default(self) -> str:
         """What stands in for the policy, to follow "with"."""
-        rule = self.log.provenance.default_action
+        rule = "random" if self.log.design == SAMPLED else self.log.provenance.default_action
         if rule is None or rule in ("random", "repeat"):
             return {"random": "random actions", "repeat": "the last action repeated"}.get(
                 rule or "", "the default action"

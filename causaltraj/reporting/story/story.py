@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from causaltraj.core.text import counted, number, percent
-from causaltraj.logs.designs import FORKING
+from causaltraj.logs.designs import FORKING, SAMPLED
 from causaltraj.reporting.findings import Findings
 from causaltraj.reporting.story.blocks import Section
 from causaltraj.reporting.story.changes import changes_section
@@ -66,6 +66,12 @@ def _opening(findings: Findings) -> str:
         return (
             f"The policy played {episodes}. At some steps each was played again with {default} in "
             f"its place, to see what its own decision was worth.{alone}"
+        )
+    if log.design == SAMPLED:
+        return (
+            f"The log has {episodes} of a policy that samples its actions, and their mean return "
+            f"is {number(log.rows.episode_returns().mean())}. Its own draws show what each "
+            f"decision is worth, against a uniformly random action.{alone}"
         )
     rate = log.setup.experiment.design.mutation_rate
     share = percent(rate) if rate else "some"

@@ -8,18 +8,17 @@ the policy steps that acting now saves later, as well as the reward.
 import math
 from collections import deque
 from dataclasses import replace
-from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 from threadpoolctl import threadpool_limits
 
-from causaltraj.core.errors import InputError
 from causaltraj.core.types import Array
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.models.advantages import Scaling, ValueModel
 from causaltraj.models.batch import Batch
+from causaltraj.models.boosting import boosted_fit, import_lightgbm
 from causaltraj.models.mlp import MLP
 from causaltraj.models.training import HIDDEN, RATE, Trainer, updates_for
 from causaltraj.rollout.controllers import DEFAULT_ALONE, POLICY_ALONE
@@ -46,10 +45,6 @@ TARGET_RECOVERED = 0.75
 FLOOR_QUANTILE = 0.15
 STEP_BOUNDS = (-2, 4)
 COST_SCALE = 0.2  # keeps the cost's values near the reward's, as they share a network
-TREES = {
-    **{"num_iterations": 40, "num_leaves": 15, "min_data_in_leaf": 200, "max_bin": 63},
-    **{"num_threads": 1, "deterministic": True, "force_row_wise": True, "verbose": -1},
-}
 
 
 REFERENCE_SHARE = 0.03  # of the budget, for the policy alone, and half that for the default alone
@@ -85,7 +80,7 @@ def learn_network_gate(
     rollouts: Rollouts, seed: int, references: References | None = None
 ) -> LearnedGate:
     """This spends what is left of the budget."""
-    _lightgbm()  # If it cannot load, say so before any step is played.
+    import_lightgbm()  # If it cannot load, say so before any step is played.
     default = rollouts.system.default
     reader = feature_reader(rollouts.system)
     rollouts = rollouts.reading(reader)
@@ -117,17 +112,6 @@ def learn_network_gate(
         gate, quantiles=quantiles_of(scores), spread_quantiles=quantiles_of(recent.spread)
     )
     return LearnedGate(gate, reader, names, recent)
-
-
-def _lightgbm() -> ModuleType:
-    try:
-        import lightgbm
-    except OSError as error:
-        raise InputError(
-            "Learning a gate needs LightGBM, which cannot load its OpenMP library. On a Mac, run: "
-            f"brew install libomp. On Debian or Ubuntu: apt-get install libgomp1. ({error})"
-        ) from error
-    return lightgbm
 
 
 def _references(rollouts: Rollouts, stream: EpisodeSeed) -> References:
@@ -195,13 +179,10 @@ class _Learner:
 
     def _effect(self, played: Batch, inputs: Array, advantage: Array, updates: int) -> Array:
         """Robinson's regression on the centred coin, by a network and by trees, averaged."""
-        lightgbm = _lightgbm()
         treatment_residual = played.followed - played.propensity
         terms = [treatment_residual, np.ones(len(inputs))]
         if self._code is not None:
             terms.append(self._code.of_all(played.action) * ~played.followed[:, None])
         smooth = self._effects.fit_slopes(inputs, np.column_stack(terms), advantage, updates)[:, 0]
-        data = lightgbm.Dataset(
-            inputs, advantage / treatment_residual, weight=treatment_residual**2
-        )
-        return (smooth + lightgbm.train(TREES, data).predict(inputs, num_threads=1)) / 2
+        rough = boosted_fit(inputs, advantage / treatment_residual, treatment_residual**2)
+        return (smooth + rough) / 2

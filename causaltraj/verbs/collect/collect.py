@@ -11,6 +11,7 @@ import numpy as np
 
 from causaltraj.core.checks import check_count
 from causaltraj.core.errors import InputError, warn
+from causaltraj.core.executors import open_executor
 from causaltraj.core.files import check_folder
 from causaltraj.core.limits import MAX_EPISODES
 from causaltraj.core.types import AnyPath
@@ -27,7 +28,7 @@ from causaltraj.logs.settings import (
 )
 from causaltraj.logs.store import LogWriter
 from causaltraj.logs.streams import EpisodeSeed, Purpose
-from causaltraj.logs.tables.convert import LogSource, read_log
+from causaltraj.logs.tables.read import LogSource, read_log
 from causaltraj.policies.protocols import AbstractionLike, PolicyLike
 from causaltraj.rollout.agent_checks import warn_if_below_training
 from causaltraj.rollout.checks import other_settings, refuse_other_setup
@@ -36,7 +37,6 @@ from causaltraj.rollout.pilots.network_gate import learn_network_gate
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import System, build_system
 from causaltraj.rollout.trial import open_rollouts
-from causaltraj.rollout.workers import open_executor
 from causaltraj.states.catalogue import built_in, is_auto
 from causaltraj.states.rules import Rules
 from causaltraj.verbs.collect.fill import collect_log

@@ -13,7 +13,7 @@ from causaltraj.effects.catalogue import check_estimator, checked_options, estim
 from causaltraj.effects.fit import Options
 from causaltraj.logs.log import Log
 from causaltraj.logs.schema import REQUIRED
-from causaltraj.logs.tables.convert import read_log
+from causaltraj.logs.tables.read import read_log
 from causaltraj.verbs.compare.compare_estimators import compare_estimators
 from causaltraj.verbs.compare.compare_logs import compare_logs
 from causaltraj.verbs.compare.compare_methods import compare_methods
@@ -59,7 +59,7 @@ def compare(
     for estimator in estimators:
         check_estimator(estimator, Options())
     if is_pair:
-        first, second = map(read_log, given)
+        first, second = (read_log(source).sample for source in given)
         return compare_logs(first, second, next(iter(estimators), None), options, progress)
     if given and not estimators and not any(are_logs):
         unused = ["covariates"] * bool(options.covariates) + ["discount"] * (discount is not None)
@@ -72,7 +72,7 @@ def compare(
         )
     if options.covariates and not any("covariates" in estimator_named(e).takes for e in estimators):
         warn_ignored(["covariates"], "none of these estimators adjusts")
-    return compare_estimators(read_log(given[0]), estimators, options, progress)
+    return compare_estimators(read_log(given[0]).sample, estimators, options, progress)
 
 
 def _is_log(source: Any) -> bool:

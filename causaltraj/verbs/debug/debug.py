@@ -8,6 +8,7 @@ from typing import Any
 
 from causaltraj.core.checks import check_count, check_seed, check_share
 from causaltraj.core.errors import InputError, until_interrupted
+from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.provenance import Provenance
 from causaltraj.core.results import table_of
@@ -24,7 +25,7 @@ from causaltraj.rollout.pilots.network_gate import feature_reader
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import System, build_system
 from causaltraj.rollout.trial import open_rollouts
-from causaltraj.rollout.workers import default_workers, open_executor
+from causaltraj.rollout.workers import default_workers
 from causaltraj.states.gate_models import KeyReader
 from causaltraj.states.rules import Rules
 from causaltraj.stats.paired import Gain

@@ -9,6 +9,7 @@ from typing import Any
 
 from causaltraj.core.checks import check_count, check_seed, check_share
 from causaltraj.core.errors import InputError, warn_ignored
+from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_BUDGET, MAX_EVAL_EPISODES
 from causaltraj.core.provenance import Provenance
 from causaltraj.core.results import table_of
@@ -23,7 +24,6 @@ from causaltraj.rollout.agent_checks import warn_if_below_training
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import System, build_system
 from causaltraj.rollout.trial import open_rollouts
-from causaltraj.rollout.workers import open_executor
 from causaltraj.stats.sequential import MAX_PAIRS, UNDECIDED, WORSE
 from causaltraj.verbs.evaluate import sentences
 from causaltraj.verbs.evaluate.duel import Duel, Tolerances, default_tolerances, play_duel

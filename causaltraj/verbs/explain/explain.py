@@ -12,6 +12,7 @@ import numpy as np
 
 from causaltraj.core.checks import check_count, check_seed, check_share
 from causaltraj.core.errors import InputError, warn_ignored
+from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.provenance import Provenance
 from causaltraj.core.results import table_of
@@ -35,7 +36,7 @@ from causaltraj.rollout.envs.snapshots import has_transition_table
 from causaltraj.rollout.first_step import at_first_step
 from causaltraj.rollout.system import System, build_system
 from causaltraj.rollout.trial import open_rollouts
-from causaltraj.rollout.workers import default_workers, open_executor
+from causaltraj.rollout.workers import default_workers
 from causaltraj.verbs.explain import sentences
 from causaltraj.verbs.explain.analysis import Analysis
 from causaltraj.verbs.explain.episodes import Moment, record, survey, use_snapshots_if_faithful

@@ -56,10 +56,10 @@ class Outlook:
         per_point = (until - forker.spent) / forker.fork_cost / WANTED_POINTS
         wanted = self._first_steps()
         while wanted and len(self.points) < (MAX_POINTS if self.lost() else WANTED_POINTS):
-            batch = wanted[:POINTS_PER_BATCH]
+            batch = wanted[: POINTS_PER_BATCH if self.points else 1]
             if not self._solve(batch, per_point, until):
                 return
-            wanted = wanted[POINTS_PER_BATCH:] or self._next_steps()
+            wanted = wanted[len(batch) :] or self._next_steps()
 
     def _first_steps(self) -> list[int]:
         """What ends an episode mostly lies shortly before the end."""

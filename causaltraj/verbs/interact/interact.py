@@ -22,7 +22,7 @@ from causaltraj.logs.settings import (
     system_options,
     warn_of_ending_options,
 )
-from causaltraj.logs.tables.convert import LogSource, read_log
+from causaltraj.logs.tables.read import LogSource, read_log
 from causaltraj.stats.paired import Gain
 from causaltraj.verbs.interact.interactions import SHAPLEY_COLUMNS, Interactions
 
@@ -74,7 +74,7 @@ def interact(
         warn_ignored(given, "without an environment and a policy, no episode is played")
     else:
         warn_of_ending_options(system, "interact")
-    log = read_log(log)
+    log = read_log(log).sample
     design = factorial_of(log, top)
     states, episodes = top_states(design, top, seed)
     rows = pair_rows(design.select(episodes, states), level)
@@ -85,9 +85,9 @@ def interact(
         rows = [row | {"kind": ""} for row in rows]
         notes = [*notes, coins.verdict]
     if env is not None:  # Only this needs Gymnasium.
+        from causaltraj.core.executors import open_executor
         from causaltraj.rollout.logged_system import logged_rollouts
         from causaltraj.rollout.shapley import affordable_episodes_of, shapley_gains
-        from causaltraj.rollout.workers import open_executor
         from causaltraj.verbs.interact import fresh_pairs
 
         keys = list(design.keys[states])

@@ -13,12 +13,13 @@ import pandas as pd
 
 from causaltraj.core.checks import as_list, check_count, check_share, names
 from causaltraj.core.errors import InputError, warn
+from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_EVAL_EPISODES
 from causaltraj.core.progress import progress_bar
 from causaltraj.core.types import AnyPath, Array
 from causaltraj.logs.log import Log
 from causaltraj.logs.settings import given_options
-from causaltraj.logs.tables.convert import LogSource, read_log
+from causaltraj.logs.tables.read import LogSource, read_log
 from causaltraj.policies.protocols import AbstractionLike, PolicyLike
 from causaltraj.ranking.catalogue import (
     SBFL_METHODS,
@@ -33,7 +34,6 @@ from causaltraj.ranking.result import Ranking
 from causaltraj.rollout.controllers import EVERYWHERE, NOWHERE
 from causaltraj.rollout.logged_system import logged_rollouts
 from causaltraj.rollout.service import Rollouts
-from causaltraj.rollout.workers import open_executor
 from causaltraj.stats.recovery import NO_BETTER
 from causaltraj.verbs.prune.curves import TARGETS, Curves, steps_area_shifts
 from causaltraj.verbs.prune.pruning import Pruning, kept_bits
@@ -117,7 +117,7 @@ def prune(
     """
     named = given_options(locals())
     check_evaluation(methods, eval_episodes, level, discount, pass_threshold, seed)
-    log = read_log(log)
+    log = read_log(log).sample
     given = [Ranking.load(ranking) for ranking in as_list(rankings)]
     made = list(names(methods) or (() if given else default_methods(log.design)))
     for method in made:

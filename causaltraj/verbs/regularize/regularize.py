@@ -7,6 +7,7 @@ from typing import Any
 
 from causaltraj.core.checks import check_count, check_seed, check_share
 from causaltraj.core.errors import warn
+from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_BUDGET, MAX_EVAL_EPISODES
 from causaltraj.core.provenance import Provenance
 from causaltraj.core.types import AnyPath
@@ -18,7 +19,6 @@ from causaltraj.rollout.pilots.bins import with_fitted_bins
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import build_system
 from causaltraj.rollout.trial import open_rollouts
-from causaltraj.rollout.workers import open_executor
 from causaltraj.states.abstractions import StateAbstraction
 from causaltraj.states.gate_models import GateModel, NetworkGate
 from causaltraj.verbs.regularize.gate import Gate

@@ -9,6 +9,7 @@ import numpy as np
 
 from causaltraj.core.checks import check_count, check_seed, check_share
 from causaltraj.core.errors import InputError, until_interrupted, warn_ignored
+from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.provenance import Provenance
 from causaltraj.core.results import table_of
@@ -23,7 +24,7 @@ from causaltraj.rollout.first_step import names_of_features, places_of_features
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import build_system
 from causaltraj.rollout.trial import open_rollouts
-from causaltraj.rollout.workers import default_workers, open_executor
+from causaltraj.rollout.workers import default_workers
 from causaltraj.states.gate_models import ActionCode, FeatureReader
 from causaltraj.states.stored_program import ProgramDetails, tree_text
 from causaltraj.stats.paired import Gain

@@ -1,0 +1,86 @@
+"""Where one other logged action did clearly better than the policy's."""
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from causaltraj.core.text import number
+from causaltraj.core.types import Array
+from causaltraj.effects.inference.arms import Contrast
+from causaltraj.effects.result import DISCOVERY_LEVEL
+from causaltraj.effects.sums.weights import action_keys, row_arm_weights
+from causaltraj.logs.designs import SAMPLED
+from causaltraj.logs.log import Log
+from causaltraj.logs.policy_actions import action_name
+from causaltraj.stats.paired import Gain
+
+MAX_ACTIONS = 32
+MIN_EPISODES = 30
+MAX_SUSPECTS = 5
+UNIFORM_LEVEL = 1e-4
+SUSPECT = "Suspect: "
+UNCONFIRMED = "A suspect is only a lead. Only debug, or a trial of the change, can confirm it."
+
+
+def suspect_sentences(log: Log, discount: float) -> list[str]:
+    """With Bonferroni's correction for every state and action."""
+    if "action" not in log.steps or log.steps["action"].dtype == object or not _is_random(log):
+        return []
+    taken, actions = pd.factorize(action_keys(log))
+    if len(actions) > MAX_ACTIONS:
+        return []
+    rows = log.rows
+    outcome = rows.returns_onward(discount)
+    policy, default = row_arm_weights(log)
+    found = []
+    for code, action in enumerate(actions):
+        own, other = np.flatnonzero(policy), np.flatnonzero(default * (taken == code))
+        both = np.r_[own, other]
+        arm = np.arange(len(both)) < len(own)
+        weight = np.r_[policy[own], default[other]]
+        contrast = Contrast.of(
+            rows.episode[both], rows.state[both], arm, weight, outcome[both], rows.n_states
+        )
+        sizes = np.minimum(
+            *(np.diff(means.weights.indptr) for means in (contrast.policy, contrast.default))
+        )
+        for state, gain in _clear_gains(
+            -contrast.effects(), contrast.robust_errors(), sizes, len(actions)
+        ):
+            found.append((gain.mean, _sentence(log, rows.keys[state], action, gain)))
+    sentences = [sentence for _, sentence in sorted(found, reverse=True)[:MAX_SUSPECTS]]
+    return sentences + [UNCONFIRMED] * bool(sentences)
+
+
+def _clear_gains(
+    gains: Array, errors: Array, sizes: Array, n_actions: int
+) -> list[tuple[int, Gain]]:
+    level = 1 - DISCOVERY_LEVEL / n_actions / len(gains)
+    tested = (
+        (state, Gain(gains[state], errors[state], np.nan, int(sizes[state])))
+        for state in np.flatnonzero(sizes >= MIN_EPISODES).tolist()
+    )
+    return [(state, gain) for state, gain in tested if gain.interval(level)[0] > 0]
+
+
+def _sentence(log: Log, key: str, action: str, gain: Gain) -> str:
+    name = action_name(log, action)
+    low, high = map(number, gain.interval(0.95))
+    return (
+        f"{SUSPECT}when {key}, {f'action {name}' if name == action else f'“{name}”'} did better "
+        f"than the policy's own choice, by {number(gain.mean)} a decision ({low} to {high}), on "
+        "episodes that did not teach the rules."
+    )
+
+
+def _is_random(log: Log) -> bool:
+    """A default that looks at the situation would be compared in other moments than the policy."""
+    if (system := log.setup.system) is not None:
+        return system.default_action == "random" and not system.action_mask
+    if log.design == SAMPLED:
+        return True
+    mutated = ~log.rows.followed
+    table = pd.crosstab(log.rows.state[mutated], action_keys(log).to_numpy()[mutated]).to_numpy()
+    expected = table.mean(axis=1, keepdims=True)
+    chi_squared = ((table - expected) ** 2 / expected).sum()
+    return bool(special.chdtrc(len(table) * (table.shape[1] - 1), chi_squared) > UNIFORM_LEVEL)

@@ -1,0 +1,1 @@
+"""Recording a loop over many copies of an environment, on whole arrays."""

@@ -1,0 +1,260 @@
+"""The coins and the log behind a vector recorder, whichever library steps the copies."""
+
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from causaltraj.core import limits
+from causaltraj.core.errors import InputError, warn
+from causaltraj.core.files import write_atomically
+from causaltraj.core.text import counted
+from causaltraj.core.types import Array
+from causaltraj.logs.designs import MUTATING
+from causaltraj.logs.observations import float_lists
+from causaltraj.logs.parts import Part
+from causaltraj.logs.schema import STEP_FEATURES
+from causaltraj.logs.settings import Setup, SystemOptions, checked_experiment
+from causaltraj.logs.store import LogWriter
+from causaltraj.rollout.checks import refuse_other_setup
+from causaltraj.rollout.envs.names import observation_names
+from causaltraj.rollout.parts import observation_layouts
+from causaltraj.rollout.recorder import SECONDS_BETWEEN_PARTS, with_float_features
+from causaltraj.rollout.system import inspect_env
+from causaltraj.rollout.vector.batches import (
+    StateNumbers,
+    default_actions,
+    entry,
+    feature_rows,
+    mixed,
+)
+from causaltraj.rollout.vector.episodes import NONE, Columns, RunningEpisodes
+from causaltraj.states.bins import Bins, continuous_names, split_continuous
+
+MAX_PILOT_ROWS = 5000
+LEFT_OVER = "left-over"
+
+
+class VectorExperiment:
+    def __init__(
+        self,
+        single: Any,
+        name: str,
+        size: int,
+        out: Path,
+        options: SystemOptions,
+        design: str,
+        mutation_rate: float,
+        seed: int | None,
+        pilot: Callable[[int], list[Any]],
+    ) -> None:
+        """`single` stands for one copy.
+
+        `pilot` gives batches of observations from random play, the same for every recorder, and
+        then leaves the copies seeded with its argument.
+        """
+        if design not in MUTATING:
+            raise InputError(f"A recorder takes the design state or step, not {design!r}.")
+        experiment = checked_experiment(
+            design, mutation_rate, secrets.randbits(48) if seed is None else seed
+        )
+        with ExitStack() as stack:
+            writer = stack.enter_context(LogWriter(out))
+            logged = writer.setup
+            options = with_float_features(options, single, logged)
+            interface, settings = inspect_env(single, name, options)
+            if interface.default.policy is not None:
+                raise InputError(
+                    "A recorder cannot ask a policy for the default action. Use collect."
+                )
+            abstraction = interface.abstraction
+            if logged is not None:
+                if seed is None:
+                    experiment = replace(experiment, seed=logged.experiment.seed)
+                refuse_other_setup(writer, settings, experiment)
+                abstraction = abstraction.with_data(logged.origin()["fitted_abstraction"])
+            elif isinstance(abstraction, Bins):
+                abstraction = _fitted(
+                    abstraction, pilot((experiment.seed or 0) % 2**31), size, single
+                )
+            stack.pop_all()
+        settings = replace(settings, fitted_abstraction=abstraction.to_data())
+        self._setup = logged or Setup(settings, experiment)
+        self._interface = interface
+        self._writer = writer
+        self._size = size
+        # A resumed log goes on with other coins than it began with.
+        self._rng = np.random.default_rng([experiment.seed or 0, writer.n_episodes])
+        self._states = StateNumbers(abstraction)
+        self._episodes = RunningEpisodes(size)
+        self._salt = self._rng.integers(2**63, size=size, dtype=np.uint64)
+        space = interface.default.space
+        self._last = np.zeros((size, *space.shape), space.dtype)
+        self._written_at = time.monotonic()
+        self._held_before = 0
+        self._seen: Columns = {}
+        self._is_closed = False
+
+    @property
+    def needs_masks(self) -> bool:
+        return self._interface.default.masked
+
+    def restart(self, observations: Any) -> None:
+        """All copies were reset, whether or not their episodes had ended."""
+        if self._is_closed:
+            raise InputError("The recorder is closed. Make a new one, which extends the log.")
+        self._settle()
+        layouts = observation_layouts(self._interface, entry(observations, 0), None, {})
+        self._writer.start(replace(self._setup, provenance=layouts))
+        self.see(observations, np.ones(self._size, bool))
+
+    def see(self, observations: Any, are_new: Array) -> None:
+        """The observations for the next actions, and the copies in which they begin an episode."""
+        if count := int(are_new.sum()):
+            self._episodes.begin(are_new)
+            self._salt[are_new] = self._rng.integers(2**63, size=count, dtype=np.uint64)
+        self._seen = {"state": self._states.of(observations, self._size)}
+        if (features := self._interface.features) is not None:
+            self._seen[STEP_FEATURES] = feature_rows(features, observations, self._size)
+
+    def choose(self, actions: Any, masks: Any) -> tuple[Array, Array]:
+        """The actions to take, and where they are the policy's."""
+        if not self._seen or self._is_closed:
+            raise InputError("No episode is under way. Call reset() before step().")
+        own = self._checked(actions)
+        design = self._setup.experiment.design
+        if design.name == "step":
+            draws = self._rng.random(self._size)
+        else:  # The same for a state throughout an episode.
+            draws = mixed(self._salt, self._seen["state"]) / 2.0**64
+        followed = draws >= design.rate
+        mutated = np.flatnonzero(~followed)
+        if self.needs_masks and masks is None:
+            raise InputError("action_mask needs info['action_mask'] or the method action_masks().")
+        taken = own.copy()
+        taken[mutated] = default_actions(
+            self._interface.default,
+            self._rng,
+            self._last[mutated],
+            self._episodes.step[mutated] > 0,
+            [entry(masks, index) for index in mutated.tolist()] if self.needs_masks else None,
+        )
+        self._last = taken
+        self._chosen = {"followed_policy": followed, "action": taken, "policy_action": own}
+        return taken.copy(), followed.copy()
+
+    def _checked(self, actions: Any) -> Array:
+        space = self._interface.default.space
+        given = np.asarray(actions)
+        if given.size == self._last.size and given.dtype.kind in "biuf":
+            flat = given.reshape(self._size, -1)
+            is_whole = (
+                space.is_continuous
+                or ((flat >= space.low) & (flat <= space.high) & (flat % 1 == 0)).all()
+            )
+            if is_whole and np.isfinite(flat).all():
+                return given.reshape(self._last.shape).astype(space.dtype)
+        raise InputError(
+            f"The actions must be one for each of {self._size:,} copies, of the space {space}."
+        )
+
+    def record(self, rewards: Any, terminated: Any, truncated: Any) -> str | None:
+        """Gives a message if an episode had to be left out."""
+        rewards = np.array(rewards, float).reshape(self._size)
+        is_bad = ~np.isfinite(rewards) & (self._episodes.number != NONE)
+        ends = {"terminated": np.array(terminated, bool), "truncated": np.array(truncated, bool)}
+        self._episodes.add({**self._seen, **self._chosen, "reward": rewards, **ends}, is_bad)
+        is_full = self._episodes.n_held > 2 * self._held_before + limits.ROWS_PER_CHUNK
+        if is_full or is_bad.any() or time.monotonic() - self._written_at > SECONDS_BETWEEN_PARTS:
+            self._write(self._episodes.take_settled())
+        if not is_bad.any():
+            return None
+        return (
+            f"Copy {is_bad.argmax()} gave the reward {rewards[is_bad][0]}, which is not a finite "
+            "number. That episode is left out, and the recorder can go on."
+        )
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            with closing(self._writer):
+                self._settle()
+
+    def _settle(self) -> None:
+        self._write(self._episodes.take_settled(is_last=True))
+        if (rest := self._episodes.take_rest()) is None or self._writer.folder is None:
+            return
+        folder = self._writer.folder / LEFT_OVER
+        path = folder / f"{len(list(folder.glob('*.parquet'))) + 1}.parquet"
+        part = self._part(rest)
+        sink = pa.BufferOutputStream()
+        pq.write_table(part.steps, sink, compression="zstd")
+        write_atomically(path, bytes(sink.getvalue()))
+        if len(part.episodes) > self._writer.n_episodes / 10:
+            warn(
+                f"The log has {counted(self._writer.n_episodes, 'episode')}. Another "
+                f"{len(part.episodes):,} ended, but began after one that never did, so they are "
+                f"shorter than is typical. They are kept apart, in {path}. A longer run leaves a "
+                "smaller share out."
+            )
+
+    def _write(self, columns: Columns | None) -> None:
+        if columns is not None:
+            self._writer.append(self._part(columns))
+        self._written_at = time.monotonic()
+        self._held_before = self._episodes.n_held
+
+    def _part(self, columns: Columns) -> Part:
+        episode = self._writer.n_episodes + pd.factorize(columns["episode"])[0]
+        design = self._setup.experiment.design
+        state = columns["state"]
+        followed = columns["followed_policy"]
+        keys = pa.array(list(self._states.keys), pa.string())
+        steps = {
+            "episode": episode,
+            "step": columns["step"],
+            "state": keys.take(state),
+            "followed_policy": followed,
+            "propensity": np.where(design.is_tossed(episode, state), 1 - design.rate, followed),
+            "reward": columns["reward"],
+            **{name: self._actions(columns[name]) for name in ("action", "policy_action")},
+            **{name: columns[name] for name in ("terminated", "truncated")},
+        }
+        if STEP_FEATURES in columns:
+            steps[STEP_FEATURES] = float_lists(columns[STEP_FEATURES])
+        numbers = np.arange(episode[0], episode[-1] + 1)
+        episodes = {
+            "episode": numbers,
+            "seed": pa.nulls(len(numbers), pa.int64()),
+            "layout": pa.nulls(len(numbers), pa.string()),
+            "cut_short": np.zeros(len(numbers), bool),
+        }
+        met = pd.unique(state)
+        samples = pa.array([self._states.samples[number] for number in met], pa.list_(pa.float32()))
+        return Part(
+            pa.table(steps),
+            pa.table(episodes),
+            pa.table({"state": keys.take(met), "features": samples}),
+        )
+
+    def _actions(self, actions: Array) -> Any:
+        if self._interface.default.space.is_discrete:
+            return actions.astype(np.int64)
+        offsets = np.arange(len(actions) + 1, dtype=np.int32) * actions[0].size
+        return pa.ListArray.from_arrays(offsets, actions.ravel())
+
+
+def _fitted(bins: Bins, batches: list[Any], size: int, single: Any) -> Bins:
+    # An odd stride does not dwell on a few copies.
+    places = range(0, len(batches) * size, 2 * (len(batches) * size // MAX_PILOT_ROWS // 2) + 1)
+    seen = [entry(batches[place // size], place % size) for place in places]
+    names = observation_names(single) or continuous_names(seen[0])
+    return bins.fit([split_continuous(observation)[0] for observation in seen], names)

@@ -1,0 +1,1 @@
+"""Users' own recordings as logs, and rules that are learned from a log alone."""

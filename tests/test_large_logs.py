@@ -1,0 +1,101 @@
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import causaltraj as ct
+from causaltraj.core import limits
+from tests.helpers import by_state
+
+
+@pytest.fixture(scope="module")
+def folder(lake, tmp_path_factory):
+    return lake.collect(1500, seed=0, design="step", out=tmp_path_factory.mktemp("log")).path
+
+
+@pytest.fixture(scope="module")
+def exact(folder):
+    log = ct.read_log(folder)
+    effects = {name: by_state(ct.estimate(log, estimator=name)) for name in ("ipw", "aipw")}
+    return log, effects, ct.rank(log)
+
+
+@pytest.fixture(autouse=True)
+def small_limits(exact, monkeypatch):
+    monkeypatch.setattr(limits, "LARGE_ROWS", 12_000)
+    monkeypatch.setattr(limits, "ROWS_PER_CHUNK", 5000)
+
+
+@pytest.fixture(params=["folder", "parquet", "flags", "frame"])
+def source(request, folder, exact, tmp_path):
+    if request.param == "folder":
+        return folder
+    steps = exact[0].steps
+    if request.param == "frame":
+        return steps.sample(frac=1, random_state=0)
+    steps = steps.drop(columns=["episode", "step"] * (request.param == "flags"))
+    steps.to_parquet(tmp_path / "steps.parquet", row_group_size=7001)
+    return tmp_path / "steps.parquet"
+
+
+def test_sums_agree_with_the_procedure_for_small_logs(source, exact):
+    log = ct.read_log(source)
+    ours, theirs = by_state(ct.estimate(log)), exact[1]["ipw"]
+    assert log.is_large and log.n_episodes == 1500 and "_tables" not in vars(log)
+    same = ["effect", "mean_policy", "n_policy", "n_default", "status"]
+    pd.testing.assert_frame_equal(ours[same], theirs[same])
+    for name in ("std_error", "ci_low", "ci_high"):
+        assert ((ours[name] - theirs[name]).abs() < 0.4 * theirs["std_error"]).all()
+    assert (ours["std_error"] / theirs["std_error"]).mean() == pytest.approx(1, abs=0.05)
+    assert (ours["clear"] != theirs["clear"]).sum() <= 1
+    pd.testing.assert_frame_equal(
+        log.steps[["state", "reward"]], exact[0].steps[["state", "reward"]]
+    )
+
+
+def test_aipw_and_the_ranking_agree_too_and_workers_change_nothing(folder, exact):
+    ours, theirs = by_state(ct.estimate(folder, estimator="aipw")), exact[1]["aipw"]
+    # Two adjustments differ by at most the noise that the better one takes out.
+    removed = np.sqrt((exact[1]["ipw"]["std_error"] ** 2 - theirs["std_error"] ** 2).abs())
+    assert ((ours["effect"] - theirs["effect"]).abs() < 3 * removed).all()
+    assert ours["std_error"].mean() < 0.97 * exact[1]["ipw"]["std_error"].mean()
+    ranking = ct.rank(folder)
+    assert by_state(ranking)["rank"].corr(by_state(exact[2])["rank"]) > 0.9
+    with ThreadPoolExecutor(2) as pool:
+        pd.testing.assert_frame_equal(
+            by_state(ct.estimate(folder, estimator="aipw", executor=pool)), ours
+        )
+        pd.testing.assert_frame_equal(ct.rank(folder, executor=pool).to_frame(), ranking.to_frame())
+
+
+def test_all_else_states_its_sample_or_refuses(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_ROWS", 12_000)
+    for result in (ct.estimate(folder, estimator="markov"), ct.rank(folder, method="ochiai")):
+        assert "of the log's 1,500 episodes" in str(result.notes)
+    assert (
+        "The figures are of the whole log" in ct.report(folder, out=tmp_path / "r.md").read_text()
+    )
+    with pytest.raises(ct.InputError, match="rows in memory"):
+        _ = ct.read_log(folder).steps
+
+
+def test_a_damaged_part_and_a_bad_row_are_found_in_the_pass(folder, exact, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "log")
+    parts = sorted((copy / "episodes").iterdir())
+    shutil.copy(parts[-2], parts[-1])
+    with pytest.raises(ct.InputError, match="damaged"):
+        ct.estimate(copy)
+    steps = exact[0].steps.copy()
+    steps.loc[15_000, "propensity"] = 7
+    steps.to_parquet(tmp_path / "steps.parquet")
+    with pytest.raises(ct.InputError, match="row 15001"):
+        ct.estimate(tmp_path / "steps.parquet")
+
+
+def test_a_large_file_converts_part_by_part(exact, tmp_path):
+    exact[0].steps.to_parquet(tmp_path / "steps.parquet")
+    log = ct.convert(tmp_path / "steps.parquet", out=tmp_path / "log")
+    assert len(list((tmp_path / "log" / "steps").iterdir())) > 3
+    assert np.allclose(by_state(ct.estimate(log))["effect"], exact[1]["ipw"]["effect"])
