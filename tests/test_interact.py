@@ -158,3 +158,13 @@ def test_noise_alone_is_seldom_confirmed():
     )
     assert len(found) == 24 and (found["fresh_interaction"] != 0).all()
     assert found["confirmed"].sum() <= 2
+
+
+def test_fci_can_show_a_hidden_common_cause_of_a_visit_and_the_outcome():
+    from causaltraj.effects.interactions.graphs import ARROW, TAIL, search
+
+    rng = np.random.default_rng(0)
+    first, second, hidden, *noise = rng.normal(0, 1, (5, 4000))
+    data = np.column_stack([first, second, first + hidden + noise[0], second + hidden + noise[1]])
+    ends = search(data, ["coin:a", "coin:b", "visit:c", "outcome"], "fci")
+    assert ends[2, 3] == ends[3, 2] == ARROW and (ends[0, 2], ends[2, 0]) == (TAIL, ARROW)

@@ -279,14 +279,13 @@ def _given(arguments: dict[str, Any]) -> dict[str, Any]:
     for switch in ("stochastic", "action_mask"):
         if given.get(switch) is False:
             del given[switch]
-    if "env_kwargs" in given:
+    for name in given.keys() & {"env_kwargs", "reset_options"}:
         try:
-            given["env_kwargs"] = json.loads(given["env_kwargs"])
+            given[name] = json.loads(given[name])
         except ValueError as error:
             example = """'{"is_slippery": false}'"""
-            raise InputError(
-                f"--env-kwargs is not JSON ({error}). Write it as {example}."
-            ) from None
+            flag = "--" + name.replace("_", "-")
+            raise InputError(f"{flag} is not JSON ({error}). Write it as {example}.") from None
     if "columns" in given:
         given["columns"] = _column_map(given["columns"])
     return given

@@ -38,7 +38,9 @@ Seed = Annotated[int, Option(help="The seed of every random draw.")]
 Env = Annotated[str, Option(metavar="ID|SPEC", help="A Gymnasium id, or file.py:make_env.")]
 Policy = Annotated[
     str,
-    Option(metavar="SPEC", help="FILE.onnx[:OUTPUT], an SB3 .zip, file.py:name or module:name."),
+    Option(
+        metavar="SPEC", help="FILE.onnx[:OUTPUT], an SB3 .zip, a .pt or .npy file, or file.py:name."
+    ),
 ]
 Stochastic = Annotated[
     bool, Option("--stochastic", help="Sample the policy's actions instead of taking the top one.")
@@ -53,6 +55,7 @@ Abstraction = Annotated[
 ]
 MaxSteps = Annotated[int | None, Option(help="End episodes after this many steps.")]
 EnvKwargs = Annotated[str | None, Option(metavar="JSON", help="Arguments for the environment.")]
+ResetOptions = Annotated[str | None, Option(metavar="JSON", help="Options for every reset.")]
 EnvSeed = Annotated[int | None, Option(help="Start every episode from this one reset.")]
 Wrappers = Annotated[
     list[str] | None,
@@ -271,6 +274,7 @@ def system(
     max_steps: MaxSteps = None,
     env_kwargs: EnvKwargs = None,
     env_seed: EnvSeed = None,
+    reset_options: ResetOptions = None,
     wrappers: Wrappers = None,
     vec_normalize: VecNormalize = None,
     default_action: DefaultAction = None,

@@ -1,5 +1,6 @@
 """Code that the user names as `module:name` or `file.py:name`."""
 
+import re
 import sys
 from functools import reduce
 from hashlib import sha256
@@ -15,9 +16,14 @@ from causaltraj.core.files import existing_file
 _loaded_files: dict[tuple[Path, bytes], ModuleType] = {}
 
 
+def is_spec(text: str) -> bool:
+    """A drive's colon, as in C:\\agents, names no code."""
+    return ":" in re.sub(r"^[A-Za-z]:[\\/]", "", text)
+
+
 def load_spec(spec: str) -> Any:
     source, _, name = spec.rpartition(":")
-    if not source or not name or spec.endswith(".py"):
+    if not is_spec(spec) or not source or not name or spec.endswith(".py"):
         raise InputError(f"{spec!r} does not name code. Write module:name or file.py:name.")
     try:
         module = _load_file(existing_file(source)) if source.endswith(".py") else _import(source)

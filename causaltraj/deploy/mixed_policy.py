@@ -97,7 +97,7 @@ class MixedPolicy(ABC):
 
     def _act(self, observation: Any, context: Context) -> Any:
         if self._default.masked:
-            context.info = with_mask(context.info, context.env)
+            context.info = with_mask(context.info, context.env, observation)
         space = self._default.space
         info = context.info
         last = context.memory.get(self._memory_key)

@@ -32,6 +32,7 @@ class SystemOptions:
     max_steps: int | None = None
     env_kwargs: Mapping[str, Any] = field(default_factory=dict)
     env_seed: int | None = None
+    reset_options: Mapping[str, Any] | None = None
     wrappers: Sequence[Any] = field(default_factory=list, metadata=CODE)
     vec_normalize: Any = field(default=None, metadata=CODE)
     features: Any = field(default=None, metadata=CODE)
@@ -48,7 +49,14 @@ SYSTEM_OPTIONS = tuple(option.name for option in fields(SystemOptions))
 PLAIN_OPTIONS = tuple(option.name for option in fields(SystemOptions) if not option.metadata)
 CODE_OPTIONS = tuple(option.name for option in fields(SystemOptions) if option.metadata == CODE)
 # A Recorder sees only the finished environment and the actions.
-HIDDEN_FROM_RECORDER = ("policy", "stochastic", "env_seed", "wrappers", "vec_normalize")
+HIDDEN_FROM_RECORDER = (
+    "policy",
+    "stochastic",
+    "env_seed",
+    "reset_options",
+    "wrappers",
+    "vec_normalize",
+)
 
 
 def given_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -215,6 +223,7 @@ class Setup:
             "actions": self.experiment.actions,
             "rules": provenance.rules,
             "feature_names": stored.pop("feature_names", None),
+            "reset_options": stored.pop("reset_options", None),
             "pilot": provenance.pilot and asdict(provenance.pilot),
         }
         stored |= {"features": list(provenance.observation_layout)}

@@ -83,8 +83,9 @@ class ActionSpace:
         if type(action) is int and self.low[0] <= action <= self.high[0] and self.is_discrete:
             return action
         try:
-            values = np.asarray(action, dtype=float).reshape(self.shape)
-        except (TypeError, ValueError):
+            plain = action.detach().cpu() if hasattr(action, "detach") else action  # a tensor
+            values = np.asarray(plain, dtype=float).reshape(self.shape)
+        except (TypeError, ValueError, RuntimeError, OverflowError):
             values = np.array(np.nan)
         flat = values.ravel().tolist()
         # Continuous actions may overshoot: environments clip them, and agents rely on that.

@@ -81,6 +81,8 @@ class Actor:
 class Network(ABC):
     """A loaded policy, which can be told to sample or not and learns the action space late."""
 
+    is_users_code = False  # so an error in it is theirs to look for
+
     def __init__(self, name: str, sha256: str | None, stochastic: bool, seed: int) -> None:
         self.name = name
         self.sha256 = sha256
@@ -108,6 +110,11 @@ class Network(ABC):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, stochastic={self.stochastic})"
+
+
+def padded(observations: Sequence[Any]) -> list[Any]:
+    """torch's last bits depend on the batch size, and a log must not depend on its batching."""
+    return [*observations, *[observations[0]] * (BATCH_SIZE - len(observations))]
 
 
 def cumulative_probabilities(probabilities: Array) -> list[list[float]]:
@@ -148,7 +155,10 @@ def _ask_batch(policy: Any, observations: Sequence[Any], contexts: Sequence[Cont
 def _ask_with_masks(
     policy: Any, observations: Sequence[Any], contexts: Sequence[Context]
 ) -> list[Any]:
-    masks = [with_mask(context.info, context.env).get("action_mask") for context in contexts]
+    masks = [
+        with_mask(c.info, c.env, seen).get("action_mask")
+        for c, seen in zip(contexts, observations, strict=True)
+    ]
     if any(mask is None for mask in masks):
         raise InputError("The policy takes an action mask, but the environment gives none.")
     return list(map(policy, observations, masks))

@@ -4,21 +4,25 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from causaltraj.core.checks import check_seed
 from causaltraj.core.errors import InputError
 from causaltraj.core.files import existing_file
-from causaltraj.core.specs import load_spec, name_of
+from causaltraj.core.specs import is_spec, load_spec, name_of
 from causaltraj.policies.actors import Network
 from causaltraj.policies.onnx_policy import ONNX_SPEC, OnnxPolicy
+from causaltraj.policies.q_table import QTable
 from causaltraj.policies.sb3_policy import Sb3Policy, is_sb3_model
+from causaltraj.policies.torch_policy import TORCH_SUFFIXES, TorchPolicy, is_torch_module
 
 
 def load_policy(
     policy: Any, *, stochastic: bool = False, vec_normalize: Any = None, seed: int = 0
 ) -> Any:
-    """Load an `.onnx` file, a Stable-Baselines3 model or `.zip`, or `file.py:name`.
+    """Load an `.onnx` file, a Stable-Baselines3 or torch model, a Q-table, or `file.py:name`.
 
-    A `.zip`, a `.py` file and a VecNormalize file run code when loaded.
+    A `.zip`, `.pt` or `.py` file runs code when loaded. So does a VecNormalize file.
 
     Args:
         policy: A path, a spec, a model, a function, or an object with `act_batch`. An ONNX
@@ -32,11 +36,17 @@ def load_policy(
         path = Path(policy)
         if path.suffix.lower() == ".zip":
             return Sb3Policy(existing_file(path), stochastic, seed, vec_normalize)
-        if path.suffix == ".py":
+        if path.suffix.lower() in (*TORCH_SUFFIXES, ".npy"):
+            policy = existing_file(path)
+        elif path.suffix == ".py":
             policy = f"{name_of(policy)}:act"
-        if spec := ONNX_SPEC.fullmatch(name_of(policy)):
+        if path.suffix.lower() == ".npy":
+            policy = QTable(policy, stochastic, seed)
+        elif path.suffix.lower() in TORCH_SUFFIXES:
+            policy = TorchPolicy(policy, stochastic, seed)
+        elif spec := ONNX_SPEC.fullmatch(name_of(policy)):
             policy = OnnxPolicy(spec, stochastic, seed)
-        elif ":" in name_of(policy):
+        elif is_spec(name_of(policy)):
             policy = load_spec(name_of(policy))
             if isinstance(policy, Path):
                 return load_policy(
@@ -45,10 +55,15 @@ def load_policy(
         else:
             raise InputError(
                 f"Cannot tell what kind of policy {path} is. Name an .onnx file, a "
-                "Stable-Baselines3 .zip, or a function as file.py:name or module:name."
+                "Stable-Baselines3 .zip, a TorchScript .pt, a Q-table's .npy, or a function as "
+                "file.py:name or module:name."
             )
     if is_sb3_model(policy):
         return Sb3Policy(policy, stochastic, seed, vec_normalize)
+    if isinstance(policy, np.ndarray):
+        policy = QTable(policy, stochastic, seed)
+    elif is_torch_module(policy):
+        policy = TorchPolicy(policy, stochastic, seed)
     if vec_normalize is not None:
         raise InputError(
             "vec_normalize goes with a Stable-Baselines3 model or .zip, at the moment that is "

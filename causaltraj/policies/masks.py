@@ -1,9 +1,11 @@
-"""Finding the mask of legal actions: in a step's info, or by the method `action_masks()`."""
+"""Finding the mask of legal actions: in the info, by `action_masks()`, or in the observation."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+
+MASK_KEYS = ("action_mask", "action_masks")
 
 
 def env_mask(env: Any) -> Any:
@@ -15,8 +17,15 @@ def env_mask(env: Any) -> Any:
     return np.array(method())
 
 
-def with_mask(info: Mapping[str, Any], env: Any) -> Any:
+def observed_mask(observation: Any) -> Any:
+    parts = observation if isinstance(observation, Mapping) else {}
+    return next((parts[key] for key in MASK_KEYS if key in parts), None)
+
+
+def with_mask(info: Mapping[str, Any], env: Any, observation: Any) -> Any:
     """The info, with an `action_mask` if there is one to be had."""
-    if "action_mask" in info or (mask := env_mask(env)) is None:
+    if "action_mask" in info:
         return info
-    return {**info, "action_mask": mask}
+    mask = env_mask(env)
+    mask = observed_mask(observation) if mask is None else mask
+    return info if mask is None else {**info, "action_mask": mask}

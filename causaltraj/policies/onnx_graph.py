@@ -9,8 +9,10 @@ import numpy as np
 
 from causaltraj.core.errors import InputError
 from causaltraj.policies.actions import ActionSpace
+from causaltraj.policies.outputs import AMOUNT_KINDS, n_scores
 
-KINDS = ("logits", "probs", "action", "squashed")
+KINDS = ("logits", "probs", *AMOUNT_KINDS)
+TWIN = re.compile("determin|mean|mode|(^|_)mu($|_)", re.I)  # of a sampled action
 PREFERRED_NAMES = ("probs", "logits", "action", "actions")
 NOT_AN_ACTION = re.compile(
     r"(?<!q)(?<!q_)(?<!action_)value|critic|^vf?$|log_?std|hidden|state", re.I
@@ -25,10 +27,12 @@ class Output(NamedTuple):
     width: int | None  # numbers per observation, if the graph tells
     last_operation: str
     is_random: bool
+    inputs: frozenset[str]  # that it depends on
+    rank: int
 
 
-def read_onnx(path: Path) -> tuple[bytes, dict[str, tuple[str, bool]]]:
-    """The model with its weights inside; and by output, its last operation and if it samples."""
+def read_onnx(path: Path) -> tuple[bytes, dict[str, tuple[str, bool, frozenset[str]]]]:
+    """The whole model; and by output its last operation, whether it samples, and its inputs."""
     import onnx
 
     content = path.read_bytes()
@@ -43,20 +47,42 @@ def read_onnx(path: Path) -> tuple[bytes, dict[str, tuple[str, bool]]]:
             "keep those beside it."
         ) from error
     makers = {name: node for node in model.graph.node for name in node.output}
+    constants = {tensor.name: tensor for tensor in model.graph.initializer}
+    constants |= {
+        n.output[0]: n.attribute[0].t for n in model.graph.node if n.op_type == "Constant"
+    }
+    inputs = frozenset(given.name for given in model.graph.input)
     functions = {function.name: function.node for function in model.functions}
     return content, {
         output.name: (
-            _last_operation(output.name, makers),
+            _last_operation(output.name, makers, constants),
             any(_is_random(node, functions) for node in _ancestors(output.name, makers)),
+            inputs & {output.name, *_sources(output.name, makers)},
         )
         for output in model.graph.output
     }
 
 
-def _last_operation(name: str, makers: Mapping[str, Any]) -> str:
+def _last_operation(name: str, makers: Mapping[str, Any], constants: Mapping[str, Any]) -> str:
     while name in makers and makers[name].op_type in PASSING_ON:
-        name = makers[name].input[0]
+        node = makers[name]
+        if node.op_type == "Clip" and not _is_unit_clip(node, constants):
+            break  # The graph knows the actions' bounds, so it has scaled them too.
+        name = node.input[0]
     return makers[name].op_type if name in makers else ""
+
+
+def _is_unit_clip(node: Any, constants: Mapping[str, Any]) -> bool:
+    from onnx import numpy_helper
+
+    limits = [attribute.f for attribute in node.attribute]
+    limits += [numpy_helper.to_array(constants[n]) for n in node.input[1:] if n in constants]
+    return bool(limits) and all(np.allclose(np.abs(limit), 1, atol=0.01) for limit in limits)
+
+
+def _sources(name: str, makers: Mapping[str, Any]) -> set[str]:
+    parts = (part for node in _ancestors(name, makers) for part in (node, *_inner(node)))
+    return {source for part in parts for source in part.input}
 
 
 def _ancestors(name: str, makers: Mapping[str, Any]) -> Iterator[Any]:
@@ -87,15 +113,17 @@ def _is_random(node: Any, functions: Mapping[str, Any]) -> bool:
     return is_own or any(_is_random(part, functions) for part in inner)
 
 
-def n_scores(space: ActionSpace) -> int:
-    sizes = np.subtract(space.high, space.low) + 1
-    return len(sizes) if space.kind in ("MultiBinary", "Box") else int(sizes.sum())
-
-
 def action_output(
     file: str, outputs: Sequence[Output], space: ActionSpace | None, stochastic: bool
 ) -> Output:
     """The one that a name, or else its type and width, shows to be the action or its scores."""
+    if _is_actor_critic(outputs):
+        return outputs[0]
+    outputs = [o for o in outputs if o.inputs] or outputs  # A constant is no action.
+    twins = [o for o in outputs if TWIN.search(o.name) and not o.is_random and _fits(o, space)]
+    has_sample = any(o.is_random for o in outputs)
+    if has_sample and len(twins) == 1 and not stochastic:
+        return twins[0]
     named = {output.name: output for output in outputs}
     for name in PREFERRED_NAMES:
         if name in named:
@@ -111,12 +139,23 @@ def action_output(
     able = (scores or chosen or able) if is_redrawn else (chosen or able)
     if space is None:
         able = [o for o in able if o in scores] or able
+    if not stochastic:
+        able = [o for o in able if not o.is_random] or able
     if len(able) != 1:
         raise InputError(
             f"Cannot tell which output of {file} is the action: it has {', '.join(named)}. Name "
             f"one, as in {file}:{(able or outputs)[0].name}."
         )
     return able[0]
+
+
+def _is_actor_critic(outputs: Sequence[Output]) -> bool:
+    """Stable-Baselines3's documented export gives Box actions, values and log probabilities."""
+    if len(outputs) != 3 or any(o.name in PREFERRED_NAMES for o in outputs):
+        return False
+    actions, values, log_probabilities = outputs
+    shapes = actions.rank, values.rank, values.width, log_probabilities.rank
+    return actions.is_float and shapes == (2, 2, 1, 1)
 
 
 def _fits(output: Output, space: ActionSpace | None) -> bool:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from hashlib import sha256
 from typing import Any
 
@@ -20,12 +20,33 @@ from causaltraj.policies.onnx_graph import (
     KINDS,
     Output,
     action_output,
-    n_scores,
     output_kind,
     read_onnx,
 )
+from causaltraj.policies.onnx_inputs import (
+    MEMORY,
+    OBSERVATION,
+    START,
+    Port,
+    Roles,
+    extra_input,
+    observation_batch,
+)
+from causaltraj.policies.outputs import (
+    AMOUNT_KINDS,
+    MEAN_KINDS,
+    check_scores,
+    odds,
+    top_actions,
+    within_bounds,
+)
 
 DTYPE_NAMES = {"float": "float32", "double": "float64"}
+GAUSSIAN = (
+    "{spec} is twice as wide as the action, as when it holds the means and then the log standard "
+    "deviations. The graph does not say how a mean becomes an action. Write {spec}=mean to take it "
+    "as it is, =unit_mean to stretch -1 to 1 over the bounds (RLlib's PPO), or =tanh_mean (SAC)."
+)
 ONNX_SPEC = re.compile(r"(.*\.onnx)(?::([^=]*)(?:=(.*))?)?", re.I | re.S)
 
 
@@ -39,28 +60,35 @@ class OnnxPolicy(Network):
         self._model, facts = read_onnx(existing_file(self._file))
         choice = spec[0].removeprefix(self._file).encode()
         super().__init__(spec[0], sha256(self._model + choice).hexdigest(), stochastic, seed)
-        self._inputs = {
-            node.name: (DTYPE_NAMES.get(node.type[7:-1], node.type[7:-1]), node.shape)
-            for node in self._session.get_inputs()
-        }
+        inputs, outputs = (
+            [Port(n.name, DTYPE_NAMES.get(n.type[7:-1], n.type[7:-1]), n.shape) for n in nodes]
+            for nodes in (self._session.get_inputs(), self._session.get_outputs())
+        )
+        self._inputs = {port.name: port for port in inputs}
+        self._roles = Roles.of(
+            inputs, outputs, {name for *_, used in facts.values() for name in used}
+        )
+        self._observed = [n for n, role in self._roles.of_input.items() if role == OBSERVATION]
         self._only_input = next(iter(self._inputs)) if len(self._inputs) == 1 else None
         self._outputs = [
             Output(
-                node.name,
-                node.type[7:].startswith(("float", "double")),
-                self._width(node.shape),
-                *facts[node.name],
+                p.name,
+                p.dtype.startswith("float"),
+                self._width(p.shape),
+                *facts[p.name],
+                len(p.shape),
             )
-            for node in self._session.get_outputs()
+            for p in outputs
+            if p.name not in self._roles.memories.values()
         ]
         if self._named:
-            check_choice("ONNX output", self._named, facts)
+            check_choice("ONNX output", self._named, [output.name for output in self._outputs])
             self._outputs = [output for output in self._outputs if output.name == self._named]
         if self._kind is not None:
             check_choice("kind of ONNX output", self._kind, KINDS)
 
     def _width(self, shape: Sequence[Any]) -> int | None:
-        sizes = shape[1:] if self._batches else shape
+        sizes = shape[1:] if shape and not isinstance(shape[0], int) else shape
         return math.prod(sizes) if shape and all(isinstance(n, int) for n in sizes) else None
 
     def _reading(self, space: ActionSpace | None, stochastic: bool) -> tuple[Output, str]:
@@ -96,8 +124,10 @@ class OnnxPolicy(Network):
 
     def _actor(self, space: ActionSpace | None, stochastic: bool) -> Actor:
         output, kind = self._reading(space, stochastic)
-        scores = kind not in ("action", "squashed")
-        if space is not None and (scores if space.kind == "Box" else kind == "squashed"):
+        scores = kind not in AMOUNT_KINDS
+        if space is not None and (
+            scores if space.kind == "Box" else not scores and kind != "action"
+        ):
             raise InputError(f"An output of the kind {kind} does not suit the actions {space}.")
         if stochastic and not (scores and (space is None or space.is_discrete)):
             raise InputError(
@@ -105,26 +135,38 @@ class OnnxPolicy(Network):
                 "Leave out stochastic."
             )
 
+        if (
+            space
+            and space.kind == "Box"
+            and kind not in MEAN_KINDS
+            and output.width == 2 * len(space.low)
+        ):
+            raise InputError(GAUSSIAN.format(spec=f"{self._file}:{output.name}"))
+
         # The graph's own choice may differ from its top score, as where it applies a mask.
         chosen = (o for o in self._outputs if not o.is_float and not o.is_random)
         own = next((o.name for o in chosen if o.name in ("action", "actions")), None)
 
+        remedy = f" If the output is the action itself, write {self._file}:=action."
+
         def scored(observations: Sequence[Any], contexts: Any) -> tuple[Sequence[Any], Array]:
-            values = self._run(output.name, observations).reshape(len(observations), -1)
-            self._check_scores(values, space)
-            if not stochastic and own is not None:
-                return list(self._run(own, observations)), values
-            if not stochastic:
-                return self._top_actions(values, space, kind), values
-            return cumulative_probabilities(_odds(values, kind)), values
+            names = [output.name, *[own] * (not stochastic and own is not None)]
+            values, *chosen = self._run(names, observations, contexts)
+            values = values.reshape(len(observations), -1)
+            check_scores(self.name, values, space, remedy)
+            if stochastic:
+                return cumulative_probabilities(odds(values, kind)), values
+            return list(chosen[0]) if chosen else top_actions(values, space, kind), values
 
         def outputs(observations: Sequence[Any], contexts: Any) -> Sequence[Any]:
             if scores:
                 return scored(observations, contexts)[0]
-            return list(_within_bounds(self._run(output.name, observations), space, kind))
+            return list(
+                within_bounds(self._run([output.name], observations, contexts)[0], space, kind)
+            )
 
         first = space.low[0] if space is not None and space.is_discrete else 0
-        pure = not output.is_random
+        pure = not (output.is_random or self._roles.needs_context)
         shown = scored if scores else None
         return Actor(outputs, pure, True, stochastic, first, identify=self._identify, scored=shown)
 
@@ -136,102 +178,57 @@ class OnnxPolicy(Network):
             return fingerprint(observation.get(self._only_input))
         return tuple(map(fingerprint, map(observation.get, self._inputs)))
 
-    def _run(self, output: str, observations: Sequence[Any]) -> Array:
-        feed = {name: self._batch(name, observations) for name in self._inputs}
+    def _run(self, names: Sequence[Any], observations: Sequence[Any], contexts: Any) -> list[Array]:
+        """Each of these outputs, with a row for each observation."""
+        first = observations[0]
+        given = [
+            n
+            for n in self._inputs
+            if n in self._observed or (isinstance(first, Mapping) and n in first)
+        ]
+        if len(given) < len(self._inputs) or not self._batches or _is_ragged(observations):
+            contexts = contexts or [None] * len(observations)
+            rows = map(partial(self._run_one, names, given), observations, contexts)
+            return list(map(np.array, zip(*rows, strict=True)))
+        feed = {
+            n: observation_batch(self.name, self._inputs[n], given, observations) for n in given
+        }
+        if len(observations) == 1:  # A lone row takes another kernel, whose last bits differ.
+            feed = {name: batch.repeat(2, axis=0) for name, batch in feed.items()}
+        return [values[: len(observations)] for values in self._outputs_for(names, feed)]
+
+    def _run_one(
+        self, names: Sequence[str], given: Sequence[str], observation: Any, context: Any
+    ) -> list[Array]:
+        """Alone, since a memory's batch axis can be anywhere, or be fixed at 1."""
+        feed = {}
+        for name, port in self._inputs.items():
+            if name in given:
+                batch = observation_batch(self.name, port, given, [observation])
+                feed[name] = batch[0] if len(port.shape) < batch.ndim else batch
+            else:
+                feed[name] = extra_input(port, self._roles.of_input[name], observation, context)
+        memories = self._roles.memories
+        found = self._outputs_for([*names, *memories.values()], feed)
+        if context is not None and {MEMORY, START} & set(self._roles.of_input.values()):
+            context.memory.update(zip(memories, found[len(names) :], strict=True), **{START: False})
+        return [values[0] if values.shape[:1] == (1,) else values for values in found[: len(names)]]
+
+    def _outputs_for(self, names: Sequence[str], feed: Mapping[str, Array]) -> list[Array]:
         try:
-            if all(len(batch) == len(observations) for batch in feed.values()) and self._batches:
-                # A lone row takes another kernel, whose last bits differ from a batch's.
-                if len(observations) == 1:
-                    feed = {name: batch.repeat(2, axis=0) for name, batch in feed.items()}
-                return self._session.run([output], feed)[0][: len(observations)]
-            rows = (self._row(feed, index) for index in range(len(observations)))
-            return np.array([self._session.run([output], row)[0] for row in rows])
+            return list(self._session.run(names, feed))
         except Exception as error:
             raise InputError(f"{self.name} does not fit the observations: {error}") from error
 
     @cached_property
     def _batches(self) -> bool:
-        return all(shape and not isinstance(shape[0], int) for _, shape in self._inputs.values())
-
-    def _row(self, feed: Mapping[str, Array], index: int) -> dict[str, Array]:
-        """One observation for a model whose batch size is fixed at 1, or that has no batch axis."""
-        return {
-            name: feed[name][index : index + 1].reshape(feed[name].shape[1:])
-            if len(shape) < feed[name].ndim
-            else feed[name][index : index + 1]
-            for name, (_, shape) in self._inputs.items()
-        }
-
-    def _batch(self, name: str, observations: Sequence[Any]) -> Array:
-        first = observations[0]
-        (dtype, shape) = self._inputs[name]
-        if isinstance(first, Mapping) and name in first:
-            observations = [observation[name] for observation in observations]
-        elif isinstance(first, Mapping) or len(self._inputs) > 1:
-            has = f"the keys {', '.join(first)}" if isinstance(first, Mapping) else "one array"
-            raise InputError(
-                f"{self.name} takes the inputs {', '.join(self._inputs)}, but the observation has "
-                f"{has}. Name the inputs after a dict observation's keys, or use one for an array."
-            )
-        batch = np.array(observations, dtype)
-        given = list(batch.shape[1:])
-        if not given and list(shape[1:]) == [1]:
-            return batch[:, None]
-        if not (_fits(given, shape[1:]) or _fits(given, shape)):
-            remedy = "Check the environment and its wrappers."
-            if _fits([*given[-1:], *given[:-1]], shape[1:]):
-                remedy = (
-                    "The model is channels-first. Move the observation's last axis to the front in "
-                    "a wrapper (TransformObservation), or export the model with that step inside."
-                )
-            raise InputError(
-                f"{self.name} expects its input {name!r} in the shape {shape}, but an observation "
-                f"has the shape {given}. {remedy}"
-            )
-        return batch
-
-    def _check_scores(self, scores: Array, space: ActionSpace | None) -> None:
-        if np.isnan(scores).any():
-            raise InputError(f"{self.name} gave NaN for an observation. Check the export.")
-        if space is None:
-            return
-        if scores.shape[1] != (needed := n_scores(space)):
-            raise InputError(
-                f"{self.name} scores {scores.shape[1]} actions, but the action space {space} "
-                f"needs {needed}. Check that the policy was trained on this environment. If the "
-                f"output is the action itself, write {self._file}:=action."
-            )
-
-    def _top_actions(self, scores: Array, space: ActionSpace | None, kind: str) -> list[Any]:
-        if space is None or space.is_discrete:
-            return list((scores.argmax(axis=1) + (space.low[0] if space else 0)).tolist())
-        if space.kind == "MultiBinary":
-            return list(scores > (0.5 if kind == "probs" else 0))
-        ends = np.cumsum(np.subtract(space.high, space.low) + 1)
-        tops = [group.argmax(axis=1) for group in np.split(scores, ends[:-1], axis=1)]
-        return list(np.transpose(tops) + space.low)
+        return all(shape and not isinstance(shape[0], int) for _, _, shape in self._inputs.values())
 
 
-def _odds(scores: Array, kind: str) -> Array:
-    """Scores of unknown kind are probabilities where they look like them."""
-    if kind == "probs":
-        return scores
-    odds = np.exp(scores - scores.max(axis=1, keepdims=True), dtype=float)
-    are_probabilities = (scores >= 0).all(axis=1) & (np.abs(scores.sum(axis=1) - 1) < 1e-5)
-    return np.where(are_probabilities[:, None] & (kind == "scores"), scores, odds)
-
-
-def _within_bounds(actions: Array, space: ActionSpace | None, kind: str) -> Array:
-    """Training libraries clip a network's actions outside of it, so an export lacks that step."""
-    if space is None or not space.is_continuous or actions[0].size != len(space.low):
-        return actions
-    flat = actions.reshape(len(actions), -1)
-    low = np.array(space.low)
-    high = np.array(space.high)
-    flat = low + (flat + 1) / 2 * (high - low) if kind == "squashed" else flat
-    return flat.clip(low, high)
-
-
-def _fits(given: Sequence[int], wanted: Sequence[Any]) -> bool:
-    pairs = zip(given, wanted, strict=False)
-    return len(given) == len(wanted) and all(g == w or not isinstance(w, int) for g, w in pairs)
+def _is_ragged(observations: Sequence[Any]) -> bool:
+    """Do their sizes differ, as where a model takes any number of things?"""
+    first = observations[0]
+    if isinstance(first, dict):
+        return any(_is_ragged([own[name] for own in observations]) for name in first)
+    is_sized = first.ndim > 0 if isinstance(first, np.ndarray) else isinstance(first, tuple | list)
+    return is_sized and len(set(map(len, observations))) > 1

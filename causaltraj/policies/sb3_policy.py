@@ -1,26 +1,31 @@
 """Stable-Baselines3 and sb3-contrib models."""
 
-import copy
 import inspect
 import io
-import pickle
 import threading
 import zipfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from causaltraj.core.errors import InputError, import_extra
-from causaltraj.core.files import existing_file
+from causaltraj.core.errors import InputError, import_extra, warn
 from causaltraj.core.specs import file_hash, name_of
 from causaltraj.core.types import Array
+from causaltraj.policies import old_gym
 from causaltraj.policies.actions import ActionSpace
-from causaltraj.policies.actors import BATCH_SIZE, Actor, Context, Network, cumulative_probabilities
+from causaltraj.policies.actors import (
+    BATCH_SIZE,
+    Actor,
+    Context,
+    Network,
+    cumulative_probabilities,
+    padded,
+)
 from causaltraj.policies.masks import env_mask
+from causaltraj.policies.vec_normalize import frozen_normalizer, statistics_beside
 
 # torch samples from one generator per process, which is borrowed and put back under this lock.
 _sampling = threading.Lock()
@@ -42,17 +47,24 @@ class Sb3Policy(Network):
             self._archive = buffer.getvalue()
             vec_normalize = vec_normalize or model.get_vec_normalize_env()
         self._space = self._loaded[0].observation_space
-        self._normalizer = None if vec_normalize is None else _frozen_normalizer(vec_normalize)
+        is_possible = self._loaded[1].get("_last_original_obs", "unknown") is not None
+        if vec_normalize is None and isinstance(model, Path) and is_possible:
+            vec_normalize = statistics_beside(model)
+            if vec_normalize is not None:
+                warn(
+                    f"Using the VecNormalize statistics in {vec_normalize}, which lie beside "
+                    f"{self.name}. To use others, pass --vec-normalize."
+                )
+        self._normalizer = None if vec_normalize is None else frozen_normalizer(vec_normalize)
         self.normalizes = self._normalizer is not None
         self.scales_observations = bool(self._normalizer and self._normalizer.statistics)
         self.normalizer_sha256 = file_hash(vec_normalize)
         self.needs_mask = "action_masks" in inspect.signature(self._loaded[0].predict).parameters
 
     @cached_property
-    def _frame_width(self) -> int:
-        """If frames were normalized before stacking, that of one. Their padding must stay zero."""
-        mean = getattr(self._normalizer and self._normalizer.statistics, "mean", None)
-        return 0 if mean is None or mean.size == np.prod(self._space.shape) else mean.shape[-1]
+    def _frame_widths(self) -> dict[Any, int]:
+        """A stack's padding must stay zero if the frames were normalized before stacking."""
+        return self._normalizer.frame_widths(self._space) if self._normalizer else {}
 
     @property
     def observation_space(self) -> Any:
@@ -82,7 +94,10 @@ class Sb3Policy(Network):
         if "data" not in zipfile.ZipFile(io.BytesIO(self._archive)).namelist():
             raise InputError(f"{self.name} is not a Stable-Baselines3 model: it has no 'data'.")
         try:
-            data, weights, _ = saving.load_from_zip_file(io.BytesIO(self._archive), device="cpu")
+            objects = old_gym.replacements(zipfile.ZipFile(io.BytesIO(self._archive)).read("data"))
+            data, weights, _ = saving.load_from_zip_file(
+                io.BytesIO(self._archive), custom_objects=objects, device="cpu"
+            )
             with _sampling, torch.random.fork_rng(devices=[]):
                 network = _new_network(data)
             missing, unknown = network.load_state_dict(weights["policy"], strict=False)
@@ -111,8 +126,10 @@ class Sb3Policy(Network):
         ):
             raise InputError(f"{self.name} acts in {own}, but the environment takes {space}.")
         recurrent = hasattr(network, "lstm_actor")
-        if self.needs_mask or self._frame_width:  # The action depends on more than the observation.
-            if stochastic and own.is_discrete and not self._frame_width:
+        if (
+            self.needs_mask or self._frame_widths
+        ):  # The action depends on more than the observation.
+            if stochastic and own.is_discrete and not self._frame_widths:
                 return Actor(self._probabilities, batched=True, sampled=True)
             return Actor(self._sampled_actions if stochastic else self._top_actions, batched=True)
         if own.is_discrete and not recurrent:
@@ -162,10 +179,10 @@ class Sb3Policy(Network):
             blank = np.zeros((2, *network.lstm_hidden_state_shape), np.float32)
             state = tuple(np.concatenate([m.get("lstm", blank) for m in memories], axis=2))
         batch = self._batch(observations)
-        if self._frame_width:
-            for row, memory in zip(batch, memories, strict=True):
-                memory["steps"] = memory.get("steps", 0) + 1
-                row[..., : -memory["steps"] * self._frame_width] = 0
+        for index, memory in enumerate(memories if self._frame_widths else ()):
+            memory["steps"] = memory.get("steps", 0) + 1
+            for key, width in self._frame_widths.items():
+                (batch if key is None else batch[key])[index, ..., : -memory["steps"] * width] = 0
         actions, state = network.predict(batch, state, None, deterministic, **masks)
         if state is not None:
             for index, memory in enumerate(memories):
@@ -174,8 +191,8 @@ class Sb3Policy(Network):
 
     def _top_actions(self, observations: Sequence[Any], contexts: Sequence[Context]) -> list[Any]:
         memories = [c.memory for c in contexts] + [{}] * (BATCH_SIZE - len(contexts))
-        masks = self._masks(_padded(contexts))
-        return self._predict(_padded(observations), memories, True, masks)[: len(observations)]
+        masks = self._masks(padded(contexts))
+        return self._predict(padded(observations), memories, True, masks)[: len(observations)]
 
     def _masks(self, contexts: Sequence[Context]) -> dict[str, Array]:
         """The keyword that a maskable policy takes, from where it came in training if possible."""
@@ -195,11 +212,11 @@ class Sb3Policy(Network):
 
     def _probabilities(self, observations: Sequence[Any], contexts: Any) -> list[Any]:
         network, data = self._loaded
-        batch = self._batch(_padded(observations))
+        batch = self._batch(padded(observations))
         if hasattr(network, "get_distribution"):
             with import_extra("torch", "sb3").no_grad():
                 choice = network.get_distribution(
-                    network.obs_to_tensor(batch)[0], **self._masks(_padded(contexts))
+                    network.obs_to_tensor(batch)[0], **self._masks(padded(contexts))
                 )
             chances = choice.distribution.probs.numpy()
         elif "exploration_rate" not in data:
@@ -214,7 +231,7 @@ class Sb3Policy(Network):
     def _scores(self, observations: Sequence[Any]) -> Array:
         network = self._loaded[0]
         with import_extra("torch", "sb3").no_grad():
-            batch = network.obs_to_tensor(self._batch(_padded(observations)))[0]
+            batch = network.obs_to_tensor(self._batch(padded(observations)))[0]
             if hasattr(network, "q_net"):
                 return network.q_net(batch).numpy()[: len(observations)]
             return network.get_distribution(batch).distribution.logits.numpy()[: len(observations)]
@@ -235,7 +252,8 @@ def _new_network(data: Mapping[str, Any]) -> Any:
     kind = data["policy_class"]
     spaces = (data["observation_space"], data["action_space"])
     options = data["policy_kwargs"] | ({"use_sde": True} if data.get("use_sde") else {})
-    options.pop("device", None)
+    for removed in ("device", "sde_net_arch"):
+        options.pop(removed, None)
     if "lr_schedule" in inspect.signature(kind).parameters:  # ARS has no optimizer.
         options["lr_schedule"] = lambda _: 0.0
     return kind(*spaces, **options)
@@ -256,50 +274,3 @@ def _shows_vec_normalize(data: Mapping[str, Any]) -> bool:
 
 def _keys(observation: Any) -> Any:
     return observation if isinstance(observation, dict) else ()
-
-
-def _padded(observations: Sequence[Any]) -> list[Any]:
-    """torch's last bits depend on the batch size, and a log must not depend on its batching."""
-    return [*observations, *[observations[0]] * (BATCH_SIZE - len(observations))]
-
-
-@dataclass(frozen=True)
-class Normalizer:
-    """VecNormalize's observation scaling, with statistics that no longer move."""
-
-    statistics: Any
-    clip: float
-    epsilon: float
-
-    def __call__(self, batch: Any) -> Any:
-        if isinstance(self.statistics, dict):
-            return batch | {key: self._scale(batch[key], s) for key, s in self.statistics.items()}
-        return batch if self.statistics is None else self._scale(batch, self.statistics)
-
-    def _scale(self, values: Any, moments: Any) -> Any:
-        count = max(1, values[0].size // moments.mean.size)  # of stacked frames
-        mean, variance = (
-            np.tile(m, count) if count > 1 else m for m in (moments.mean, moments.var)
-        )
-        if values.shape[1:] != mean.shape:
-            raise InputError(
-                f"The VecNormalize statistics are of the shape {moments.mean.shape}, but "
-                f"observations have {values.shape[1:]}. Use the file that was saved with this "
-                "model."
-            )
-        scaled = (values - mean) / np.sqrt(variance + self.epsilon)
-        return scaled.clip(-self.clip, self.clip).astype(np.float32)
-
-
-def _frozen_normalizer(source: Any) -> Normalizer:
-    if isinstance(source, str | Path):
-        content = existing_file(source).read_bytes()
-        try:
-            source = pickle.loads(content)
-        except Exception as error:
-            raise InputError(f"{source} was not written by VecNormalize.save ({error}).") from error
-    if not hasattr(type(source), "normalize_obs"):
-        raise InputError("vec_normalize must be a VecNormalize, or a file that one saved.")
-    # The wrapper itself cannot be pickled twice, so keep only what normalizing takes.
-    statistics = copy.deepcopy(source.obs_rms) if source.norm_obs else None
-    return Normalizer(statistics, source.clip_obs, source.epsilon)

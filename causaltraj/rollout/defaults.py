@@ -131,8 +131,9 @@ class DefaultAction:
             parts = [[value for value in values if next(remaining)] for values in ranges]
         if not parts or not all(parts):
             raise InputError(
-                f"info['action_mask'] or the environment's action_masks() must flag the legal ones "
-                f"of {size} actions at every step, but the mask is {mask}. Provide it, or "
+                f"info['action_mask'], that key of the observation, or the environment's "
+                f"action_masks() must flag the legal ones of {size} actions at every step, but the "
+                f"mask is {mask}. Provide it, or "
                 "leave out the action mask option."
             )
         return parts

@@ -16,7 +16,7 @@ import numpy as np
 from causaltraj.core.errors import EpisodeError, InputError, warn
 from causaltraj.logs.designs import Override, Toss, always_follow
 from causaltraj.logs.streams import COIN, POLICY_DRAW, EpisodeSeed
-from causaltraj.policies.actors import Context, actor_for
+from causaltraj.policies.actors import Context, Network, actor_for
 from causaltraj.policies.masks import with_mask
 from causaltraj.rollout.choosing import action_chooser
 from causaltraj.rollout.envs.endings import Ending
@@ -153,7 +153,7 @@ class Simulator:
             for step, draws in zip(range(start, end), all_draws, strict=False):
                 own = None
                 if is_masked:
-                    info = with_mask(info, env)
+                    info = with_mask(info, env, observation)
                 if has_nan is not None and has_nan(observation):
                     self.warn_once(nan_warning(f"{origin}, step {step}"))
                     has_nan = None
@@ -266,6 +266,9 @@ class Simulator:
         except InputError:
             raise
         except Exception as error:
+            policy = self.system.policy
+            if isinstance(policy, Network) and not policy.is_users_code:
+                raise InputError(f"{policy.name} cannot take the observation: {error}") from error
             raise _failure(" or ".join(origins)) from error
         coerce = self.system.default.space.coerce
         if self.actor.sampled:

@@ -13,6 +13,10 @@ from causaltraj.models.batch import Batch
 from causaltraj.rollout.engine import Episode, Playing, Simulator
 from causaltraj.rollout.requests import Reader, Request, play_request
 
+UNEVEN = (
+    "The features must be equally many at every step. If the observation's size changes, name a "
+    "function that gives a fixed set of numbers (--features), or the state (--abstraction)."
+)
 MAX_LANES = 32
 # A lane's last episode is stopped early, so a lane should hold several. But workers need lanes.
 EPISODES_PER_LANE = 4
@@ -57,7 +61,7 @@ class _BatchReader(Reader):
 def checked_rows(inputs: Sequence[Array]) -> Array:
     """[steps, features]"""
     if len(set(map(len, inputs))) > 1:
-        raise InputError("The features must be equally many at every step.")
+        raise InputError(UNEVEN)
     rows = np.array(inputs, np.float32)
     if not np.isfinite(rows).all():
         raise InputError(

@@ -1,5 +1,6 @@
 """Rebuilding the system that made a log, and refusing another."""
 
+import json
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from causaltraj.logs.settings import (
     names_a_policy,
 )
 from causaltraj.rollout.checks import replay_difference
-from causaltraj.rollout.envs.environments import registered_id, takes_logged_kwargs
+from causaltraj.rollout.envs.environments import NOT_PLAIN, registered_id, takes_logged_kwargs
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import build_system
 from causaltraj.rollout.trial import open_rollouts
@@ -35,6 +36,8 @@ def logged_rollouts(
     """`given` holds the system's options that the user named. The log supplies the plain rest."""
     logged = log.setup.system
     if logged is not None:
+        if "reset_options" in log.episodes and "reset_options" not in given:
+            given = {**given, "reset_options": _recorded_reset_options(log)}
         given = _completed(logged, env, policy, given, allow_mismatch)
     elif log.setup.provenance.rules and given.get("abstraction", "auto") in ("auto", "rules"):
         given = {**given, "abstraction": logged_abstraction(log)}
@@ -56,6 +59,18 @@ def logged_rollouts(
         if logged and not difference:
             _object_to(replay_difference(rollouts, log), allow_mismatch)
         yield rollouts
+
+
+def _recorded_reset_options(log: Log) -> Any:
+    first, *others = log.episodes["reset_options"].fillna("null").unique()
+    if others or NOT_PLAIN in first:
+        raise InputError(
+            "The recorded loop passed options to reset that changed between episodes or were not "
+            "plain data, so they cannot be repeated. Let a wrapper choose them, or name the "
+            "ones to "
+            "use with --reset-options, and pass --allow-mismatch."
+        )
+    return json.loads(first)
 
 
 def _object_to(difference: str | None, allow_mismatch: bool) -> None:

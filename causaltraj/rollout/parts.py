@@ -30,6 +30,7 @@ class LoggedEpisode:
     fork: int = 0
     start: int = 0  # a fork's earlier steps are its parent's, and are not logged again
     layout: str | None = None
+    reset_options: str | None = None  # as JSON, in a recorder's log
     poses: list[tuple[int, int, int]] = field(default_factory=list)
     features: list[Array] = field(default_factory=list)
     extra: Mapping[str, Array] = field(default_factory=dict)  # further columns, from `start` on
@@ -80,6 +81,8 @@ class PartBuilder:
             "layout": pa.array([t.layout for t in parents], pa.string()),
             "cut_short": [t.played.cut_short for t in parents],
         }
+        if any(t.reset_options for t in parents):
+            episodes["reset_options"] = pa.array([t.reset_options for t in parents], pa.string())
         states = steps["state"].unique()
         features = [self._samples[state][1] for state in states.to_pylist()]
         described = {"state": states, "features": _lists(features, np.float32)}

@@ -1,5 +1,6 @@
 """A Gymnasium wrapper that randomizes and logs inside the user's own loop."""
 
+import json
 import math
 import secrets
 import time
@@ -31,7 +32,7 @@ from causaltraj.policies.protocols import AbstractionLike
 from causaltraj.rollout.checks import refuse_other_setup
 from causaltraj.rollout.choosing import action_chooser
 from causaltraj.rollout.engine import Episode, Simulator, Step
-from causaltraj.rollout.envs.environments import EnvMaker, own_kwargs, own_max_steps
+from causaltraj.rollout.envs.environments import NOT_PLAIN, EnvMaker, own_kwargs, own_max_steps
 from causaltraj.rollout.envs.probes import OLD_API, refuse_old_api
 from causaltraj.rollout.envs.signals import as_flag, as_number, nan_test, nan_warning, reward_error
 from causaltraj.rollout.parts import (
@@ -143,6 +144,9 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
         # Once the user has seeded the environment, its generator is theirs to run on.
         self._was_seeded |= seed is not None
         self._reset_seed = seed if self._was_seeded else streams.reset_seed()
+        options_text = (
+            json.dumps(options, skipkeys=True, default=lambda _: NOT_PLAIN) if options else None
+        )
         try:
             observation, info = self.env.reset(seed=self._reset_seed, options=options)
             info.keys()
@@ -152,7 +156,7 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
         if self._buffer.writer.setup is None:
             layouts = observation_layouts(self._interface, observation, self.env, info)
             self._buffer.writer.start(replace(self._setup, provenance=layouts))
-        self._trajectory = LoggedEpisode(number)
+        self._trajectory = LoggedEpisode(number, reset_options=options_text)
         self._watch = self._buffer.builder.watch(self.env, self._trajectory)
         self._toss = self._setup.experiment.design.start_episode()
         self._draws = streams.step_draws(len(self._interface.default.space.low))
@@ -196,7 +200,7 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
             super().close()
 
     def _see(self, observation: Any, info: dict[str, Any]) -> None:
-        info = with_mask(info, self.env) if self._interface.default.masked else info
+        info = with_mask(info, self.env, observation) if self._interface.default.masked else info
         if self._has_nan is not None and self._has_nan(observation):
             warn(nan_warning(f"episode {self._trajectory.episode}"))
             self._has_nan = None

@@ -147,7 +147,9 @@ def build_system(
     `any_actions` admits unbounded and composite actions, which no log can hold.
     """
     options = _checked(options)
-    make_env = env_maker(env, options.env_kwargs, options.wrappers, options.max_steps)
+    make_env = env_maker(
+        env, options.env_kwargs, options.wrappers, options.max_steps, options.reset_options
+    )
     if any_actions:
         make_env = replace(make_env, wrappers=[*make_env.wrappers, with_flat_actions])
     loaded = load_policy(policy, stochastic=options.stochastic, vec_normalize=options.vec_normalize)
@@ -277,6 +279,9 @@ def _checked(options: SystemOptions) -> SystemOptions:
         if "" in listed or len(set(listed)) < len(listed):
             raise InputError(f"Feature names must be distinct and not empty, unlike {given!r}.")
         options = replace(options, feature_names=listed)
+    options = replace(
+        options, reset_options=plain_kwargs(options.reset_options, "reset_options") or None
+    )
     wrappers = as_list(options.wrappers)
     return replace(options, env_kwargs=plain_kwargs(options.env_kwargs), wrappers=wrappers)
 

@@ -24,6 +24,7 @@ def choose_abstraction(
     """Rules are learned by playing the policy, so where there is none `auto` does without."""
     if is_auto(given):
         is_rich = (has_images(space) or _continuous_size(space)) and not _has_view(space)
+        is_rich = is_rich or _has_float_lists(space)
         given = "rules" if is_rich and has_policy else plain_abstraction(space)
         if _has_view(space) and (mission_varies or _sees_more_than_view(space)):
             given = "minigrid-mission"
@@ -48,6 +49,16 @@ def has_images(space: Any) -> bool:
 
 def has_floats(space: Any) -> bool:
     return _continuous_size(space) > 0
+
+
+def _has_float_lists(space: Any) -> bool:
+    """Floats whose number may change from step to step."""
+    inner = (
+        getattr(part, name, None)
+        for part in _parts(space)
+        for name in ("feature_space", "node_space")
+    )
+    return any(map(has_floats, inner))
 
 
 def _sees_more_than_view(space: Any) -> bool:

@@ -100,12 +100,21 @@ def search(data: Array, names: Sequence[str], method: str) -> Array:
         return ges(data, "local_score_BIC")["G"].graph
     labels = [f"X{n}" for n in range(1, len(names) + 1)]
     known = BackgroundKnowledge()
-    for cause, cause_label in zip(names, labels, strict=True):
-        for effect, effect_label in zip(names, labels, strict=True):
-            is_own_visit = effect == VISIT_OF + cause.removeprefix(COIN_OF)
-            if cause == OUTCOME or effect.startswith(COIN_OF) or is_own_visit:
-                known.add_forbidden_by_node(GraphNode(cause_label), GraphNode(effect_label))
+    is_forbidden = np.array([[_cannot_cause(cause, effect) for effect in names] for cause in names])
+    # FCI would turn an edge that is forbidden one way into a direct cause the other way, which
+    # rules out a hidden common cause. It is told only of pairs that can have no edge at all.
+    told = is_forbidden if method == "pc" else is_forbidden & is_forbidden.T
+    for cause, effect in np.argwhere(told):
+        known.add_forbidden_by_node(GraphNode(labels[cause]), GraphNode(labels[effect]))
     options = {"background_knowledge": known, "show_progress": False}
     if method == "pc":
         return pc(data, ALPHA, "fisherz", max_k=MAX_CONDITIONS, **options).G.graph
-    return fci(data, "fisherz", ALPHA, MAX_CONDITIONS, MAX_CONDITIONS, **options)[0].graph
+    ends = fci(data, "fisherz", ALPHA, MAX_CONDITIONS, MAX_CONDITIONS, **options)[0].graph
+    ends = np.where(is_forbidden & (ends != 0), ARROW, ends)
+    is_coin = np.array([name.startswith(COIN_OF) for name in names])
+    return np.where(is_coin[:, None] & (ends != 0), TAIL, ends)  # A coin has no causes.
+
+
+def _cannot_cause(cause: str, effect: str) -> bool:
+    is_own_visit = effect == VISIT_OF + cause.removeprefix(COIN_OF)
+    return cause == OUTCOME or effect.startswith(COIN_OF) or is_own_visit

@@ -1,11 +1,13 @@
 """Making environments, here or on a worker, and reading facts off them."""
 
+import copy
 import inspect
 import json
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -20,11 +22,17 @@ from gymnasium.envs.registration import (
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.specs import load_spec, name_of
+from causaltraj.rollout.envs.one_copy import one_copy
 from causaltraj.rollout.envs.probes import OLD_API, own_global_noise
 from causaltraj.rollout.envs.sb3_envs import WholeResets, single_env
 
 FALLBACK_STEP_LIMIT = 1000
 TRIAL_STEPS = 8
+SEVERAL_AGENTS = (
+    "This is a game for several agents, and a study is of one policy. Wrap it as a Gymnasium "
+    "environment for one agent, in which the others' policies play their own turns. The how-to "
+    "has a recipe."
+)
 NOT_PLAIN = "<not plain data>"
 
 
@@ -50,6 +58,7 @@ class EnvMaker:
             else:
                 env = self.source(**options)
                 env = single_env(env) if hasattr(env, "env_method") else env
+                env = one_copy(env) if isinstance(env, gym.vector.VectorEnv) else env
             if self.lifts_limit:
                 limit = next(w for w in layers(env) if isinstance(w, gym.wrappers.TimeLimit))
             for wrap in self.wrappers:
@@ -61,6 +70,8 @@ class EnvMaker:
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
             raise InputError(f"Cannot make the environment. {cause}") from error
+        if hasattr(env, "possible_agents"):
+            raise InputError(SEVERAL_AGENTS)
         if not isinstance(env, gym.Env):
             is_old = any(kind.__module__.startswith("gym.") for kind in type(env).__mro__)
             raise InputError(
@@ -70,11 +81,28 @@ class EnvMaker:
         return WholeResets(env) if env.has_wrapper_attr("was_real_done") else env
 
 
+class WithResetOptions(gym.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: Any, options: Mapping[str, Any]) -> None:
+        super().__init__(env)
+        self._options = options
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        # A copy, since an environment may take its options apart.
+        return self.env.reset(seed=seed, options=copy.deepcopy(dict(self._options)))
+
+
 def env_maker(
-    env: Any, kwargs: Mapping[str, Any], wrappers: Sequence[Any], max_steps: int | None
+    env: Any,
+    kwargs: Mapping[str, Any],
+    wrappers: Sequence[Any],
+    max_steps: int | None,
+    reset_options: Mapping[str, Any] | None = None,
 ) -> EnvMaker:
     source = _env_source(env)
-    make = EnvMaker(source, kwargs, [load_spec(w) if isinstance(w, str) else w for w in wrappers])
+    loaded = [load_spec(wrap) if isinstance(wrap, str) else wrap for wrap in wrappers]
+    if reset_options:
+        loaded.append(partial(WithResetOptions, options=reset_options))
+    make = EnvMaker(source, kwargs, loaded)
     if not (isinstance(source, EnvSpec) and source.max_episode_steps and max_steps):
         return make
     is_skipping = bool(wrappers) and _skips_frames(make)
@@ -104,13 +132,13 @@ def action_space_of(env: Any) -> Any:
     return env.action_space
 
 
-def plain_kwargs(kwargs: Any) -> dict[str, Any]:
+def plain_kwargs(kwargs: Any, name: str = "env_kwargs") -> dict[str, Any]:
     """The keyword arguments as a log stores them."""
     try:
         return dict(json.loads(json.dumps({**(kwargs or {})})))
     except (TypeError, ValueError) as error:
         raise InputError(
-            f"env_kwargs must be a JSON object of plain data ({error}). "
+            f"{name} must be a JSON object of plain data ({error}). "
             "For other arguments, pass a function that makes the environment."
         ) from error
 

@@ -39,7 +39,7 @@ def render_states(
     if system is None or not log.setup.reproducible.env:
         return {}
     kwargs = system.env_kwargs if takes_logged_kwargs(env, system.env) else {}
-    make = env_maker(env, kwargs, wrappers, system.max_steps)
+    make = env_maker(env, kwargs, wrappers, system.max_steps, system.reset_options)
     with _filmed(make) as instance:
         # In MiniGrid the logged view says more than a frame does.
         if is_minigrid(instance) or (camera := _camera(instance)) is None:

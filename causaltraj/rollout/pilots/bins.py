@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from causaltraj.core.errors import InputError
 from causaltraj.logs.designs import StepDesign
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.rollout.engine import Episode
+from causaltraj.rollout.lanes import UNEVEN
 from causaltraj.rollout.requests import Reader, Request
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import System
@@ -41,6 +43,8 @@ def with_fitted_bins(rollouts: Rollouts, seed: int, mutation_rate: float) -> Sys
         affordable = seeds[len(episodes) :][: max(1, left // system.step_limit)]
         requests = [Request(start, design, horizon=left) for start in affordable]
         episodes += pilot.play(requests, _FloatsReader)
+    if len({len(row) for _, rows in episodes for row in rows}) > 1:
+        raise InputError(UNEVEN)
     names = list(system.observation_names or episodes[0][0])
     if system.features is None:
         names = system.named(names)

@@ -1,5 +1,6 @@
 """The coins and the log behind a vector recorder, whichever library steps the copies."""
 
+import copy
 import secrets
 import time
 from collections.abc import Callable
@@ -24,6 +25,7 @@ from causaltraj.logs.parts import Part
 from causaltraj.logs.schema import STEP_FEATURES
 from causaltraj.logs.settings import Setup, SystemOptions, checked_experiment
 from causaltraj.logs.store import LogWriter
+from causaltraj.policies.masks import observed_mask
 from causaltraj.rollout.checks import refuse_other_setup
 from causaltraj.rollout.envs.names import observation_names
 from causaltraj.rollout.parts import observation_layouts
@@ -101,6 +103,7 @@ class VectorExperiment:
         self._written_at = time.monotonic()
         self._held_before = 0
         self._seen: Columns = {}
+        self.observed_masks: Any = None
         self._is_closed = False
 
     @property
@@ -121,6 +124,7 @@ class VectorExperiment:
         if count := int(are_new.sum()):
             self._episodes.begin(are_new)
             self._salt[are_new] = self._rng.integers(2**63, size=count, dtype=np.uint64)
+        self.observed_masks = copy.deepcopy(observed_mask(observations))
         self._seen = {"state": self._states.of(observations, self._size)}
         if (features := self._interface.features) is not None:
             self._seen[STEP_FEATURES] = feature_rows(features, observations, self._size)

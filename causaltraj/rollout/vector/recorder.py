@@ -130,6 +130,8 @@ class VectorRecorder(gym.vector.VectorWrapper):
         self.close()
 
     def _masks(self) -> Any:
+        if self._experiment.observed_masks is not None:
+            return self._experiment.observed_masks
         if "action_mask" in self._info or not hasattr(self.env.unwrapped, "call"):
             return self._info.get("action_mask")
         return np.array(self.env.unwrapped.call("action_masks"))

@@ -73,6 +73,8 @@ class VecEnvRecorder(VecEnvWrapper):
         self.close()
 
     def _masks(self) -> Any:
+        if self._experiment.observed_masks is not None:
+            return self._experiment.observed_masks
         if all("action_mask" in info for info in self._infos):
             return np.array([info["action_mask"] for info in self._infos])
         return (

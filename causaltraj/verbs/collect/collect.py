@@ -67,6 +67,7 @@ def collect(
     max_steps: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     env_seed: int | None = None,
+    reset_options: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] = (),
     vec_normalize: Any = None,
     features: Any = None,
@@ -100,6 +101,7 @@ def collect(
         max_steps: End episodes after this many steps.
         env_kwargs: Arguments for the environment, as plain data.
         env_seed: Start every episode from this one reset.
+        reset_options: Options to pass to every reset, as plain data.
         wrappers: Functions, classes or specs that wrap the environment, innermost first.
         vec_normalize: An SB3 policy's `VecNormalize` statistics, or their file.
         features: Numbers to keep for every step and to learn rules from: `observation`, `outputs`

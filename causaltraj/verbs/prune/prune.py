@@ -64,6 +64,7 @@ def prune(
     max_steps: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     env_seed: int | None = None,
+    reset_options: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] = (),
     vec_normalize: Any = None,
     features: Any = None,
@@ -101,6 +102,7 @@ def prune(
         max_steps: As in `collect`, for a log that does not record it.
         env_kwargs: As in `collect`, for a log that does not record them.
         env_seed: As in `collect`, for a log that does not record it.
+        reset_options: As in `collect`, for a log that does not record them.
         wrappers: As in `collect`. Needed if the log had any.
         vec_normalize: As in `collect`. Needed if the log had it.
         features: As in `collect`. Needed if the log's rules are over your own function.

@@ -60,7 +60,11 @@ class Program(StoredProgram):
 
     def __call__(self, observation: Any, *, info: dict[str, Any] | None = None) -> Any:
         """`info` is needed for an action mask."""
-        mask = (info or {}).get("action_mask") if self.provenance.action_mask else None
+        mask = (
+            with_mask(info or {}, None, observation).get("action_mask")
+            if self.provenance.action_mask
+            else None
+        )
         if self.provenance.action_mask and mask is None:
             raise InputError(
                 "This program respects the mask. Call program(observation, info=info)."
@@ -76,7 +80,7 @@ class Program(StoredProgram):
 
     def _actor(self, space: ActionSpace | None, stochastic: bool) -> Actor:
         def act(observation: Any, context: Context) -> Any:
-            return self(observation, info=with_mask(context.info, context.env))
+            return self(observation, info=with_mask(context.info, context.env, observation))
 
         is_pure = not self.provenance.action_mask
         return Actor(lambda seen, contexts: list(map(act, seen, contexts)), is_pure)
