@@ -8,8 +8,10 @@ import shlex
 import shutil
 import sys
 
+import gymnasium as gym
 import pytest
 
+import causaltraj as ct
 from causaltraj import cli
 from tests.helpers import ROOT
 
@@ -46,3 +48,46 @@ def test_example_runs(language, code, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\(([^)#]+)", page.read_text("utf-8")):
         assert (page.parent / target).exists(), target
+
+
+class Nim:
+    """A turn-based game: each takes one or two of seven sticks, and the last stick wins."""
+
+    possible_agents = ("first", "second")
+
+    def observation_space(self, agent):
+        return gym.spaces.Discrete(8)
+
+    def action_space(self, agent):
+        return gym.spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.sticks = 7
+        self.agent_selection = "first"
+        self.winner = None
+
+    def step(self, action):
+        if self.winner is None:
+            self.sticks = max(0, self.sticks - action - 1)
+            self.winner = None if self.sticks else self.agent_selection
+        self.agent_selection = "second" if self.agent_selection == "first" else "first"
+
+    def last(self):
+        has_won = self.winner == self.agent_selection
+        return self.sticks, float(has_won), self.winner is not None, False, {}
+
+
+def test_the_recipe_for_one_agent_of_several_studies_that_agent():
+    (recipe,) = [case.values[1] for case in examples() if "class OneAgent" in case.values[1]]
+    exec(recipe, names := {})
+
+    def make_env():
+        return names["OneAgent"](Nim(), "first", lambda _, rng: int(rng.integers(2)))
+
+    def leave_a_multiple_of_three(sticks):
+        return int(sticks % 3 == 2)
+
+    assert ct.evaluate(make_env, leave_a_multiple_of_three, episodes=50).to_frame()["value"][0] == 1
+    log = ct.collect(make_env, leave_a_multiple_of_three, episodes=600, mutation_rate=0.3)
+    effects = ct.estimate(log).to_frame().set_index("state")
+    assert effects["clear"]["2"] and not effects["clear"]["1"]
