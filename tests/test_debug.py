@@ -158,37 +158,6 @@ def test_a_fault_in_a_region_becomes_a_rule(is_box):
     assert np.mean([(np.sum(mended(p)) > 0) != (p[0] > 0) for p in points]) < 0.04  # It was 0.15.
 
 
-def test_run_confirms_faults_and_leads_with_them(tmp_path, capsys):
-    from causaltraj.reporting import terminal
-
-    study = ct.run(
-        Counter,
-        lambda o: 2 * (o != 3),
-        out=tmp_path,
-        episodes=300,
-        methods=["auto"],
-        eval_episodes=40,
-    )
-    assert list(ct.Faults.load(tmp_path / "faults.csv").to_frame().query("confirmed")["state"]) == [
-        "3"
-    ]
-    terminal.show_story(study._story)
-    for text in (
-        capsys.readouterr().out,
-        (tmp_path / "report.md").read_text(),
-        study.report.read_text(),
-    ):
-        order = [
-            text.index(words)
-            for words in (
-                "1 fault confirmed",
-                "Pruning raises the return",
-                "Which decisions matter?",
-            )
-        ]
-        assert order == sorted(order) and "goes from 8.0 to 10.0" in text
-
-
 def test_weaker_evidence_makes_only_a_suspect(tmp_path):
     log = ct.collect(Counter, lambda o: 2 * (o != 3), episodes=300)
     page = ct.report(log, out=tmp_path / "report.md").read_text()

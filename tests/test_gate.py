@@ -295,7 +295,9 @@ def test_own_features_and_names(tmp_path):
 
     options = {"features": doubled, "episodes": 300, "abstraction": "rules:2"}
     log = ct.collect(Crossing, cross, feature_names="cars, nothing", **options)
-    assert set(log.states["state"]) == {"cars > 1.4", "cars <= 1.4"}
+    cut = log.settings["rules"]["tree"][1]
+    assert cut == pytest.approx(2 * 0.7, abs=2 * 0.051)
+    assert set(log.states["state"]) == {f"cars > {cut}", f"cars <= {cut}"}
     with pytest.raises(ct.InputError, match="Name them again"):
         ct.prune(log, Crossing, cross)
     assert ct.prune(log, Crossing, cross, features=doubled, methods=["auto"], eval_episodes=10)
@@ -389,8 +391,8 @@ def test_auto_ranks_rules_by_their_need_per_step(rules_log):
 def test_a_report_on_rules_has_a_map_and_judges_by_steps_alone(rules_log, tmp_path):
     curves = ct.prune(rules_log, Crossing, cross, methods=["auto", "frequency"], eval_episodes=20)
     page = ct.report(rules_log, curves=[curves], out=tmp_path / "report.md").read_text()
-    assert "need-map.png" in page and "steps_fraction.png" in page and "few steps" in page
-    assert not re.search("states_fraction|few situations|Area by situations", page)
+    assert "need-map.png" in page and "steps_fraction.png" in page and "Counting steps" in page
+    assert not re.search("states_fraction|Counting situations|Area by situations", page)
     drawn = rules_log.settings["rules"]["map"]
     need = np.reshape(drawn["percent"], (24, 24))
     assert drawn["features"][1] == 2 and need[-4:].mean() > 70 > 40 > need[:12].mean()

@@ -57,9 +57,8 @@ def test_sums_agree_with_the_procedure_for_small_logs(source, exact):
 
 def test_aipw_and_the_ranking_agree_too_and_workers_change_nothing(folder, exact):
     ours, theirs = by_state(ct.estimate(folder, estimator="aipw")), exact[1]["aipw"]
-    # Two adjustments differ by at most the noise that the better one takes out.
-    removed = np.sqrt((exact[1]["ipw"]["std_error"] ** 2 - theirs["std_error"] ** 2).abs())
-    assert ((ours["effect"] - theirs["effect"]).abs() < 3 * removed).all()
+    # Two adjustments differ only in the noise that they take out, which is a part of ipw's.
+    assert ((ours["effect"] - theirs["effect"]).abs() < exact[1]["ipw"]["std_error"]).all()
     assert ours["std_error"].mean() < 0.97 * exact[1]["ipw"]["std_error"].mean()
     ranking = ct.rank(folder)
     assert by_state(ranking)["rank"].corr(by_state(exact[2])["rank"]) > 0.9

@@ -206,7 +206,7 @@ def diagonal(seen):
 
 def test_own_features_travel_in_the_python_file(tmp_path):
     program = simplified("discrete", features=diagonal, budget=10_000)
-    assert str(program).startswith("if sum > 0.2:")
+    assert "\nif sum > 0.2:\n" in str(program)
     program.export(tmp_path / "program.py")
     assert list(map(ct.load_policy(tmp_path / "program.py"), PLACES)) == list(map(program, PLACES))
     program.save(tmp_path / "program.csv")

@@ -228,7 +228,7 @@ def test_a_log_of_format_2_opens_whole():
 
 
 def test_a_newer_format_is_reported(folder):
-    (folder / "manifest.json").write_text('{"format_version": 3}')
+    (folder / "manifest.json").write_text('{"format_version": 4}')
     with pytest.raises(ct.InputError, match="Upgrade"):
         ct.read_log(folder)
 

@@ -15,7 +15,7 @@ import causaltraj as ct
 from benchmarks.cases import LAVA, OWN_AGENT
 from causaltraj import cli
 from causaltraj.effects.by_action import effects_by_action
-from causaltraj.reporting.story.pruning import method_verdicts
+from causaltraj.reporting.story.methods import method_verdicts
 from causaltraj.states.words import view_words
 from tests.helpers import LAKE, Counter
 
@@ -70,8 +70,8 @@ def test_both_curves_get_a_verdict():
             }
             rows.append(pd.DataFrame(curve | {"recovered": [0, 0.9 + rng.normal(0, 0.02), 1]}))
     by_states, by_steps = method_verdicts(ct.compare(ct.Curves.load(pd.concat(rows))))
-    assert re.search("goes to lean. Its lead over (quick|twin) is real", by_states)
-    assert re.search("goes to (quick|twin). Its lead over (quick|twin) could be chance", by_steps)
+    assert re.search("lean scores highest.*Next is (quick|twin).*is real", by_states)
+    assert re.search("(quick|twin) scores highest.*Next is (quick|twin).*could be chance", by_steps)
 
 
 def test_the_example_episode_is_typical():
@@ -105,10 +105,26 @@ def command(line, monkeypatch):
 def test_the_printed_commands_make_the_same_report(tmp_path, monkeypatch, by_run):
     monkeypatch.chdir(tmp_path)
     files = {
-        name: f"a/{name}.csv" for name in ("effects", "ranking", "curves", "faults", "interactions")
+        name: f"a/{name}.csv"
+        for name in ("effects", "ranking", "curves", "faults", "program", "interactions")
     }
     if by_run:
-        lines = [["run", *LAKE, "--episodes", 80, "--eval-episodes", 20, "--seed", 2, "--out", "a"]]
+        lines = [
+            [
+                "run",
+                *LAKE,
+                "--episodes",
+                80,
+                "--eval-episodes",
+                20,
+                "--seed",
+                2,
+                "--simplify-budget",
+                20_000,
+                "--out",
+                "a",
+            ]
+        ]
     else:
         rankings = ["--ranking", files["ranking"], "--ranking", "other.csv", "--eval-episodes", 20]
         lines = [
@@ -118,6 +134,7 @@ def test_the_printed_commands_make_the_same_report(tmp_path, monkeypatch, by_run
             ["rank", "a/log", "--method", "wong2", "--out", "other.csv"],
             ["prune", "a/log", *LAKE, *rankings, "--out", files["curves"]],
             ["debug", *LAKE, "--budget", 3000, "--out", files["faults"]],
+            ["simplify", *LAKE, "--budget", 20_000, "--out", files["program"]],
             ["interact", "a/log", *LAKE, "--eval-episodes", 5, "--out", files["interactions"]],
         ]
     given = [word for name, file in files.items() for word in (f"--{name}", file)]

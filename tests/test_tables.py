@@ -67,7 +67,7 @@ def test_files_as_people_save_them(tmp_path, text):
         (CLEAN.replace("false", "maybe"), "'followed_policy', line 3"),
         (CLEAN.replace("NA", ""), "'state', line 3"),
         (CLEAN.replace("true,0.8", "true,1").replace("false,0.8", "false,0"), "no randomized"),
-        (CLEAN.replace("state", "obs"), "--column state="),
+        (CLEAN.replace("state", "place"), "--column state="),
         (CLEAN.replace("reward", "Step"), "Two columns"),
         (CLEAN + "3,0,a,true,0.8,1,5\n", "well-formed"),
         (CLEAN.encode("utf-16"), "not UTF-8"),

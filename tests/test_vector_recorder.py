@@ -43,7 +43,7 @@ def assert_rows_are_true(log):
 
 @pytest.mark.parametrize("mode", AutoresetMode)
 def test_every_autoreset_mode_gives_whole_episodes_with_no_bias(mode, tmp_path):
-    copies = SyncVectorEnv([Uneven] * 200, autoreset_mode=mode)
+    copies = SyncVectorEnv([Uneven] * 1000, autoreset_mode=mode)
     envs = ct.VectorRecorder(copies, tmp_path, design="step", seed=0)
     drive(envs, 70, mode)
     with pytest.warns(ct.CausalTrajWarning, match="kept apart"):
@@ -54,7 +54,9 @@ def test_every_autoreset_mode_gives_whole_episodes_with_no_bias(mode, tmp_path):
     everything = (len(log.steps) + len(left_over)) / (
         log.n_episodes + left_over["episode"].nunique()
     )
-    assert len(log.steps) / log.n_episodes == pytest.approx(21, abs=2.5) != everything
+    # About 2,000 episodes give the mean length a standard error of 0.5.
+    assert len(log.steps) / log.n_episodes == pytest.approx(21, abs=1.5)
+    assert everything < 17
 
 
 @pytest.mark.sb3
@@ -119,4 +121,6 @@ def test_side_by_side_recordings_give_rules_that_prune_in_the_simulator(tmp_path
     assert keys.steps["state"][0] in set(joined.states["state"])
     log = ct.convert(joined, abstraction="rules:6")
     curves = ct.prune(log, "CartPole-v1", balance_pole, methods=["auto"], eval_episodes=5)
-    assert "pole_" in log.states["state"][0] and curves.summary()["steps_for_90"][0] < 0.8
+    assert "pole_" in log.states["state"][0]
+    # Half of the steps, picked at random, would keep about a fifth of the lead.
+    assert curves.to_frame().query("steps_fraction < 0.5")["recovered"].max() > 0.4

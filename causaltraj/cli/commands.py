@@ -50,6 +50,7 @@ def run(
     covariates: f.Covariates = None,
     resamples: f.Resamples = 1000,
     debug_budget: f.DebugBudget = None,
+    simplify_budget: f.SimplifyBudget = None,
     **flags: Any,
 ) -> None:
     """Study a policy from start to end, and write the tables and a report into one folder."""
@@ -262,6 +263,7 @@ def report(
     evaluation: f.EvaluationFile = None,
     gate: f.GateFile = None,
     faults: f.FaultsFile = None,
+    program: f.ProgramTable = None,
     interactions: f.InteractionsFile = None,
     comparison: f.ComparisonFile = None,
     env: f.EnvForFrames = None,
@@ -326,7 +328,7 @@ def _make_table(
         result.save(out)
     if figure is not None:
         write_atomically(figure, result.plot()._repr_png_())
-    terminal.show(result)
+    print(result)
     if export is not None:
         result.export(export)
         terminal.say(f"Wrote {export}")
@@ -352,11 +354,9 @@ def _exit_if_interrupted(result: Any) -> None:
 
 
 def _show_study(study: Any) -> None:
-    from causaltraj.reporting import terminal
-
-    terminal.show_story(study._story)
-    terminal.say(f"Report: {study.report}")
+    print(study)
     _exit_if_interrupted(study.faults)
+    _exit_if_interrupted(study.program)
 
 
 def _tell(kind: str, message: object) -> None:

@@ -246,6 +246,9 @@ OutTableOrPage = Annotated[
 ]
 GateFile = Annotated[Path | None, Option(metavar="FILE", help="What regularize wrote.")]
 FaultsFile = Annotated[Path | None, Option(metavar="FILE", help="What debug wrote.")]
+ProgramTable = Annotated[
+    Path | None, Option(metavar="FILE", help="What simplify wrote with --out.")
+]
 InteractionsFile = Annotated[Path | None, Option(metavar="FILE", help="What interact wrote.")]
 ComparisonFile = Annotated[
     Path | None, Option(metavar="FILE", help="What compare wrote for this log and another.")
@@ -255,6 +258,9 @@ FigureFile = Annotated[
 ]
 DebugBudget = Annotated[
     int | None, Option(help="Steps for finding faults, or 0. Default: at most 100,000.")
+]
+SimplifyBudget = Annotated[
+    int | None, Option(help="Steps for finding a small program, or 0. Default: at most 150,000.")
 ]
 Top = Annotated[int, Option(help="How many states to pair with each other.")]
 Graph = Annotated[str | None, Option(metavar="pc|fci|ges", help="Also search for a causal graph.")]

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -112,13 +111,17 @@ class Result:
 
         return plot_result(self)
 
-    def _preview(self) -> pd.DataFrame:
-        return self._table.head(10)
+    def __str__(self) -> str:
+        from causaltraj.reporting.story.results import result_blocks
+        from causaltraj.reporting.terminal import blocks_text
+
+        return blocks_text(result_blocks(self))
 
     def _repr_html_(self) -> str:
-        table = self._preview().to_html(index=False, float_format="{:.3g}".format, na_rep="")
-        notes = "".join(f"<p>{escape(note)}</p>" for note in self.notes)
-        return f"<p><b>{escape(repr(self))}</b></p>{table}{notes}"
+        from causaltraj.reporting.pages import blocks_html
+        from causaltraj.reporting.story.results import result_blocks
+
+        return blocks_html(result_blocks(self))
 
 
 def _parsed(table: pd.DataFrame, name: str, build: Callable[[Any], Any]) -> Any:

@@ -30,10 +30,19 @@ def markdown(text: Any) -> str:
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
-def number(value: Any) -> str:
+def number(value: Any, digits: int = 3) -> str:
+    """To about that many digits, and with an exponent only for sizes that nobody writes out."""
     if value is None or not math.isfinite(value):
         return "\N{EN DASH}"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value + 0.0:.3g}"
+    rounded = f"{value + 0.0:.{digits}g}"
+    if not 1e-7 <= abs(value) < 1e15:
+        return rounded
+    return f"{value:,.0f}" if abs(float(rounded)) >= 1000 else number_text(float(rounded))
+
+
+def chance(value: float) -> str:
+    """A p- or q-value."""
+    return "under 0.001" if value < 0.001 else number(value, 2)
 
 
 def number_text(value: float) -> str:
@@ -44,6 +53,8 @@ def number_text(value: float) -> str:
 def percent(value: Any) -> str:
     if not math.isfinite(value):
         return "\N{EN DASH}"
+    if 0.99 < value < 1 - 1e-9:  # 100% would say that there is no exception.
+        return f"{min(value, 0.999):.1%}"
     return f"{value:.1%}" if 0 < abs(value) < 0.0995 else f"{value + 0.0:.0%}"
 
 
@@ -81,3 +92,8 @@ def listed(parts: Sequence[str]) -> str:
 
 def likely(low: float, high: float) -> str:
     return "in every episode" if low == high else f"likely {interval(low, high)}"
+
+
+def capitalized(text: str) -> str:
+    """Unlike `str.capitalize`, it leaves the rest as it is."""
+    return text[:1].upper() + text[1:]

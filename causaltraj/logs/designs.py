@@ -166,7 +166,7 @@ MUTATING = tuple(name for name in DESIGNS if name not in (*FORKING, SAMPLED))
 
 
 def design_named(name: str, mutation_rate: float) -> Design:
-    check_choice("design", name, (*MUTATING, *FORKING))
+    check_choice("design", name, [own for own in DESIGNS if own != SAMPLED])
     check_share("mutation_rate", mutation_rate, one=DESIGNS[name].has_forks)
     return DESIGNS[name](float(mutation_rate))
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from causaltraj.core.text import number
 from causaltraj.core.types import Array
 from causaltraj.logs.log import Log
 
@@ -73,7 +74,9 @@ def policy_actions(log: Log) -> pd.Series:
 
 def _amounts_text(means: Array, spreads: Array) -> str:
     parts = [
-        f"{mean + 0.0:.3g}" if spread < 1e-9 else f"{mean:.2g} \N{PLUS-MINUS SIGN} {spread:.2g}"
+        number(mean)
+        if spread < 1e-9
+        else f"{number(mean, 2)} \N{PLUS-MINUS SIGN} {number(spread, 2)}"
         for mean, spread in zip(means, spreads[:MAX_ACTIONS], strict=False)
     ]
     return ", ".join(parts + ["\N{HORIZONTAL ELLIPSIS}"] * (len(means) > MAX_ACTIONS))

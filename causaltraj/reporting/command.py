@@ -51,7 +51,7 @@ def separate_commands(
     system = {"env": "ENV", "policy": "POLICY"} | {
         n: v for n, v in logged.items() if n in ("env", "policy", *SYSTEM_OPTIONS)
     }
-    further = (*results.curves, results.evaluation, results.gate, results.faults)
+    further = (*results.curves, results.evaluation, results.gate, results.faults, results.program)
     runs = [r.provenance.options["run"] for r in further if r and "run" in r.provenance.options]
     place = "LOG"
     lines = list(dict.fromkeys(runs))
@@ -104,6 +104,10 @@ def separate_commands(
         inputs["faults"] = made(
             "faults", "debug", options | dict(results.faults.provenance.options)
         )
+    if results.program:
+        options = system | {"abstraction": None, "default_action": None}
+        options |= results.program.provenance.options
+        inputs["program"] = made("program", "simplify", options)
     if pairs := results.interactions:
         options = (system if pairs.shapley is not None else {}) | dict(pairs.provenance.options)
         inputs["interactions"] = made("interactions", f"interact {place}", options)

@@ -1,5 +1,7 @@
 """Refusing results that belong to another log than the report's."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
@@ -14,8 +16,9 @@ def refuse_foreign_results(log: Log, results: Results) -> None:
     ranking = results.ranking
     curves = results.curves
     ours = log.provenance
-    further = {"gate": results.gate, "search for faults": results.faults}
-    for name, found in (*further.items(), ("evaluation", results.evaluation)):
+    further: dict[str, Any] = {"gate": results.gate, "search for faults": results.faults}
+    further |= {"evaluation": results.evaluation, "program": results.program}
+    for name, found in further.items():
         if found is None or log.setup.system is None:
             continue
         theirs = found.provenance

@@ -1,5 +1,6 @@
 """Filling the HTML and Markdown templates."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from causaltraj.core import text
 from causaltraj.core.files import write_atomically
 from causaltraj.reporting.all_states import all_states
 from causaltraj.reporting.drawing.pictures import data_url
+from causaltraj.reporting.drawing.style import least_width
 from causaltraj.reporting.explanation_page import explanation_page
 from causaltraj.reporting.findings import Findings
 from causaltraj.reporting.story.blocks import Picture
@@ -57,8 +59,11 @@ def write_pages(findings: Findings, *paths: Path) -> Story:
     story = story_of(findings)
     drawn = dict[str, bytes]()
 
+    def content_of(picture: Picture) -> bytes:
+        return drawn.get(picture.name) or drawn.setdefault(picture.name, picture.draw())
+
     def source(path: Path, picture: Picture) -> str:
-        content = drawn.get(picture.name) or drawn.setdefault(picture.name, picture.draw())
+        content = content_of(picture)
         if path.suffix.lower() == ".html":
             return data_url(content)
         image = path.with_name(f"{path.stem}_figures") / f"{picture.name}.png"
@@ -69,7 +74,12 @@ def write_pages(findings: Findings, *paths: Path) -> Story:
         is_html = path.suffix.lower() == ".html"
         template = environment(is_html).get_template("report.html" if is_html else "report.md")
         states = all_states(findings) if is_html else None
-        filled = template.render(story=story, source=partial(source, path), all_states=states)
+        filled = template.render(
+            story=story,
+            source=partial(source, path),
+            least_width=lambda picture: least_width(content_of(picture)),
+            all_states=states,
+        )
         write_atomically(path, filled.encode(errors="backslashreplace"))
     return story
 
@@ -86,3 +96,8 @@ def write_result_page(result: Any, path: Path) -> None:
         values = explanation_page(result)
     filled = environment(suffix == ".html").get_template(name).render(values)
     write_atomically(path, filled.encode(errors="backslashreplace"))
+
+
+def blocks_html(blocks: Sequence[Any]) -> str:
+    """For a notebook, which brings its own style."""
+    return environment(is_html=True).get_template("notebook.html").render(blocks=blocks)

@@ -1,5 +1,6 @@
 """The verb `report`."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,6 +11,8 @@ from causaltraj.core.checks import as_list, check_seed
 from causaltraj.core.errors import CausalTrajWarning, InputError, warn, warn_ignored
 from causaltraj.core.files import output_path
 from causaltraj.core.types import AnyPath
+from causaltraj.effects.diagnostics.logged_return import logged_return_check
+from causaltraj.effects.diagnostics.rule_fit import rule_fit_check
 from causaltraj.effects.estimate import estimate
 from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.interactions.factorial import why_not_factorial
@@ -31,6 +34,7 @@ from causaltraj.verbs.interact.interact import interact
 from causaltraj.verbs.interact.interactions import Interactions
 from causaltraj.verbs.prune.curves import Curves, join_runs
 from causaltraj.verbs.regularize.gate import Gate
+from causaltraj.verbs.simplify.program import Program
 
 
 def report(
@@ -43,6 +47,7 @@ def report(
     evaluation: Evaluation | AnyPath | None = None,
     gate: Gate | AnyPath | None = None,
     faults: Faults | AnyPath | None = None,
+    program: Program | AnyPath | None = None,
     interactions: Interactions | AnyPath | None = None,
     comparison: Comparison | AnyPath | None = None,
     env: Any = None,
@@ -61,6 +66,7 @@ def report(
         evaluation: An `Evaluation` of the same policy, or its file.
         gate: A `Gate` of the same policy, or its file.
         faults: `Faults` of the same policy, or their file.
+        program: A `Program` of the same policy, or its file.
         interactions: This log's `Interactions`, or their file. By default they are estimated, if
             the log's design allows it.
         comparison: The `Comparison` of this log with another policy's, or its file.
@@ -80,10 +86,11 @@ def report(
         "evaluation": None if evaluation is None else Evaluation.load(evaluation),
         "gate": None if gate is None else Gate.load(gate),
         "faults": None if faults is None else Faults.load(faults),
+        "program": None if program is None else Program.load(program),
         "changes": None if comparison is None else Comparison.load(comparison),
     }
     results = Results(
-        effects=estimate(whole, seed=seed, progress=progress)
+        effects=estimate(whole, **_estimating(further["changes"], seed), progress=progress)
         if effects is None
         else Effects.load(effects),
         ranking=rank(whole, seed=seed, progress=progress)
@@ -103,6 +110,15 @@ def report(
     commands = separate_commands(log, results, env, as_list(wrappers), seed)
     write_pages(gather(log, results, commands, env, as_list(wrappers), seed), path)
     return path
+
+
+def _estimating(changes: Comparison | None, seed: int) -> dict[str, Any]:
+    """As a comparison estimated its effects, so that the page has one figure for each."""
+    asked = changes.provenance.options if changes and changes.is_of_logs else {}
+    if not asked.get("estimators"):
+        return {"seed": seed}
+    names = ("covariates", "discount", "level", "resamples", "seed")
+    return {"estimator": asked["estimators"][0], **{name: asked[name] for name in names}}
 
 
 def _of_sample(result: Any, sample: Log) -> Any:
@@ -141,7 +157,11 @@ def gather(
         c.name: c for c in (*effects.diagnostics, *_ranking_checks(log, results.ranking, seed))
     }
     joined = join_runs(results.curves) if results.curves else None
-    findings = Findings(log, results, joined, _tests(joined, seed), list(checks.values()), commands)
+    findings = Findings(log, results, joined, _tests(joined, seed), (), commands)
+    own = findings.own.mean_return if findings.own else math.nan
+    further = logged_return_check(log, own, findings.default_return), rule_fit_check(log)
+    checks |= {check.name: check for check in further if check}
+    findings = replace(findings, diagnostics=list(checks.values()))
     if env is None:
         return findings
     from causaltraj.rollout.envs.frames import render_states

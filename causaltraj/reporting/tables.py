@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from causaltraj.core.results import Result
-from causaltraj.core.text import interval, number, percent, signed
+from causaltraj.core.text import chance, interval, number, percent, signed
 from causaltraj.deploy.stored_gate import GATE, RANDOM, SPREAD
 from causaltraj.effects.result import is_clear
 from causaltraj.states.catalogue import built_in
@@ -51,7 +51,7 @@ def states_table(states: pd.DataFrame) -> Table:
             else row.status.replace("_", " "),
             number(row.effect),
             interval(row.ci_low, row.ci_high),
-            number(row.q_value),
+            chance(row.q_value),
             f"{row.n_policy:,} / {row.n_default:,}",
         ]
         for row, clear in zip(states.itertuples(), is_clear(states), strict=True)
@@ -157,7 +157,7 @@ def methods_table(comparison: Comparison, summary: str = "area") -> Table:
             test = [
                 f"{pair['difference']:.3f}",
                 interval(pair["ci_low"], pair["ci_high"]),
-                number(pair["p_holm"]),
+                chance(pair["p_holm"]),
             ]
         own = [_area(row["mean"]), interval(row["ci_low"], row["ci_high"]), _area(row["iqm"])]
         rows.append([str(method), *own[: len(titles)], *test])
@@ -206,8 +206,12 @@ def steps_table(explanation: Explanation, most: int) -> Table:
 def numbers_table(table: pd.DataFrame) -> Table:
     """Any table whose text columns come first."""
     is_text = [not pd.api.types.is_numeric_dtype(kind) for kind in table.dtypes]
+    writers: list[Any] = [
+        str if text else chance if name in ("p_value", "q_value") else number
+        for name, text in zip(table, is_text, strict=True)
+    ]
     rows = [
-        [str(cell) if text else number(cell) for cell, text in zip(row, is_text, strict=True)]
+        [write(cell) for cell, write in zip(row, writers, strict=True)]
         for row in table.itertuples(index=False)
     ]
     return Table([name.replace("_", " ").capitalize() for name in table], rows, sum(is_text))

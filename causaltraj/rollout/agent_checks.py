@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 
 from causaltraj.core.errors import warn
+from causaltraj.core.text import number
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.actors import Network
 from causaltraj.policies.sb3_policy import Sb3Policy
@@ -50,7 +51,7 @@ def warn_if_below_training(policy: Any, max_steps: int | None, mean: float, epis
     error = returns.std(ddof=1) * np.sqrt(1 / len(returns) + 1 / episodes)
     if returns.mean() - mean > max(FAR_SHARE * abs(returns.mean()), FAR_ERRORS * error):
         warn(
-            f"The policy returns {mean:.4g} here, but {returns.mean():.4g} in its last "
+            f"The policy returns {number(mean)} here, but {number(returns.mean())} in its last "
             f"{len(returns)} training episodes. Unless rewards or episodes are counted otherwise "
             "here, this is another agent than yours. Check the VecNormalize statistics "
             "(--vec-normalize), the wrappers, the environment's version, and --stochastic."

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from causaltraj.core.text import number
 from causaltraj.logs.observations import feature_names, leaves
 from causaltraj.states.abstractions import KeyFunction, StateAbstraction, cached_keys
 
@@ -55,9 +56,11 @@ class Bins(StateAbstraction):
         for name, cuts, text in zip(names, self.edges, key[1:-1].split(", "), strict=False):
             low, high = [None, *cuts, None][int(text) : int(text) + 2]
             if low is not None and high is not None:
-                ranges.append(f"{name} from {low:.3g} to {high:.3g}")
+                ranges.append(f"{name} from {number(low)} to {number(high)}")
             elif cuts:
-                ranges.append(f"{name} < {high:.3g}" if low is None else f"{name} >= {low:.3g}")
+                ranges.append(
+                    f"{name} < {number(high)}" if low is None else f"{name} >= {number(low)}"
+                )
         return ", ".join(ranges)
 
 

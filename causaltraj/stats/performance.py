@@ -11,6 +11,7 @@ from causaltraj.core.types import Array
 from causaltraj.stats.intervals import mean_interval, rate_interval
 
 BOUNDS_AND_FAILURES = ("return_low", "return_high", "failed", "failed_low", "failed_high")
+FEW_EPISODES = 30  # A figure from fewer gets a caveat.
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,15 @@ class Performance:
         return estimate_text(self.mean_return, self.return_low, self.return_high)
 
     @property
+    def mean_text(self) -> str:
+        """With the digits that `return_text` has."""
+        return self.return_text.partition(" ")[0]
+
+    @property
+    def low_text(self) -> str:
+        return told_apart(self.mean_return, self.return_low, self.return_high)[1]
+
+    @property
     def failed_text(self) -> str:
         return rate_text(self.failed, self.failed_low, self.failed_high)
 
@@ -62,18 +72,32 @@ def rate_text(rate: float, low: float, high: float) -> str:
     return f"{percent(rate)} ({percent(low)} to {percent(high)})"
 
 
-def change_text(before: Performance, after: Performance) -> str:
+def change_text(before: Performance, after: Performance, has_ranges: bool = True) -> str:
     """To follow words such as "With the patches,"."""
-    returns = before.return_text, after.return_text
-    if not (before.return_low < before.return_high or after.return_low < after.return_high):
-        first, second = told_apart(before.mean_return, after.mean_return)
-        returns = first, second
+    returns = [before.return_text, after.return_text]
+    rates = [before.failed_text, after.failed_text]
+    if not has_ranges:
+        returns = [before.mean_text, after.mean_text]
+        rates = [percent(before.failed), percent(after.failed)]
+    if returns[0] == returns[1] or not (
+        before.return_low < before.return_high or after.return_low < after.return_high
+    ):
+        returns = told_apart(before.mean_return, after.mean_return)
     text = "the mean return goes from {} to {}".format(*returns)
     if not math.isnan(before.failed + after.failed):
-        text += f", and the failure rate from {before.failed_text} to {after.failed_text}"
+        text += ", and the failure rate from {} to {}".format(*rates)
     return text
 
 
 def failure_cost(returns: Array) -> float:
     """What a search charges for a failure, on top of the return that it loses."""
     return 2 * float(returns.std()) if len(returns) else 0.0
+
+
+def failing_words(own: Performance) -> str:
+    """To follow words such as "it returns 200"."""
+    if math.isnan(own.failed):
+        return ""
+    if not own.failed:
+        return f", with no failure in {own.episodes:,} episodes"
+    return f" and fails in {percent(own.failed)} of episodes"

@@ -11,7 +11,7 @@ from causaltraj.stats.paired import Gain, t_quantile
 
 RESAMPLES = 1000
 NO_BETTER = (
-    "The policy is not clearly better than the default action (mean returns {:.4g} and {:.4g}), "
+    "The policy is not clearly better than the default action (mean returns {} and {}), "
     "so there is no reward to recover and only raw returns are given. Check the policy, or "
     "evaluate on more episodes."
 )

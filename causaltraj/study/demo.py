@@ -13,9 +13,17 @@ DEMOS: dict[str, dict[str, Any]] = {
         "policy": "causaltraj.agents:lava",
         "stochastic": True,
         "episodes": 3000,
-        "eval_episodes": 100,
+        "eval_episodes": 60,
+        "debug_budget": 40_000,
+        "simplify_budget": 80_000,
     },
-    "cartpole": {"env": "CartPole-v1", "policy": "causaltraj.agents:cartpole"},
+    "cartpole": {
+        "env": "CartPole-v1",
+        "policy": "causaltraj.agents:cartpole",
+        "episodes": 600,
+        "debug_budget": 40_000,
+        "simplify_budget": 100_000,
+    },
 }
 
 

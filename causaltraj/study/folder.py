@@ -35,6 +35,7 @@ TABLES = (
     "faults.csv",
     "interactions.csv",
     "evaluation.csv",
+    "program.csv",
 )
 PAGES = ("report.html", "report.md")
 FIGURES = "report_figures"

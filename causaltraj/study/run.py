@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from causaltraj.core.checks import as_list, check_count, names
-from causaltraj.core.errors import EpisodeError, InputError
+from causaltraj.core.errors import InputError
 from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.reading.delimited import plain_name
@@ -35,17 +35,17 @@ from causaltraj.ranking.catalogue import check_method, default_methods, warn_of_
 from causaltraj.ranking.result import Ranking
 from causaltraj.reporting.command import command, log_options
 from causaltraj.reporting.findings import Results
-from causaltraj.reporting.pages import write_pages
+from causaltraj.reporting.pages import blocks_html, write_pages
 from causaltraj.reporting.report import gather, log_interactions
+from causaltraj.reporting.story.blocks import Heading
+from causaltraj.reporting.story.results import story_blocks
 from causaltraj.reporting.story.story import Story
+from causaltraj.reporting.terminal import blocks_text
 from causaltraj.rollout.parts import scalar_columns
-from causaltraj.rollout.pilots.network_gate import feature_reader
 from causaltraj.rollout.service import Rollouts
-from causaltraj.rollout.system import System, build_system
+from causaltraj.rollout.system import build_system
 from causaltraj.rollout.trial import open_rollouts
 from causaltraj.rollout.workers import default_workers
-from causaltraj.states.catalogue import logged_abstraction
-from causaltraj.states.gate_models import gate_from_data
 from causaltraj.states.rules import Rules
 from causaltraj.study.folder import (
     PAGES,
@@ -54,11 +54,19 @@ from causaltraj.study.folder import (
     keeping_on_failure,
     replacing_results,
 )
+from causaltraj.study.stages import (
+    EVAL_EPISODES,
+    as_logged,
+    fault_search,
+    own_evaluation,
+    pilot_gate,
+    program_search,
+    pruning_episodes,
+)
 from causaltraj.verbs.collect.collect import checked_request, collect_requested
 from causaltraj.verbs.compare.comparison import Comparison
-from causaltraj.verbs.debug.debug import MIN_BUDGET, find_faults
+from causaltraj.verbs.debug.debug import MIN_BUDGET
 from causaltraj.verbs.debug.faults import Faults
-from causaltraj.verbs.evaluate.evaluate import EPISODES, evaluate_alone
 from causaltraj.verbs.evaluate.evaluation import Evaluation
 from causaltraj.verbs.interact.interactions import Interactions
 from causaltraj.verbs.prune.curves import Curves, join_runs
@@ -71,18 +79,10 @@ from causaltraj.verbs.prune.prune import (
 )
 from causaltraj.verbs.prune.pruning import Pruning
 from causaltraj.verbs.regularize.gate import Gate
-from causaltraj.verbs.regularize.gate_curves import affordable_episodes
-from causaltraj.verbs.regularize.regularize import evaluated_gate
+from causaltraj.verbs.simplify.program import Program
+from causaltraj.verbs.simplify.simplify import MIN_BUDGET as MIN_SIMPLIFY_BUDGET
 
 MAX_REPEATS = 1000
-EVAL_EPISODES = 200
-MIN_EVAL_EPISODES = 6
-# Under rules, pruning plays about this many steps, and the gate's curves a third as many.
-EVALUATION_STEPS, IMAGE_EVALUATION_STEPS = 900_000, 150_000
-OWN_STEPS, IMAGE_OWN_STEPS = 100_000, 25_000
-MIN_DEBUG_STEPS = 5000
-DEBUG_STEPS = 100_000
-IMAGE_DEBUG_STEPS = 25_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -101,6 +101,16 @@ class Study:
     faults: Faults | None = None  # unless the search was turned off
     interactions: Interactions | None = None  # if the design is `state`
     evaluation: Evaluation | None = None
+    program: Program | None = None  # unless the search was turned off, or cannot suit the system
+
+    def _blocks(self) -> list[Any]:
+        return [*story_blocks(self._story), Heading(f"Report: {self.report}")]
+
+    def __str__(self) -> str:
+        return blocks_text(self._blocks())
+
+    def _repr_html_(self) -> str:
+        return blocks_html(self._blocks())
 
     def __repr__(self) -> str:
         return f"Study({self.log}, report at {self.report})"
@@ -126,6 +136,7 @@ def run(
     pass_threshold: float | None = None,
     eval_episodes: int | None = None,
     debug_budget: int | None = None,
+    simplify_budget: int | None = None,
     seed: int = 0,
     workers: int | None = None,
     scheduler: str | None = None,
@@ -133,7 +144,7 @@ def run(
     progress: bool = True,
     **collecting: Any,
 ) -> Study:
-    """Collect, estimate, rank, prune, compare, evaluate, search for faults and pairs, and report.
+    """Collect, estimate, rank, prune, compare, evaluate, debug, simplify, interact and report.
 
     The same call resumes unfinished logs. Results are replaced all together at the end, and only
     if `run` wrote them.
@@ -159,6 +170,8 @@ def run(
             if episodes are long.
         debug_budget: The steps for finding and confirming faults, or 0 for none. By default twice
             the log's, up to 100,000, or 25,000 on pixels.
+        simplify_budget: The steps for finding a small program, or 0 for none. By default twice
+            the log's, up to 150,000.
         seed: The seed of every random draw.
         workers: The number of local processes: by default 1, or up to 4 under rules if the
             system is named by ids and files.
@@ -181,8 +194,10 @@ def run(
         pass_threshold,
         seed,
     )
-    if debug_budget != 0 and debug_budget is not None:
+    if debug_budget not in (0, None):
         check_count("debug_budget", debug_budget, MIN_BUDGET, MAX_BUDGET)
+    if simplify_budget not in (0, None):
+        check_count("simplify_budget", simplify_budget, MIN_SIMPLIFY_BUDGET, MAX_BUDGET)
     made = names(methods) or default_methods(design)
     for method in made:
         check_method(method, design)
@@ -211,14 +226,14 @@ def run(
         own = replace(request, experiment=replace(request.experiment, seed=own_seed))
         log = collect_requested(rollouts.within(), own, place, progress)
         notes = notes_on_origin(log, given)
-        rollouts = _as_logged(rollouts, log)
+        rollouts = as_logged(rollouts, log)
         ranked = rank_by(made, log, rollouts, discount, pass_threshold, own_seed, progress)
         if not repeat:
             finished["effects.csv"] = estimate(
                 log, estimator=chosen, seed=seed, progress=progress, **estimating_options
             )
             finished["ranking.csv"] = ranked[0]
-        count = eval_episodes or _eval_episodes(rollouts.system, log, len(ranked) + len(given))
+        count = eval_episodes or pruning_episodes(rollouts.system, log, len(ranked) + len(given))
         pruning = Pruning(log, rollouts, count, own_seed)
         curves = measure_curves(log, pruning, [*ranked, *given], level, own_seed, progress)
         used: dict[str, Any] = {
@@ -250,18 +265,23 @@ def run(
             for repeat in range(1, repeats):
                 curves.append(one_repeat(rollouts, repeat)[2])
                 finished["curves.csv"] = join_runs(curves)
-            evaluation = finished["evaluation.csv"] = _evaluation(
+            evaluation = finished["evaluation.csv"] = own_evaluation(
                 rollouts, log, level, seed, progress
             )
-            gate = finished["gate.csv"] = _pilot_gate(
-                _as_logged(rollouts, log), log, level, seed, progress
+            gate = finished["gate.csv"] = pilot_gate(
+                as_logged(rollouts, log), log, level, seed, progress
             )
-            faults = finished["faults.csv"] = _faults(
-                _as_logged(rollouts, log), log, debug_budget, level, seed, progress
+            faults = finished["faults.csv"] = fault_search(
+                as_logged(rollouts, log), log, debug_budget, level, seed, progress
             )
+            program, why_no_program = program_search(
+                rollouts, log, simplify_budget, level, seed, progress
+            )
+            finished["program.csv"] = program
         effects = finished["effects.csv"]
         asked = estimating_options | {
             "debug_budget": debug_budget,
+            "simplify_budget": simplify_budget,
             "estimator": estimator,
             "pass_threshold": pass_threshold,
             "eval_episodes": eval_episodes,
@@ -281,6 +301,7 @@ def run(
         evaluation = _of_run(evaluation, line)
         gate = _of_run(gate, line)
         faults = _of_run(faults, line)
+        program = _of_run(program, line)
         results = Results(
             effects=effects,
             ranking=ranking,
@@ -288,17 +309,30 @@ def run(
             evaluation=evaluation,
             gate=gate,
             faults=faults,
+            program=program,
+            why_no_program=why_no_program,
             interactions=pairs,
         )
         findings = gather(log, results, [line], env, as_list(options.wrappers), seed)
         main = effects, ranking, join_runs(curves), findings.comparison
-        further = gate, faults, pairs, evaluation
+        further = gate, faults, pairs, evaluation, program
         for name, result in zip(TABLES, (*main, *further), strict=True):
             if result is not None:
                 result.save(staging / name)
         story = write_pages(findings, *(staging / name for name in PAGES))
     checks = tuple(findings.diagnostics)
-    return Study(log, *main, checks, folder / PAGES[0], story.summary(), *further)
+    return Study(
+        log,
+        *main,
+        checks,
+        folder / PAGES[0],
+        story.summary(),
+        gate,
+        faults,
+        pairs,
+        evaluation,
+        program,
+    )
 
 
 def _of_run(result: Any, line: str) -> Any:
@@ -309,78 +343,6 @@ def _of_run(result: Any, line: str) -> Any:
     return replace(
         result, provenance=origin.of_result({**origin.options, "run": line}, origin.notes)
     )
-
-
-def _evaluation(
-    rollouts: Rollouts, log: Log, level: float, seed: int, progress: bool
-) -> Evaluation:
-    """The study's one figure for the policy's own return, and how it fails."""
-    system = rollouts.system
-    most = OWN_STEPS if system.default_features.is_readable else IMAGE_OWN_STEPS
-    # Random actions may have cut the log's episodes short.
-    steps = max(min(most, 4 * len(log.steps)), 3 * system.step_limit)
-    playing = rollouts.within(steps)
-    with playing.budget.shown("Evaluating", progress, is_open_ended=True):
-        return evaluate_alone(playing, log.setup.stream(seed, Purpose.EVALUATION), EPISODES, level)
-
-
-def _faults(
-    rollouts: Rollouts, log: Log, budget: int | None, level: float, seed: int, progress: bool
-) -> Faults | None:
-    """A default that is a policy serves as the reference. Any other gives way to every action."""
-    system = rollouts.system
-    if system.default.policy is None:
-        settings = replace(system.settings, default_action="random")
-        system = replace(system, default=replace(system.default, rule="random"), settings=settings)
-    if budget == 0:
-        return None
-    most = DEBUG_STEPS if system.default_features.is_readable else IMAGE_DEBUG_STEPS
-    budget = budget or int(np.clip(2 * len(log.steps), MIN_DEBUG_STEPS, most))
-    first = log.setup.stream(seed, Purpose.PILOT)
-    try:
-        return find_faults(rollouts.of(system).within(budget), first, level, progress, log)
-    except EpisodeError as error:
-        raise EpisodeError(
-            f"The search for faults failed. To run without it, pass --debug-budget 0. {error}"
-        ) from error
-
-
-def _as_logged(rollouts: Rollouts, log: Log) -> Rollouts:
-    system = rollouts.system
-    if log.setup.system and logged_abstraction(log):
-        system = system.with_logged_abstraction(log.setup.system)
-    return rollouts.of(system).within()
-
-
-def _evaluation_steps(system: System, log: Log) -> float:
-    """At most three times the log's own."""
-    most = EVALUATION_STEPS if system.default_features.is_readable else IMAGE_EVALUATION_STEPS
-    return min(most, 3 * len(log.steps))
-
-
-def _eval_episodes(system: System, log: Log, n_rankings: int) -> int:
-    if not isinstance(system.abstraction, Rules):
-        return EVAL_EPISODES
-    # Rankings share their first and last pruned policies, and about a third of the others.
-    policies = min(2**log.n_states, 2 + 0.7 * n_rankings * log.n_states)
-    episodes = (
-        _evaluation_steps(system, log) / policies * log.n_episodes / (log.rows.fork == 0).sum()
-    )
-    return int(np.clip(episodes, MIN_EVAL_EPISODES, EVAL_EPISODES))
-
-
-def _pilot_gate(
-    rollouts: Rollouts, log: Log, level: float, seed: int, progress: bool
-) -> Gate | None:
-    """The gate behind the log's rules, measured on fresh episodes."""
-    pilot = log.setup.provenance.pilot
-    if pilot is None or pilot.gate is None:
-        return None
-    system = rollouts.system
-    model = gate_from_data(pilot.gate)
-    first = log.setup.stream(seed, Purpose.EVALUATION)
-    episodes = affordable_episodes(_evaluation_steps(system, log) / 3, pilot.episode_length)
-    return evaluated_gate(model, feature_reader(system), rollouts, episodes, first, level, progress)
 
 
 def repeat_seed(seed: int, repeat: int) -> int:

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from causaltraj.core.text import number
 from causaltraj.core.types import Array
 from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.markov_model import Transitions
@@ -34,7 +35,7 @@ def markov_check(log: Log, transitions: Transitions, seed: int) -> Diagnostic:
         NAME,
         False,
         f"The state is not Markov: the coins of {found.sum():,} of the states change the return in "
-        f"a way that the next state does not show, by {missed.effect[worst]:.3g} in state "
+        f"a way that the next state does not show, by {number(missed.effect[worst])} in state "
         f"{log.rows.keys[worst]}. {CONSEQUENCE}",
     )
 

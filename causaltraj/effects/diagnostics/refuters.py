@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from causaltraj.core.text import number
 from causaltraj.effects.causal_model import decision_graph, estimate_by_state, identify, quiet_dowhy
 from causaltraj.effects.decisions import Decisions
 from causaltraj.effects.diagnostics.sample_size import episodes_needed, round_count
@@ -47,7 +48,7 @@ def refuter_checks(
             verdict = (
                 f"the effect of state {worst} by {refitted} often moves by more than half its "
                 f"size. It rests on a few decisions: about {round_count(needed[0]):,} episodes "
-                f"would resolve an effect of that size ({size:.2g}) there."
+                f"would resolve an effect of that size ({number(size, 2)}) there."
             )
         checks.append(Diagnostic(name, bool(change < FRAGILE_CHANGE), f"When {how}, {verdict}"))
     return checks

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from causaltraj.core.text import number
 from causaltraj.core.types import Array
 from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.result import DISCOVERY_LEVEL
@@ -13,8 +14,11 @@ from causaltraj.logs.log import Log
 
 ENOUGH_EPISODES = 10
 POWER = 0.8
-# The effect to plan for, as a share of the spread of the episodes' returns.
+# As shares of the spread of the returns: the effect to plan for, and one that any log must find.
 PLANNED_EFFECT = 0.25
+LARGE_EFFECT = 0.8
+NAME = "Enough data"
+MORE = "Collect more episodes, or use a coarser abstraction."
 
 
 def data_check(log: Log, effects: pd.DataFrame) -> Diagnostic:
@@ -27,18 +31,26 @@ def data_check(log: Log, effects: pd.DataFrame) -> Diagnostic:
         f"{enough.sum():,} of {len(effects):,} states have at least {ENOUGH_EPISODES} episodes in "
         f"each arm. They account for {covered:.0%} of the steps."
     )
-    outcome = rows.returns_onward(float(effects["discount"].iloc[0]))
-    if size := float(f"{PLANNED_EFFECT * outcome.std():.1g}"):
-        needed = episodes_needed(log, effects, size, outcome.std())
+    is_enough = covered >= 0.5
+    spread = rows.returns_onward(float(effects["discount"].iloc[0])).std()
+    size = float(f"{PLANNED_EFFECT * spread:.1g}")
+    count = math.nan
+    if size:
+        needed = episodes_needed(log, effects, size, spread)
         order = np.argsort(needed)
         count = needed[order][np.searchsorted(np.cumsum(share[order]), share.sum() / 2)]
-        if np.isfinite(count):
+    if math.isfinite(count):
+        findable = size * math.sqrt(count / rows.n_episodes)
+        is_enough &= bool(findable <= LARGE_EFFECT * spread)
+        verdict += " In the states that carry half of the steps, "
+        if is_enough:
+            verdict += _what_is_found(findable)
+        else:
             verdict += (
-                f" About {round_count(count):,} episodes would resolve an effect of {size:g} in "
-                f"the states that carry half of the steps; the log has {rows.n_episodes:,}."
+                f"it would take about {round_count(count):,} episodes to resolve an effect of "
+                f"{number(size)}. The log has {rows.n_episodes:,}."
             )
-    advice = "" if covered >= 0.5 else " Collect more episodes, or use a coarser abstraction."
-    return Diagnostic("Enough data", not advice, verdict + advice)
+    return Diagnostic(NAME, is_enough, verdict if is_enough else f"{verdict} {MORE}")
 
 
 def episodes_needed(log: Log, effects: pd.DataFrame, size: float, spread: float) -> Array:
@@ -60,3 +72,9 @@ def episodes_needed(log: Log, effects: pd.DataFrame, size: float, spread: float)
 
 def round_count(count: float) -> int:
     return math.ceil(float(f"{count:.2g}"))
+
+
+def _what_is_found(size: float) -> str:
+    if not size:
+        return "the effects are measured without noise."
+    return f"an effect of {number(size, 2)} would be found four times in five."

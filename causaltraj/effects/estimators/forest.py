@@ -12,6 +12,7 @@ from sklearn.tree import DecisionTreeRegressor
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.reading.delimited import plain_name
+from causaltraj.core.text import number
 from causaltraj.core.types import Array
 from causaltraj.effects.decisions import Decisions, decisions_of, numeric_columns
 from causaltraj.effects.fit import Fit, Options
@@ -89,7 +90,8 @@ def forest(log: Log, options: Options) -> Fit:
             decisions, test, predict(inputs(test)), options
         )
         groups = "; ".join(
-            f"{g.predicted:.3g} against {g.observed:.3g} ({g.ci_low:.3g} to {g.ci_high:.3g})"
+            f"{number(g.predicted)} against {number(g.observed)} ({number(g.ci_low)} to "
+            f"{number(g.ci_high)})"
             for g in table.itertuples()
         )
         notes.append(f"Predicted against observed effects on held-out episodes: {groups}.")

@@ -20,7 +20,7 @@ from causaltraj.verbs.debug.faults import Faults
 from causaltraj.verbs.evaluate.evaluation import DIFFERENCE, RETURN, Evaluation
 from causaltraj.verbs.explain.explanation import Explanation
 from causaltraj.verbs.interact.interactions import Interactions
-from causaltraj.verbs.prune.curves import Curves, summarize
+from causaltraj.verbs.prune.curves import AREAS, Curves, summarize
 from causaltraj.verbs.regularize.gate import Gate
 from causaltraj.verbs.simplify.program import Program
 
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MAX_BARS = 20
+LEAD_KEPT = "Share of the policy's lead that is kept"
+TARGET = 0.9
 AXES = {
     "states_fraction": "Situations where the policy acts",
     "steps_fraction": "Steps in which the policy acts",
@@ -54,7 +56,7 @@ def plot_result(result: Result) -> "Figure":
     if isinstance(result, Evaluation):
         return evaluation_figure(table)
     if isinstance(result, Program):
-        return sizes_figure(result)
+        return sizes_figure(result, result.details.policy.mean_return)
     if isinstance(result, Explanation):
         return timeline_figure(result)
     if isinstance(result, Interactions):
@@ -72,7 +74,7 @@ def evaluation_figure(table: pd.DataFrame) -> "Figure":
     return _intervals(named.head(2 * MAX_BARS), "name", "value", "Share of episodes")
 
 
-def sizes_figure(program: Program) -> "Figure":
+def sizes_figure(program: Program, policy_return: float) -> "Figure":
     table = program.to_frame()
     chosen = table[table["chosen"]]
     figure = new_figure(5.4, 3.8)
@@ -81,7 +83,7 @@ def sizes_figure(program: Program) -> "Figure":
     axes.plot(table["leaves"], table["mean_return"], ".-", color=style.BLUE, label="programs")
     ring: dict[str, Any] = {"color": style.VERMILION, "mfc": "none", "markersize": 11}
     axes.plot(chosen["leaves"], chosen["mean_return"], "o", label="chosen", **ring)
-    axes.axhline(program.details.policy.mean_return, color=style.GREY, ls="--", label="the policy")
+    axes.axhline(policy_return, color=style.GREY, ls="--", label="the policy")
     axes.set(xscale="log", xlabel="Leaves", ylabel="Mean return")
     ticks = [2**power for power in range(int(table["leaves"].max()).bit_length())]
     axes.set_xticks(ticks, list(map(str, ticks)))
@@ -122,7 +124,7 @@ def interactions_figure(table: pd.DataFrame, label: Callable[[str], str]) -> "Fi
     names = [
         f"{short(label(r.state), 85)} with {short(label(r.other), 85)}" for r in shown.itertuples()
     ]
-    axis = "Interaction (filled where clear)\nbelow 0: either will do; above 0: both are needed"
+    axis = "Interaction (filled where clear)\nbelow 0: they overlap; above 0: they help each other"
     return _intervals(
         shown.assign(pair=names, clear=shown["kind"] != ""), "pair", "interaction", axis
     )
@@ -207,11 +209,13 @@ def gate_figure(table: pd.DataFrame, shares: Sequence[str]) -> "Figure":
                     alpha=0.14,
                     linewidth=0,
                 )
+        if value == "recovered":
+            _mark_target(axes)
         axes.set_xlabel(GATE_AXES[share])
         if share == "steps_fraction":
             axes.xaxis.set_major_formatter(PercentFormatter(1))
         tidy(axes)
-    panels[0].set_ylabel("Mean return" if value == "mean_return" else "Reward recovered")
+    panels[0].set_ylabel("Mean return" if value == "mean_return" else LEAD_KEPT)
     if value == "recovered":
         panels[0].yaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(
@@ -240,11 +244,13 @@ def draw_curves(
     from matplotlib.ticker import PercentFormatter
 
     value = "recovered" if table["recovered"].notna().any() else "mean_return"
-    area = "steps_area" if share == "steps_fraction" else "area"
-    areas = summarize(table).groupby("method", sort=False)[area].mean().fillna(0)
-    sbfl = areas[areas.index.isin(SBFL_METHODS)].sort_values(ascending=False).index
-    # Eight near-twins would drown the chart, so all but the best stay in the background.
-    faint = list(sbfl[1:]) if len(areas) > len(style.LINE_COLOURS) else []
+    areas = summarize(table).groupby("method", sort=False)[list(AREAS)].mean().fillna(0)
+    sbfl = areas[areas.index.isin(SBFL_METHODS)]
+    # Eight near-twins would drown the chart, so only the best by either area stand out. Both
+    # charts pick the same ones, and so give each method the same colour.
+    faint = []
+    if len(sbfl) and len(areas) > len(style.LINE_COLOURS):
+        faint = [method for method in sbfl.index if method not in set(sbfl.idxmax())]
     handles = []
     names = []
     for index, method in enumerate([m for m in areas.index if m not in faint] + faint):
@@ -270,10 +276,17 @@ def draw_curves(
         text.set(text=name, **LITERAL)
     axes.set(xlabel=AXES[share], xlim=(0, 1))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
-    axes.set_ylabel("Mean return" if value == "mean_return" else "Reward recovered")
+    axes.set_ylabel("Mean return" if value == "mean_return" else LEAD_KEPT)
     if value != "mean_return":
         axes.yaxis.set_major_formatter(PercentFormatter(1))
+        _mark_target(axes)
     tidy(axes)
+
+
+def _mark_target(axes: Any) -> None:
+    axes.axhline(TARGET, color=style.INK, linewidth=0.7, linestyle=":")
+    place = axes.get_yaxis_transform()
+    axes.text(0.01, TARGET, f"{TARGET:.0%}", transform=place, va="bottom", fontsize=9)
 
 
 def _band(curve: pd.DataFrame, share: str, value: str) -> tuple[Any, Any, Any, Any]:

@@ -12,6 +12,8 @@ BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"
 SKY, PURPLE, INK, GREY, PALE = "#56B4E9", "#CC79A7", "#1c2430", "#8a929c", "#e3e7eb"
 LINE_COLOURS = (BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY, INK)
 LINE_DASHES = ("-", "--", "-.", ":")
+DPI = 130
+LEAST_PIXELS_AN_INCH = 72  # so that a label of 9 points is 9 pixels high
 # For text that users wrote: a dollar sign must not start a formula.
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 
@@ -33,9 +35,16 @@ def tidy(axes: Any) -> None:
     axes.set_axisbelow(True)
 
 
-def png(figure: "Figure", dpi: int = 130) -> bytes:
+def png(figure: "Figure", dpi: int = DPI) -> bytes:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Glyph .* missing")
         figure.savefig(buffer, format="png", dpi=dpi, metadata={"Software": None})
     return buffer.getvalue()
+
+
+def least_width(image: bytes) -> int:
+    """In pixels, the narrowest that a page may show a chart."""
+    from PIL import Image
+
+    return round(Image.open(io.BytesIO(image)).width / DPI * LEAST_PIXELS_AN_INCH)

@@ -41,6 +41,7 @@ class Card(NamedTuple):
     verdict: str
     tone: str  # gain, loss or unsure
     picture: Picture | None
+    alike: str = ""  # the other states with this description
 
 
 class Cards(NamedTuple):
@@ -56,18 +57,11 @@ class Commands(NamedTuple):
     lines: Sequence[str]
 
 
-class Answer(NamedTuple):
-    """What the first screen says of a section."""
-
-    short: str
-    detail: str
-    lines: Sequence[str] = ()
-    is_alert: bool = False
+class Code(NamedTuple):
+    lines: Sequence[str]
 
 
 class Section(NamedTuple):
     name: str  # of its anchor
     title: str
     blocks: Sequence[Any]
-    answer: Answer | None = None
-    headline: str = ""

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from causaltraj.core.text import counted, interval, number, told_apart
+from causaltraj.core.text import chance, counted, interval, number, told_apart
 from causaltraj.effects.result import is_supported
 from causaltraj.reporting.drawing.figures import changes_figure
 from causaltraj.reporting.drawing.style import png
-from causaltraj.reporting.story.blocks import Answer, Bullets, Picture, Pictures, Section, Text
+from causaltraj.reporting.story.blocks import Bullets, Picture, Pictures, Section, Text
 from causaltraj.reporting.tables import Table
 from causaltraj.stats.performance import estimate_text
 from causaltraj.verbs.compare.comparison import ACTION, LATER_PLAY, Comparison
@@ -20,31 +20,47 @@ MAX_ROWS = 15
 MOVED = 0.5
 
 
-def changes_section(comparison: Comparison | None, label: Callable[[str], str]) -> Section | None:
-    if comparison is None:
-        return None
-    table = comparison.to_frame()
-    overall = table[table["kind"] == "overall"].iloc[0]
-    states = table[table["kind"] == "state"]
+def _states(comparison: Comparison) -> pd.DataFrame:
+    states = comparison.to_frame().query("kind == 'state'")
     states = states.assign(clear=is_supported(states))
     if "change" not in states:  # Release bc27a6e did not store it.
         states["change"] = np.where(states["action_change"] >= MOVED, ACTION, "")
-    changed = states[states["clear"]]
-    tested = counted(int(overall["n"]), "situation")
-    short = (
-        f"The effect changed in {len(changed):,} of {tested}"
-        if len(changed)
-        else f"No clear change in {tested}"
-    )
-    detail = f"The test that no effect changed gives p = {number(overall['p_value'])}."
-    moved = states[states["change"] == ACTION]
-    if len(moved):
-        detail += f" The action changed in {counted(len(moved), 'situation')}."
+    return states
+
+
+def changes_summary(comparison: Comparison) -> tuple[str, str]:
+    """The verdict, and its evidence."""
+    table = comparison.to_frame()
+    states = _states(comparison)
+    tested = counted(int(table[table["kind"] == "overall"]["n"].iloc[0]), "situation")
+    effects = f"No clear change in {tested}"
+    if count := states["clear"].sum():
+        effects = f"The effect changed in {count:,} of {tested}"
+    moved = (states["change"] == ACTION).sum()
+    actions = f"The action changed in {counted(moved, 'situation')}." * bool(moved)
     returns = table[table["kind"] == "return"]
-    if len(returns):
-        verdict, evidence = _return_verdict(returns.iloc[0])
-        short, detail = verdict, f"{evidence} {short}. {detail}"
-    told = pd.concat([moved, changed]).drop_duplicates("state").head(MAX_SENTENCES)
+    if returns.empty:
+        return effects, actions
+    verdict, evidence = _return_verdict(returns.iloc[0])
+    return verdict, f"{evidence} {effects}. {actions}".strip()
+
+
+def changes_section(
+    comparison: Comparison | None, label: Callable[[str], str], other_estimator: str = ""
+) -> Section | None:
+    """`other_estimator` gave the effects on the rest of the page."""
+    if comparison is None:
+        return None
+    states = _states(comparison)
+    short, detail = changes_summary(comparison)
+    overall = comparison.to_frame().query("kind == 'overall'")["p_value"].iloc[0]
+    detail += f" The test that no effect changed gives a p-value of {chance(overall)}."
+    for estimator in comparison.provenance.options.get("estimators", ())[:1]:
+        detail += f" These effects are estimated by {estimator}."
+        if other_estimator not in ("", estimator):
+            detail += f" Those on the rest of this page are by {other_estimator}, so they differ."
+    noted = [states[states["change"] == ACTION], states[states["clear"]]]
+    told = pd.concat(noted).drop_duplicates("state").head(MAX_SENTENCES)
     lines = [_sentence(row, label) for row in told.itertuples()]
     shown = states.head(MAX_ROWS).assign(state=lambda rows: rows["state"].map(label))
     rows = [
@@ -54,7 +70,8 @@ def changes_section(comparison: Comparison | None, label: Callable[[str], str]) 
             row.change,
             *map(number, (row.effect_a, row.effect_b, row.difference)),
             interval(row.ci_low, row.ci_high),
-            *map(number, (row.q_value, row.visits_a, row.visits_b)),
+            chance(row.q_value),
+            *map(number, (row.visits_a, row.visits_b)),
         ]
         for row in shown.itertuples()
     ]
@@ -83,12 +100,7 @@ def changes_section(comparison: Comparison | None, label: Callable[[str], str]) 
             True,
         ),
     ]
-    return Section(
-        "changes",
-        "What changed between the two policies?",
-        blocks,
-        Answer(short, detail, lines[:2]),
-    )
+    return Section("changes", "What changed between the two policies?", blocks)
 
 
 def _return_verdict(row: pd.Series) -> tuple[str, str]:

@@ -1,12 +1,13 @@
-"""Which decisions matter?"""
+"""Which decisions earn the reward?"""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import pandas as pd
 
-from causaltraj.core.text import counted, interval, listed, number, percent, signed, told_apart
+from causaltraj.core.text import interval, listed, number, percent, signed, told_apart
 from causaltraj.effects.by_action import effects_by_action
 from causaltraj.effects.result import DISCOVERY_LEVEL
 from causaltraj.logs.designs import SAMPLED
@@ -17,7 +18,6 @@ from causaltraj.reporting.drawing.need_map import need_figure
 from causaltraj.reporting.drawing.style import png
 from causaltraj.reporting.findings import Findings
 from causaltraj.reporting.story.blocks import (
-    Answer,
     Card,
     Cards,
     Heading,
@@ -26,12 +26,11 @@ from causaltraj.reporting.story.blocks import (
     Section,
     Text,
 )
-from causaltraj.reporting.story.situations import Situations
 from causaltraj.reporting.tables import Table
 from causaltraj.states.rules import Rules
 from causaltraj.states.vocabulary import Vocabulary
 
-ANSWER_LINES = 3
+MAX_ALIKE = 6
 FURTHER_ROWS = 12
 CHART_ROWS = 20
 SKETCH_KEY = (
@@ -63,45 +62,62 @@ def tone_of(row: Any) -> str:
     return ("gain" if row.effect > 0 else "loss") if row.clear else "unsure"
 
 
-def evidence_of(row: Any, default: str) -> str:
+def evidence_of(row: Any, default: str, has_counts: bool = True) -> str:
     """From a row of the findings' states."""
     if row.status != "ok":
         return f"It has no estimate ({row.status.replace('_', ' ')})."
-    counts = f"({row.n_policy:,} and {row.n_default:,} episodes)"
+    counts = f" ({row.n_policy:,} and {row.n_default:,} episodes)" * has_counts
     if math.isnan(row.mean_policy):
-        return f"The return differs by {signed(row.effect)} from that with {default} here {counts}."
+        return f"The return differs by {signed(row.effect)} from that with {default} here{counts}."
     own, other = told_apart(row.mean_policy, row.mean_default)
-    return f"Return {own}, against {other} with {default} here {counts}."
+    return f"From there on it returns {own}, against {other} with {default} in its place{counts}."
 
 
-def verdict_of(row: Any) -> str:
+def verdict_of(row: Any, unit: str) -> str:
     if not math.isfinite(row.ci_low):
         return "Not proven"
     _, low, high = told_apart(row.effect, row.ci_low, row.ci_high)
     if row.clear:
-        return _size_of(row) + f", likely {low} to {high}" * (low != high)
+        return _size_of(row) + f" (likely {low} to {high})" * (low != high) + f" {unit}"
     if row.ci_low * row.ci_high > 0:
         if row.q_value < DISCOVERY_LEVEL:
             return "Not proven: a check behind this estimate failed"
-        return "Not proven: among many situations, some look like this by luck"
+        return "Not proven: its range leaves out zero, but among many situations luck does that"
     return f"Not proven: the effect could be {low} to {high}"
 
 
-def state_cards(findings: Findings, states: pd.DataFrame) -> Cards:
+def effect_unit(findings: Findings) -> str:
+    """What an effect is counted over, to follow its figure."""
+    return "in an episode that meets it" if findings.log.design == "state" else "at each such step"
+
+
+def state_cards(findings: Findings, groups: Sequence[pd.DataFrame]) -> Cards:
+    """A card for each group of states with one description, with the figures of its first."""
     situations = findings.situations
-    cards = [
-        Card(
-            row.rank,
-            row.state,
-            situations.decision(row.state),
-            f"{evidence_of(row, situations.default)} {situations.numbers(row.state)}".strip(),
-            verdict_of(row),
-            tone_of(row),
-            situations.picture(row.state, f"state-{row.rank}"),
+    cards = []
+    for group in groups:
+        row, *others = group.itertuples()
+        cards.append(
+            Card(
+                row.rank,
+                row.state,
+                situations.decision(row.state),
+                f"{evidence_of(row, situations.default)} {situations.numbers(row.state)}".strip(),
+                verdict_of(row, effect_unit(findings)),
+                tone_of(row),
+                situations.picture(row.state, f"state-{row.rank}"),
+                _alike_sentence(others),
+            )
         )
-        for row in states.itertuples()
-    ]
     return Cards(cards, findings.has_rules)
+
+
+def _alike_sentence(rows: Sequence[Any]) -> str:
+    if not rows:
+        return ""
+    named = [f"#{row.rank} ({signed(row.effect)})" for row in rows[:MAX_ALIKE]]
+    named += [f"{len(rows) - MAX_ALIKE:,} more"] * (len(rows) > MAX_ALIKE)
+    return f"The same description fits {listed(named)}."
 
 
 def decisions_table(findings: Findings, states: pd.DataFrame) -> Table:
@@ -118,42 +134,47 @@ def decisions_table(findings: Findings, states: pd.DataFrame) -> Table:
 
 
 def decisions_section(findings: Findings) -> Section:
-    top = findings.top
     situations = findings.situations
     states = findings.states
-    level = percent(states["level"].iloc[0])
-    criterion = "the policy is hard to spare there, which also depends on how often it comes up"
-    if findings.results.ranking.method == NEED:
-        criterion = "each of its steps needs the policy much, however rare those are"
+    shown = (
+        "The cards show the clear gains that matter most, by their size and how often they come up."
+    )
+    if not findings.leading:
+        shown = (
+            "No gain is proven, so the cards show the top of the ranking. Treat them as guesses."
+        )
     blocks: list[Any] = [
         Text(
-            "One ranking orders this whole report, and the numbers with # are its places. A "
-            f"situation ranks high if {criterion}. Its effect is the return from that moment on "
-            "with the policy's "
-            f"decision, less that with {situations.default}. The likely range is a {level} "
-            "confidence interval. An effect is clear if chance is an unlikely cause even when all "
-            "situations are tested. One that is not proven may be real, but too small or too rare "
-            "to show in these episodes."
+            "A situation's effect is the return from that moment on with the policy's decision, "
+            f"less that with {situations.default}. {shown}"
         ),
+        state_cards(findings, findings.on_cards),
+        Text(_terms(findings), True),
         *_rules_key(findings),
-        state_cards(findings, top),
     ]
-    first = top["state"].iloc[0]
+    first = states["state"].iloc[0]
     if situations.image(first) is None and situations.sketch(first):
         blocks.append(Text(SKETCH_KEY, True))
-    if len(further := findings.gains[findings.gains["rank"] > len(top)]):
-        shown = (
+    on_cards = [state for group in findings.on_cards for state in group["state"]]
+    if len(further := findings.gains[~findings.gains["state"].isin(on_cards)]):
+        cut = (
             f"The first {FURTHER_ROWS} of {len(further):,}. The table of all situations has the "
             "rest."
         )
         blocks += [
-            Heading("Clear gains further down"),
+            Heading("Further clear gains"),
             decisions_table(findings, further[:FURTHER_ROWS]),
         ]
-        blocks += [Text(shown, True)] * (len(further) > FURTHER_ROWS)
+        blocks += [Text(cut, True)] * (len(further) > FURTHER_ROWS)
+    top = states.head(FURTHER_ROWS)
+    if len(unproven := top[~top["clear"] & ~top["state"].isin(on_cards)]):
+        blocks += [
+            Heading("High in the ranking, but not proven"),
+            decisions_table(findings, unproven),
+        ]
     chart = states.head(CHART_ROWS).assign(state=lambda table: "#" + table["rank"].astype(str))
     blocks += [
-        Heading("The top effects side by side"),
+        Heading("The top of the ranking, side by side"),
         Pictures([Picture("effects", "The top effects", lambda: png(effects_figure(chart)))]),
     ]
     if maps := effect_maps(findings.log, states):
@@ -163,14 +184,28 @@ def decisions_section(findings: Findings) -> Section:
         ]
         blocks += [Heading("Effects on the map"), Pictures(pictures, MAP_CAPTION)]
     blocks += [*_need_map(findings), *_by_action(findings)]
-    return Section("top", "Which decisions matter?", blocks, _answer(findings))
+    return Section("top", "Which decisions earn the reward?", blocks)
+
+
+def _terms(findings: Findings) -> str:
+    level = percent(findings.states["level"].iloc[0])
+    criterion = "the policy is hard to spare there, which also depends on how often it comes up"
+    if findings.results.ranking.method == NEED:
+        criterion = "each of its steps needs the policy much, however rare those are"
+    return (
+        f"A number with # is a place in the ranking. A situation ranks high if {criterion}. A "
+        f"likely range is a {level} confidence interval, for one situation alone. An effect is "
+        "clear only if it stands out among all that were tested, so a range can leave out zero and "
+        "still not be proof. An effect that is not proven may be real, but too small or too rare "
+        "to show."
+    )
 
 
 def _rules_key(findings: Findings) -> list[Text]:
     rules = findings.situations.abstraction
     if not isinstance(rules, Rules):
         return []
-    return [Text(RULES_KEY if rules.has_gate else rules.summary())]
+    return [Text(RULES_KEY if rules.has_gate else rules.summary(), True)]
 
 
 def _need_map(findings: Findings) -> list[Any]:
@@ -183,32 +218,9 @@ def _need_map(findings: Findings) -> list[Any]:
     return [Heading("Where the policy is needed"), Pictures([picture], NEED_CAPTION)]
 
 
-def _line(situations: Situations, row: Any) -> str:
-    verdict = _size_of(row) if row.clear else "Not proven"
-    return f"#{row.rank} {situations.decision(row.state)} {verdict}."
-
-
 def _size_of(row: Any) -> str:
     effect = told_apart(row.effect, row.ci_low, row.ci_high)[0]
     return f"Clear {tone_of(row)}: {'+' * bool(row.effect > 0)}{effect}"
-
-
-def _answer(findings: Findings) -> Answer:
-    situations = findings.situations
-    count = len(findings.gains)
-    lines = [_line(situations, row) for row in findings.states.head(ANSWER_LINES).itertuples()]
-    total = counted(len(findings.states), "situation")
-    if (findings.states["status"] == "constant_outcome").any():
-        same = "Every episode had the same return, so no decision can be told from another."
-        return Answer("Nothing to measure", same, is_alert=True)
-    if findings.states["q_value"].isna().all():
-        return Answer(f"{total} ranked, none tested", "The top of the ranking:", lines)
-    short = f"A clear gain in {count:,} of {total}" if count else f"No clear gain in any of {total}"
-    if len(losses := findings.losses):
-        short = f"A clear gain in {count:,} and a clear loss in {len(losses):,} of {total}"
-        worst = losses.nsmallest(1, "effect").query(f"rank > {ANSWER_LINES}")
-        lines += [f"And further down: {_line(situations, row)}" for row in worst.itertuples()]
-    return Answer(short, "The top of the ranking:", lines)
 
 
 def _by_action(findings: Findings) -> list[Any]:

@@ -4,12 +4,12 @@ import math
 from typing import Any
 
 from causaltraj.core.text import interval, number, percent, signed
-from causaltraj.reporting.story.blocks import Answer, Bullets, Section, Text
+from causaltraj.reporting.story.blocks import Bullets, Section, Text
 from causaltraj.reporting.tables import Table
 from causaltraj.stats.performance import estimate_text, rate_text
 from causaltraj.verbs.evaluate.evaluation import FAILED, POLICY, RETURN, Evaluation
 
-TITLE = "How does it fail?"
+TITLE = "How good is it, and how does it fail?"
 
 
 def evaluation_sections(evaluation: Evaluation) -> list[Section]:
@@ -27,16 +27,9 @@ def evaluation_sections(evaluation: Evaluation) -> list[Section]:
 
 
 def failures_section(evaluation: Evaluation | None) -> Section | None:
-    """For a study's report, whose opening has given the return."""
     if evaluation is None:
         return None
-    own = evaluation.performance()
-    answer = None
-    if own.failed > 0:
-        signs = [f"Warning sign of “{s.ending}”: {s.rule}." for s in evaluation.details.signs[:1]]
-        answer = Answer(f"It fails in {own.failed_text} of episodes", " ".join(signs))
-    blocks = [Bullets(evaluation.notes), measures_table(evaluation)]
-    return Section("failures", TITLE, blocks, answer)
+    return Section("failures", TITLE, [Bullets(evaluation.notes), measures_table(evaluation)])
 
 
 def measures_table(evaluation: Evaluation) -> Table:

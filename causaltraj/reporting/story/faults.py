@@ -8,32 +8,48 @@ import pandas as pd
 from causaltraj.core.text import counted, likely, number
 from causaltraj.effects.suspects import SUSPECT, UNCONFIRMED
 from causaltraj.reporting.findings import SUSPECT_CARDS, Findings
-from causaltraj.reporting.story.blocks import Answer, Bullets, Card, Cards, Heading, Section, Text
-from causaltraj.reporting.story.decisions import decisions_table, state_cards
+from causaltraj.reporting.story.blocks import Bullets, Card, Cards, Heading, Section, Text
+from causaltraj.reporting.story.decisions import decisions_table, effect_unit, state_cards
 from causaltraj.reporting.tables import Table
-from causaltraj.stats.performance import Performance, change_text, estimate_text
+from causaltraj.stats.performance import change_text, estimate_text
 from causaltraj.verbs.debug.faults import OUTCOME_OPENINGS, Faults
 
-TITLE = "Is the policy wrong anywhere?"
-ANSWER_LINES = 3
+TITLE = "Is it wrong anywhere, and what mends it?"
 MAX_CARDS = 12
 
 
-def faults_headline(faults: Faults, own: Performance | None) -> str:
-    if not (count := faults.confirmed_rows["patch"].nunique()):
-        return ""
+def mended_sentence(findings: Findings, faults: Faults) -> str:
+    """The return before the edits is the page's one figure for it."""
     if not faults.search.episodes:
-        return f"{counted(count, 'fault')} confirmed."
+        return ""
     before, after = faults.before_and_after()
-    change = change_text(own or before, after)
-    return f"{counted(count, 'fault')} confirmed. With the edits, {change}."
+    own = findings.own or before
+    if after.mean_return > own.mean_return:
+        return f"With the edits, {change_text(own, after, has_ranges=False)}."
+    # The two returns come from different episodes, whose luck can hide a small gain.
+    return f"The edits add {number(after.mean_return - before.mean_return)} to the mean return."
 
 
-def fault_sentence(faults: Faults, row: Any, name: str) -> str:
+def missable_sentence(faults: Faults) -> str:
+    if math.isfinite(faults.missable) and faults.search.tried:
+        return f"An action that gains up to {number(faults.missable, 2)} could have been missed."
+    return "That does not rule one out. The command debug can search for longer."
+
+
+def fault_title(findings: Findings, faults: Faults, row: Any) -> str:
     if faults.search.source is not None:
-        return str(row.change)
+        return str(row.change).removesuffix(".") + "."
+    is_met = row.state in findings.ranks
+    name = findings.situations.name(row.state) if is_met else f"State {row.state}"
     own, better = (faults.action_name(a) for a in (row.policy_action, row.better_action))
     return f"{name}: it takes {own}, where {better} is better."
+
+
+def gain_words(row: Any) -> str:
+    return (
+        f"the mend gains {number(row.gain)} ({likely(row.ci_low, row.ci_high)}), averaged over all "
+        "episodes"
+    )
 
 
 def faults_table(faults: Faults) -> Table:
@@ -62,17 +78,17 @@ def faults_section(findings: Findings) -> Section:
     losses = findings.losses
     blocks: list[Any] = []
     if faults is None:
-        answer = Answer("Not searched", "The command debug does that.")
-        blocks.append(Text(f"No search for faults is part of this report. {answer.detail}"))
+        blocks.append(
+            Text("No search for faults is part of this report. The command debug does that.")
+        )
     else:
-        answer, blocks = _searched(findings, faults)
+        blocks = _searched(findings, faults)
         losses = losses[~losses["state"].isin(faults.confirmed_rows["state"])]
     leads = [
         note for note in findings.results.effects.notes if note.startswith((SUSPECT, UNCONFIRMED))
     ]
     if leads:
         blocks += [Heading("Other actions that did better"), Bullets(leads)]
-        answer = answer._replace(lines=[*answer.lines, leads[0], UNCONFIRMED])
     if len(losses):
         suspects = (
             f"In {counted(len(losses), 'situation')} the log shows a higher return with "
@@ -85,59 +101,50 @@ def faults_section(findings: Findings) -> Section:
         blocks += [
             Heading("Suspects"),
             Text(f"{suspects} {why}"),
-            state_cards(findings, losses.head(SUSPECT_CARDS)),
+            state_cards(findings, findings.alike(losses.head(SUSPECT_CARDS))),
         ]
         blocks += [decisions_table(findings, losses[SUSPECT_CARDS:MAX_CARDS])] * (
             len(losses) > SUSPECT_CARDS
         )
-        answer = answer._replace(detail=f"{answer.detail} {suspects}")
-    return Section(
-        "faults", TITLE, blocks, answer, faults_headline(faults, findings.own) if faults else ""
-    )
+    return Section("faults", TITLE, blocks)
 
 
-def _searched(findings: Findings, faults: Faults) -> tuple[Answer, list[Any]]:
+def _searched(findings: Findings, faults: Faults) -> list[Any]:
     cards = [
         _card(findings, faults, *numbered)
         for numbered in enumerate(faults.confirmed_rows[:MAX_CARDS].itertuples(), 1)
     ]
-    blocks = [
+    outcome = mended_sentence(findings, faults) if cards else "No fault was confirmed."
+    return [
         Text(
             "A fault is where an edit makes the policy better. It is confirmed only if the policy "
-            "gains from the edit on new episodes, each played with it and without. A gain here is "
-            "the mean over all episodes, also those that never meet the fault."
+            f"gains from the edit on new episodes, each played with it and without. {outcome}"
         ),
         Cards(cards, findings.has_rules),
         *[faults_table(faults)] * bool(faults.to_frame()["trade_off"].any()),
         # The report has its own figure for the policy's return.
         Bullets([note for note in faults.notes if not note.startswith(OUTCOME_OPENINGS)]),
     ]
-    if cards:
-        short = f"Yes: {counted(faults.confirmed_rows['patch'].nunique(), 'fault')} confirmed"
-        return Answer(short, "", [card.title for card in cards[:ANSWER_LINES]], True), blocks
-    detail = "That does not rule one out. The command debug searches for longer."
-    if math.isfinite(faults.missable) and faults.search.tried:
-        detail = f"No other action in any one state gains more than {faults.missable:.2g}."
-    return Answer("No fault was confirmed", detail), blocks
 
 
 def _card(findings: Findings, faults: Faults, place: int, row: Any) -> Card:
-    is_state = faults.search.source is None
-    rank = findings.ranks.get(row.state) if is_state else None
-    name = (
-        findings.situations.name(row.state)
-        if rank
-        else f"State {row.state}"
-        if is_state
-        else row.state
-    )
-    seed = f"The episode with reset seed {row.episode_seed} shows it." * pd.notna(row.episode_seed)
+    rank = findings.ranks.get(row.state) if faults.search.source is None else None
+    evidence = [f"Tested on {row.episodes:,} new episodes."]
+    if pd.notna(row.episode_seed):
+        evidence.append(f"The episode with reset seed {row.episode_seed} shows it.")
+    losses = findings.losses.set_index("state")["effect"]
+    if rank and row.state in losses:
+        evidence.append(
+            f"The log shows it too, as an effect of {number(losses[row.state])} "
+            f"{effect_unit(findings)}. That figure leaves out all other episodes, and compares the "
+            f"policy with {findings.situations.default}."
+        )
     return Card(
         rank,
         row.state,
-        fault_sentence(faults, row, name),
-        f"Tested on {row.episodes:,} new episodes. {seed}".strip(),
-        f"Confirmed: the change gains {number(row.gain)}, {likely(row.ci_low, row.ci_high)}",
+        fault_title(findings, faults, row),
+        " ".join(evidence),
+        f"Confirmed fault: {gain_words(row)}",
         "loss",
         findings.situations.picture(row.state, f"fault-{place}") if rank else None,
     )

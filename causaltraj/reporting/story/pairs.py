@@ -13,7 +13,6 @@ from causaltraj.reporting.drawing.figures import interactions_figure
 from causaltraj.reporting.drawing.graphs import graph_figure
 from causaltraj.reporting.drawing.style import png
 from causaltraj.reporting.story.blocks import (
-    Answer,
     Bullets,
     Heading,
     Picture,
@@ -27,10 +26,25 @@ from causaltraj.verbs.interact.interactions import Interactions
 TITLE = "Which decisions only matter together?"
 MAX_PAIRS = 8
 STABLE = 0.7
-MEANINGS = {
-    "substitutes": "back each other up, so either will do",
-    "complements": "need each other",
-}
+# Shares of what both earn together. One alone earns nearly all of it, or next to nothing.
+NEARLY_ALL, NEXT_TO_NOTHING = 0.85, 0.15
+
+
+def pair_meaning(row: Any) -> str:
+    """From the four returns, since the interaction's sign alone does not tell."""
+    alone = row.mean_state_only, row.mean_other_only
+    means = *alone, row.mean_both, row.mean_neither
+    slack = max(NEXT_TO_NOTHING * (max(means) - min(means)), (row.ci_high - row.ci_low) / 2)
+    together = row.mean_both - row.mean_neither
+    if row.kind == "substitutes":
+        if max(alone) > row.mean_both + slack:
+            return "get in each other's way: one alone returns more than both"
+        if together > 0 and min(alone) - row.mean_neither >= NEARLY_ALL * together:
+            return "back each other up, so either will do"
+        return "overlap: each adds less when the policy also acts in the other"
+    if together > 0 and max(alone) - row.mean_neither <= NEXT_TO_NOTHING * together:
+        return "need each other: neither earns much alone"
+    return "help each other: each adds more when the policy also acts in the other"
 
 
 def pair_sentence(row: Any, label: Callable[[str], str]) -> str:
@@ -41,7 +55,7 @@ def pair_sentence(row: Any, label: Callable[[str], str]) -> str:
             " New episodes confirm it." if row.confirmed else " New episodes did not confirm it."
         )
     return (
-        f"“{label(row.state)}” and “{label(row.other)}” {MEANINGS[row.kind]}. Episodes "
+        f"“{label(row.state)}” and “{label(row.other)}” {pair_meaning(row)}. Episodes "
         f"that meet either return {means[0]} with the policy in both, {means[1]} with it in only "
         f"the first, {means[2]} in only the second, and {means[3]} in neither. The interaction is "
         f"{signed(row.interaction)}, likely {interval(row.ci_low, row.ci_high)}.{fresh}"
@@ -57,16 +71,18 @@ def pairs_section(result: Interactions | None, label: Callable[[str], str]) -> S
         f"Of {counted(len(table), 'pair')} tested, {len(found) or 'none'} clearly "
         f"{'interacts' if len(found) < 2 else 'interact'}."
     )
+    shown = found.head(MAX_PAIRS)
+    verdict += f" The clearest {MAX_PAIRS} are listed and drawn." * (len(found) > MAX_PAIRS)
     blocks: list[Any] = [
         Text(
             "Two decisions interact if what one is worth depends on the other. The interaction is "
             "the first one's effect when the policy also acts in the second, less its effect when "
             f"it does not. {verdict}"
         ),
-        Bullets([pair_sentence(row, label) for row in found.head(MAX_PAIRS).itertuples()]),
+        Bullets([pair_sentence(row, label) for row in shown.itertuples()]),
     ]
     if len(found):
-        draw = partial(interactions_figure, table, label)
+        draw = partial(interactions_figure, shown, label)
         blocks.append(
             Pictures([Picture("interactions", "The strongest pairs", lambda: png(draw()))])
         )
@@ -86,14 +102,7 @@ def pairs_section(result: Interactions | None, label: Callable[[str], str]) -> S
         ]
     if (graph := result.graph) is not None:
         blocks += _graph_blocks(graph, label)
-    answer = None
-    if len(found):
-        first = found.iloc[0]
-        pair = f"“{label(first['state'])}” and “{label(first['other'])}”"
-        answer = Answer(
-            counted(len(found), "pair"), f"Most clearly, {pair} {MEANINGS[first['kind']]}."
-        )
-    return Section("pairs", TITLE, [*blocks, Bullets(result.notes, True)], answer)
+    return Section("pairs", TITLE, [*blocks, Bullets(result.notes, True)])
 
 
 def _graph_blocks(graph: pd.DataFrame, label: Callable[[str], str]) -> list[Any]:

@@ -79,7 +79,10 @@ class Situations:
 
     def sketch(self, key: str) -> Sketch | None:
         view = None if isinstance(self.abstraction, MiniGridPose) else self._view(key)
-        return self._poses.get(key) if view is None else view_sketch(view)
+        if view is None:
+            return self._poses.get(key)
+        direction = self._observation(key).get("direction")
+        return view_sketch(view, None if direction is None else int(direction))
 
     def image(self, key: str) -> Array | None:
         """A rendered frame, or else the logged observation if that is an image."""
@@ -161,18 +164,20 @@ class Situations:
             return MINIGRID_VERBS[action]
         return f"takes action {action}" if action.isdigit() else f"chooses “{action}”"
 
-    def decision(self, key: str) -> str:
-        """The situation, and what the policy does there."""
+    def doing(self, key: str) -> str:
+        """What the policy does there, if that is known."""
         action, share = self._commonest.get(key, ("", 0.0))
         if share > 0.95:
-            return f"{self.name(key)}: it {self.verb(action)}."
+            return f"it {self.verb(action)}"
         if not (mix := self.actions.get(key)):
-            return f"{self.name(key)}."
+            return ""
         if share > MOSTLY:
-            return f"{self.name(key)}: it mostly {self.verb(action)} ({mix})."
-        if not share:
-            return f"{self.name(key)}: its action is ({mix})."
-        return f"{self.name(key)}: its actions are {mix}."
+            return f"it mostly {self.verb(action)} ({mix})"
+        return f"its actions are {mix}" if share else f"its action is ({mix})"
+
+    def decision(self, key: str) -> str:
+        """The situation, and what the policy does there."""
+        return ": ".join(filter(None, [self.name(key), self.doing(key)])) + "."
 
     @cached_property
     def default(self) -> str:

@@ -5,11 +5,13 @@ from typing import Any
 from causaltraj import __version__
 from causaltraj.core.text import counted
 from causaltraj.effects.catalogue import estimator_named
+from causaltraj.effects.diagnostics.markov_check import NAME as MARKOV
+from causaltraj.effects.diagnostics.rule_fit import NAME as RULE_FIT
+from causaltraj.effects.diagnostics.sample_size import NAME as ENOUGH_DATA
 from causaltraj.logs.designs import ESTIMAND_MEANINGS
 from causaltraj.reporting.command import log_options
 from causaltraj.reporting.findings import Findings
 from causaltraj.reporting.story.blocks import (
-    Answer,
     Bullets,
     Checks,
     Commands,
@@ -17,25 +19,30 @@ from causaltraj.reporting.story.blocks import (
     Section,
     Text,
 )
-from causaltraj.reporting.story.pruning import sbfl_notes
+from causaltraj.reporting.story.methods import sbfl_notes
 from causaltraj.reporting.tables import Table, numbers_table
 
-# What a failed check means for the reader, by the check's name.
+# What a failed check means for the effects, by the check's name, the gravest first.
+WRONG_CHANCES = "The log's stated chances are wrong, so no effect can be trusted."
+LIKE_CHANCE = "The effects cannot be told from what chance alone gives."
+NOT_MARKOV = "The effects assume that a situation tells all that matters, and here it does not."
+FRAGILE = "One of the largest estimates rests on a few episodes."
 CAVEATS = {
-    "Coins match propensities": "The log's stated chances are wrong, so no effect can be trusted.",
-    "Enough data": "Most steps are in situations that were met too seldom to measure.",
-    "Placebo": "The effects cannot be told from what chance alone gives.",
-    "Subset refuter": "One of the largest estimates rests on a few episodes.",
-    "Random common cause refuter": "One of the largest estimates rests on a few episodes.",
-    "Ranking stability": "Other episodes would put other situations at the top.",
+    "Coins match propensities": WRONG_CHANCES,
+    "Placebo": LIKE_CHANCE,
+    MARKOV: NOT_MARKOV,
     "Logged return": "So many actions were replaced that the agent mostly failed.",
+    ENOUGH_DATA: "The log is too small to show most effects, so more decisions may matter.",
+    RULE_FIT: "The rules are only a rough summary of where the policy is needed.",
+    "Subset refuter": FRAGILE,
+    "Random common cause refuter": FRAGILE,
+    "Ranking stability": "Other episodes would put other situations at the top of the ranking.",
 }
+GRAVE = {WRONG_CHANCES, LIKE_CHANCE, NOT_MARKOV}
 ROUGH_RANKING = (
-    "The ranking's model is only rough, since a situation does not settle what comes next. The "
-    "effects and the pruning figures do not rest on that model."
+    "The ranking is approximate: it assumes that the agent's situation tells all that matters, and "
+    "here some of that is hidden. The effects and the pruning results do not assume it."
 )
-ROUGH_EFFECTS = "The effects assume that a situation settles what comes next, and here it does not."
-GRAVE = {CAVEATS["Coins match propensities"], CAVEATS["Placebo"], ROUGH_EFFECTS}
 TERMS = (
     "A coin is the draw that decides whether the policy acts, and its propensity is the chance of "
     "that. An arm is the episodes on one side of it. A discovery is a q-value below 0.05: a "
@@ -44,27 +51,44 @@ TERMS = (
 )
 
 
+def _failed(findings: Findings) -> set[str]:
+    return {check.name for check in findings.diagnostics if check.passed is False}
+
+
+def _are_effects_markov(findings: Findings) -> bool:
+    return estimator_named(findings.states["estimator"].iloc[0]).is_markov
+
+
+def effect_caveats(findings: Findings) -> list[str]:
+    failed = _failed(findings)
+    if not _are_effects_markov(findings):
+        failed.discard(MARKOV)
+    return list(dict.fromkeys(caveat for name, caveat in CAVEATS.items() if name in failed))
+
+
+def is_unsound(findings: Findings) -> bool:
+    return bool(GRAVE & set(effect_caveats(findings)))
+
+
 def trust_section(findings: Findings) -> Section:
-    is_markov = estimator_named(findings.states["estimator"].iloc[0]).is_markov
-    failed = [check.name for check in findings.diagnostics if check.passed is False]
-    rough = ROUGH_EFFECTS if is_markov else ROUGH_RANKING
-    caveats = list(dict.fromkeys(CAVEATS.get(name, rough) for name in failed))
-    if GRAVE & set(caveats):
-        answer = Answer("Not as it stands", "", caveats, is_alert=True)
-    else:
-        short = (
-            f"Yes, with {counted(len(caveats), 'caveat')}"
-            if caveats
-            else "Yes: no check found a problem"
-        )
-        short = "Only in part" if {"Enough data", "Logged return"} & set(failed) else short
-        answer = Answer(short, "At most about 1 in 20 clear findings is chance.", caveats)
+    caveats = effect_caveats(findings)
+    if MARKOV in _failed(findings) and not _are_effects_markov(findings):
+        caveats.append(ROUGH_RANKING)
+    verdict = "No check found a problem."
+    if is_unsound(findings):
+        verdict = "Not as it stands."
+    elif caveats:
+        verdict = f"Yes, with {counted(len(caveats), 'caveat')}."
+    if not is_unsound(findings):
+        verdict += " At most about 1 in 20 clear findings is chance."
     blocks = [
-        Text("These checks look for the ways in which the figures could mislead."),
-        Text(TERMS, True),
+        Text(verdict),
+        Bullets(caveats),
+        Heading("The checks"),
         Checks(findings.diagnostics),
+        Text(TERMS, True),
     ]
-    return Section("diagnostics", "Can you trust this?", blocks, answer)
+    return Section("diagnostics", "Can you trust this?", blocks)
 
 
 def method_section(findings: Findings) -> Section:

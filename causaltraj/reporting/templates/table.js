@@ -1,22 +1,29 @@
 // The table of all states. Only one page of rows is ever in the document.
 (() => {
   const PAGE = 25;
-  const [RANK, KEY, ACTION, VERDICT, WORDS, EVIDENCE, PICTURE] = [0, 1, 2, 3, 10, 11, 12];
-  const TONES = { "clear gain": "gain", "clear loss": "loss" };
+  const [RANK, KEY, ACTION, VERDICT, Q, WORDS, EVIDENCE, PICTURE, DOING, MEND] = [0, 1, 2, 3, 7, 10, 11, 12, 13, 14];
+  const TONES = { "clear gain": "gain", "clear loss": "loss", "confirmed fault": "loss" };
   const element = (id) => document.getElementById(id);
   const { rows, cells } = JSON.parse(element("rows").textContent);
   const headers = [...element("all").tHead.rows[0].cells];
-  const plain = (text) => text.toLowerCase().replace(/\s+/g, " ").trim();
-  const searched = new Map(rows.map((row) => [row, [row[KEY], row[WORDS], row[ACTION], row[VERDICT]].map(plain)]));
+  // Commas, colons and full stops between words do not count.
+  const plain = (text) => text.toLowerCase().replace(/[,:.](?=\s|$)/g, " ").replace(/\s+/g, " ").trim();
+  const searched = new Map(rows.map((row) => [row, {
+    key: plain(row[KEY]),
+    words: plain(row[WORDS]),
+    all: plain([row[KEY], row[WORDS], row[DOING], row[ACTION], row[VERDICT], row[MEND]].join(" ")),
+  }]));
   const collator = new Intl.Collator("en", { numeric: true });
   let matching = rows;
+  let isSorted = false;
   let start = 0;
 
-  function text(value) {
+  function text(value, column) {
     if (value === null) return "–";
-    if (typeof value === "string" || Number.isInteger(value)) return String(value);
+    if (typeof value === "string") return value;
+    if (column === Q && value < 0.001) return "under 0.001";
     if (Math.abs(value) >= 100) return value.toFixed(0);
-    return Math.abs(value) < 0.001 ? value.toExponential(1) : value.toPrecision(3);
+    return value.toLocaleString("en", { maximumSignificantDigits: 3 });
   }
 
   function sketch([layout, x, y, direction]) {
@@ -41,9 +48,10 @@
 
   function open(row) {
     const picture = row[PICTURE];
-    element("state-title").textContent = `#${row[RANK]} ${row[WORDS] || row[KEY]}`;
+    element("state-title").textContent = `${row[RANK] ? `#${row[RANK]} ` : ""}${row[WORDS] || row[KEY]}`;
     element("state-action").textContent = row[ACTION] && `The policy's action: ${row[ACTION]}.`;
     element("state-evidence").textContent = `${row[EVIDENCE]} Verdict: ${row[VERDICT]}.`;
+    element("state-mend").textContent = row[MEND];
     element("state-key").textContent = row[KEY];
     const image = () => Object.assign(new Image(), { src: picture, alt: "A picture of this situation" });
     element("state-picture").replaceChildren(...(picture ? [Array.isArray(picture) ? sketch(picture) : image()] : []));
@@ -57,10 +65,13 @@
     for (const row of page) {
       const line = Object.assign(body.insertRow(), { tabIndex: 0, className: TONES[row[VERDICT]] ?? "unsure" });
       headers.forEach((header, column) => {
-        Object.assign(line.insertCell(), { textContent: text(row[column]), className: header.className });
+        Object.assign(line.insertCell(), { textContent: text(row[column], column), className: header.className });
       });
       if (row[WORDS]) {
         line.cells[KEY].replaceChildren(`${row[WORDS]} `, Object.assign(document.createElement("code"), { textContent: row[KEY] }));
+      }
+      if (row[MEND]) {
+        line.cells[KEY].append(Object.assign(document.createElement("small"), { textContent: row[MEND] }));
       }
       line.addEventListener("click", () => String(getSelection()) || open(row));
       line.addEventListener("keydown", (event) => event.key === "Enter" && (event.preventDefault(), open(row)));
@@ -71,24 +82,41 @@
     element("next").disabled = start + PAGE >= matching.length;
   }
 
-  // 0 is an exact match, 1 the rank, 2 a part of the text, and 3 no match.
-  function fit(row, wanted, rank, rest) {
-    const [key, words, ...others] = searched.get(row);
-    if (wanted === key || wanted === `state ${key}` || (words && wanted === words)) return 0;
-    // What is copied from a card or a row starts with its rank, and may go on past the name.
-    if (rank === row[RANK] && (!rest || rest.includes(key) || (words && (rest.includes(words) || words.includes(rest))))) return 1;
-    if (rest === key) return 1;
-    const has = (part) => [key, words, ...others].some((own) => own.includes(part));
-    return has(wanted) || (rest && has(rest)) ? 2 : 3;
+  // A number that stands alone matches only itself, so that 1 does not find 12.
+  function pattern(part) {
+    const escaped = part.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+    const before = /^\d+( |$)/.test(part) ? "(?<![\\w.])" : "";
+    const after = /(^| )\d+$/.test(part) ? "(?!\\w|\\.\\d)" : "";
+    return new RegExp(before + escaped + after);
+  }
+
+  // The rows that match, the best first.
+  function find(candidates, wanted) {
+    const [, hash, rank, rest = ""] = wanted.match(/^(#?) ?(\d+)(?: (?:state )?(.*))?$/) ?? [];
+    const phrase = pattern(wanted);
+    const parts = wanted.split(" ").map(pattern);
+    const [exact, ranked, phrased, scattered] = [[], [], [], []];
+    for (const row of candidates) {
+      const { key, words, all } = searched.get(row);
+      // What is copied from a card or a row starts with its rank, and may go on past the name.
+      const isNamed = !rest || rest.startsWith(key) || (words && (rest.startsWith(words) || (hash && words.startsWith(rest))));
+      if (wanted === key || wanted === `state ${key}` || wanted === words) exact.push(row);
+      else if (Number(rank) === row[RANK] && isNamed) ranked.push(row);
+      else if (key.startsWith(wanted) || phrase.test(all)) phrased.push(row);
+      else if (parts.every((part) => part.test(all))) scattered.push(row);
+    }
+    const found = [...exact, ...ranked, ...phrased];
+    return found.length ? found : scattered;
   }
 
   function search() {
     const wanted = plain(element("search").value);
-    const [, rank, rest = ""] = wanted.match(/^#? ?(\d+)[.:]?(?: (?:state )?(.*))?$/) ?? [];
-    const shown = element("clear").checked ? rows.filter((row) => row[VERDICT] in TONES) : rows;
-    const groups = [[], [], [], []];
-    for (const row of shown) groups[wanted ? fit(row, wanted, Number(rank), rest) : 0].push(row);
-    matching = groups.slice(0, 3).flat();
+    const candidates = element("clear").checked ? rows.filter((row) => row[VERDICT] in TONES) : rows;
+    matching = wanted ? find(candidates, wanted) : candidates;
+    if (isSorted) {
+      const found = new Set(matching);
+      matching = candidates.filter((row) => found.has(row));
+    }
     start = 0;
     draw();
   }
@@ -104,9 +132,10 @@
     for (const header of headers) header.removeAttribute("aria-sort");
     headers[column].setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
     rows.sort((left, right) => {
-      const [a, b] = [left[column], right[column]];
+      const [a, b] = [left, right].map((row) => (column === KEY && row[WORDS]) || row[column]);
       return a === null || b === null ? (a === null) - (b === null) : sign * order(a, b);
     });
+    isSorted = true;
     search();
   }
 
@@ -116,5 +145,7 @@
   element("state").addEventListener("click", (event) => event.target === element("state") && element("state").close());
   element("previous").addEventListener("click", () => { start -= PAGE; draw(); });
   element("next").addEventListener("click", () => { start += PAGE; draw(); });
-  draw();
+  // After Back, the browser fills the controls in again, and sends no input event.
+  addEventListener("pageshow", () => setTimeout(search));
+  search();
 })();

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from contextlib import closing
+from functools import wraps
 from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
@@ -42,13 +43,6 @@ class VectorRecorder(gym.vector.VectorWrapper):
         seed: The seed of the coins. By default each new log draws its own and records it.
     """
 
-    def __new__(cls, envs: Any = None, *arguments: Any, **options: Any) -> Any:
-        if hasattr(envs, "env_method"):
-            from causaltraj.rollout.vector.sb3_recorder import VecEnvRecorder
-
-            return VecEnvRecorder(envs, *arguments, **options)
-        return super().__new__(cls)
-
     def __init__(
         self,
         envs: Any,
@@ -85,6 +79,14 @@ class VectorRecorder(gym.vector.VectorWrapper):
         )
         # Unlike atexit, this also runs when the recorder is dropped, and in a worker process.
         self._finish = Finalize(self, self._experiment.close, exitpriority=0)
+
+    @wraps(__init__, assigned=())  # so that help() shows the real parameters
+    def __new__(cls, envs: Any = None, *arguments: Any, **options: Any) -> Any:
+        if hasattr(envs, "env_method"):
+            from causaltraj.rollout.vector.sb3_recorder import VecEnvRecorder
+
+            return VecEnvRecorder(envs, *arguments, **options)
+        return super().__new__(cls)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         chosen = (options or {}).get("reset_mask")

@@ -17,7 +17,6 @@ from causaltraj.states.need_maps import need_map
 from causaltraj.states.rules import DEFAULT_BANDS, DEFAULT_RULES
 
 MAX_ROWS = 40_000
-NEED_LEVEL = 0.5
 
 
 def fit_rules(learned: LearnedGate, count: int | None, system: System) -> dict[str, Any]:
@@ -29,7 +28,7 @@ def fit_rules(learned: LearnedGate, count: int | None, system: System) -> dict[s
         raise TypeError("Rules summarize a gate over features.")
     score = gate.network(inputs)[:, 0].astype(float)
     # The score's extremes say no more than that the policy is needed, or is not.
-    need = special.expit(score + gate.offset(NEED_LEVEL))
+    need = special.expit(score - _otsu_threshold(score))
     fitted: dict[str, Any] = {"source": reader.features.source}
     held_out = np.arange(len(score)) >= 0.8 * len(score)
     if reader.features.is_readable or gate.is_flat:
@@ -64,6 +63,17 @@ def fit_rules(learned: LearnedGate, count: int | None, system: System) -> dict[s
     means = pd.Series(score).groupby(keys).mean().round(2).sort_values(ascending=False).to_dict()
     fitted |= {"tree": tree_to_data(tree), "names": names}
     return fitted | {"explained": explained, "mean_scores": means}
+
+
+def _otsu_threshold(score: Array) -> float:
+    """The cut that best parts the steps that need the policy from those that do not."""
+    ordered = np.sort(score.clip(*np.quantile(score, [0.05, 0.95])))
+    below = np.arange(1, len(ordered))
+    if not len(below):
+        return 0.0
+    sums = np.cumsum(ordered - ordered.mean())[:-1]
+    best = (sums**2 / (below * (len(ordered) - below))).argmax()
+    return float(ordered[best : best + 2].mean())
 
 
 def _bands(score: Array, count: int) -> Any:

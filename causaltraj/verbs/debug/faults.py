@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from causaltraj.core.files import output_path, write_atomically
+from causaltraj.core.text import number
 from causaltraj.core.types import AnyPath
 from causaltraj.deploy.exports.patch_source import patch_source
 from causaltraj.deploy.stored_patches import StoredPatches
@@ -54,5 +55,5 @@ class Faults(StoredPatches):
     def __repr__(self) -> str:
         tried = self.search.tried or len(self._table)
         counts = f"{len(self.confirmed_rows):,} confirmed of {tried:,} tried"
-        returns = f"{self.return_before:.4g} before, {self.return_after:.4g} after"
+        returns = f"{number(self.return_before)} before, {number(self.return_after)} after"
         return f"Faults({counts}; return {returns})"

@@ -50,8 +50,8 @@ def tried_sentence(found: FaultSearch, patches: Iterable[Patch]) -> str:
     if math.isfinite(found.missable):
         return (
             f"{tried} Every other action was then tested in each state that it met, and none gains "
-            f"more than {found.missable:.2g}. A fault could have been missed if it is smaller, or "
-            "takes several changes at once to mend."
+            f"more than {number(found.missable, 2)}. A fault could have been missed if it is "
+            "smaller, or takes several changes at once to mend."
         )
     return f"{tried} A fault of any size could have been missed if it takes another change to mend."
 

@@ -243,6 +243,7 @@ def _details(system: System, sample: Sample) -> Details:
         env=system.settings.env,
         failed_seeds=sample.seeds_where(sample.outcomes.failed == 1),
         example_seeds=sample.example_seeds(),
+        failure_endings=list(sample.failure_endings),
     )
 
 

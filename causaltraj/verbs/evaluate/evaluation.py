@@ -12,6 +12,7 @@ import pandas as pd
 from causaltraj.core.errors import InputError
 from causaltraj.core.result_files import TABLE_SUFFIXES
 from causaltraj.core.results import Result, refuse_other_rows
+from causaltraj.core.text import number
 from causaltraj.stats.performance import Performance
 
 POLICY, BASELINE, DIFFERENCE = "policy", "baseline", "difference"
@@ -73,6 +74,7 @@ class Details:
     lost_episodes: Sequence[LostEpisode] = ()
     losses: Sequence[Loss] = ()
     loss_measure: str = RETURN
+    failure_endings: Sequence[str] = ()  # those that came up
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -131,6 +133,6 @@ class Evaluation(Result):
         failures = "" if math.isnan(own.failed) else f", {own.failed:.1%} failed"
         verdict = f"{self.verdict}; " if self.verdict else ""
         return (
-            f"Evaluation({verdict}return {own.mean_return:.4g}{failures}, "
+            f"Evaluation({verdict}return {number(own.mean_return)}{failures}, "
             f"{own.episodes:,} episodes)"
         )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from causaltraj.core.text import counted, listed, number, percent, rough, told_apart
+from causaltraj.core.text import counted, listed, number, number_text, percent, rough, told_apart
 from causaltraj.stats.performance import Performance, estimate_text
 from causaltraj.stats.sequential import MAX_PAIRS, MIN_PAIRS_TO_PASS, UNDECIDED
 from causaltraj.verbs.evaluate.duel import LEAD_SHARE, Duel
@@ -106,7 +106,7 @@ def verdict_sentences(duel: Duel, level: float, default_words: str, steps: int) 
         f"{headline}, on {counted(own.episodes, 'pair')} of episodes.",
         f"Return: {duel.verdicts[RETURN]}. The difference is "
         f"{estimate_text(duel.gains.mean(), *duel.return_bounds)}, and the tolerance is "
-        f"{tolerances.returns:g}{origin}.",
+        f"{number_text(tolerances.returns)}{origin}.",
     ]
     if duel.has_failures:
         added = duel.added_failures

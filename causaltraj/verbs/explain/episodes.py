@@ -8,6 +8,7 @@ import numpy as np
 
 from causaltraj.core.caches import fingerprint
 from causaltraj.core.errors import EpisodeError, InputError
+from causaltraj.core.text import number
 from causaltraj.core.types import Array
 from causaltraj.logs.designs import Controller
 from causaltraj.logs.keys import key_of
@@ -93,7 +94,7 @@ def _as_text(observation: Any, names: Sequence[str]) -> str:
 
 
 def _numbers(values: Array, names: Sequence[str]) -> str:
-    parts = [f"{value:.3g}" for value in values[:MAX_SHOWN_NUMBERS]]
+    parts = [number(value) for value in values[:MAX_SHOWN_NUMBERS]]
     parts = [f"{name} {part}" for name, part in zip(names, parts, strict=False)] or parts
     return ", ".join(parts + ["\N{HORIZONTAL ELLIPSIS}"] * (len(values) > MAX_SHOWN_NUMBERS))
 

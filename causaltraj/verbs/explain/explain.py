@@ -16,6 +16,7 @@ from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.provenance import Provenance
 from causaltraj.core.results import table_of
+from causaltraj.core.text import number
 from causaltraj.core.types import AnyPath, Array
 from causaltraj.logs.settings import (
     changed_options,
@@ -140,12 +141,14 @@ def explain(
         warnings = [*interruption, *rollouts.caveats()]
     lost = analysis.outlook.lost()
     rescue = _rescue(analysis, built)
-    opening = f"The episode of seed {start.reset} returns {total:.4g} in {len(trajectory):,} steps."
+    opening = (
+        f"The episode of seed {start.reset} returns {number(total)} in {len(trajectory):,} steps."
+    )
     count = len(own.returns)
     if episode_seed is None and count > 1:
-        opening += f" It is the worst of {count}, whose mean return is {usual:.4g}."
+        opening += f" It is the worst of {count}, whose mean return is {number(usual)}."
     elif episode_seed is not None and count:
-        opening += f" The policy's mean return is {usual:.4g}, from {count} of its episodes."
+        opening += f" The policy's mean return is {number(usual)}, from {count} of its episodes."
     notes = [
         opening,
         sentences.verdict(analysis, rescue),

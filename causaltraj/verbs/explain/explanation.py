@@ -11,6 +11,7 @@ import pandas as pd
 from causaltraj.core.errors import InputError
 from causaltraj.core.result_files import TABLE_SUFFIXES
 from causaltraj.core.results import Result
+from causaltraj.core.text import number
 from causaltraj.core.types import Array
 
 
@@ -133,6 +134,6 @@ class Explanation(Result):
         if self.lost_step is not None:
             lost = f", lost after step {self.lost_step}"
         return (
-            f"Explanation(episode seed {self.episode_seed}, return {table['reward'].sum():.4g}, "
-            f"{len(table):,} steps{lost})"
+            f"Explanation(episode seed {self.episode_seed}, return "
+            f"{number(table['reward'].sum())}, {len(table):,} steps{lost})"
         )

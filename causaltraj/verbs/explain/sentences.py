@@ -136,7 +136,7 @@ def method_sentences(analysis: Analysis, budget: int) -> list[str]:
         how = f"It is estimated from up to {margins.runs} pairs of forks a length, and errs low."
         notes.append(
             f"A margin is the number of default actions in a row, up to {MAX_MARGIN}, that lose "
-            f"less than {analysis.tolerance:.3g}. {how if margins.runs else 'It is exact.'}"
+            f"less than {number(analysis.tolerance)}. {how if margins.runs else 'It is exact.'}"
         )
     notes.append(
         f"Forks started from {'snapshots' if forker.snapshots else 'replays of the episode'}."

@@ -9,6 +9,7 @@ from causaltraj.core.checks import check_choice, check_count, check_seed, check_
 from causaltraj.core.errors import InputError, warn, warn_ignored
 from causaltraj.core.limits import MAX_EVAL_EPISODES
 from causaltraj.core.results import table_of
+from causaltraj.core.text import number
 from causaltraj.core.types import Array
 from causaltraj.effects.diagnostics.coin_check import coin_check
 from causaltraj.effects.interactions import graphs
@@ -106,7 +107,7 @@ def interact(
         further["shapley"] = _shapley_rows(keys, gains, level)
         notes.append(
             f"On {count:,} fresh episodes the {len(keys)} top states together earn "
-            f"{gains.sum(axis=1).mean():.4g}, against the default action in all of them. Their "
+            f"{number(gains.sum(axis=1).mean())}, against the default action in all of them. Their "
             "Shapley values add up to that."
         )
     if graph is not None:

@@ -57,9 +57,6 @@ class Curves(Result):
         ]
         return summarize(self._table).join(pd.DataFrame(ends))
 
-    def _preview(self) -> pd.DataFrame:
-        return summarize(self._table).head(20)
-
     def __repr__(self) -> str:
         methods = self._table["method"].nunique()
         runs = self._table["run"].nunique()

@@ -16,6 +16,7 @@ from causaltraj.core.errors import InputError, warn
 from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_EVAL_EPISODES
 from causaltraj.core.progress import progress_bar
+from causaltraj.core.text import told_apart
 from causaltraj.core.types import AnyPath, Array
 from causaltraj.logs.log import Log
 from causaltraj.logs.settings import given_options
@@ -294,7 +295,8 @@ def _curves(
         )
         warn(notes[-1])
     if not recovery.is_defined:
-        notes.append(NO_BETTER.format(recovery.original.mean(), recovery.default.mean()))
+        means = told_apart(recovery.original.mean(), recovery.default.mean())
+        notes.append(NO_BETTER.format(*means))
         warn(notes[-1])
     for method, grid in grids.items():
         pulls = []

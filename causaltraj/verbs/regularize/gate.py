@@ -78,9 +78,6 @@ class Gate(StoredGate):
             rows.append({"method": method, "steps_for_90": steps, "policy_steps_for_90": count})
         return pd.DataFrame(rows)
 
-    def _preview(self) -> pd.DataFrame:
-        return self.summary()
-
     def __repr__(self) -> str:
         share = self.summary().set_index("method")["steps_for_90"].get(GATE, math.nan)
         if math.isnan(share):

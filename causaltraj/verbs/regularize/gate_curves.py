@@ -10,6 +10,7 @@ import pandas as pd
 from scipy import special
 
 from causaltraj.core.progress import progress_bar
+from causaltraj.core.text import told_apart
 from causaltraj.deploy.stored_gate import GATE, RANDOM, SAFE, SPREAD, TARGET, Chosen, setting_for
 from causaltraj.logs.designs import FOLLOW, MUTATE, Coin, Controller, Toss
 from causaltraj.logs.streams import EpisodeSeed, Purpose
@@ -93,7 +94,7 @@ def measure_gate(
             refined = (m for m in methods if done < REFINEMENTS[m] and is_defined)
             wanted = [(m, _next_setting(table[table["method"] == m])) for m in refined]
         if not is_defined:
-            notes = [NO_BETTER.format(own.returns.mean(), default.returns.mean())]
+            notes = [NO_BETTER.format(*told_apart(own.returns.mean(), default.returns.mean()))]
             return Measured(table, Chosen(), notes)
         has_learned = not model.is_flat and _beats_random(found, episodes)
         for _ in range(FOCUS_POINTS):

@@ -15,6 +15,9 @@ from causaltraj.verbs.simplify.search import size_of
 
 MAX_EPISODES = 1000
 SPARE_ERRORS = 0.5
+# The openings of two notes, by which a report knows them.
+ENOUGH = "A program of"
+IN_PLACE = "With the program in the policy's place,"
 SHARE_PER_FINALIST = 0.45  # of the steps that are left for choosing
 
 
@@ -76,7 +79,7 @@ def verdict_sentences(
         verdict = f"No program was found that keeps {asked} without more failures. The best has "
         verdict += f"{size}, and {kept}, but it clearly fails more often."
     elif row["recovered"] >= target:
-        verdict = f"A program of {size} {kept}."
+        verdict = f"{ENOUGH} {size} {kept}."
         verdict += f" The interval still allows less than {asked}." * bool(row["ci_low"] < target)
     elif row["ci_high"] >= target:
         verdict = f"No program was shown to keep {asked}. The best has {size}, and {kept}."
@@ -88,7 +91,7 @@ def verdict_sentences(
     )
     return [
         verdict,
-        f"With the program in the policy's place, {change_text(before, after)}. That is on "
+        f"{IN_PLACE} {change_text(before, after)}. That is on "
         f"{counted(count, 'new episode')} that chose nothing, in which random play returns "
         f"{number(bench.random.returns.mean())}.",
     ]

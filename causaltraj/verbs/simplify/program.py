@@ -21,7 +21,7 @@ from causaltraj.policies.actors import Actor, Context
 from causaltraj.policies.masks import with_mask
 from causaltraj.states.features import features_named, load_features
 from causaltraj.states.stored_program import Line, StoredProgram
-from causaltraj.stats.performance import estimate_text
+from causaltraj.stats.performance import BOUNDS_AND_FAILURES, Performance, estimate_text
 
 EXPORT_SUFFIXES = (".py", ".c", ".onnx")
 OTHER_CHOICE = (
@@ -102,7 +102,12 @@ class Program(StoredProgram):
         path = output_path(out, EXPORT_SUFFIXES)
         write_atomically(path, program_file(self, path.suffix.lower()))
 
-    def __str__(self) -> str:
+    def performance(self) -> Performance:
+        row = self.chosen_row
+        figures = {name: getattr(row, name) for name in BOUNDS_AND_FAILURES}
+        return Performance(row.mean_return, **figures, episodes=row.episodes)
+
+    def listing(self) -> list[str]:
         is_measured = self.chosen_row.tree == self.details.measured
         lines = iter(self.details.lines if is_measured else ())
         text = listing(
@@ -110,7 +115,7 @@ class Program(StoredProgram):
             lambda split: self.vocabulary.path_words([(split, True)]),
             lambda leaf: _with_figures(list(self._leaf_words(leaf)), next(lines, Line())),
         )
-        return "\n".join(map(visible, text))
+        return list(map(visible, text))
 
     def _leaf_words(self, leaf: Choice | Formulas) -> Iterator[str]:
         if isinstance(leaf, Formulas):
