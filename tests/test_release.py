@@ -14,6 +14,7 @@ from tests.release_surface import command_line_surface, python_surface
 
 STORED = ROOT / "tests" / "fixtures" / "release-0.1"
 SECOND = STORED.parent / "release-bc27a6e"
+FORMAT_3 = STORED.parent / "format-3"
 LAKE = "FrozenLake-v1", f"{STORED / 'lake.py'}:act"
 POLE = "CartPole-v1", f"{STORED / 'pole.py'}:act"
 BINS = {"design": "step", "abstraction": "bins:3", "max_steps": 25, "default_action": "repeat"}
@@ -232,3 +233,49 @@ def test_policies_from_stored_files_act_as_they_did(name):
     policy = build(SECOND / name)
     acted = [[policy(observation), policy.followed] for observation in observations]
     assert acted == json.loads((SECOND / "actions.json").read_text())[name]
+
+
+@pytest.mark.parametrize("name", ["rules", "learned", "sampled"])
+def test_logs_of_format_3_open_whole(name):
+    log = ct.read_log(FORMAT_3 / name)
+    assert json.loads((FORMAT_3 / name / "manifest.json").read_text())["format_version"] == 3
+    for table in ("steps", "episodes", "states"):
+        pd.testing.assert_frame_equal(getattr(log, table), pd.read_parquet(FORMAT_3 / name / table))
+    assert len(ct.estimate(log, resamples=20).to_frame()) == log.n_states
+
+
+def test_a_log_of_format_3_resumes_to_the_same_rows(tmp_path):
+    folder = shutil.copytree(FORMAT_3 / "rules", tmp_path / "log")
+    log = ct.collect(*POLE, episodes=15, out=folder, abstraction="rules:4", max_steps=25)
+    added = log.steps.query("episode >= 12").reset_index(drop=True)
+    pd.testing.assert_frame_equal(added, pd.read_parquet(FORMAT_3 / "rules-resumed.parquet"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        (ct.Evaluation, "evaluation.csv"),
+        (ct.Faults, "faults.csv"),
+        (ct.Program, "program.csv"),
+        (ct.Explanation, "explanation.csv"),
+    ],
+)
+def test_results_beside_format_3_open_whole(kind, name):
+    stored = pd.read_csv(FORMAT_3 / name)
+    result = kind.load(FORMAT_3 / name)
+    numbers = stored.select_dtypes("number").dropna(axis=1, how="all")
+    assert np.allclose(result.to_frame()[numbers.columns].astype(float), numbers, equal_nan=True)
+    assert "\t".join(result.notes) == stored["notes"][0]
+    assert result.plot()._repr_png_().startswith(b"\x89PNG")
+
+
+def test_edits_programs_and_gates_beside_format_3_act_as_they_did():
+    stored = json.loads((FORMAT_3 / "actions.json").read_text())
+    points = np.array(stored.pop("points"), np.float32)
+    gate = FORMAT_3 / "gate.parquet"
+    policies = {
+        "gate.parquet": ct.RegularizedPolicy(POLE[1], gate, steps_fraction=0.5, seed=5),
+        "faults.csv": ct.PatchedPolicy(f"{SECOND}/leaning.py:act", FORMAT_3 / "faults.csv"),
+        "program.csv": ct.Program.load(FORMAT_3 / "program.csv"),
+    }
+    assert {name: list(map(policy, points)) for name, policy in policies.items()} == stored

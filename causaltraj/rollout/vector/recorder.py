@@ -80,7 +80,8 @@ class VectorRecorder(gym.vector.VectorWrapper):
         # Unlike atexit, this also runs when the recorder is dropped, and in a worker process.
         self._finish = Finalize(self, self._experiment.close, exitpriority=0)
 
-    @wraps(__init__, assigned=())  # so that help() shows the real parameters
+    # So that help() shows the real parameters.
+    @wraps(__init__, assigned=())  # type: ignore[misc]
     def __new__(cls, envs: Any = None, *arguments: Any, **options: Any) -> Any:
         if hasattr(envs, "env_method"):
             from causaltraj.rollout.vector.sb3_recorder import VecEnvRecorder
