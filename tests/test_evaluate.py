@@ -1,6 +1,7 @@
 """Returns, endings, warning signs and verdicts."""
 
 import pickle
+import re
 import sys
 from functools import partial
 
@@ -338,5 +339,6 @@ def test_a_study_has_one_figure_for_the_policys_return(tmp_path):
     own = study.evaluation.performance()
     assert own.episodes > 1000 and own.return_low < 0 < own.return_high
     page = (tmp_path / "report.md").read_text()
-    assert f"it returns {own.return_text}" in page
-    assert page.count("the mean return goes from") == page.count(f"goes from {own.return_text}") > 0
+    assert f"It returns {own.return_text}" in page
+    starts = set(re.findall(r"the mean return goes from (\S+)", page))
+    assert starts == {own.return_text.split()[0]}

@@ -394,7 +394,7 @@ def test_a_report_on_rules_has_a_map_and_judges_by_steps_alone(rules_log, tmp_pa
     assert "need-map.png" in page and "steps_fraction.png" in page and "Counting steps" in page
     assert not re.search("states_fraction|Counting situations|Area by situations", page)
     drawn = rules_log.settings["rules"]["map"]
-    need = np.reshape(drawn["percent"], (24, 24))
+    need = np.ma.masked_less(np.reshape(drawn["percent"], (24, 24)), 0)  # cells with no steps
     assert drawn["features"][1] == 2 and need[-4:].mean() > 70 > 40 > need[:12].mean()
 
 

@@ -179,7 +179,7 @@ def test_the_advised_number_of_episodes_gives_the_promised_power():
         )
 
     verdict = ct.estimate(table(1000, 0, 0)).diagnostics[1].verdict
-    count, size = re.search(r"About ([\d,]+) episodes .* effect of ([\d.]+)", verdict).groups()
+    count, size = re.search(r"about ([\d,]+) episodes .* effect of ([\d.]+)", verdict).groups()
     p = ct.estimate(table(int(count.replace(",", "")), float(size), 1), resamples=200).to_frame()
     assert stats.binomtest(int((p["p_value"] < 0.05 / 50).sum()), 50, 0.8).pvalue > 0.001
 

@@ -131,7 +131,7 @@ def test_results_read_back_and_reach_the_report(tmp_path, episodes):
         pd.testing.assert_frame_equal(loaded.to_frame(), found.to_frame())
         assert loaded.graph.equals(found.graph) and loaded.shapley.equals(found.shapley)
     page = ct.report(log, interactions=path, out=tmp_path / "report.md").read_text()
-    for words in ("need each other", "New episodes confirm it", "acts through reaching"):
+    for words in ("help each other", "New episodes confirm it", "acts through reaching"):
         assert (words in page) == (episodes > 5)
 
 

@@ -218,7 +218,7 @@ def test_the_opening_fits_a_screen_and_a_fault_can_be_searched_for(browser, stud
 
 def test_search_takes_words_and_sorting_follows_what_is_shown(browser, lake_page):
     page = visit(browser, lake_page)
-    for typed in ("row 2 column 1", "Row 2, column 1", "column 1 row 2 up"):
+    for typed in ("row 2 column 1", "Row 2, column 1", "column 1 row 2 down"):
         page.fill("#search", typed)
         assert "Row 2, column 1 9" in column(page, 2) and len(column(page, 2)) <= 2
     page.fill("#search", "row 2 column 1")

@@ -81,7 +81,7 @@ def test_a_policy_no_better_than_the_default_gets_a_message(tmp_path):
         curves = prune(log, Counter, lambda _: 0, methods=["auto"])
     assert curves.to_frame()["recovered"].isna().all()
     page = ct.report(log, curves=curves, out=tmp_path / "report.md").read_text()
-    assert "No reward to recover" in page
+    assert "there is nothing to prune" in page
 
 
 @pytest.mark.parametrize(

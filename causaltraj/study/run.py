@@ -38,8 +38,7 @@ from causaltraj.reporting.findings import Results
 from causaltraj.reporting.pages import blocks_html, write_pages
 from causaltraj.reporting.report import gather, log_interactions
 from causaltraj.reporting.story.blocks import Heading
-from causaltraj.reporting.story.results import story_blocks
-from causaltraj.reporting.story.story import Story
+from causaltraj.reporting.story.story import Story, story_blocks
 from causaltraj.reporting.terminal import blocks_text
 from causaltraj.rollout.parts import scalar_columns
 from causaltraj.rollout.service import Rollouts

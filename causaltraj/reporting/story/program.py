@@ -9,8 +9,7 @@ from causaltraj.reporting.findings import Findings
 from causaltraj.reporting.story.blocks import Bullets, Code, Picture, Pictures, Section, Text
 from causaltraj.reporting.tables import sizes_table
 from causaltraj.stats.performance import FEW_EPISODES, change_text, failing_words
-from causaltraj.verbs.simplify.judging import ENOUGH, IN_PLACE
-from causaltraj.verbs.simplify.program import Program
+from causaltraj.verbs.simplify.program import ENOUGH, IN_PLACE, Program
 
 TITLE = "Can a few lines replace the network?"
 

@@ -1,4 +1,4 @@
-"""What the command line, `print` and a notebook show of a result or a study."""
+"""What the command line, `print` and a notebook show of a result."""
 
 from itertools import zip_longest
 from typing import Any
@@ -8,7 +8,7 @@ from causaltraj.core.text import number
 from causaltraj.effects.result import Effects
 from causaltraj.logs.designs import ESTIMAND_MEANINGS
 from causaltraj.reporting import tables
-from causaltraj.reporting.story.blocks import Bullets, Code, Heading, Pictures, Section, Text
+from causaltraj.reporting.story.blocks import Code, Heading, Pictures, Section, Text
 from causaltraj.reporting.story.changes import changes_section
 from causaltraj.reporting.story.evaluation import evaluation_sections
 from causaltraj.reporting.story.faults import faults_table
@@ -16,7 +16,6 @@ from causaltraj.reporting.story.gate import regularized_sentences
 from causaltraj.reporting.story.methods import method_verdicts
 from causaltraj.reporting.story.pairs import pairs_section
 from causaltraj.reporting.story.pruning import raised_sentence
-from causaltraj.reporting.story.story import Story
 from causaltraj.verbs.compare.comparison import Comparison
 from causaltraj.verbs.debug.faults import Faults
 from causaltraj.verbs.evaluate.evaluation import Evaluation
@@ -27,15 +26,6 @@ from causaltraj.verbs.regularize.gate import Gate
 from causaltraj.verbs.simplify.program import Program
 
 TOP_ROWS = 15
-
-
-def story_blocks(story: Story) -> list[Any]:
-    """What a report's first screen says."""
-    blocks: list[Any] = [Text(story.experiment)]
-    for answer in story.answers:
-        blocks += [Heading(answer.question), Text(f"{answer.lead} {answer.detail}".strip())]
-        blocks.append(Bullets([f"Caveat: {caveat}" for caveat in answer.caveats]))
-    return blocks
 
 
 def result_blocks(result: Result) -> list[Any]:

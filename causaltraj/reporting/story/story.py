@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from causaltraj.core.text import counted, percent
 from causaltraj.logs.designs import FORKING, SAMPLED
 from causaltraj.reporting.findings import Findings
-from causaltraj.reporting.story.blocks import Section
+from causaltraj.reporting.story.blocks import Bullets, Heading, Section, Text
 from causaltraj.reporting.story.changes import changes_section
 from causaltraj.reporting.story.decisions import decisions_section
 from causaltraj.reporting.story.evaluation import failures_section
@@ -74,3 +74,12 @@ def _experiment(findings: Findings) -> str:
         f"The policy played {episodes}. In {share} of {where}, picked by chance, it was overruled "
         f"with {default}, to see what its own decision was worth."
     )
+
+
+def story_blocks(story: Story) -> list[Any]:
+    """What a report's first screen says."""
+    blocks: list[Any] = [Text(story.experiment)]
+    for answer in story.answers:
+        blocks += [Heading(answer.question), Text(f"{answer.lead} {answer.detail}".strip())]
+        blocks.append(Bullets([f"Caveat: {caveat}" for caveat in answer.caveats]))
+    return blocks

@@ -140,7 +140,8 @@
   }
 
   headers.forEach((header, column) => header.addEventListener("click", () => sortBy(column)));
-  element("search").addEventListener("input", search);
+  // What was typed last puts its best match first. What was sorted last keeps its order.
+  element("search").addEventListener("input", () => { isSorted = false; search(); });
   element("clear").addEventListener("change", search);
   element("state").addEventListener("click", (event) => event.target === element("state") && element("state").close());
   element("previous").addEventListener("click", () => { start -= PAGE; draw(); });

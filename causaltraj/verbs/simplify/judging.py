@@ -11,13 +11,11 @@ from causaltraj.states.stored_program import tree_text
 from causaltraj.stats.performance import change_text, rate_text
 from causaltraj.stats.recovery import Recovery
 from causaltraj.verbs.simplify.playing import Bench
+from causaltraj.verbs.simplify.program import ENOUGH, IN_PLACE
 from causaltraj.verbs.simplify.search import size_of
 
 MAX_EPISODES = 1000
 SPARE_ERRORS = 0.5
-# The openings of two notes, by which a report knows them.
-ENOUGH = "A program of"
-IN_PLACE = "With the program in the policy's place,"
 SHARE_PER_FINALIST = 0.45  # of the steps that are left for choosing
 
 

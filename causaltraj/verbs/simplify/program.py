@@ -24,6 +24,9 @@ from causaltraj.states.stored_program import Line, StoredProgram
 from causaltraj.stats.performance import BOUNDS_AND_FAILURES, Performance, estimate_text
 
 EXPORT_SUFFIXES = (".py", ".c", ".onnx")
+# The openings of two notes, by which a report knows them.
+ENOUGH = "A program of"
+IN_PLACE = "With the program in the policy's place,"
 OTHER_CHOICE = (
     "Another program was chosen in the table, or its tree was edited. The notes that follow "
     "describe the program that the search chose."
