@@ -56,6 +56,7 @@ def test_estimators_of_arms_refuse_forks(branch_log, estimator):
         ct.estimate(branch_log, estimator=estimator)
 
 
+@pytest.mark.slow
 def test_markov_covers_the_exact_effect_at_its_discount(lake):
     covered, alarms = [], 0
     for seed in range(25):

@@ -60,6 +60,7 @@ def test_taxi_is_exact(tolerance):
         )
 
 
+@pytest.mark.slow
 def test_intervals_cover_on_slippery_ice(lake):
     values, _ = action_values(lake.env, lake.policy.actions, 30)
     options = {"max_steps": 30, "budget": 25_000, **QUIET}

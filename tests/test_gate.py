@@ -136,6 +136,7 @@ def test_every_action_space_and_default(space, best, options):
     assert earned > 2.5 and followed < 0.6
 
 
+@pytest.mark.slow
 def test_a_repeated_action_needs_the_policy_only_when_that_changes():
     class Switch(Crossing):
         def step(self, action):
@@ -204,6 +205,7 @@ def test_it_says_when_nothing_was_learned():
         ct.RegularizedPolicy(cross, worse)
 
 
+@pytest.mark.slow
 def test_recurring_states_get_a_table_that_beats_random_steps_by_exact_value():
     case = toy_case("FrozenLake8x8-v1")
     found = regularize(case.env, case.policy, budget=100_000, eval_episodes=2)
@@ -406,6 +408,7 @@ def test_the_curves_intervals_cover_the_true_share(gate):
     assert (random["ci_high"] - random["ci_low"]).between(0.03, 0.25).all()
 
 
+@pytest.mark.slow
 def test_the_gate_finds_an_action_that_pays_many_steps_later():
     class Postponed(Crossing):
         """What a step earns is paid ten steps later, and nothing shows it meanwhile."""

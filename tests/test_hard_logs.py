@@ -154,6 +154,7 @@ def test_a_discount_of_zero_gives_the_immediate_effect(estimator):
     assert (row["effect"], row["discount"]) == pytest.approx((plain, 0), abs=0.05)
 
 
+@pytest.mark.slow
 def test_aipw_has_less_variance_and_the_same_mean():
     ratio, gap, error, _ = variance.across_logs(toy_case("Taxi-v4"), 6, 1200)
     assert ratio <= 0.65 and abs(gap) < 5 * error
@@ -179,11 +180,12 @@ def test_the_advised_number_of_episodes_gives_the_promised_power():
         )
 
     verdict = ct.estimate(table(1000, 0, 0)).diagnostics[1].verdict
-    count, size = re.search(r"about ([\d,]+) episodes .* effect of ([\d.]+)", verdict).groups()
+    count, size = re.search(r"about ([\d,]+) episodes .* effect of (\d+\.\d+)", verdict).groups()
     p = ct.estimate(table(int(count.replace(",", "")), float(size), 1), resamples=200).to_frame()
     assert stats.binomtest(int((p["p_value"] < 0.05 / 50).sum()), 50, 0.8).pvalue > 0.001
 
 
+@pytest.mark.slow
 def test_checks_name_the_estimator_that_they_test(lake_log, tmp_path):
     for estimator, refitted in (("aipw", "by aipw"), ("markov", "by ipw (DoWhy cannot")):
         effects = ct.estimate(lake_log, estimator=estimator)

@@ -45,6 +45,7 @@ def test_estimates_match_enumeration_and_intervals_cover(world):
     assert (table["kind"][table["is_real"]] == KINDS.get(world)).all()
 
 
+@pytest.mark.slow
 def test_additive_worlds_seldom_show_a_discovery():
     """The states are chosen too. On the same episodes, that would find pairs in most logs."""
     logs = (planted_log("additive", 400, seed, rate=0.5, n_states=60) for seed in range(60))
@@ -97,6 +98,7 @@ def test_fresh_episodes_confirm_pairs_and_give_shapley_values(world):
     assert shapley["shapley"].sum() == pytest.approx(true_shapley(world).sum())
 
 
+@pytest.mark.slow
 def test_shapley_is_a_ranking_where_there_is_a_system(tmp_path):
     env, log = collected("either")
     options = {"default_action": 0, "episodes": 200, "eval_episodes": 20, "debug_budget": 0}

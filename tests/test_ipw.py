@@ -122,11 +122,13 @@ def test_p_values_have_no_floor_and_q_values_are_benjamini_hochberg(lake_log):
 
 
 @pytest.mark.parametrize("design", ["state", "step"])
+@pytest.mark.slow
 def test_a_competent_policy_in_both_arms_gives_no_discoveries(design):
     logs = (discoveries.autopilot_log("FrozenLake-v1", design, 40, seed) for seed in range(60))
     assert sum(discoveries.discoveries(log) > 0 for log in logs) <= stats.binom.isf(0.001, 60, 0.05)
 
 
+@pytest.mark.slow
 def test_redrawn_lava_coins_give_no_discoveries_and_real_ones_do(layout):
     log = layout.collect(400, 0)
     alarms = sum(discoveries.discoveries(discoveries.redrawn(log, seed)) > 0 for seed in range(40))

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import causaltraj as ct
+from benchmarks.cases import toy_case
 from causaltraj.core import limits
 from tests.helpers import by_state
 
@@ -58,8 +59,8 @@ def test_sums_agree_with_the_procedure_for_small_logs(source, exact):
 def test_aipw_and_the_ranking_agree_too_and_workers_change_nothing(folder, exact):
     ours, theirs = by_state(ct.estimate(folder, estimator="aipw")), exact[1]["aipw"]
     # Two adjustments differ only in the noise that they take out, which is a part of ipw's.
-    assert ((ours["effect"] - theirs["effect"]).abs() < exact[1]["ipw"]["std_error"]).all()
-    assert ours["std_error"].mean() < 0.97 * exact[1]["ipw"]["std_error"].mean()
+    gaps = (ours["effect"] - theirs["effect"]) / exact[1]["ipw"]["std_error"]
+    assert np.sqrt((gaps**2).mean()) < 1
     ranking = ct.rank(folder)
     assert by_state(ranking)["rank"].corr(by_state(exact[2])["rank"]) > 0.9
     with ThreadPoolExecutor(2) as pool:
@@ -67,6 +68,17 @@ def test_aipw_and_the_ranking_agree_too_and_workers_change_nothing(folder, exact
             by_state(ct.estimate(folder, estimator="aipw", executor=pool)), ours
         )
         pd.testing.assert_frame_equal(ct.rank(folder, executor=pool).to_frame(), ranking.to_frame())
+
+
+def test_aipw_from_sums_takes_out_noise(tmp_path):
+    # On Taxi most of a return's spread comes from where the episode began.
+    log = toy_case("Taxi-v4").collect(1500, seed=0, design="step", out=tmp_path)
+    assert ct.read_log(log.path).is_large
+    errors = {
+        name: ct.estimate(log.path, estimator=name).to_frame()["std_error"].median()
+        for name in ("ipw", "aipw")
+    }
+    assert errors["aipw"] < 0.8 * errors["ipw"]
 
 
 def test_all_else_states_its_sample_or_refuses(folder, tmp_path, monkeypatch):

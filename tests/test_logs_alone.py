@@ -49,6 +49,7 @@ def test_rules_from_a_table_separate_help_from_nothing_from_harm():
     assert "action 1 did" not in str(notes)
 
 
+@pytest.mark.slow
 def test_rules_find_nothing_in_a_null_log():
     runs = [region_results(seed, 0, 400) for seed in range(5)]
     scores = pd.concat(found["effect"] / found["std_error"] for found, _, _ in runs)

@@ -154,6 +154,7 @@ def test_a_range_that_leaves_out_zero_beside_chance_is_explained():
     assert "leaves out zero" not in _lead_sentence({"difference": 1, "p_holm": 0.2, "ci_low": -1})
 
 
+@pytest.mark.slow
 def test_a_comparisons_report_has_one_figure_for_an_effect(lake, lake_log, tmp_path):
     changes = ct.compare(lake.collect(600, seed=1), lake_log)
     page = ct.report(lake_log, comparison=changes, out=tmp_path / "r.md").read_text()

@@ -65,6 +65,7 @@ def test_the_page_works_offline_on_a_desk_and_a_phone(browser, study):
     assert page.pdf().startswith(b"%PDF")
 
 
+@pytest.mark.slow
 def test_the_table_sorts_and_searches_50000_states(browser, tmp_path):
     state = np.arange(100_000) // 2
     table = one_step_table(

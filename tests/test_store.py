@@ -44,6 +44,7 @@ def test_the_example_log_is_what_its_command_makes():
 
 
 @pytest.mark.parametrize(("design", "whole"), [("state", "lake_log"), ("branch", "branch_log")])
+@pytest.mark.slow
 def test_extending_gives_the_unbroken_log(tmp_path, lake, design, whole, request):
     whole = request.getfixturevalue(whole)
     for episodes in (33, whole.n_episodes, whole.n_episodes):
