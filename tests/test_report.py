@@ -199,9 +199,11 @@ def test_an_explanations_page_shows_each_step_and_plays_the_rescue(browser, epis
 def test_the_page_names_the_tight_and_the_safe_stretches():
     table = pd.DataFrame({"step": range(8), "margin": [16, 16, 16, 4, 1, 0, 16, None]})
     assert margin_sentence(table) == (
-        "Tight, with a margin of at most 1: steps 4 to 5. "
+        "Tight, with no margin above 1 shown: steps 4 to 5. "
         "Safe, with a margin of 16 or more: steps 0 to 2 and step 6."
     )
+    sparse = pd.DataFrame({"step": range(5), "margin": [1, None, None, None, 0]})
+    assert margin_sentence(sparse).endswith("the 2 steps that were measured from 0 to 4.")
 
 
 def test_dots_keys_and_the_back_button_select_the_right_step(browser, episode_page):

@@ -60,21 +60,24 @@ def _pictures(frames: Sequence[Array], wanted: set[int]) -> list[str | None]:
 def margin_sentence(table: pd.DataFrame) -> str:
     margins = table.dropna(subset="margin").set_index("step")["margin"]
     kinds = {
-        f"Tight, with a margin of at most {TIGHT_MARGIN}": margins <= TIGHT_MARGIN,
+        f"Tight, with no margin above {TIGHT_MARGIN} shown": margins <= TIGHT_MARGIN,
         f"Safe, with a margin of {MAX_MARGIN} or more": margins >= MAX_MARGIN,
     }
     parts = [f"{name}: {_stretches(flags)}." for name, flags in kinds.items() if flags.any()]
-    if parts and len(margins) <= margins.index.max():
-        parts.append("That goes by the steps whose margin was measured.")
     return " ".join(parts)
 
 
 def _stretches(flags: pd.Series) -> str:
     runs = (list(own) for is_in, own in groupby(flags.index, flags.__getitem__) if is_in)
     longest = sorted(runs, key=lambda run: run[0] - run[-1])
-    names = [
-        f"step {run[0]}" if len(run) == 1 else f"steps {run[0]} to {run[-1]}"
-        for run in sorted(longest[:MAX_STRETCHES])
-    ]
+    names = [_stretch(run) for run in sorted(longest[:MAX_STRETCHES])]
     others = len(longest) - MAX_STRETCHES
     return listed(names + [f"{others} more"] * (others > 0))
+
+
+def _stretch(steps: Sequence[int]) -> str:
+    if len(steps) == 1:
+        return f"step {steps[0]}"
+    if len(steps) > steps[-1] - steps[0]:
+        return f"steps {steps[0]} to {steps[-1]}"
+    return f"the {len(steps)} steps that were measured from {steps[0]} to {steps[-1]}"
