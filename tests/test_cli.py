@@ -22,7 +22,8 @@ def test_run_repeats_and_its_reported_command_reproduces_it(tmp_path):
     options = ["--episodes", 150, "--eval-episodes", 40, "--method", "auto", "--method", "ochiai"]
     done = cli("run", *LAKE, *options, "--repeats", 2, "--seed", 3, "--out", tmp_path / "a")
     assert done.returncode == 0, done.stderr
-    assert "Which ranking is best?" in done.stdout and "Collecting" in done.stderr
+    assert "Which decisions earn the reward?" in done.stdout and "Collecting" in done.stderr
+    assert "which ranking is best?" in (tmp_path / "a" / "report.md").read_text()
     wanted = {"log", "effects.csv", "ranking.csv", "curves.csv", "report.html", "report.md"}
     assert wanted <= {path.name for path in (tmp_path / "a").iterdir()}
     assert pd.read_csv(tmp_path / "a" / "curves.csv")["run"].nunique() == 2

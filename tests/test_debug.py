@@ -68,7 +68,9 @@ def test_an_optimal_policy_on_slippery_ice_has_no_faults(tmp_path):
     ]
     assert sum(len(run.to_frame()) for run in runs) > 10  # Suspects there are.
     assert sum(run.to_frame()["confirmed"].any() for run in runs) <= 1
-    assert "could have been missed" in runs[0].notes[1] and 0 < runs[0].missable < 1
+    assert "could have been missed" in runs[0].notes[1]
+    # This budget cannot test every other action, so no bound is borne out.
+    assert runs[0].missable == np.inf
 
 
 class Counted(Counter):

@@ -147,4 +147,4 @@ def test_copies_of_one_episode_confirm_nothing():
     env = partial(Chain, 3, lambda env, step, action: action * env.np_random.normal())
     faults = ct.debug(env, zero, env_seed=0, budget=6000, **QUIET)
     assert len(faults.to_frame()) and not faults.to_frame()["confirmed"].any()
-    assert "counts once" in " ".join(faults.notes)
+    assert "counts once" in " ".join(faults.notes) and faults.missable == math.inf

@@ -178,6 +178,13 @@ def test_the_simulation_would_expose_a_plain_t_test():
     assert (verdicts == "no worse").mean() > 0.1
 
 
+def test_return_bounds_allow_for_a_disaster_that_has_not_come_up():
+    """One sample in thirteen shows none of the disasters that make the mean -1."""
+    samples = -100.0 * (np.random.default_rng(0).random((400, 256)) < 0.01)
+    lows = np.array([sequential.return_bounds(sample, 100)[0] for sample in samples])
+    assert (lows > -1).mean() <= 0.025
+
+
 def test_rate_bounds_hold_at_all_looks_together():
     draws = np.random.default_rng(0).choice([-1, 0, 1], (150, 512), p=[0.05, 0.8, 0.15])
     bounds = np.array([[sequential.rate_bounds(d[:n]) for n in (8, 32, 128, 512)] for d in draws])

@@ -253,6 +253,17 @@ def test_a_rare_risk_is_not_called_exact_and_its_gain_is_not_confirmed(seed):
     assert found.rescue is None and found.lost is None and "are exact" not in str(found.notes)
 
 
+def test_a_rescue_that_fresh_forks_do_not_bear_out_is_not_named():
+    def pay(env, step, action):
+        return 0 if step != 2 else action * env.np_random.normal(0, 5)
+
+    runs = (
+        ct.explain(partial(Chain, 4, pay), zero, seed=seed, tolerance=0.01, budget=3000, **QUIET)
+        for seed in range(20)
+    )
+    assert sum(found.rescue is not None for found in runs) <= 2
+
+
 def test_luck_that_was_drawn_at_the_reset_is_called_hindsight():
     def pay(env, step, action):
         return (step == 1) * (action == env.np_random_seed % 2)

@@ -101,6 +101,12 @@ def test_a_regularized_policy_keeps_what_it_was_asked_to(gate):
     assert followed == pytest.approx(0.5, abs=0.04)
 
 
+def test_an_uncertain_curve_makes_the_policy_act_more():
+    unsure = regularize(Crossing, cross, budget=6000, eval_episodes=8)
+    earned, followed = play(Crossing(), ct.RegularizedPolicy(cross, unsure, recovered=0.9), 600)
+    assert followed > steps_for_90(unsure)["gate"] + 0.2 and (earned - 1) / 2 > 0.85
+
+
 @pytest.mark.parametrize("suffix", ["csv", "json", "parquet"])
 def test_a_saved_gate_scores_and_acts_the_same(gate, tmp_path, suffix):
     gate.save(path := tmp_path / f"gate.{suffix}")
@@ -241,7 +247,7 @@ def test_pixels_become_bands_shown_by_frames(tmp_path):
     )
     assert effects["clear"][0] and steps_for_90(study.gate)["gate"] < 0.5
     page = (tmp_path / "report.md").read_text()
-    assert page.count("![state]") == 6 and "gate.png" in page
+    assert page.count("![state]") == effects["clear"].sum() and "gate.png" in page
     pruned = ct.PrunedPolicy(cross, tmp_path / "ranking.csv", states_fraction=0.5)
     assert play(Screen(), pruned, 100)[0] > 2.5
 

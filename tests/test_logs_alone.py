@@ -19,7 +19,7 @@ def test_action_probabilities_give_intervals_that_cover(is_greedy):
 
 def test_an_action_that_was_never_tried_gives_no_estimate(tmp_path):
     world = SmallWorld(0, 0.3)
-    world.logger[2] = [0.5, 0.5, 0]
+    world.logger[2] = np.roll([0.5, 0.5, 0], world.greedy[2])  # The policy's own is tried.
     log = ct.convert(world.table(4000, np.random.default_rng(0)), actions=3, out=tmp_path / "log")
     found = by_state(ct.estimate(tmp_path / "log"))
     is_blind = found.index.astype(int) % 6 == 2

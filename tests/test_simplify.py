@@ -3,6 +3,7 @@ import pickle
 import runpy
 import shutil
 import subprocess
+from itertools import count
 
 import gymnasium as gym
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 import causaltraj as ct
 from benchmarks.cases import toy_case
 from causaltraj.logs.observations import flatten
+from causaltraj.verbs.simplify.tuning import CrossEntropy
 from tests.helpers import cli, quarter_of
 
 QUIET = {"progress": False}
@@ -22,6 +24,7 @@ ACTIONS = {
     "box": gym.spaces.Box(-1, 1, (2,)),
 }
 HOSTILE_NAMES = ["x */ ); import os  # \\", "int", "class"]
+HOSTILE_ACTIONS = ["up */ ;\nraise SystemExit", "stay", "down ??/ \\"]
 
 
 def best_action(kind, seen):
@@ -41,6 +44,9 @@ class Plane(gym.Env):
         self.kind = kind
         self.is_masked = is_masked
         self.action_space = ACTIONS[kind]
+
+    def get_action_meanings(self):
+        return HOSTILE_ACTIONS
 
     def look(self):
         self.seen = {"place": self.np_random.uniform(-1, 1, 3).astype(np.float32)}
@@ -226,6 +232,24 @@ def test_the_budget_holds_and_too_few_leaves_are_admitted():
     assert program.leaves == 1 and program.notes[0].startswith("No program was found")
 
 
+def test_tuning_ends_where_the_budget_allows_no_generation(monkeypatch):
+    tuned = CrossEntropy.tuned
+    calls = count()
+
+    def counted(*arguments):
+        assert next(calls) < 100
+        return tuned(*arguments)
+
+    monkeypatch.setattr(CrossEntropy, "tuned", counted)
+    monkeypatch.setattr(CrossEntropy, "_generation", lambda self: False)
+    assert simplified("box", leaves=1, budget=8000).leaves == 1 and next(calls) > 0
+
+
+def test_a_budget_too_small_for_one_lesson_is_refused():
+    with pytest.raises(ct.InputError, match="Raise --budget"):
+        ct.simplify("CartPole-v1", "causaltraj.agents:cartpole", budget=2000, **QUIET)
+
+
 def test_the_verdict_comes_from_episodes_that_chose_nothing():
     class Fickle(Plane):
         def step(self, action):
@@ -260,16 +284,17 @@ def test_returns_tune_what_imitation_gets_wrong():
 
     class Lopsided(Plane):
         def step(self, action):
-            gap = action[0] - 0.3
+            gap = action[0] - 0.43
             seen, _, *rest = super().step(action)
             return seen, -abs(gap) * (10 if gap > 0 else 1), *rest
 
     def policy(seen):
-        return [-1 if seen["place"][2] * 50 % 1 < 0.3 else 0.3, 0]
+        return [1 if seen["place"][2] * 50 % 1 < 0.1 else 0.43, 0]
 
     options = {"env_kwargs": {"kind": "box"}, "leaves": 1, "recovered": 1, "budget": 20_000}
     program = ct.simplify(Lopsided, policy, **options, **QUIET)
-    assert program.to_frame()["recovered"].item() > 1
+    # The policy's mean action keeps 100% of its lead, and the best constant about 180%.
+    assert program.to_frame()["recovered"].item() > 1.3
 
 
 def test_pixels_memory_and_no_lead_are_refused_with_a_way_on():

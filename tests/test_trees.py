@@ -3,7 +3,7 @@ import pytest
 from sklearn.tree import DecisionTreeRegressor
 
 from causaltraj.models.regression_tree import fit_tree
-from causaltraj.models.rules import Condition
+from causaltraj.models.rules import Condition, Rule
 from causaltraj.models.splits import Wordiness, best_cut, variance_reduction
 from causaltraj.models.trees import Split, leaf_at, leaves, tree_from_data, tree_to_data
 from causaltraj.states.vocabulary import Vocabulary
@@ -35,6 +35,8 @@ def test_a_rules_words_agree_with_its_members_and_old_rules_keep_theirs():
     new = tree_to_data(Vocabulary(["x"]).named_leaves(Split(((0, 1.0),), 0.3, (), ())))
     assert leaf_at(tree_from_data(new), at_threshold) == "x <= 0.3"
     assert leaf_at(tree_from_data([0, 0.3, "below", "above"]), at_threshold) == "above"
+    rule = Rule((Condition(0, at_most=0.3),))
+    assert rule.holds(at_threshold.item) and rule.holds_in(at_threshold[None]).all()
 
 
 def test_conditions_are_worded_for_people():

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from causaltraj.core.errors import InputError
 from causaltraj.core.types import Array
 from causaltraj.logs.designs import Controller
 from causaltraj.logs.streams import EpisodeSeed
@@ -25,6 +26,7 @@ from causaltraj.states.features import POLICY_OUTPUT
 ROWS_PER_EPISODE = 100  # so that long episodes do not swamp the others
 MAX_ROWS = 20_000
 MAX_EPISODES = 300
+TOO_FEW_EPISODES = "The budget allows too few whole episodes. Raise --budget."
 
 
 class Lesson(NamedTuple):
@@ -113,6 +115,8 @@ class Dagger:
 
     def dataset(self) -> tuple[Array, Array]:
         """The distinct rows, and how often each came up."""
+        if not self._rows:
+            raise InputError(TOO_FEW_EPISODES)
         rows = np.concatenate(self._rows)
         keys = np.ascontiguousarray(rows).view(f"V{rows.itemsize * rows.shape[1]}").ravel()
         _, firsts, counts = np.unique(keys, return_index=True, return_counts=True)

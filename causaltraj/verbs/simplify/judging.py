@@ -69,7 +69,10 @@ def verdict_sentences(
     showing = bench.showing(tree)
     size = f"{counted(row['leaves'], 'leaf', 'leaves')} and {counted(row['weights'], 'weight')}"
     if math.isnan(row["recovered"]):
-        return [f"The program has {size}. The budget left too few episodes to judge it on."]
+        return [
+            f"The program has {size}. The budget left too few episodes to judge it on, so it may "
+            "not work at all. Give the search a larger budget."
+        ]
     share = rate_text(row["recovered"], row["ci_low"], row["ci_high"])
     kept = f"keeps {share} of the policy's lead over random play"
     asked = f"the {percent(target)} asked for"

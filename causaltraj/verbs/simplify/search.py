@@ -77,8 +77,9 @@ class Search:
         self._climb()
         while not self.passed and self._left(TUNED - IMITATED) > 0:
             known = len(self.proposed)
+            spent = self._budget.spent
             self._imitate()  # There was little to tune, so more lessons are the best use of steps.
-            if len(self.proposed) == known:
+            if len(self.proposed) == known or self._budget.spent == spent:
                 break
             self._climb()
         self._descend()
@@ -209,9 +210,11 @@ class Search:
         next_best = max(map(self.proposed.__getitem__, larger), default=best)
         patience = 3 if is_last else 2 if self._target - best < 2 * NEAR else 1
         while patience and self._left(TUNED) > 0:
-            tree = self._rounded(
-                tuner.tuned(self._steps(ONE_TUNING) / (1 if self._target - best < 2 * NEAR else 2))
-            )
+            generations = tuner.generations
+            steps = self._steps(ONE_TUNING) / (1 if self._target - best < 2 * NEAR else 2)
+            tree = self._rounded(tuner.tuned(steps))
+            if tuner.generations == generations:  # The steps that are left allow no generation.
+                return False
             if self._passes(tree):
                 return True
             score = bench.showing(tree).score

@@ -29,7 +29,7 @@ from causaltraj.states.gate_models import ActionCode, FeatureReader
 from causaltraj.states.stored_program import ProgramDetails, tree_text
 from causaltraj.stats.paired import Gain
 from causaltraj.verbs.simplify import judging
-from causaltraj.verbs.simplify.imitation import Dagger, Layout
+from causaltraj.verbs.simplify.imitation import TOO_FEW_EPISODES, Dagger, Layout
 from causaltraj.verbs.simplify.lines import measure_lines
 from causaltraj.verbs.simplify.playing import MAX_RANDOM_EPISODES, Bench, RowReader
 from causaltraj.verbs.simplify.program import Program
@@ -193,7 +193,7 @@ def _require_lead(bench: Bench) -> None:
         if Gain.by_student(gaps).is_positive(0.025):
             return
     if len(gaps) < 2:
-        raise InputError("The budget allows too few whole episodes. Raise --budget.")
+        raise InputError(TOO_FEW_EPISODES)
     raise InputError(
         f"In {counted(len(gaps), 'episode')} the policy is not clearly better than random play "
         f"(mean returns {number(bench.policy.returns.mean())} and "
