@@ -264,6 +264,12 @@ def test_a_rescue_that_fresh_forks_do_not_bear_out_is_not_named():
     assert sum(found.rescue is not None for found in runs) <= 2
 
 
+def test_equal_returns_print_no_stand_in_for_zero():
+    env = partial(Chain, 3, lambda env, step, action: 0 * env.np_random.random())
+    printed = str(ct.explain(env, zero, budget=3000, **QUIET))
+    assert "that lose nothing" in printed and "e-" not in printed
+
+
 def test_luck_that_was_drawn_at_the_reset_is_called_hindsight():
     def pay(env, step, action):
         return (step == 1) * (action == env.np_random_seed % 2)

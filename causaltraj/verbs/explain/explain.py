@@ -43,6 +43,7 @@ from causaltraj.verbs.explain.analysis import Analysis
 from causaltraj.verbs.explain.episodes import Moment, record, survey, use_snapshots_if_faithful
 from causaltraj.verbs.explain.explanation import Explanation, Films, Rescue
 from causaltraj.verbs.explain.forks import Forker
+from causaltraj.verbs.explain.outlook import NO_TOLERANCE
 from causaltraj.verbs.explain.runs import EDIT, FREEZE, HOLD, action_text, run_words
 
 MIN_BUDGET = 100
@@ -123,7 +124,7 @@ def explain(
         usual, without = (float(np.mean(found.returns or total)) for found in (own, default))
         warn_if_below_training(built.policy, options.max_steps, usual, len(own.returns))
         stake = float(np.ptp([usual, without, total]))
-        tolerance = float(tolerance or TOLERATED_SHARE * stake or 1e-9)
+        tolerance = float(tolerance or TOLERATED_SHARE * stake or NO_TOLERANCE)
         is_hidden = not at_first_step(
             rollouts, start, lambda _, env, info: has_transition_table(env)
         )

@@ -23,6 +23,7 @@ MAX_EFFORT = 6  # a multiple of those replicates, where forks are cheap
 MEASURING, CONFIRMING = 10_000, 20_000
 # The fall starts this far from its top. One step may take this much of it.
 EDGE, AT_ONCE = 0.15, 0.7
+NO_TOLERANCE = 1e-9  # where all known returns are equal, any loss counts
 
 
 class Point(NamedTuple):
@@ -171,11 +172,11 @@ class Outlook:
     def _point(self, step: int, run: Run | None, values: Array, span: float) -> Point:
         weight = self._trajectory.discount**step
         gains = values[:, 1] - values[:, 0]
+        least = self._tolerance if self._tolerance > NO_TOLERANCE else 0
         policy, rescued = (
             (
                 self._trajectory.total(step, column.mean()),
-                weight
-                * cautious_half_width(column, max(np.ptp(column), self._tolerance), self._level),
+                weight * cautious_half_width(column, max(np.ptp(column), least), self._level),
             )
             for column in values.T
         )

@@ -11,7 +11,7 @@ from causaltraj.verbs.explain.analysis import Analysis
 from causaltraj.verbs.explain.explanation import Rescue
 from causaltraj.verbs.explain.forks import Trajectory
 from causaltraj.verbs.explain.margins import MAX_MARGIN
-from causaltraj.verbs.explain.outlook import Point
+from causaltraj.verbs.explain.outlook import NO_TOLERANCE, Point
 from causaltraj.verbs.explain.runs import NUDGE
 
 HINDSIGHT = (
@@ -50,9 +50,10 @@ def _lost_sentence(analysis: Analysis) -> str:
     if (lost := outlook.lost()) is None:
         step, peak = max(outlook.points.items(), key=lambda item: item[1].best)
         if peak.best - outlook.final <= analysis.tolerance:
+            size = f" by more than {number(analysis.tolerance)}"
             return (
                 "It was not lost, as far as the forks show: nothing that was tried leads to a "
-                f"{kind}return that is higher by more than {number(analysis.tolerance)}."
+                f"{kind}return that is higher{size * (analysis.tolerance > NO_TOLERANCE)}."
             )
         return (
             f"It cannot be told whether it was lost. At step {step} a {kind}return of "
@@ -134,9 +135,11 @@ def method_sentences(analysis: Analysis, budget: int) -> list[str]:
         )
     if margins.found:
         how = f"It is estimated from up to {margins.runs} pairs of forks a length, and errs low."
+        loss = f"less than {number(analysis.tolerance)}"
+        loss = loss if analysis.tolerance > NO_TOLERANCE else "nothing"
         notes.append(
             f"A margin is the number of default actions in a row, up to {MAX_MARGIN}, that lose "
-            f"less than {number(analysis.tolerance)}. {how if margins.runs else 'It is exact.'}"
+            f"{loss}. {how if margins.runs else 'It is exact.'}"
         )
     notes.append(
         f"Forks started from {'snapshots' if forker.snapshots else 'replays of the episode'}."
