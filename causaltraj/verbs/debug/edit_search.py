@@ -26,7 +26,7 @@ from causaltraj.verbs.debug.survey import Survey, survey
 
 # Shares of the budget. Shifts get more where no single steps are explored.
 FIRST_SURVEY, THINNING, FOR_TESTING = 0.02, 0.08, 0.24
-SHIFTS, SHIFTS_ALONE = 0.2, 0.34
+SHIFTS, SHIFTS_ALONE, SHIFTS_RACE = 0.2, 0.34, 0.06
 # Shares of a round.
 SURVEYING, EXPLORING = 0.08, 0.3
 EPISODES_PER_DRAWN_EDIT = 30
@@ -76,6 +76,8 @@ class EditSearch:
         moves = self._broad_moves(
             space, (SHIFTS if proposer else SHIFTS_ALONE) * total, seen.length
         )
+        # In a crowd of untuned edits, a few unlucky episodes would drop these.
+        races.run(moves, SHIFTS_RACE * total)
         for number, steps in enumerate(round_allowances(races, THINNING + FOR_TESTING)):
             stop = self._rollouts.budget.spent + steps
             if number and (again := self._survey(SURVEYING * steps, False)).episodes:
