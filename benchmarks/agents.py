@@ -40,7 +40,7 @@ def arguments(description, default_names):
 
 
 def plain_loop(env_id, policy, episodes):
-    """The mean return and the share of crashes or falls, on seeds that no verb was given."""
+    """The mean return and the share of failures, on seeds that no verb was given."""
     env = gym.make("minigrid:" * ("MiniGrid" in env_id) + env_id)
     returns = np.zeros(episodes)
     failures = 0
@@ -53,5 +53,5 @@ def plain_loop(env_id, policy, episodes):
         if env_id.startswith(("LunarLander", "BipedalWalker")):
             failures += reward == -100
         else:
-            failures += terminated and reward == 0 if "MiniGrid" in env_id else terminated
+            failures += reward == 0 if "MiniGrid" in env_id else terminated
     return returns.mean(), failures / episodes

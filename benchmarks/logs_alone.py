@@ -192,6 +192,8 @@ def size(given):
         writer.close()
         sources = {"Parquet": path, "folder": Path(folder, "log")}
         jobs = {"convert": ["convert", path, "--out", sources["folder"]]}
+        if given.no_folder:
+            del sources["folder"], jobs["convert"]
         for kind, source in sources.items():
             jobs[f"ipw, {kind}"] = ["estimate", source]
             jobs[f"aipw, {kind}"] = ["estimate", source, "--estimator", "aipw"]
@@ -217,6 +219,7 @@ def main():
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--agents", type=Path, help="the folder of the published agents")
     parser.add_argument("--rows", type=int, default=10_000_000)
+    parser.add_argument("--no-folder", action="store_true", help="size reads only the Parquet file")
     given = parser.parse_args()
     warnings.simplefilter("ignore", ct.CausalTrajWarning)
     for name in given.parts:

@@ -77,6 +77,8 @@ def test_rules_need_features_and_a_coin_at_each_step(lake_log):
         ct.convert(region_table(30, 0), abstraction="rules")
     with pytest.raises(ct.InputError, match="known before"):
         ct.convert(region_table(30, 0), features=["reward"], abstraction="rules")
+    with pytest.raises(ct.InputError, match="no rows"):
+        ct.convert(region_table(30, 0)[:0], features=["x"], abstraction="rules")
 
 
 def buffer():

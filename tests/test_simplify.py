@@ -15,7 +15,7 @@ import causaltraj as ct
 from benchmarks.cases import toy_case
 from causaltraj.logs.observations import flatten
 from causaltraj.verbs.simplify.tuning import CrossEntropy
-from tests.helpers import cli, quarter_of
+from tests.helpers import cli, linear_onnx, quarter_of
 
 QUIET = {"progress": False}
 ACTIONS = {
@@ -277,6 +277,48 @@ def test_a_program_that_fails_more_often_does_not_pass():
 
     assert ct.simplify(Rare, wary, budget=20_000, leaves=2, **QUIET).leaves == 2
     assert "fails more often" in ct.simplify(Rare, wary, budget=20_000, leaves=1, **QUIET).notes[0]
+
+
+@pytest.mark.slow
+def test_where_all_programs_fail_more_the_smallest_that_keeps_the_return_is_given():
+    """No tree can see the traps. A third leaf would gain a little return."""
+
+    def is_trap(seen):
+        return seen["place"][2] * 500 % 1 < 0.05
+
+    def fussy(seen):
+        return 2 if is_trap(seen) or seen["place"][1] < -0.96 else 1 + 2 * (seen["place"][0] > 0)
+
+    class Fussy(Plane):
+        def step(self, action):
+            miss = abs(action - fussy(self.seen))
+            self.is_trapped = (self.time and self.is_trapped) or (is_trap(self.seen) and miss)
+            seen, _, *rest, _ = super().step(action)
+            return seen, -float(miss), *rest, {"is_success": not self.is_trapped}
+
+    program = ct.simplify(Fussy, fussy, recovered=0.85, budget=150_000, leaves=4, **QUIET)
+    assert program.leaves == 2 and "clearly fails more often" in program.notes[0]
+
+
+def test_a_program_does_not_copy_the_idling_of_a_policy_that_samples(tmp_path):
+    class Corridor(gym.Env):
+        """Action 0 waits, 1 goes on and 2 gives up."""
+
+        observation_space = gym.spaces.Box(0, 3, (2,))
+        action_space = gym.spaces.Discrete(3)
+
+        def reset(self, *, seed=None, options=None):
+            self.place = 0
+            return np.float32([1, 0]), {}
+
+        def step(self, action):
+            self.place += action == 1
+            is_there = self.place == 3
+            return np.float32([1, self.place]), 1.0 * is_there, is_there or action == 2, False, {}
+
+    dawdler = linear_onnx(tmp_path / "dawdler.onnx", [np.log([0.6, 0.39, 0.01]), [0, 0, 0]])
+    program = ct.simplify(Corridor, dawdler, stochastic=True, max_steps=40, budget=20_000, **QUIET)
+    assert program.leaves == 1 and program(np.float32([1, 0])) == 1
 
 
 def test_returns_tune_what_imitation_gets_wrong():

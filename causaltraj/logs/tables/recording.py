@@ -22,7 +22,12 @@ from causaltraj.logs.settings import Experiment, Layout, LogProvenance, Setup
 from causaltraj.logs.tables.columns import OUR_NAMES, typed_steps
 from causaltraj.logs.tables.minari import minari_table, open_minari
 from causaltraj.logs.tables.shapes import OTHER_NAMES, one_row_a_step, with_other_names
-from causaltraj.logs.tables.validation import in_step_order, with_action_probabilities, with_design
+from causaltraj.logs.tables.validation import (
+    in_step_order,
+    refuse_no_rows,
+    with_action_probabilities,
+    with_design,
+)
 
 COIN_NAMES = {"followed_policy", "mutated"}
 
@@ -58,6 +63,7 @@ def read_recording(source: Any, options: TableOptions) -> tuple[Setup, Part]:
 def checked_part(
     table: pd.DataFrame, step_layout: Layout, options: TableOptions, is_by_copy: bool = False
 ) -> tuple[Setup, Part]:
+    refuse_no_rows(table)
     table = with_plain_names(table)
     names = with_other_names(options.names, list(table.columns))
     table = one_row_a_step(table, names, is_by_copy)

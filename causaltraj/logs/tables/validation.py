@@ -15,10 +15,14 @@ from causaltraj.logs.schema import ACTION_PROBABILITY, FORK_COLUMNS
 PLAINLY_EXPECTED_CHANGES = 14
 
 
-def in_step_order(steps: pd.DataFrame) -> pd.DataFrame:
-    """Sort, count steps from 0, and refuse duplicate or missing steps."""
+def refuse_no_rows(steps: pd.DataFrame) -> None:
     if steps.empty:
         raise InputError("The table has no rows.")
+
+
+def in_step_order(steps: pd.DataFrame) -> pd.DataFrame:
+    """Sort, count steps from 0, and refuse duplicate or missing steps."""
+    refuse_no_rows(steps)
     trajectory = ["episode", "fork"] if "fork" in steps else ["episode"]
     steps = steps.sort_values([*trajectory, "step"], kind="stable")
     first = steps[trajectory].ne(steps[trajectory].shift()).any(axis=1)

@@ -1,5 +1,6 @@
 """Proposing programs by DAgger: the policy labels the steps that the programs themselves reach."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
@@ -16,6 +17,7 @@ from causaltraj.models.tree_learning import Learner, summable_features
 from causaltraj.models.tree_leaves import Choices, Linear
 from causaltraj.models.trees import Tree, nodes, replaced
 from causaltraj.policies.actions import ActionSpace
+from causaltraj.policies.outputs import odds
 from causaltraj.rollout.engine import Episode
 from causaltraj.rollout.lanes import checked_rows
 from causaltraj.rollout.requests import Outcome, OutcomeReader, Outcomes, Request
@@ -26,12 +28,15 @@ from causaltraj.states.features import POLICY_OUTPUT
 ROWS_PER_EPISODE = 100  # so that long episodes do not swamp the others
 MAX_ROWS = 20_000
 MAX_EPISODES = 300
+MIN_IDLE_TRIES = 10
+MIN_WEIGHT = 0.01
 TOO_FEW_EPISODES = "The budget allows too few whole episodes. Raise --budget."
 
 
 class Lesson(NamedTuple):
     outcome: Outcome
-    rows: Array  # [steps, the features, the policy's action and the mask]
+    rows: Array  # [steps, the features, the policy's action, the mask and a weight]
+    moves: Counter[tuple[int, bool]]  # by action, and whether it changed anything
 
 
 class _LessonReader(OutcomeReader):
@@ -46,18 +51,28 @@ class _LessonReader(OutcomeReader):
         layout = self._layout
         action, scores, _ = info[POLICY_OUTPUT]
         mask = np.hstack(state.mask) if layout.is_masked else ()
-        if layout.is_sampled and scores is not None:  # Its likeliest action has no noise.
-            legal = np.where(mask, scores, -np.inf) if layout.is_masked else scores
-            action = layout.space.low[0] + legal.argmax()
+        weight = 1.0
+        if layout.is_sampled and scores is not None:
+            action, weight = layout.likeliest(scores, mask)
         self._rows.append(
-            np.concatenate([state.inputs[: layout.n_features], np.ravel(action), mask])
+            np.concatenate([state.inputs[: layout.n_features], np.ravel(action), mask, [weight]])
         )
 
     def result(self, episode: Episode) -> Lesson:
         rows = checked_rows(self._rows)
+        moves = self._moves(episode, rows[:, : self._layout.n_features])
         rows = rows[np.sort(np.unique(rows, axis=0, return_index=True)[1])]  # a loop counts once
         kept = np.linspace(0, len(rows) - 1, min(len(rows), ROWS_PER_EPISODE)).astype(int)
-        return Lesson(super().result(episode), rows[kept])
+        return Lesson(super().result(episode), rows[kept], moves)
+
+    def _moves(self, episode: Episode, values: Array) -> Counter[tuple[int, bool]]:
+        if not (self._layout.is_sampled and self._layout.space.is_discrete):
+            return Counter()
+        changes = [*(values[1:] != values[:-1]).any(axis=1), episode.terminated]
+        return Counter(
+            (int(step.action), bool(has_changed or step.reward))
+            for step, has_changed in zip(episode.steps, changes, strict=False)
+        )
 
 
 class Layout(NamedTuple):
@@ -65,17 +80,31 @@ class Layout(NamedTuple):
     space: ActionSpace
     is_masked: bool
     is_sampled: bool
+    # A policy that samples gets past an action that changes nothing, but a program never would.
+    idle: frozenset[int] = frozenset()
 
     @classmethod
     def of(cls, system: System, n_features: int) -> "Layout":
         default = system.default
         return cls(n_features, default.space, default.masked, system.settings.stochastic)
 
+    def likeliest(self, scores: Array, mask: Any) -> tuple[int, float]:
+        """That action, and its lead in probability. A toss-up is not worth a program's lines."""
+        actions = self.space.low[0] + np.arange(len(scores))
+        is_legal = np.asarray(mask, bool) if self.is_masked else np.ones(len(scores), bool)
+        is_useful = is_legal & [action not in self.idle for action in actions.tolist()]
+        chances = odds(scores[None], "scores")[0] * (is_useful if is_useful.any() else is_legal)
+        if not chances.any():
+            return actions[is_legal.argmax()], MIN_WEIGHT
+        chances = chances / chances.sum()
+        second, first = np.sort([0, *chances])[-2:]
+        return actions[chances.argmax()], max(first - second, MIN_WEIGHT)
+
     def parts(self, rows: Array) -> tuple[Array, Choices | Linear]:
         """The features, and the actions to imitate."""
         space = self.space
         values, actions, masks = np.split(
-            rows, [self.n_features, self.n_features + len(space.low)], axis=1
+            rows[:, :-1], [self.n_features, self.n_features + len(space.low)], axis=1
         )
         values = np.ascontiguousarray(values)
         if space.is_continuous:
@@ -100,6 +129,7 @@ class Dagger:
         self._seeds = seeds
         self._rng = rng
         self._rows: list[Array] = []
+        self._moves: Counter[tuple[int, bool]] = Counter()
 
     def teach(self, controllers: Sequence[Controller], allowance: float) -> list[Outcomes]:
         """Each controller's outcomes on the same new episodes, whose steps join the dataset."""
@@ -108,20 +138,32 @@ class Dagger:
         read = partial(_LessonReader, self.layout)
         played = self._rollouts.play_groups(groups, read, allowance).results
         self._rows += (lesson.rows for group in played for lesson in group)
+        self._learn_idle_actions([lesson for group in played for lesson in group])
         return [
             Outcomes.of([group[index].outcome for group in played])
             for index in range(len(controllers))
         ]
 
+    def _learn_idle_actions(self, lessons: Sequence[Lesson]) -> None:
+        moves = self._moves
+        for lesson in lessons:
+            moves.update(lesson.moves)
+        idle = {a for (a, _), n in moves.items() if n >= MIN_IDLE_TRIES and not moves[a, True]}
+        if idle - self.layout.idle:
+            labels = self.layout.n_features
+            kept = [rows[~np.isin(rows[:, labels], list(idle))] for rows in self._rows]
+            self._rows = kept if any(map(len, kept)) else self._rows
+        self.layout = self.layout._replace(idle=frozenset(idle))
+
     def dataset(self) -> tuple[Array, Array]:
-        """The distinct rows, and how often each came up."""
+        """The distinct rows, and how much each counts."""
         if not self._rows:
             raise InputError(TOO_FEW_EPISODES)
         rows = np.concatenate(self._rows)
         keys = np.ascontiguousarray(rows).view(f"V{rows.itemsize * rows.shape[1]}").ravel()
         _, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
         kept = self._rng.permutation(len(firsts))[:MAX_ROWS]
-        return rows[firsts[kept]], counts[kept].astype(float)
+        return rows[firsts[kept]], counts[kept] * rows[firsts[kept], -1].astype(float)
 
     def trees(self, sizes: Sequence[int], has_sums: bool) -> list[Tree]:
         with threadpool_limits(1):

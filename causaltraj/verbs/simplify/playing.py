@@ -66,6 +66,7 @@ class Showing:
     program: Outcomes
     policy: Outcomes
     lead: float  # of the policy over random play
+    tolerated_failures: float = 0.0  # a rate, on top of the policy's
 
     @property
     def episodes(self) -> int:
@@ -97,7 +98,8 @@ class Showing:
         return self.recovered - FAILURE_COST * max(self.added_failures.mean(), 0)
 
     def fails_more(self, error_rate: float = FAILURES_ERROR_RATE) -> bool:
-        return Gain.by_student(self.added_failures).is_positive(error_rate)
+        excess = self.added_failures - self.tolerated_failures
+        return Gain.by_student(excess).is_positive(error_rate)
 
     def keeps(self, target: float, errors: float = 1.0) -> bool:
         """With so many standard errors to spare. A program that never loses needs none."""
@@ -118,6 +120,7 @@ class Bench:
         max_random: int = MAX_RANDOM_EPISODES,
     ) -> None:
         self.max_random = max_random
+        self.tolerated_failures = 0.0
         self.rollouts = rollouts
         self._fresh = fresh
         self._seeds: list[EpisodeSeed] = []
@@ -162,7 +165,8 @@ class Bench:
     def showing(self, tree: Tree, episodes: int | None = None) -> Showing:
         own = Outcomes.of(self._played.get(tree, [])[:episodes])
         count = len(own.returns)
-        return Showing(own, self.policy.first(count), self.lead if count else 1.0)
+        lead = self.lead if count else 1.0
+        return Showing(own, self.policy.first(count), lead, self.tolerated_failures)
 
     def _most(self, player: Any) -> float:
         return self.max_random if player is DEFAULT_ALONE else np.inf

@@ -15,7 +15,7 @@ from causaltraj.models.trees import Tree, leaves, tidied
 from causaltraj.rollout.controllers import POLICY_ALONE
 from causaltraj.verbs.simplify import thinning
 from causaltraj.verbs.simplify.imitation import Dagger
-from causaltraj.verbs.simplify.playing import Bench, controller_of
+from causaltraj.verbs.simplify.playing import WARY_ERROR_RATE, Bench, controller_of
 from causaltraj.verbs.simplify.tuning import CrossEntropy
 
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
@@ -82,6 +82,8 @@ class Search:
             if len(self.proposed) == known or self._budget.spent == spent:
                 break
             self._climb()
+        if not self.passed:
+            self._settle_for_failures()
         self._descend()
         self._thin(self.best())
 
@@ -174,6 +176,15 @@ class Search:
             start = max(rivals, key=lambda tree: self._bench.showing(tree, count).score)
             if self._passes(start) or self._tune(start) or self._left(THINNED) <= 0:
                 return
+
+    def _settle_for_failures(self) -> None:
+        """If even the best program fails more than the policy, a smaller one may fail as often."""
+        best = self.best()
+        self._bench.play([best], MAX_EPISODES, self._steps(ONE_CHECK))
+        showing = self._bench.showing(best)
+        if showing.recovered >= self._target and showing.fails_more(WARY_ERROR_RATE):
+            self._bench.tolerated_failures = float(showing.added_failures.mean())
+            self._climb()
 
     def _grown_from_tuned(self, size: int, rival_score: float) -> list[Tree]:
         """A smaller program that tuning has taken past its rivals gets one more line."""

@@ -139,6 +139,7 @@ def find_program(
     chosen = None
     with until_interrupted() as interruption:
         search.run()
+        choosing.tolerated_failures = bench.tolerated_failures
         chosen = judging.confirmed(
             search.finalists(), choosing, target, FOR_CHOOSING * budget.limit
         )
