@@ -140,7 +140,7 @@ class Program(StoredProgram):
 def _with_figures(words: list[str], line: Line) -> list[str]:
     if math.isnan(line.share):
         return words
-    worth = "too rare to measure"
+    worth = "in too few episodes to measure"
     if math.isfinite(line.ci_low):
         worth = f"worth {estimate_text(line.worth, line.ci_low, line.ci_high)}"
     comment = f"# {percent(line.share)} of steps, {worth}"
