@@ -23,6 +23,7 @@ def new(observation):
     return NEW[observation]
 
 
+@pytest.mark.slow
 def test_two_logs_show_the_changed_decisions(tmp_path):
     first, second = (
         ct.collect(ENV, p, episodes=600, seed=n, mutation_rate=0.2)

@@ -56,6 +56,7 @@ def test_equal_methods_differ_at_the_nominal_rate_across_runs():
     assert stats.binom.cdf(sum(covered), 150, 0.95) > 0.001
 
 
+@pytest.mark.slow
 def test_equal_methods_differ_at_the_nominal_rate_in_a_single_run():
     rng, p_values = np.random.default_rng(0), []
     table = curves_with_areas(np.full((1, 2), 0.5))
@@ -99,6 +100,7 @@ def test_estimators_of_one_quantity_differ_at_the_nominal_rate():
     assert_nominal(per_state)
 
 
+@pytest.mark.slow
 def test_estimators_of_different_quantities_are_told_apart(lake):
     log = lake.collect(2500, 0)
     comparison = ct.compare(log, estimators=["ipw", "markov"], resamples=100, progress=False)

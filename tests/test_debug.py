@@ -30,6 +30,7 @@ def episode_return(env, policy, seed):
     return total
 
 
+@pytest.mark.slow
 def test_planted_faults_and_no_others_are_confirmed_and_mended(planted):
     case, policy, costs, faults = planted
     confirmed, mended = faults.to_frame().query("confirmed"), ct.PatchedPolicy(policy, faults)
@@ -46,6 +47,7 @@ def test_planted_faults_and_no_others_are_confirmed_and_mended(planted):
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet", "json"])
+@pytest.mark.slow
 def test_saved_faults_patch_the_same(planted, tmp_path, suffix):
     _, policy, _, faults = planted
     faults.save(path := tmp_path / f"faults.{suffix}")
@@ -135,6 +137,7 @@ class Signs(gym.Env):
 
 
 @pytest.mark.parametrize("is_box", [False, True])
+@pytest.mark.slow
 def test_a_fault_in_a_region_becomes_a_rule(is_box):
     def acting(is_right):
         return [0.5 if is_right else -0.5] if is_box else int(is_right)

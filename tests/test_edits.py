@@ -67,6 +67,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.slow
 def test_a_fault_is_mended_said_saved_and_exported(name, tmp_path):
     space, wanted, policy, words = FAULTS[name]
     faults = ct.debug(partial(Week, space, wanted), policy, budget=60_000, **QUIET)

@@ -112,6 +112,7 @@ def test_the_worst_episode_is_picked_and_its_deciding_step_named_within_the_budg
 
 
 @pytest.mark.parametrize(("env", "policy"), [("CartPole-v1", balance_pole), (LAVA, OWN_AGENT)])
+@pytest.mark.slow
 def test_snapshots_give_what_replays_do(env, policy, monkeypatch):
     options = {"episode_seed": 1, "max_steps": 14, "budget": 30_000, **QUIET}
     quick = ct.explain(env, policy, **options)
@@ -253,6 +254,7 @@ def test_a_rare_risk_is_not_called_exact_and_its_gain_is_not_confirmed(seed):
     assert found.rescue is None and found.lost is None and "are exact" not in str(found.notes)
 
 
+@pytest.mark.slow
 def test_a_rescue_that_fresh_forks_do_not_bear_out_is_not_named():
     def pay(env, step, action):
         return 0 if step != 2 else action * env.np_random.normal(0, 5)

@@ -70,6 +70,7 @@ def test_aipw_and_the_ranking_agree_too_and_workers_change_nothing(folder, exact
         pd.testing.assert_frame_equal(ct.rank(folder, executor=pool).to_frame(), ranking.to_frame())
 
 
+@pytest.mark.slow
 def test_aipw_from_sums_takes_out_noise(tmp_path):
     # On Taxi most of a return's spread comes from where the episode began.
     log = toy_case("Taxi-v4").collect(1500, seed=0, design="step", out=tmp_path)

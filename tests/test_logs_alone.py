@@ -56,6 +56,7 @@ def test_rules_find_nothing_in_a_null_log():
     assert scores.std() < 1.3 and sum(found["clear"].any() for found, _, _ in runs) <= 1
 
 
+@pytest.mark.slow
 def test_the_episodes_that_taught_the_rules_count_toward_no_effect(tmp_path):
     region_table(300, 0).to_csv(tmp_path / "steps.csv", index=False)
     flags = "--feature", "x", "--feature", "y", "--abstraction", "rules:3"

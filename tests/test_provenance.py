@@ -68,6 +68,7 @@ def test_long_cells_survive_a_spreadsheet(tmp_path):
     assert ct.Ranking.load(path).provenance == ranking.provenance
 
 
+@pytest.mark.slow
 def test_results_pickle(tmp_path, lake):
     study = ct.run(
         lake.env, lake.policy, out=tmp_path, episodes=200, eval_episodes=20, methods=["auto"]

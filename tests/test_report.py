@@ -46,6 +46,7 @@ def test_a_grid_world_report_has_every_part(study):
         assert words in page
 
 
+@pytest.mark.slow
 def test_top_states_are_rendered_when_the_environment_is_given(tmp_path, lake, lake_log):
     pictures = []
     for env in (None, lake.env):
@@ -156,6 +157,7 @@ def test_the_page_has_one_order_and_every_row_opens_its_picture(browser, study):
     assert page.locator("#all td >> nth=1").bounding_box()["x"] > 0
 
 
+@pytest.mark.slow
 def test_the_page_has_a_dark_theme(browser, study):
     shade = "getComputedStyle(document.body).backgroundColor"
     assert visit(browser, study.report).evaluate(shade) == "rgb(255, 255, 255)"

@@ -104,6 +104,7 @@ def test_a_bad_reward_costs_only_its_own_episode(tmp_path):
     assert len(ct.read_log(tmp_path).steps) == 5
 
 
+@pytest.mark.slow
 def test_side_by_side_recordings_give_rules_that_prune_in_the_simulator(tmp_path):
     for name in "ab":
         with ct.VectorRecorder(

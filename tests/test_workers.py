@@ -17,6 +17,7 @@ def assert_same(log, other):
         pd.testing.assert_frame_equal(getattr(log, table), getattr(other, table))
 
 
+@pytest.mark.slow
 def test_processes_and_threads_give_the_same_log_and_curves(layout):
     log = layout.collect(250, 0)
     assert_same(layout.collect(250, 0, workers=2), log)
