@@ -44,9 +44,9 @@ FIRST_SHARE = 0.8
 TARGET_RECOVERED = 0.75
 FLOOR_QUANTILE = 0.15
 STEP_BOUNDS = (-2, 4)
+# Log odds that grew without bound would spend the network on steps that are long settled.
+MAX_SCORE = 8.0
 COST_SCALE = 0.2  # keeps the cost's values near the reward's, as they share a network
-
-
 REFERENCE_SHARE = 0.03  # of the budget, for the policy alone, and half that for the default alone
 
 
@@ -158,7 +158,7 @@ class _Learner:
             effect = np.maximum(effect, np.quantile(effect, FLOOR_QUANTILE))
             step = (effect - np.median(effect)) / (np.abs(effect - effect.mean()).mean() or 1)
             target = self._scores.network(inputs)[:, 0] + step.clip(*STEP_BOUNDS)
-            target = target - np.median(target)
+            target = np.clip(target - np.median(target), -MAX_SCORE, MAX_SCORE)
             self._scores.fit_targets(inputs, target[:, None], updates, RATE)
         return self._scaling.folded_into(self._scores.network)
 
