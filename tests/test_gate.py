@@ -15,8 +15,14 @@ from scipy import special
 import causaltraj as ct
 from benchmarks.cases import balance_pole, toy_case
 from causaltraj import agents
+from causaltraj.logs.settings import SystemOptions
 from causaltraj.logs.streams import EpisodeSeed, Purpose
-from causaltraj.states.gate_models import TableGate
+from causaltraj.models.batch import Batch
+from causaltraj.models.mlp import MLP
+from causaltraj.rollout.pilots.network_gate import LearnedGate, feature_reader
+from causaltraj.rollout.system import build_system
+from causaltraj.states.gate_models import NetworkGate, TableGate
+from causaltraj.verbs.collect.rule_fitting import fit_rules
 from tests.helpers import ROOT, Counter, by_state, cli, linear_onnx
 
 regularize = partial(ct.regularize, progress=False)
@@ -271,6 +277,27 @@ def test_a_key_is_its_rule_in_names_and_round_numbers(rules_log):
     assert "explain" in ct.estimate(rules_log).notes[0]
 
 
+def test_rules_weigh_the_policys_own_few_steps_like_the_gates_many():
+    rng = np.random.default_rng(0)
+
+    def steps(count, spreads):
+        inputs = (rng.normal(size=(count, 3)) * spreads).astype(np.float32)
+        return Batch._make([np.arange(count) % 10 == 9] * len(Batch._fields))._replace(
+            inputs=inputs
+        )
+
+    system = build_system(Crossing, cross, SystemOptions())
+    network = MLP(((np.float32([[3], [3], [0]]), np.float32([0])),))
+    gate = NetworkGate(network, "observation", quantiles=[-1, 1])
+    learned = LearnedGate(gate, feature_reader(system), ["a", "b", "c"], steps(20_000, [0.3, 0, 0]))
+
+    def leading_feature(own_play):
+        return fit_rules(learned, own_play, 2, system)["tree"][0][0][0]
+
+    assert leading_feature(None) == 0
+    assert leading_feature(steps(500, [0, 1, 0])) == 1
+
+
 def test_rules_are_frozen_resumed_and_reused(rules_log, tmp_path):
     folder = shutil.copytree(rules_log.path, tmp_path / "log")
     longer = ct.collect(Crossing, cross, episodes=820, abstraction="rules:4", out=folder)
@@ -371,12 +398,19 @@ def test_the_command_writes_a_gate(tmp_path):
     assert ct.RegularizedPolicy(agent, tmp_path / "gate.csv")(np.zeros(4, np.float32)) in (0, 1)
 
 
+def crossing_effect(rule):
+    """Steps are independent, and the policy gains 2/3 at each of the rule's steps in traffic."""
+    traffic, *noise = np.random.default_rng(0).random((3, 1_000_000))
+    conditions = re.sub(r"(\S+) < (.+?) <=", r"\1 < \2 and \2 <=", rule).split(" and ")
+    is_inside = np.all([eval(one, {"noise": noise, "traffic": traffic}) for one in conditions], 0)
+    chance_to_meet = 1 - (1 - is_inside.mean()) ** 10
+    return 10 * (is_inside & (traffic > 0.7)).mean() * 2 / 3 / chance_to_meet
+
+
 @pytest.mark.slow
-def test_aipw_on_rules_covers_the_effects_that_a_large_log_shows(rules_log):
+def test_aipw_on_rules_covers_the_true_effects(rules_log):
     options = {"abstraction_from": rules_log, "progress": False}
-    truth = by_state(
-        ct.estimate(ct.collect(Crossing, cross, episodes=6000, seed=99, **options), resamples=20)
-    )["effect"]
+    truth = pd.Series({rule: crossing_effect(rule) for rule in rules_log.states["state"]})
     logs = (ct.collect(Crossing, cross, episodes=150, seed=seed, **options) for seed in range(25))
     found = pd.concat(by_state(ct.estimate(log, estimator="aipw", resamples=200)) for log in logs)
     errors = found["effect"] - truth[found.index]

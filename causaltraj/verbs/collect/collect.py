@@ -33,7 +33,6 @@ from causaltraj.policies.protocols import AbstractionLike, PolicyLike
 from causaltraj.rollout.agent_checks import warn_if_below_training
 from causaltraj.rollout.checks import other_settings, refuse_other_setup
 from causaltraj.rollout.pilots.bins import with_fitted_bins
-from causaltraj.rollout.pilots.network_gate import learn_network_gate
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import System, build_system
 from causaltraj.rollout.trial import open_rollouts
@@ -41,15 +40,12 @@ from causaltraj.states.catalogue import built_in, is_auto
 from causaltraj.states.rules import Rules
 from causaltraj.verbs.collect.fill import collect_log
 from causaltraj.verbs.collect.rate_pilot import RatePilot
-from causaltraj.verbs.collect.rule_fitting import fit_rules
+from causaltraj.verbs.collect.rule_pilot import learn_rules
 
 DEFAULT_EPISODES = 1000
 DEFAULT_RATE = 0.2
 IMAGE_LOG_STEPS = 120_000
 MIN_IMAGE_EPISODES = 40
-# The gate gets this share of the steps that the log is expected to take, which leaves room for
-# the other pilots.
-GATE_SHARE, MAX_GATE_STEPS, MAX_IMAGE_GATE_STEPS = 0.7, 250_000, 60_000
 
 
 def collect(
@@ -248,17 +244,10 @@ def _piloted(
     warn_if_below_training(system.policy, system.settings.max_steps, *own)
     if isinstance(rules := system.abstraction, Rules) and not rules.is_fitted:
         episodes = request.episodes or default_episodes(system, references.policy_length)
-        length = (references.policy_length + references.default_length) / 2
-        most = MAX_GATE_STEPS if system.default_features.is_readable else MAX_IMAGE_GATE_STEPS
-        budget = int(np.clip(GATE_SHARE * episodes * length, 3, most))
-        learning = rollouts.within(budget)
-        with learning.budget.shown("Learning the gate", progress):
-            learned = learn_network_gate(learning, seed, references)
-        count = rules.argument if ":" in rules.name else None
-        rules = rules.with_data({"rules": fit_rules(learned, count, system)})
+        rules, learned_gate = learn_rules(rollouts, rules, references, episodes, seed, progress)
         system = system.with_abstraction(rules)
-        gate = learned.model.to_data()
-        if learned.model.is_flat:
+        gate = learned_gate.to_data()
+        if learned_gate.is_flat:
             warn(rules.summary())
     system = with_fitted_bins(rollouts.of(system), seed, experiment.design.rate)
     if not request.has_rate and not experiment.design.has_forks:

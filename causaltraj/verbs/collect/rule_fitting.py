@@ -1,5 +1,7 @@
 """Summarizing a gate in a few states: a tree's leaves, or bands of its score."""
 
+import math
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -8,34 +10,42 @@ import pandas as pd
 from scipy import special
 
 from causaltraj.core.types import Array
+from causaltraj.models.batch import Batch
 from causaltraj.models.regression_tree import fit_tree
 from causaltraj.models.trees import Split, leaf_rows, tree_to_data
-from causaltraj.rollout.pilots.network_gate import LearnedGate
+from causaltraj.rollout.pilots.network_gate import MAX_SCORE, LearnedGate
 from causaltraj.rollout.system import System
 from causaltraj.states.gate_models import FeatureReader, NetworkGate
 from causaltraj.states.need_maps import need_map
 from causaltraj.states.rules import DEFAULT_BANDS, DEFAULT_RULES
 
 MAX_ROWS = 40_000
+HELD_OUT_SHARE = 0.2
 
 
-def fit_rules(learned: LearnedGate, count: int | None, system: System) -> dict[str, Any]:
-    """The fitted data of `Rules`."""
+def fit_rules(
+    learned: LearnedGate, own_play: Batch | None, count: int | None, system: System
+) -> dict[str, Any]:
+    """The fitted data of `Rules`.
+
+    The gate learned where random actions lead, but a pruned policy mostly goes where the policy
+    goes. So the steps of `own_play`, by the policy alone, count as much as the gate's.
+    """
     gate = learned.model
     reader = learned.reader
-    inputs = learned.steps.inputs
     if not isinstance(gate, NetworkGate) or not isinstance(reader, FeatureReader):
         raise TypeError("Rules summarize a gate over features.")
-    score = gate.network(inputs)[:, 0].astype(float)
-    # The score's extremes say no more than that the policy is needed, or is not.
-    need = special.expit(score - _otsu_threshold(score))
+    batches = [learned.steps] if own_play is None else [learned.steps, own_play]
+    steps = Batch.joined(batches)
+    train, held_out = _balanced_split([len(batch.last) for batch in batches])
+    balanced = np.r_[train, held_out]
+    score = gate.network(steps.inputs)[:, 0].astype(float)
+    need = special.expit(score - _otsu_threshold(score[balanced]))
     fitted: dict[str, Any] = {"source": reader.features.source}
-    held_out = np.arange(len(score)) >= 0.8 * len(score)
     if reader.features.is_readable or gate.is_flat:
         names = learned.names
-        values = inputs[:, : len(names)]
-        train = np.flatnonzero(~held_out)[:: len(score) // MAX_ROWS + 1]
-        target = None if gate.is_flat else need[train, None]
+        values = steps.inputs[:, : len(names)]
+        target = None if gate.is_flat else score[train, None].clip(-MAX_SCORE, MAX_SCORE)
         tree = fit_tree(values[train], target, count or DEFAULT_RULES, allows_sums=not gate.is_flat)
         vocabulary = system.vocabulary(reader.features, names, values)
         tree = vocabulary.without_units().named_leaves(tree)
@@ -52,17 +62,28 @@ def fit_rules(learned: LearnedGate, count: int | None, system: System) -> dict[s
     keys = np.empty(len(score), object)
     for key, rows in leaf_rows(tree, values):
         keys[rows] = key
-    needs = pd.Series(need).groupby(keys)
+    means = (
+        pd.DataFrame({"need": need, "score": score}).iloc[balanced].groupby(keys[balanced]).mean()
+    )
     explained = None
-    if not gate.is_flat and held_out.any() and (variance := need[held_out].var()):
-        errors = (need - needs.transform("mean"))[held_out]
+    if not gate.is_flat and len(held_out) and (variance := need[held_out].var()):
+        errors = need[held_out] - means["need"][keys[held_out]].to_numpy()
         explained = round(max(0.0, 1 - float(np.mean(errors**2) / variance)), 3)
-        fitted["needs"] = needs.mean().round(4).to_dict()
+        fitted["needs"] = means["need"].round(4).to_dict()
         if "vocabulary" in fitted and len(names) > 1:
-            fitted["map"] = need_map(tree, values, need, learned.steps.last)
-    means = pd.Series(score).groupby(keys).mean().round(2).sort_values(ascending=False).to_dict()
+            fitted["map"] = need_map(tree, values, need, steps.last)
+    mean_scores = means["score"].round(2).sort_values(ascending=False).to_dict()
     fitted |= {"tree": tree_to_data(tree), "names": names}
-    return fitted | {"explained": explained, "mean_scores": means}
+    return fitted | {"explained": explained, "mean_scores": mean_scores}
+
+
+def _balanced_split(sizes: Sequence[int]) -> tuple[Array, Array]:
+    """Row numbers to fit on and to hold out, of joined batches. Each batch gives equally many."""
+    count = min(max(sizes), MAX_ROWS // len(sizes))
+    starts = np.cumsum(sizes) - sizes
+    rows = starts[:, None] + np.outer(sizes, np.arange(count)) // count
+    n_train = math.ceil((1 - HELD_OUT_SHARE) * count)
+    return rows[:, :n_train].ravel(), rows[:, n_train:].ravel()
 
 
 def _otsu_threshold(score: Array) -> float:
