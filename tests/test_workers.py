@@ -9,6 +9,10 @@ import pandas as pd
 import pytest
 
 import causaltraj as ct
+from causaltraj.logs.settings import SystemOptions
+from causaltraj.rollout.engine import Simulator
+from causaltraj.rollout.system import build_system
+from causaltraj.rollout.workers import Runner
 from tests.helpers import Counter
 
 
@@ -79,3 +83,17 @@ def test_an_exception_arrives_with_its_traceback_and_seed(tmp_path, workers):
     for part in ("episode 250", str(bad_seed), "in reset", "KeyError: 'the simulator broke'"):
         assert part in str(caught.value)
     assert ct.read_log(tmp_path).n_episodes == 200
+
+
+def test_a_worker_keeps_a_systems_caches_under_other_states_but_not_for_another_system():
+    def count_visit(simulator):
+        seen = simulator.system.caches["visits"]
+        return seen.remember("count", seen.get("count", 0) + 1)
+
+    system, other = (build_system("FrozenLake-v1", lambda _: 0, SystemOptions()) for _ in range(2))
+    with ThreadPoolExecutor(1) as thread:
+        counts = [
+            next(Runner(Simulator(one), thread).map([count_visit]))
+            for one in (system, system.without_states(), other)
+        ]
+    assert counts == [1, 2, 1]

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from hashlib import blake2b
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 
@@ -34,10 +35,14 @@ def fingerprint(observation: Any) -> Hashable:
 
 
 class SharedCaches(defaultdict[Hashable, BoundedCache]):
-    """By purpose, for a system's pilots and its log alike. A worker's copy starts empty."""
+    """By purpose, for a system's pilots and its log alike.
 
-    def __init__(self) -> None:
+    A worker's copy starts empty, and its name tells the worker which earlier copy can fill in.
+    """
+
+    def __init__(self, name: str | None = None) -> None:
         super().__init__(BoundedCache)
+        self.name = name or uuid4().hex
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SharedCaches, ()
+        return SharedCaches, (self.name,)

@@ -105,9 +105,12 @@ def may_use_threads(executor: Executor | None) -> bool:
 def _work(name: str, system: bytes, task: Task) -> Any:
     """Each worker thread keeps its own simulator, and so its caches, between tasks."""
     if getattr(_worker, "name", None) != name:
-        if hasattr(_worker, "simulator"):
-            _worker.simulator.close()
+        earlier = getattr(_worker, "simulator", None)
+        if earlier is not None:
+            earlier.close()
         loaded, registry = cloudpickle.loads(system)
+        if earlier is not None and earlier.system.caches.name == loaded.caches.name:
+            loaded.caches.update(earlier.system.caches)
         if registry is not None:
             restore_registry(registry)
         _worker.warnings = []
