@@ -127,22 +127,27 @@ def regions(given):
         )
 
 
+def steps_for_90(name, agents, seed):
+    """By ranking, with rules from 600,000 recorded steps."""
+    env_id, file, _ = AGENTS[name]
+    actor = actor_for(ct.load_policy(agents / file), None, False)
+    with tempfile.TemporaryDirectory() as folder:
+        copies = gym.make_vec(env_id, 32, vectorization_mode="sync")
+        with ct.VectorRecorder(copies, folder, design="step", mutation_rate=0.4, seed=seed) as envs:
+            seen, _ = envs.reset(seed=32 * seed)
+            for _ in range(600_000 // 32):
+                seen = envs.step(actor.outputs(seen, []))[0]
+        log = ct.convert(folder, abstraction="rules")
+    options = {"methods": ["auto", "random"], "eval_episodes": 30, "progress": False}
+    curves = ct.prune(log, env_id, agents / file, seed=seed, **options)
+    return {"rules": log.n_states, **curves.summary().set_index("method")["steps_for_90"]}
+
+
 def pruning(given):
     for name in ("cartpole", "lunarlander"):
-        env_id, file, _ = AGENTS[name]
-        actor = actor_for(ct.load_policy(given.agents / file), None, False)
-        with tempfile.TemporaryDirectory() as folder:
-            copies = gym.make_vec(env_id, 32, vectorization_mode="sync")
-            with ct.VectorRecorder(
-                copies, folder, design="step", mutation_rate=0.4, seed=0
-            ) as envs:
-                seen, _ = envs.reset(seed=0)
-                for _ in range(600_000 // 32):
-                    seen = envs.step(actor.outputs(seen, []))[0]
-            log = ct.convert(folder, abstraction="rules")
-        options = {"methods": ["auto", "random"], "eval_episodes": 30, "progress": False}
-        shares = ct.prune(log, env_id, given.agents / file, **options).summary()
-        print(name, log, shares[["method", "steps_for_90"]], sep="\n", flush=True)
+        table = pd.DataFrame([steps_for_90(name, given.agents, seed) for seed in range(3)])
+        table.loc["mean"] = table.mean()
+        print(f"\n{name}\n{table.round(3).to_string()}", flush=True)
 
 
 def recording(given):
