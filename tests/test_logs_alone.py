@@ -6,6 +6,8 @@ import pytest
 
 import causaltraj as ct
 from benchmarks.logs_alone import SmallWorld, region_results, region_table, sampled_results
+from causaltraj.effects.by_action import effects_by_action
+from causaltraj.effects.diagnostics.coin_check import coin_check
 from tests.helpers import by_state, cli
 
 
@@ -69,6 +71,41 @@ def test_the_episodes_that_taught_the_rules_count_toward_no_effect(tmp_path):
     assert np.allclose(by_state(ct.estimate(log))["effect"], means[True] - means[False])
     page = ct.report(tmp_path / "log", out=tmp_path / "report.md").read_text()
     assert "learned from 120 of the episodes" in page and "need-map.png" in page
+
+
+@pytest.mark.parametrize("is_sampled", [False, True])
+def test_figures_per_episode_count_only_the_held_out_episodes(is_sampled):
+    table = region_table(300, 0).assign(policy_action=0)
+    table["reward"] += 3.0 * (table["action"] == 0)  # 2 more than a random action earns
+    options = {}
+    if is_sampled:
+        table["action_probability"] = np.where(table["action"] == 0, 0.8, 0.1)
+        options = {"actions": 3}
+    log = ct.convert(table, features=["x", "y"], abstraction="rules:3", **options)
+    held_out = log.steps.query("~learned_from")
+    visits = held_out["state"].value_counts() / held_out["episode"].nunique()
+    impacts = by_state(ct.rank(log, method="impact:ipw"))["score"]
+    expected = by_state(ct.estimate(log, resamples=20))["effect"] * visits
+    assert np.allclose(impacts, expected[impacts.index])
+    if not is_sampled:
+        (row,) = effects_by_action(log, 0, 0.95).itertuples()
+        assert row.decisions == 10
+        assert 18 < row.ci_low < 10 * (2 + held_out["truth"].mean()) < row.ci_high
+
+
+def test_too_many_actions_are_named_as_the_cause_and_are_not_enough_data():
+    effects = ct.estimate(
+        ct.convert(SmallWorld(0, 0.3).table(2000, np.random.default_rng(0)), actions=4)
+    )
+    assert "Only 3 of the 4 actions" in str(effects.notes)
+    check = next(check for check in effects.diagnostics if check.name == "Enough data")
+    assert not check.passed and check.verdict.startswith("0 of 30 states")
+
+
+def test_a_reversed_flag_is_named_as_the_cause():
+    table = region_table(300, 0).assign(state=0).rename(columns={"mutated": "followed_policy"})
+    assert "the other way round" in coin_check(ct.convert(table)).verdict
+    assert "the other way round" not in coin_check(ct.convert(table.assign(propensity=0.5))).verdict
 
 
 def test_rules_need_features_and_a_coin_at_each_step(lake_log):

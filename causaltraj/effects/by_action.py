@@ -8,6 +8,7 @@ from causaltraj.effects.control_variates import control_variates
 from causaltraj.effects.estimators.paired import fork_gains
 from causaltraj.effects.inference.arms import arm_weights
 from causaltraj.effects.result import is_supported
+from causaltraj.effects.sums.weights import held_out_episodes
 from causaltraj.logs.designs import FORKING
 from causaltraj.logs.log import Log, column
 from causaltraj.logs.policy_actions import action_name, action_shares, are_choices
@@ -30,14 +31,15 @@ def effects_by_action(log: Log, discount: float, level: float) -> pd.DataFrame:
         {"action": names[is_used], "episode": rows.episode[is_used], "gain": gains}
     )
     counts = pd.Series(names[(rows.fork == 0) if log.design in FORKING else is_used]).value_counts()
+    episodes = held_out_episodes(log)
     found = []
     for action, own in steps.groupby("action"):
         smaller_arm = min(own["episode"][arm[own.index]].nunique() for arm in arms)
         if smaller_arm < MIN_EPISODES:
             continue
-        sums = np.bincount(own["episode"], own["gain"], rows.n_episodes)
+        sums = np.bincount(own["episode"], own["gain"], rows.n_episodes)[episodes]
         gain = Gain.by_student(sums, effective_episodes=smaller_arm)
-        decisions = counts[action] / rows.n_episodes
+        decisions = counts[action] / len(episodes)
         found.append((action, decisions, gain.mean, *gain.interval(level), gain.p_value))
     table = pd.DataFrame(
         found, columns=["action", "decisions", "effect", "ci_low", "ci_high", "p_value"]

@@ -13,6 +13,7 @@ from causaltraj.core.reading.delimited import plain_name
 from causaltraj.core.types import Array
 from causaltraj.effects.fit import Fit, Options, arm_status
 from causaltraj.effects.inference.arms import Contrast, arm_weights
+from causaltraj.effects.sums.weights import held_out_episodes
 from causaltraj.logs.log import Log, column
 from causaltraj.stats.randomization import Coins, arm_coins
 
@@ -56,7 +57,7 @@ class Decisions:
 
     def fit(self, **results: Any) -> Fit:
         """An estimator's results, with what all estimators of these decisions share."""
-        rows = self.log.rows
+        n_episodes = len(held_out_episodes(self.log))
         if "means" not in results:  # The weighted means, moved equally to differ by the effect.
             middle = np.mean(self.contrast().means(), axis=0)
             half = results["effect"] / 2
@@ -66,7 +67,7 @@ class Decisions:
             n_default=self.n_default,
             estimand=self.log.setup.experiment.design.estimand,
             discount=self.discount,
-            visits=np.bincount(self.state, minlength=rows.n_states) / rows.n_episodes,
+            visits=np.bincount(self.state, minlength=self.log.rows.n_states) / n_episodes,
             **results,
         )
 

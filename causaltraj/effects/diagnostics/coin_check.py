@@ -19,6 +19,10 @@ USUAL_CAUSES = (
     "must hold that of following the policy. Or rows where no intervention was available kept "
     "their propensity, where they must have 1."
 )
+REVERSED = (
+    "They would match the other way round. A flag that marks the random steps is named as "
+    "mutated, not as followed_policy, and the propensity is the chance of following the policy."
+)
 
 
 def coin_check(log: Log) -> Diagnostic:
@@ -43,13 +47,15 @@ def coin_check(log: Log) -> Diagnostic:
         p = p_values(Coins(group, np.ones(len(group)), chance, heads, int(group.max()) + 1))
         if p.min() * len(np.unique(group)) * len(groupings) < FALSE_ALARM_RATE:
             worst = group == p.argmin()
+            opposite = p_values(Coins(group, np.ones(len(group)), chance, ~heads, len(p)))
+            is_reversed = opposite.min() * len(p) >= FALSE_ALARM_RATE
             return Diagnostic(
                 name,
                 False,
                 f"The coins do not match the log: {where}, {heads[worst].mean():.1%} of "
                 f"{worst.sum():,} fell one way where it says {chance[worst].mean():.1%}. The "
                 "effects and p-values cannot be trusted until the propensities are right. "
-                + USUAL_CAUSES,
+                + (REVERSED if is_reversed and where == "overall" else USUAL_CAUSES),
             )
     shares = f"{heads.mean():.1%} seen, {chance.mean():.1%} expected"
     return Diagnostic(name, True, f"{len(thrown):,} coins fell as the log says ({shares}).")

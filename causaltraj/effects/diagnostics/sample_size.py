@@ -10,6 +10,7 @@ from causaltraj.core.text import number
 from causaltraj.core.types import Array
 from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.result import DISCOVERY_LEVEL
+from causaltraj.effects.sums.inference import POOR_OVERLAP
 from causaltraj.logs.log import Log
 
 ENOUGH_EPISODES = 10
@@ -26,10 +27,13 @@ def data_check(log: Log, effects: pd.DataFrame) -> Diagnostic:
     steps = pd.Series(np.bincount(rows.state[rows.fork == 0], minlength=rows.n_states), rows.keys)
     share = effects["state"].map(steps / steps.sum()).to_numpy()
     enough = (effects[["n_policy", "n_default"]].min(axis=1) >= ENOUGH_EPISODES).to_numpy()
+    is_poor = (effects["status"] == POOR_OVERLAP).to_numpy()
+    enough = enough & ~is_poor
     covered = float(share[enough].sum())
     verdict = (
         f"{enough.sum():,} of {len(effects):,} states have at least {ENOUGH_EPISODES} episodes in "
-        f"each arm. They account for {covered:.0%} of the steps."
+        f"each arm{', with every action tried' * bool(is_poor.any())}. They account for "
+        f"{covered:.0%} of the steps."
     )
     is_enough = covered >= 0.5
     spread = rows.returns_onward(float(effects["discount"].iloc[0])).std()

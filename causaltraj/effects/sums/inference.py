@@ -46,9 +46,10 @@ def fit_from_sums(
     status = arm_status(n_policy, n_default, possible)
     notes = [HEAVY_TAILS] * (tails[0] == 1)
     if log.design == SAMPLED:
-        is_poor = (n_default > 0) & ~_has_overlap(found, log.setup.experiment.actions or 1)
+        n_actions = log.setup.experiment.actions or 1
+        is_poor = (n_default > 0) & ~_has_overlap(found, n_actions)
         status[is_poor] = POOR_OVERLAP
-        notes += [OVERLAP_NOTE.format(is_poor.sum())] * bool(is_poor.any())
+        notes += _overlap_notes(found, int(is_poor.sum()), n_actions)
     uncertainty = {}
     if options.resamples:
         uncertainty = _uncertainty(
@@ -62,7 +63,7 @@ def fit_from_sums(
         estimand=log.setup.experiment.design.estimand,
         discount=options.return_discount,
         reweighted=_cannot_reweight,
-        visits=sums["moments"][:, 0] / log.n_episodes,
+        visits=sums["moments"][:, 0] / sums["held_out_starts"].sum(),
         means=(means[:, 0] + shift, means[:, 1] + shift),
         uncertainty=uncertainty,
         notes=tuple(notes),
@@ -82,6 +83,16 @@ def _has_overlap(found: StateSums, n_actions: int) -> Array:
     error = np.sqrt(np.maximum(found.sums["squared_weights"][:, 1] / n_rows - mean**2, 0) / n_rows)
     is_enough = found.effective_episodes().min(axis=1) >= MIN_EFFECTIVE_EPISODES
     return (tried.to_numpy() == n_actions) & is_enough & (mean + 2 * error >= MIN_MEAN_WEIGHT)
+
+
+def _overlap_notes(found: StateSums, n_poor: int, n_actions: int) -> list[str]:
+    n_seen = found.tries.index.get_level_values("action").nunique()
+    if n_seen < n_actions:
+        return [
+            f"Only {n_seen:,} of the {n_actions:,} actions occur in the log, so no state has an "
+            "estimate. Check the number that was given to convert --actions."
+        ]
+    return [OVERLAP_NOTE.format(n_poor)] * bool(n_poor)
 
 
 def _uncertainty(

@@ -12,7 +12,7 @@ from causaltraj.core.limits import MAX_STATES, check_size
 from causaltraj.core.types import Array
 from causaltraj.effects.inference.bootstrap import own_ranges
 from causaltraj.effects.markov_model import Transitions, row_weights
-from causaltraj.effects.sums.weights import action_keys, row_arm_weights
+from causaltraj.effects.sums.weights import action_keys, is_held_out, row_arm_weights
 from causaltraj.logs.designs import SAMPLED
 from causaltraj.logs.log import Log
 from causaltraj.models.markov import ENDED
@@ -57,6 +57,7 @@ class StateSums:
             "squared_weights": by_state(policy**2, default**2),
             "moments": by_state(np.ones(len(used)), outcome, outcome**2),
             "steps": np.bincount(rows.state, minlength=n_states),
+            "held_out_starts": np.bincount(rows.state, rows.first & is_held_out(log), n_states),
         }
         is_all = len(used) == len(rows.state)
         sums["met"] = (

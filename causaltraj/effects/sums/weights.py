@@ -12,7 +12,14 @@ from causaltraj.logs.schema import ACTION_PROBABILITY, LEARNED_FROM
 
 def is_held_out(log: Log) -> Array:
     """Per row. Episodes that taught the rules count toward no effect."""
-    return ~column(log, LEARNED_FROM) if LEARNED_FROM in log.steps else np.ones(log.n_steps, bool)
+    if LEARNED_FROM not in log.steps:
+        return np.ones(len(log.steps), bool)
+    return ~column(log, LEARNED_FROM)
+
+
+def held_out_episodes(log: Log) -> Array:
+    """The numbers of the episodes that count toward effects."""
+    return np.unique(log.rows.episode[is_held_out(log) & log.rows.first])
 
 
 def action_keys(log: Log, name: str = "action") -> pd.Series:
