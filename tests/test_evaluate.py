@@ -213,6 +213,7 @@ def test_verdicts(policy, baseline, options, verdict, pairs):
     # On the same seeds the noise cancels.
     assert abs(rows(found, "difference")["value"]["return"]) == pytest.approx(1)
     assert ("would settle it" in str(found.notes)) == (verdict == "undecided")
+    assert ("within the tolerance of 1.5" in found.notes[0]) == (verdict == "no worse")
 
 
 def test_a_loss_is_traced_to_where_the_two_act_differently():

@@ -125,3 +125,8 @@ def test_side_by_side_recordings_give_rules_that_prune_in_the_simulator(tmp_path
     assert "pole_" in log.states["state"][0]
     # Half of the steps, picked at random, would keep about a fifth of the lead.
     assert curves.to_frame().query("steps_fraction < 0.5")["recovered"].max() > 0.4
+
+
+def test_the_plain_recorder_points_to_the_vector_recorder(tmp_path):
+    with pytest.raises(ct.InputError, match="VectorRecorder"):
+        ct.Recorder(gym.make_vec("CartPole-v1", 2), tmp_path / "log")

@@ -95,7 +95,10 @@ class Log:
     @cached_property
     def rows(self) -> Rows:
         if self.steps.empty:
-            raise InputError("The log holds no finished episode. Run collect again to resume it.")
+            raise InputError(
+                "The log holds no finished episode. To resume it, run the collect or the recorder "
+                "that began it again."
+            )
         return rows_of(self.steps, by_content=not self.is_chunk)
 
     @cached_property

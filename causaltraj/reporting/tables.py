@@ -56,7 +56,9 @@ def states_table(states: pd.DataFrame) -> Table:
         ]
         for row, clear in zip(states.itertuples(), is_clear(states), strict=True)
     ]
-    return Table(["State", "Verdict", "Effect", "Interval", "q", "Policy / default"], rows, 2)
+    return Table(
+        ["State", "Verdict", "Effect", "Interval", "q", "Episodes: policy / default"], rows, 2
+    )
 
 
 def ranking_table(ranking: pd.DataFrame) -> Table:
@@ -172,7 +174,7 @@ def sizes_table(program: Program) -> Table:
             str(row.weights),
             estimate_text(row.mean_return, row.return_low, row.return_high),
             rate_text(row.recovered, row.ci_low, row.ci_high),
-            percent(row.failed),
+            rate_text(row.failed, row.failed_low, row.failed_high),
             f"{row.episodes:,}",
         ]
         for row in program.to_frame().itertuples()

@@ -84,6 +84,8 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
         features: Any = None,
         seed: int | None = None,
     ) -> None:
+        if hasattr(env, "num_envs"):
+            raise InputError("This is a vector environment. Wrap it in VectorRecorder.")
         options = SystemOptions(
             **given_options(locals()), env_kwargs=own_kwargs(env), max_steps=own_max_steps(env)
         )

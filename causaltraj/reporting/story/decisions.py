@@ -47,7 +47,7 @@ NEED_CAPTION = (
     "The two features that say most of the need for the policy. Darker cells need it more, and "
     "blank ones were seldom visited. Each outline holds the cells in which one rule is the "
     "commonest, since rules read other features too. The orange path starts at its dot, and is "
-    "one of the episodes that taught the rules, with some random actions."
+    "one of the episodes that taught the rules, and may hold random actions."
 )
 RULES_KEY = (
     "Each situation here is a kind of moment, and its effect counts all the steps that an "

@@ -37,7 +37,7 @@ def result_blocks(result: Result) -> list[Any]:
     if isinstance(result, Interactions):
         return [title, *_words(pairs_section(result, str))]
     if isinstance(result, Comparison) and result.is_of_logs:
-        return [title, *_words(changes_section(result, str))]
+        return _words(changes_section(result, str))
     blocks = [b for b in _figures(result) if not isinstance(b, tables.Table) or b.rows]
     return [title, *blocks, *map(Text, result.notes)]
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from causaltraj.core.text import counted, listed, number, number_text, percent, rough, told_apart
 from causaltraj.stats.performance import Performance, estimate_text
-from causaltraj.stats.sequential import MAX_PAIRS, MIN_PAIRS_TO_PASS, UNDECIDED
+from causaltraj.stats.sequential import MAX_PAIRS, MIN_PAIRS_TO_PASS, NO_WORSE, UNDECIDED
 from causaltraj.verbs.evaluate.duel import LEAD_SHARE, Duel
 from causaltraj.verbs.evaluate.evaluation import FAILED, RETURN, Loss, WarningSign
 from causaltraj.verbs.evaluate.sample import Sample
@@ -102,8 +102,11 @@ def verdict_sentences(duel: Duel, level: float, default_words: str, steps: int) 
     origin = ""
     if not math.isnan(tolerances.default_return):
         origin = f", which is {LEAD_SHARE:.0%} of the baseline's lead over {default_words}"
+    headline += f", on {counted(own.episodes, 'pair')} of episodes."
+    if duel.verdict == NO_WORSE and own.mean_return < other.mean_return:
+        headline += f" Any loss is within the tolerance of {number_text(tolerances.returns)}."
     lines = [
-        f"{headline}, on {counted(own.episodes, 'pair')} of episodes.",
+        headline,
         f"Return: {duel.verdicts[RETURN]}. The difference is "
         f"{estimate_text(duel.gains.mean(), *duel.return_bounds)}, and the tolerance is "
         f"{number_text(tolerances.returns)}{origin}.",
@@ -133,7 +136,9 @@ def _what_would_settle(duel: Duel, steps: int) -> str:
         else:
             to_pass.append(n * ((mean - low) / max(mean + tolerance, 1e-12)) ** 2)
     pairs = min(to_fail) if to_fail else max(to_pass)
-    least = f"No policy passes on fewer than {MIN_PAIRS_TO_PASS} pairs. " * (n < MIN_PAIRS_TO_PASS)
+    least = ""
+    if n < MIN_PAIRS_TO_PASS and not to_fail:
+        least = f"No policy passes on fewer than {MIN_PAIRS_TO_PASS} pairs. "
     if not pairs <= MAX_PAIRS:
         return f"{least}More episodes are unlikely to settle it, unless you widen the tolerance."
     pairs = max(pairs, 1.5 * n)
@@ -156,8 +161,8 @@ def loss_sentences(losses: Sequence[Loss], measure: str) -> list[str]:
         cost = estimate_text(unit * loss.cost, unit * loss.ci_low, unit * loss.ci_high)
         effect = f"adds {cost} points to the failure rate" if measure == FAILED else f"costs {cost}"
         lines.append(
-            f"{loss.words}: {loss.change}. That {effect} in an episode that meets it, as "
-            f"{percent(loss.met)} do."
+            f"{loss.words}: {loss.change}. This comes up in {percent(loss.met)} of episodes. In "
+            f"those, it {effect}."
         )
     method = (
         "These costs come from further episodes in which a coin gave each situation to one policy "

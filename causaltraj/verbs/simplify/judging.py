@@ -8,7 +8,7 @@ from causaltraj.core.text import counted, number, percent
 from causaltraj.models.tree_numbers import weight_count
 from causaltraj.models.trees import Tree
 from causaltraj.states.stored_program import tree_text
-from causaltraj.stats.performance import change_text, rate_text
+from causaltraj.stats.performance import FEW_EPISODES, change_text, rate_text
 from causaltraj.stats.recovery import Recovery
 from causaltraj.verbs.simplify.playing import Bench
 from causaltraj.verbs.simplify.program import ENOUGH, IN_PLACE
@@ -93,6 +93,17 @@ def verdict_sentences(
     return [
         verdict,
         f"{IN_PLACE} {change_text(before, after)}. That is on "
-        f"{counted(count, 'new episode')} that chose nothing, in which random play returns "
+        f"{counted(count, 'new episode')} that had no part in the search. Random play returns "
         f"{number(bench.random.returns.mean())}.",
+    ]
+
+
+def budget_sentences(rows: Sequence[dict[str, Any]]) -> list[str]:
+    """A few lucky episodes can make a size that the search rejected look perfect."""
+    if all(row["episodes"] >= FEW_EPISODES for row in rows):
+        return []
+    return [
+        f"Sizes with fewer than {FEW_EPISODES} episodes are measured only roughly, and can look "
+        "better than they are. The search judged them on other episodes. A larger budget "
+        "measures them better, and may find a better program."
     ]

@@ -170,6 +170,7 @@ def find_program(
         chosen, rows[chosen], measuring, target, level
     )
     if not interruption:
+        notes += judging.budget_sentences(list(rows.values()))
         with until_interrupted() as interruption:
             lines = measure_lines(program, rollouts, first, FOR_LINES * budget.limit, level)
             details = replace(details, lines=lines)
