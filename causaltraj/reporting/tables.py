@@ -1,7 +1,9 @@
 """Results as small tables of finished text, shared by the pages and the terminal."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,11 +15,13 @@ from causaltraj.effects.result import is_clear
 from causaltraj.states.catalogue import built_in
 from causaltraj.states.rules import Rules
 from causaltraj.stats.performance import estimate_text, rate_text
-from causaltraj.verbs.compare.comparison import Comparison
-from causaltraj.verbs.explain.explanation import Explanation
 from causaltraj.verbs.prune.curves import AREAS, Curves, whole_and_pruned
-from causaltraj.verbs.regularize.gate import Gate
-from causaltraj.verbs.simplify.program import Program
+
+if TYPE_CHECKING:
+    from causaltraj.verbs.compare.comparison import Comparison
+    from causaltraj.verbs.explain.explanation import Explanation
+    from causaltraj.verbs.regularize.gate import Gate
+    from causaltraj.verbs.simplify.program import Program
 
 SUMMARY_TITLES = {
     "area": "Area by situations",
