@@ -146,7 +146,7 @@ def steps_for_90(name, agents, seed):
 def pruning(given):
     for name in ("cartpole", "lunarlander"):
         table = pd.DataFrame([steps_for_90(name, given.agents, seed) for seed in range(3)])
-        table.loc["mean"] = table.mean()
+        table = pd.concat([table, table.agg(["mean"])])
         print(f"\n{name}\n{table.round(3).to_string()}", flush=True)
 
 

@@ -137,8 +137,9 @@ class Dagger:
         groups = ([Request(seed, controller) for controller in controllers] for seed in seeds)
         read = partial(_LessonReader, self.layout)
         played = self._rollouts.play_groups(groups, read, allowance).results
-        self._rows += (lesson.rows for group in played for lesson in group)
-        self._learn_idle_actions([lesson for group in played for lesson in group])
+        lessons = [lesson for group in played for lesson in group]
+        self._rows += (lesson.rows for lesson in lessons)
+        self._learn_idle_actions(lessons)
         return [
             Outcomes.of([group[index].outcome for group in played])
             for index in range(len(controllers))
@@ -163,7 +164,8 @@ class Dagger:
         keys = np.ascontiguousarray(rows).view(f"V{rows.itemsize * rows.shape[1]}").ravel()
         _, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
         kept = self._rng.permutation(len(firsts))[:MAX_ROWS]
-        return rows[firsts[kept]], counts[kept] * rows[firsts[kept], -1].astype(float)
+        distinct = rows[firsts[kept]]
+        return distinct, counts[kept] * distinct[:, -1].astype(float)
 
     def trees(self, sizes: Sequence[int], has_sums: bool) -> list[Tree]:
         with threadpool_limits(1):
