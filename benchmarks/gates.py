@@ -14,7 +14,7 @@ from causaltraj.policies.actors import actor_for
 
 # 5,000 mutated episodes of the lava agent take about 450,000 steps.
 BUDGETS = {"pong": 60_000, "lava": 450_000}
-CHECK_EPISODES = {"pong": 8, "hopper": 30}
+CHECK_EPISODES = {"pong": 32, "hopper": 60, "lunarlander": 300}
 
 
 def exact_steps_for_90(case, scores):
@@ -52,23 +52,28 @@ def on_lava(agent, seed):
     return {method: exact_steps_for_90(case, values) for method, values in scores.items()}
 
 
-def recovered_in_a_plain_loop(env, agent, gate, episodes, max_steps):
-    """What a policy that was asked for 90% keeps, on episodes that the gate's curve never saw."""
-    env, ends = (
-        gym.make(env) if isinstance(env, str) else env(),
-        gate.to_frame().query("method == 'gate'"),
-    )
-    policy, total = ct.RegularizedPolicy(agent, gate, recovered=0.9), 0
-    for seed in range(episodes):
-        observation, _ = env.reset(seed=seed)
-        policy.reset()
-        for _ in range(max_steps):
-            observation, reward, terminated, truncated, _ = env.step(policy(observation))
-            total += reward
-            if terminated or truncated:
-                break
-    default, own = ends["mean_return"].iloc[[0, -1]]
-    return (total / episodes - default) / (own - default)
+def recovered_in_a_plain_loop(env, agent, gate, seed, episodes, max_steps):
+    """What a policy that was asked for 90% keeps, on episodes that the gate's curve never saw.
+
+    Each run has resets of its own, and the whole policy plays them too.
+    """
+    env = gym.make(env) if isinstance(env, str) else env()
+
+    def mean_return(recovered):
+        policy = ct.RegularizedPolicy(agent, gate, recovered=recovered, seed=seed)
+        total = 0
+        for episode in range(episodes):
+            observation, _ = env.reset(seed=1000 * seed + episode)
+            policy.reset()
+            for _ in range(max_steps):
+                observation, reward, terminated, truncated, _ = env.step(policy(observation))
+                total += reward
+                if terminated or truncated:
+                    break
+        return total / episodes
+
+    default = gate.to_frame().query("method == 'gate'")["mean_return"].iloc[0]
+    return (mean_return(0.9) - default) / (mean_return(1) - default)
 
 
 def one_gate(name, folder, seed):
@@ -84,7 +89,7 @@ def one_gate(name, folder, seed):
         **summary["steps_for_90"],
         **summary["policy_steps_for_90"].add_suffix(" steps"),
         "recovered": recovered_in_a_plain_loop(
-            env, folder / file, gate, CHECK_EPISODES.get(name, 100), steps
+            env, folder / file, gate, seed, CHECK_EPISODES.get(name, 100), steps
         ),
     }
 
