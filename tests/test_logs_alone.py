@@ -159,6 +159,23 @@ def test_a_buffers_unfinished_end_is_named_and_pickles_are_refused(tmp_path):
         ct.convert(tmp_path / "objects.npz")
 
 
+@pytest.mark.parametrize("short", list(buffer()))
+def test_a_buffer_with_an_array_a_row_short_is_refused(short, tmp_path):
+    arrays = {name: array.ravel() for name, array in buffer().items()}
+    np.savez(tmp_path / "buffer.npz", **arrays | {short: arrays[short][:-1]})
+    with pytest.raises(ct.InputError, match=f"{short} has 599"):
+        ct.convert(tmp_path / "buffer.npz", design="step", mutation_rate=0.3)
+
+
+def test_settings_saved_beside_a_buffer_do_not_outvote_its_steps(tmp_path):
+    arrays = {name: array.ravel() for name, array in buffer().items()}
+    settings = {f"setting_{number}": np.zeros(1) for number in range(6)}
+    np.savez(tmp_path / "buffer.npz", **settings, **arrays)
+    with pytest.warns(ct.CausalTrajWarning, match="Left out.*setting_0"):
+        log = ct.convert(tmp_path / "buffer.npz", design="step", mutation_rate=0.3)
+    assert log.n_episodes == 200
+
+
 def test_logs_of_one_system_join_and_others_are_refused(lake, lake_log, tmp_path):
     second = lake.collect(50, seed=1)
     both = ct.convert([lake_log, second], out=tmp_path)

@@ -18,6 +18,7 @@ from causaltraj.core.limits import check_rows
 from causaltraj.core.reading.delimited import (
     COMPRESSED_SUFFIXES,
     open_text,
+    plain_name,
     read_delimited,
 )
 
@@ -42,7 +43,7 @@ def read_source(source: Any, expected: Collection[str]) -> pd.DataFrame:
     if suffix in (".jsonl", ".ndjson", ".json"):
         return _read_json(path)
     if suffix == ".npz":
-        return _read_arrays(path)
+        return _read_arrays(path, expected)
     raise InputError(f"Cannot read {path.name}. Save the table as .csv, .parquet, .jsonl or .npz.")
 
 
@@ -66,7 +67,7 @@ def _read_parquet(path: Path) -> pd.DataFrame:
         raise InputError(f"{path} is not a readable Parquet file ({error}).") from error
 
 
-def _read_arrays(path: Path) -> pd.DataFrame:
+def _read_arrays(path: Path, expected: Collection[str]) -> pd.DataFrame:
     """A row for each index of the first axis. Arrays of another length are no columns."""
     try:
         with np.load(path, allow_pickle=False) as file:
@@ -76,7 +77,7 @@ def _read_arrays(path: Path) -> pd.DataFrame:
             f"{path} is not a readable .npz file of numbers and text ({error})."
         ) from error
     lengths = {name: len(array) for name, array in arrays.items() if np.ndim(array)}
-    length = max(lengths.values(), key=list(lengths.values()).count, default=0)
+    length = _row_count(path, lengths, expected)
     if others := [name for name, own in lengths.items() if own != length]:
         warn(
             f"Left out, since they do not have {length:,} rows as the rest do: {', '.join(others)}."
@@ -86,6 +87,20 @@ def _read_arrays(path: Path) -> pd.DataFrame:
         array = arrays[name].astype(str) if arrays[name].dtype.kind == "S" else arrays[name]
         columns[name] = array.ravel() if array.size == length else list(array)
     return numbered(pd.DataFrame(columns))
+
+
+def _row_count(path: Path, lengths: dict[str, int], expected: Collection[str]) -> int:
+    """The length of the arrays with expected names or, if there are none, the commonest one."""
+    names = {plain_name(name) for name in expected}
+    known = {name: length for name, length in lengths.items() if plain_name(name) in names}
+    if len(set(known.values())) > 1:
+        listed = ", ".join(f"{name} has {length:,}" for name, length in known.items())
+        raise InputError(
+            f"The arrays in {path.name} differ in their number of rows: {listed}. "
+            "Save one row for each step in all of them."
+        )
+    candidates = list((known or lengths).values())
+    return max(candidates, key=candidates.count, default=0)
 
 
 def _read_json(path: Path) -> pd.DataFrame:
