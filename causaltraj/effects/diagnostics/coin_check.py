@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from causaltraj.core.types import Array
 from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.sums.weights import action_keys
 from causaltraj.logs.designs import SAMPLED
@@ -47,18 +48,23 @@ def coin_check(log: Log) -> Diagnostic:
         p = p_values(Coins(group, np.ones(len(group)), chance, heads, int(group.max()) + 1))
         if p.min() * len(np.unique(group)) * len(groupings) < FALSE_ALARM_RATE:
             worst = group == p.argmin()
-            opposite = p_values(Coins(group, np.ones(len(group)), chance, ~heads, len(p)))
-            is_reversed = opposite.min() * len(p) >= FALSE_ALARM_RATE
+            is_reversed = where == "overall" and _match_when_reversed(heads, chance)
             return Diagnostic(
                 name,
                 False,
                 f"The coins do not match the log: {where}, {heads[worst].mean():.1%} of "
                 f"{worst.sum():,} fell one way where it says {chance[worst].mean():.1%}. The "
                 "effects and p-values cannot be trusted until the propensities are right. "
-                + (REVERSED if is_reversed and where == "overall" else USUAL_CAUSES),
+                + (REVERSED if is_reversed else USUAL_CAUSES),
             )
     shares = f"{heads.mean():.1%} seen, {chance.mean():.1%} expected"
     return Diagnostic(name, True, f"{len(thrown):,} coins fell as the log says ({shares}).")
+
+
+def _match_when_reversed(heads: Array, chance: Array) -> bool:
+    one_group = np.zeros(len(heads), int)
+    (p,) = p_values(Coins(one_group, np.ones(len(heads)), chance, ~heads, 1))
+    return bool(p >= FALSE_ALARM_RATE)
 
 
 def _weights_check(log: Log, name: str) -> Diagnostic:

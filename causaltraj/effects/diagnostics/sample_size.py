@@ -30,10 +30,10 @@ def data_check(log: Log, effects: pd.DataFrame) -> Diagnostic:
     is_poor = (effects["status"] == POOR_OVERLAP).to_numpy()
     enough = enough & ~is_poor
     covered = float(share[enough].sum())
+    overlap = ", with every action tried" if is_poor.any() else ""
     verdict = (
         f"{enough.sum():,} of {len(effects):,} states have at least {ENOUGH_EPISODES} episodes in "
-        f"each arm{', with every action tried' * bool(is_poor.any())}. They account for "
-        f"{covered:.0%} of the steps."
+        f"each arm{overlap}. They account for {covered:.0%} of the steps."
     )
     is_enough = covered >= 0.5
     spread = rows.returns_onward(float(effects["discount"].iloc[0])).std()

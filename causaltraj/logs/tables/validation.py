@@ -87,13 +87,17 @@ def with_action_probabilities(steps: pd.DataFrame, n_actions: int | None) -> pd.
         if name in steps:
             refuse_first(steps[name], steps[name].isna() | steps[name].eq(""), "is empty.")
     seen = cells.keys(steps["action"]).nunique()
-    if n_actions is None or seen > n_actions:
-        cause = (
-            f"Say how many actions there are, with convert --actions K. The table shows {seen:,}."
+    continuous = "Continuous actions have no such number, and need a coin."
+    if n_actions is None:
+        raise InputError(
+            "Say how many actions there are, with convert --actions K. "
+            f"The table shows {seen:,}. {continuous}"
         )
-        if n_actions is not None:
-            cause = f"The table shows {seen:,} actions, more than {n_actions:,}. Correct --actions."
-        raise InputError(f"{cause} Continuous actions have no such number, and need a coin.")
+    if seen > n_actions:
+        raise InputError(
+            f"The table shows {seen:,} actions, more than {n_actions:,}. "
+            f"Correct --actions. {continuous}"
+        )
     if (chance == 1).all():
         raise InputError(
             "Every action had the probability 1, so the logger never tried another. Effects need "
