@@ -1,20 +1,19 @@
-"""The two promises, held against what the releases b2ae8ab and bc27a6e offered and stored."""
+"""What the releases b2ae8ab, bc27a6e and fd7b67c stored opens whole."""
 
 import json
 import shutil
 
-import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
 
 import causaltraj as ct
 from tests.helpers import ROOT
-from tests.release_surface import command_line_surface, python_surface
 
 STORED = ROOT / "tests" / "fixtures" / "release-0.1"
 SECOND = STORED.parent / "release-bc27a6e"
 FORMAT_3 = STORED.parent / "format-3"
+THIRD = STORED.parent / "release-fd7b67c"
 LAKE = "FrozenLake-v1", f"{STORED / 'lake.py'}:act"
 POLE = "CartPole-v1", f"{STORED / 'pole.py'}:act"
 BINS = {"design": "step", "abstraction": "bins:3", "max_steps": 25, "default_action": "repeat"}
@@ -25,40 +24,6 @@ RESULTS = {
     "curves": ct.Curves,
     "comparison": ct.Comparison,
 }
-# Options whose default is now None, for the verb to settle.
-LEFT_OPEN = {
-    "Recorder": ["seed"],
-    "collect": ["mutation_rate", "--mutation-rate", "--episodes", "--workers"],
-    "run": [
-        "eval_episodes",
-        "workers",
-        "--mutation-rate",
-        "--episodes",
-        "--eval-episodes",
-        "--workers",
-    ],
-    "debug": ["workers"],
-    "explain": ["workers"],
-    "prune": ["--eval-episodes", "--workers"],
-}
-
-
-@pytest.mark.parametrize("release", [STORED, SECOND], ids=lambda folder: folder.name)
-def test_every_name_keyword_and_flag_remains(release):
-    now = {"python": python_surface(), "command line": command_line_surface()}
-    for side, name, before in map(json.loads, (release / "surface.jsonl").read_text().splitlines()):
-        current = now[side][name]
-        for option, form in before.items():
-            if option in LEFT_OPEN.get(name, ()):
-                form[-1] = "None"
-            assert current[option] == form, (name, option)
-        added = [form for option, form in current.items() if option not in before]
-        if side == "python":
-            assert all(default for _, default in added), name
-            positional = [option for option in before if before[option][0].startswith("POS")]
-            assert list(current)[: len(positional)] == positional
-        else:
-            assert not any(required for required, _, _ in added), name
 
 
 @pytest.mark.parametrize("name", [*LOGS, "recorded", "converted"])
@@ -71,27 +36,13 @@ def test_logs_open_whole(name):
 
 
 @pytest.mark.parametrize("name", LOGS)
-def test_logs_resume_to_the_same_rows_and_pass_the_replay_check(tmp_path, name):
+def test_logs_of_format_1_pass_the_replay_check_and_are_not_extended(tmp_path, name):
     (system, options), folder = LOGS[name], shutil.copytree(STORED / name, tmp_path / name)
-    before = ct.read_log(folder)
-    log = ct.collect(*system, episodes=before.n_episodes + 3, out=folder, **options)
-    added = pd.read_parquet(STORED / f"{name}-resumed.parquet")
-    pd.testing.assert_frame_equal(log.steps, pd.concat([before.steps, added], ignore_index=True))
-    assert log.settings == before.settings
+    with pytest.raises(ct.InputError, match="format 1, which can be read but not extended"):
+        ct.collect(*system, episodes=100, out=folder, **options)
     assert len(ct.prune(folder, *system, methods=["frequency"], eval_episodes=2).to_frame()) > 2
     with pytest.raises(ct.InputError, match="policy differs"):
         ct.prune(folder, system[0], lambda _: 1, methods=["frequency"], eval_episodes=2)
-
-
-def test_a_recorded_log_resumes(tmp_path):
-    folder, act = shutil.copytree(STORED / "recorded", tmp_path / "log"), ct.load_policy(LAKE[1])
-    with ct.Recorder(gym.make(LAKE[0]), folder) as env:
-        (state, _), done = env.reset(), False
-        while not done:
-            state, _, terminated, truncated, _ = env.step(act(state))
-            done = terminated or truncated
-    collected = ct.read_log(STORED / "state").steps
-    pd.testing.assert_frame_equal(ct.read_log(folder).steps, collected.query("episode < 6"))
 
 
 @pytest.mark.parametrize("name", RESULTS)
@@ -123,13 +74,11 @@ def test_stored_results_make_a_report(tmp_path):
     assert "ochiai" in page
 
 
-def test_a_study_folder_is_run_again(tmp_path):
+def test_a_study_folder_without_a_record_is_left_alone(tmp_path):
     folder = shutil.copytree(STORED / "study", tmp_path / "study")
-    with (folder / "report.md").open("a") as page:
-        page.write("My notes")
-    study = ct.run(*LAKE, episodes=45, eval_episodes=20, methods=["frequency"], out=folder)
-    assert study.log.n_episodes == 45 and "45 episodes" in (folder / "report.md").read_text()
-    assert (folder / "earlier-results" / "report.md").read_text().endswith("My notes")
+    with pytest.raises(ct.InputError, match="name another folder"):
+        ct.run(*LAKE, episodes=45, out=folder)
+    assert (folder / "report.md").read_bytes() == (STORED / "study" / "report.md").read_bytes()
 
 
 def test_a_pruned_policy_acts_as_it_did():
@@ -277,5 +226,41 @@ def test_edits_programs_and_gates_beside_format_3_act_as_they_did():
         "gate.parquet": ct.RegularizedPolicy(POLE[1], gate, steps_fraction=0.5, seed=5),
         "faults.csv": ct.PatchedPolicy(f"{SECOND}/leaning.py:act", FORMAT_3 / "faults.csv"),
         "program.csv": ct.Program.load(FORMAT_3 / "program.csv"),
+    }
+    assert {name: list(map(policy, points)) for name, policy in policies.items()} == stored
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "read"),
+    [
+        (ct.Evaluation, "evaluation.csv", pd.read_csv),
+        (ct.Evaluation, "verdict.json", pd.read_json),
+        (ct.Faults, "faults.parquet", pd.read_parquet),
+        (ct.Program, "program.csv", pd.read_csv),
+    ],
+)
+def test_results_of_the_third_release_open_whole(kind, name, read):
+    stored = read(THIRD / name)
+    result = kind.load(THIRD / name)
+    numbers = stored.select_dtypes("number").dropna(axis=1, how="all").astype(float)
+    assert np.allclose(result.to_frame()[numbers.columns].astype(float), numbers, equal_nan=True)
+    assert "\t".join(result.notes) == stored["notes"][0]
+    assert result.notes[0].split()[0] in str(result)
+    if kind is ct.Evaluation:
+        details = json.loads(stored["details"][0])
+        assert result.failed_seeds == details["failed_seeds"] and result.failed_seeds
+        assert result.verdict == details["verdict"]
+
+
+def test_the_third_releases_log_resumes_and_its_policies_act_as_they_did(tmp_path):
+    folder = shutil.copytree(THIRD / "log", tmp_path / "log")
+    log = ct.collect(*POLE, episodes=10, abstraction="bins:3", max_steps=25, out=folder)
+    before = pd.read_parquet(THIRD / "log" / "steps")
+    pd.testing.assert_frame_equal(log.steps.query("episode < 8"), before)
+    stored = json.loads((THIRD / "actions.json").read_text())
+    points = np.array(stored.pop("points"), np.float32)
+    policies = {
+        "faults.parquet": ct.PatchedPolicy(f"{SECOND}/leaning.py:act", THIRD / "faults.parquet"),
+        "program.csv": ct.Program.load(THIRD / "program.csv"),
     }
     assert {name: list(map(policy, points)) for name, policy in policies.items()} == stored

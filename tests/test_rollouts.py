@@ -1,9 +1,7 @@
 """What the rollout service guarantees to every verb."""
 
 import ast
-import re
 import sys
-import warnings
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import partial
 from itertools import combinations
@@ -324,19 +322,15 @@ def test_a_late_error_in_run_loses_no_finished_result(tmp_path, monkeypatch):
         pd.testing.assert_frame_equal(kept.to_frame(), result.to_frame())
 
 
-def test_no_option_is_silently_ignored(lake, lake_log):
-    system = lake.env, lake.policy
+def test_an_option_that_can_have_no_effect_is_refused(lake, lake_log):
     calls = {
         "max_steps": partial(ct.interact, lake_log, max_steps=3),
         "eval_episodes": partial(ct.interact, lake_log, eval_episodes=30),
         "pass_threshold": partial(ct.rank, lake_log, method="frequency", pass_threshold=1),
         "discount": partial(ct.rank, lake_log, method="ochiai", discount=0.9),
-        "abstraction": partial(ct.explain, *system, budget=3000, abstraction="exact"),
-        "feature_names": partial(ct.collect, *system, episodes=2, feature_names=["cell"]),
-        None: partial(ct.interact, lake_log, fast_path=True, wrappers=[], stochastic=False),
+        "tolerance": partial(ct.evaluate, lake.env, lake.policy, tolerance=1),
     }
     for option, call in calls.items():
-        with warnings.catch_warnings(record=True, action="always") as caught:
+        with pytest.raises(ct.InputError, match=f"option {option} can have no effect"):
             call(**QUIET)
-        said = re.findall(r"option (\w+) has no effect", str([str(w.message) for w in caught]))
-        assert said == [option] * bool(option)
+    assert ct.interact(lake_log, fast_path=True, wrappers=[], stochastic=False, **QUIET)

@@ -35,6 +35,11 @@ def check_choice(kind: str, value: object, choices: Iterable[str]) -> None:
         raise InputError(f"Unknown {kind} {value!r}. Choose one of: {', '.join(names)}.")
 
 
+def refuse_unused(options: Iterable[str], reason: str) -> None:
+    for option in options:
+        raise InputError(f"The option {option} can have no effect here: {reason}. Leave it out.")
+
+
 def as_list(given: Any) -> list[Any]:
     """One thing or several, however nested, as a flat list."""
     if isinstance(given, list | tuple):

@@ -1,7 +1,7 @@
 """The package's exceptions and warnings."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
@@ -21,12 +21,6 @@ class CausalTrajWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, CausalTrajWarning, stacklevel=3)
-
-
-def warn_ignored(options: Iterable[str], reason: str) -> None:
-    """Released programs may pass such options, so they are named and not refused."""
-    for option in options:
-        warn(f"The option {option} has no effect here: {reason}.")
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

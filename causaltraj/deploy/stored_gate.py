@@ -51,7 +51,7 @@ class StoredGate(Result):
         **dict.fromkeys(("ci_low", "ci_high", "setting"), float),
     }
     _NEEDED: ClassVar[tuple[str, ...]] = (*_COLUMNS, "model")
-    # Release bc27a6e did not have these.
+    # Files of format 2 lack these.
     _COLUMNS = {
         **_COLUMNS,
         "episodes": int,

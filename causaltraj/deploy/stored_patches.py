@@ -35,7 +35,7 @@ EDITED = (
     "The confirmed rows were edited after the search. The gains and returns were measured before "
     "that, and do not describe the patches as they now stand."
 )
-# Release bc27a6e did not have these. The values are what its rows get.
+# Files of format 2 lack these. The values are what its rows get.
 LATER_COLUMNS = {
     "change": "",
     **dict.fromkeys(("gain_alone", "failed_change"), math.nan),
@@ -67,7 +67,7 @@ class FaultSearch:
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> Self:
-        if "rules" not in data:  # Release bc27a6e stored whole patches beside the table.
+        if "rules" not in data:  # Format 2 has whole patches beside the table.
             patches = (patch for fix in data["fixes"] for patch in fix)
             rules = {state: bounds for state, _, _, bounds in patches if bounds is not None}
             data = {**data, "rules": rules}

@@ -47,7 +47,7 @@ class Effects(Result):
         **dict.fromkeys(("mean_policy", "mean_default"), float),
         "clear": bool,
     }
-    _NEEDED: ClassVar[tuple[str, ...]] = tuple(_COLUMNS)[:-3]  # Release 0.1 lacked the last.
+    _NEEDED: ClassVar[tuple[str, ...]] = tuple(_COLUMNS)[:-3]  # Format 1 lacks the last.
 
     @cached_property
     def _of_sample(self) -> "Effects":

@@ -43,13 +43,13 @@ def part_span(name: str) -> range | None:
     return found and range(int(found[1]), int(found[2]))
 
 
-def write_part(folder: Path, name: str, part: Part, stamp: str | None) -> str | None:
-    """Gives the next stamp. Logs of format 1 have none."""
+def write_part(folder: Path, name: str, part: Part, stamp: str) -> str:
+    """Gives the next stamp."""
     contents = [_parquet(table, stamp) for table in part]
     # The steps go last: their file's arrival is what finishes a part.
     for table, content in reversed(list(zip(Part._fields, contents, strict=True))):
         write_atomically(folder / table / name, content)
-    return stamp and _next_stamp(stamp, contents)
+    return _next_stamp(stamp, contents)
 
 
 def read_part(folder: Path, name: str, stamp: str | None) -> tuple[Part, str | None]:
@@ -172,8 +172,8 @@ def _next_stamp(stamp: str, contents: Sequence[bytes]) -> str:
     return sha256(stamp.encode() + b"".join(sha256(c).digest() for c in contents)).hexdigest()[:32]
 
 
-def _parquet(table: pa.Table, stamp: str | None) -> bytes:
+def _parquet(table: pa.Table, stamp: str) -> bytes:
     sink = pa.BufferOutputStream()
-    stamped = table.replace_schema_metadata(None if stamp is None else {FOLLOWS: stamp})
+    stamped = table.replace_schema_metadata({FOLLOWS: stamp})
     pq.write_table(stamped, sink, compression="zstd", write_page_checksum=True)
     return bytes(sink.getvalue())

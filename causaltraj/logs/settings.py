@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from causaltraj.core.checks import as_list, check_seed
-from causaltraj.core.errors import InputError, warn_ignored
+from causaltraj.core.errors import InputError
 from causaltraj.logs.designs import DESIGNS, Design, design_named
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 
@@ -78,11 +78,6 @@ def code_of(options: SystemOptions) -> list[Any]:
     """The options that may be code, each as it was given."""
     named = (options.abstraction, options.vec_normalize, options.features, options.ending)
     return [*named, *as_list(options.wrappers)]
-
-
-def warn_of_ending_options(arguments: Mapping[str, Any], verb: str) -> None:
-    given = [name for name in ("ending", "failures") if arguments.get(name) is not None]
-    warn_ignored(given, f"{verb} counts no failures")
 
 
 def system_options(verb: str, keywords: Mapping[str, Any]) -> SystemOptions:

@@ -91,9 +91,8 @@ class Manifest:
             "settings": self.setup.to_mapping(),
             "versions": self.versions,
             "episodes": self.episodes,
+            "stamps": [self.first_stamp, self.last_stamp],
         }
-        if self.first_stamp is not None:
-            stored["stamps"] = [self.first_stamp, self.last_stamp]
         write_atomically(folder / MANIFEST, (json.dumps(stored, indent=1) + "\n").encode())
 
 
@@ -142,6 +141,11 @@ class LogWriter:
         if not (folder / MANIFEST).exists():
             return
         manifest = Manifest.read(folder)
+        if manifest.first_stamp is None:
+            raise InputError(
+                f"{folder} holds a log of format 1, which can be read but not extended. Name a new "
+                "folder."
+            )
         names, n_episodes = _finished_parts(folder, manifest)
         # With no part there are no settings to protect, and the manifest stays None.
         for part, stamp in _checked_parts(folder, manifest, names):
@@ -163,7 +167,7 @@ class LogWriter:
         is_new = pa.array([key not in self._known_states for key in keys], pa.bool_())
         part = part._replace(states=part.states.filter(is_new))
         end = manifest.episodes + len(part.episodes)
-        stamp = manifest.last_stamp
+        stamp = str(manifest.last_stamp)
         if self.folder is None:
             self._parts.append(part)
         else:
@@ -243,7 +247,7 @@ def _chunks_of(parts: Sequence[Part], has_features: bool) -> Iterator[Tables]:
     if not has_features:
         parts = [part._replace(steps=_without_lists(part.steps)) for part in parts]
     for part in parts if len(parts) == 1 else ():
-        if len(part.steps) > 2 * limits.ROWS_PER_CHUNK:  # Release bc27a6e converted into one part.
+        if len(part.steps) > 2 * limits.ROWS_PER_CHUNK:  # Format 2 has converted tables in one.
             return (joined([piece]) for piece in split_part(part))
     return iter([joined(parts)])
 

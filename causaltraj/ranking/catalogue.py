@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from causaltraj.core.checks import check_choice, check_seed, check_share
-from causaltraj.core.errors import InputError, warn_ignored
+from causaltraj.core.checks import check_choice, check_seed, check_share, refuse_unused
+from causaltraj.core.errors import InputError
 from causaltraj.effects.catalogue import check_estimator
 from causaltraj.effects.fit import Options
 from causaltraj.logs.designs import DESIGNS, MUTATING, require_design
@@ -86,15 +86,15 @@ def checked_rank_options(
     return RankOptions(method.partition(":")[2], discount, pass_threshold, seed)
 
 
-def warn_of_unused_rank_options(
+def refuse_unused_rank_options(
     methods: Sequence[str], discount: float | None, pass_threshold: float | None
 ) -> None:
     takes_threshold = ["pass_threshold" in method_named(method).takes for method in methods]
     if pass_threshold is not None and not any(takes_threshold):
-        warn_ignored(["pass_threshold"], "only the SBFL methods split episodes by their return")
+        refuse_unused(["pass_threshold"], "only the SBFL methods split episodes by their return")
     is_baseline = [
         takes or method in ("frequency", "random")
         for method, takes in zip(methods, takes_threshold, strict=True)
     ]
     if discount is not None and all(is_baseline):
-        warn_ignored(["discount"], "only the causal methods discount")
+        refuse_unused(["discount"], "only the causal methods discount")

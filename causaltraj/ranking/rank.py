@@ -20,7 +20,7 @@ from causaltraj.ranking.catalogue import (
     check_method,
     checked_rank_options,
     method_named,
-    warn_of_unused_rank_options,
+    refuse_unused_rank_options,
 )
 from causaltraj.ranking.causal import NEED, need_reads_log
 from causaltraj.ranking.large import streamed_method, streamed_scores
@@ -59,7 +59,7 @@ def rank(
         progress: Show progress on standard error, if the work takes long.
     """
     checked_rank_options(method, discount, pass_threshold, seed)
-    warn_of_unused_rank_options([method], discount, pass_threshold)
+    refuse_unused_rank_options([method], discount, pass_threshold)
     log = read_log(log)
     is_streamed = streamed_method(log, method) is not None
     with pass_executor(is_streamed, workers, scheduler, executor) as pool:

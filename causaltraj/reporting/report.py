@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from causaltraj.core.checks import as_list, check_seed
-from causaltraj.core.errors import CausalTrajWarning, InputError, warn, warn_ignored
+from causaltraj.core.checks import as_list, check_seed, refuse_unused
+from causaltraj.core.errors import CausalTrajWarning, InputError, warn
 from causaltraj.core.files import output_path
 from causaltraj.core.types import AnyPath
 from causaltraj.effects.diagnostics.logged_return import logged_return_check
@@ -77,7 +77,7 @@ def report(
     """
     path = output_path(out, PAGE_SUFFIXES)
     if env is None and wrappers:
-        warn_ignored(["wrappers"], "without env, no frame is rendered")
+        refuse_unused(["wrappers"], "without env, no frame is rendered")
     check_seed(seed)
     whole = read_log(log)
     log = whole.sample

@@ -44,7 +44,6 @@ from causaltraj.rollout.parts import (
 from causaltraj.rollout.pilots.bins import with_fitted_bins
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import Interface, System, env_facts, inspect_env
-from causaltraj.states.catalogue import is_auto
 from causaltraj.states.choice import has_floats, has_images
 
 # A process that is killed loses at most the episodes that ended in this time.
@@ -112,13 +111,6 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
             else:
                 if seed is None:
                     experiment = replace(experiment, seed=writer.setup.experiment.seed)
-                logged = writer.setup.system
-                if (
-                    logged
-                    and is_auto(abstraction)
-                    and logged.abstraction == system.plain_abstraction
-                ):
-                    system = system.with_logged_abstraction(logged)
                 refuse_other_setup(writer, system.settings, experiment)
                 system = system.fitted_as(writer.setup.system)
             stack.pop_all()

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from causaltraj.core.caches import SharedCaches
 from causaltraj.core.checks import as_list, check_count, check_seed, names
-from causaltraj.core.errors import InputError, warn, warn_ignored
+from causaltraj.core.errors import InputError, warn
 from causaltraj.core.specs import file_hash, name_of
 from causaltraj.core.types import Array
 from causaltraj.logs.settings import CODE_OPTIONS, DEFAULT_POLICY, SystemOptions, SystemSettings
@@ -41,11 +41,9 @@ from causaltraj.rollout.envs.pool import Copies
 from causaltraj.rollout.envs.probes import mission_varies, refuse_old_api, seeds_globally
 from causaltraj.rollout.envs.sb3_envs import StackedFrames, frames_to_stack
 from causaltraj.states.abstractions import ONE_STATE, StateAbstraction
-from causaltraj.states.bins import Bins
 from causaltraj.states.catalogue import is_auto, load_abstraction
-from causaltraj.states.choice import choose_abstraction, has_images, plain_abstraction
+from causaltraj.states.choice import choose_abstraction, has_images
 from causaltraj.states.features import Features, load_features
-from causaltraj.states.rules import Rules
 from causaltraj.states.vocabulary import Vocabulary
 
 MAX_STEP_LIMIT = 10_000_000
@@ -75,7 +73,6 @@ class System(Interface):
     settings: SystemSettings
     default_features: Features  # that a gate reads, unless others are named
     observation_names: Sequence[str]  # empty unless the environment is a known one
-    plain_abstraction: str  # what `auto` would be without rules
     step_limit: int  # that no episode passes
     endings: Endings = field(default_factory=Endings)
     task_features: Features | None = None  # for rules to read, where the observation is a code
@@ -166,7 +163,6 @@ def build_system(
         facts["seeds_globally"] = seeds_globally(sample, trial_seed)
         facts["endings"] = load_endings(sample, options.ending, options.failures)
         warn_of_running_statistics(sample)
-        _warn_if_names_unused(interface, options)
         for agent in (loaded, interface.default.policy):
             warn_of_doubts(agent, sample, interface.default.space)
     hashes = {
@@ -211,7 +207,6 @@ def env_facts(env: Any, max_steps: int | None, shows_scores: bool) -> dict[str, 
     return {
         "default_features": Features(source),
         "observation_names": observation_names(env),
-        "plain_abstraction": plain_abstraction(env.observation_space),
         "step_limit": max_steps or step_cap(env),
         "task_features": task_features(env),
         "task": observed_task(env),
@@ -284,9 +279,3 @@ def _checked(options: SystemOptions) -> SystemOptions:
     )
     wrappers = as_list(options.wrappers)
     return replace(options, env_kwargs=plain_kwargs(options.env_kwargs), wrappers=wrappers)
-
-
-def _warn_if_names_unused(interface: Interface, options: SystemOptions) -> None:
-    has_names = interface.features or isinstance(interface.abstraction, Rules | Bins)
-    if options.feature_names and not has_names:
-        warn_ignored(["feature_names"], "only rules, bins and features have names")

@@ -24,7 +24,6 @@ from causaltraj.core.files import (
 )
 from causaltraj.core.results import Result
 from causaltraj.core.types import AnyPath
-from causaltraj.logs.store import Manifest
 
 TABLES = (
     "effects.csv",
@@ -40,7 +39,6 @@ TABLES = (
 PAGES = ("report.html", "report.md")
 FIGURES = "report_figures"
 STAGING = ".causaltraj-staging"
-EARLIER = "earlier-results"
 UNFINISHED = "unfinished"
 RECORD_KEY = "written_by_causaltraj"
 
@@ -56,12 +54,6 @@ def check_study_folder(folder: Path, inputs: Sequence[AnyPath] = ()) -> None:
     stale = folder / STALE
     theirs = [stale] if stale.exists() and _hash(stale) != sha256(STALE_NOTE).hexdigest() else []
     theirs += [p for p in _results(folder) if _hash(p) not in record.get(_name(p, folder), ())]
-    if not (folder / STUDY_RECORD).exists() and record and (folder / EARLIER).exists():
-        theirs += [
-            p
-            for p in _results(folder / EARLIER)
-            if [_hash(p)] != record.get(_name(p, folder / EARLIER))
-        ]
     if theirs:
         raise _in_the_way(theirs[0])
 
@@ -119,9 +111,6 @@ def _move_in(staging: Path, folder: Path) -> None:
     old = {_name(path, folder): [_hash(path)] for path in _results(folder)}
     new = {_name(path, staging): [_hash(path)] for path in _results(staging)}
     write_atomically(folder / STALE, STALE_NOTE)
-    if not (folder / STUDY_RECORD).exists():  # With no hashes, a user's edits cannot be ruled out.
-        for name in old:
-            write_atomically(folder / EARLIER / name, (folder / name).read_bytes())
     _write_record(folder, {name: old.get(name, []) + new.get(name, []) for name in old | new})
     for name in old:  # All go first, so that old and new never stand side by side.
         (folder / name).unlink()
@@ -154,7 +143,7 @@ def _record(folder: Path) -> Mapping[str, Sequence[str]]:
     """By file name, the hashes that are a run's own."""
     path = folder / STUDY_RECORD
     if not path.exists():
-        return {_name(p, folder): [_hash(p)] for p in _results(folder) if _is_released(p, folder)}
+        return {}
     try:
         return dict(json.loads(path.read_bytes())[RECORD_KEY])
     except (ValueError, KeyError, TypeError, IsADirectoryError):
@@ -163,19 +152,6 @@ def _record(folder: Path) -> Mapping[str, Sequence[str]]:
 
 def _write_record(folder: Path, hashes: Mapping[str, Sequence[str]]) -> None:
     write_atomically(folder / STUDY_RECORD, json.dumps({RECORD_KEY: hashes}, indent=1).encode())
-
-
-def _is_released(path: Path, folder: Path) -> bool:
-    """Release 0.1 kept no record. Its files are known by their form, beside a log of format 1."""
-    log = folder / "log"
-    if not (path.is_file() and (log / MANIFEST).is_file()):
-        return False
-    if Manifest.read(log).setup.provenance.format_version > 1:
-        return False
-    if path.name in TABLES:
-        return path.read_bytes().partition(b"\n")[0].rstrip().endswith(b',"notes","options"')
-    page = path if path.name in PAGES else folder / "report.md"
-    return page.is_file() and b"causaltraj run --env" in page.read_bytes()
 
 
 def _in_the_way(path: Path) -> InputError:

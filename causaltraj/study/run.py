@@ -31,7 +31,7 @@ from causaltraj.logs.settings import code_of, system_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.logs.tables.read import LogSource
 from causaltraj.policies.protocols import PolicyLike
-from causaltraj.ranking.catalogue import check_method, default_methods, warn_of_unused_rank_options
+from causaltraj.ranking.catalogue import check_method, default_methods, refuse_unused_rank_options
 from causaltraj.ranking.result import Ranking
 from causaltraj.reporting.command import command, log_options
 from causaltraj.reporting.findings import Results
@@ -217,7 +217,7 @@ def run(
     for covariate in estimating.covariates:
         check_covariate(plain_name(covariate), scalar_columns(system))
 
-    warn_of_unused_rank_options(made, None, pass_threshold)
+    refuse_unused_rank_options(made, None, pass_threshold)
 
     def one_repeat(rollouts: Rollouts, repeat: int) -> tuple[Log, Ranking, Curves]:
         own_seed = repeat_seed(seed, repeat)

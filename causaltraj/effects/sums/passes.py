@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 
 from causaltraj.core.checks import check_count
-from causaltraj.core.errors import warn_ignored
 from causaltraj.core.executors import MAX_WORKERS, in_order, open_executor
 from causaltraj.core.progress import late_progress_bar
 from causaltraj.core.types import Array
@@ -51,11 +50,7 @@ def pass_executor(
     is_streamed: bool, workers: int, scheduler: str | None, executor: Executor | None
 ) -> AbstractContextManager[Executor | None]:
     check_count("workers", workers, 1, MAX_WORKERS)
-    if is_streamed:
-        return open_executor(workers, scheduler, executor)
-    given = {"workers": workers > 1, "scheduler": scheduler, "executor": executor}
-    warn_ignored(filter(given.get, given), "only a pass over a large log is shared out")
-    return nullcontext()
+    return open_executor(workers, scheduler, executor) if is_streamed else nullcontext()
 
 
 def summed_fit(

@@ -23,7 +23,7 @@ MOVED = 0.5
 def _states(comparison: Comparison) -> pd.DataFrame:
     states = comparison.to_frame().query("kind == 'state'")
     states = states.assign(clear=is_supported(states))
-    if "change" not in states:  # Release bc27a6e did not store it.
+    if "change" not in states:  # Files of format 2 lack it.
         states["change"] = np.where(states["action_change"] >= MOVED, ACTION, "")
     return states
 

@@ -80,7 +80,7 @@ def _expected_cost(
 
 
 def announce_cost(plan: Mapping[str, Any], episodes: int, progress: bool) -> None:
-    if "rows_per_episode" not in plan or not episodes:  # Plans of log format 1 have no cost.
+    if not episodes:
         return
     rows, steps = (episodes * plan[f"{unit}_per_episode"] for unit in ("rows", "steps"))
     cost = (

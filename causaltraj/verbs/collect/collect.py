@@ -24,7 +24,6 @@ from causaltraj.logs.settings import (
     SystemSettings,
     checked_experiment,
     given_options,
-    warn_of_ending_options,
 )
 from causaltraj.logs.store import LogWriter
 from causaltraj.logs.streams import EpisodeSeed, Purpose
@@ -116,7 +115,6 @@ def collect(
         progress: Show progress on standard error.
     """
     options = SystemOptions(**given_options(locals()))
-    warn_of_ending_options(vars(options), "collect")
     request = checked_request(episodes, design, mutation_rate, seed, options, abstraction_from)
     if out is not None:
         check_folder(Path(out))
@@ -135,7 +133,6 @@ class LogRequest:
     experiment: Experiment
     episodes: int | None
     has_rate: bool
-    is_auto: bool
     abstraction_from: SystemSettings | None
 
 
@@ -166,9 +163,7 @@ def checked_request(
     experiment = checked_experiment(
         design, DEFAULT_RATE if mutation_rate is None else mutation_rate, seed
     )
-    return LogRequest(
-        experiment, episodes, mutation_rate is not None, is_auto(options.abstraction), source
-    )
+    return LogRequest(experiment, episodes, mutation_rate is not None, source)
 
 
 def collect_requested(
@@ -221,11 +216,9 @@ def _as_logged(
     if not request.has_rate:
         rate = setup.experiment.design.mutation_rate
         experiment = replace(experiment, design=replace(experiment.design, mutation_rate=rate))
-    if logged is not None and request.abstraction_from is not None:
-        if logged.fitted_abstraction != request.abstraction_from.fitted_abstraction:
-            raise other_settings(writer, "its abstraction was fitted on another pilot")
-    elif logged is not None and request.is_auto and logged.abstraction == system.plain_abstraction:
-        system = system.with_logged_abstraction(logged)
+    source = request.abstraction_from
+    if logged and source and logged.fitted_abstraction != source.fitted_abstraction:
+        raise other_settings(writer, "its abstraction was fitted on another pilot")
     refuse_other_setup(writer, system.settings, experiment)
     return system.fitted_as(logged), experiment
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from causaltraj.core.checks import as_list, names
-from causaltraj.core.errors import InputError, warn_ignored
+from causaltraj.core.checks import as_list, names, refuse_unused
+from causaltraj.core.errors import InputError
 from causaltraj.core.reading.delimited import plain_name
 from causaltraj.core.reading.formats import read_source
 from causaltraj.core.results import Result
@@ -63,7 +63,7 @@ def compare(
         return compare_logs(first, second, next(iter(estimators), None), options, progress)
     if given and not estimators and not any(are_logs):
         unused = ["covariates"] * bool(options.covariates) + ["discount"] * (discount is not None)
-        warn_ignored(unused, "curves are compared as they were measured")
+        refuse_unused(unused, "curves are compared as they were measured")
         return compare_methods([Curves.load(source) for source in given], level, resamples, seed)
     if len(given) != 1 or len(set(estimators)) < 2:
         raise InputError(
@@ -71,7 +71,7 @@ def compare(
             "and at least two different estimators (--estimator A --estimator B)."
         )
     if options.covariates and not any("covariates" in estimator_named(e).takes for e in estimators):
-        warn_ignored(["covariates"], "none of these estimators adjusts")
+        refuse_unused(["covariates"], "none of these estimators adjusts")
     return compare_estimators(read_log(given[0]).sample, estimators, options, progress)
 
 

@@ -98,7 +98,7 @@ def _by_episode(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
         for name, gain in zip(AREAS, gains, strict=True):
             area = gain.mean() / whole.mean()
             areas[name][method] = area + (gain - area * whole) / whole.mean()
-        # The shares of steps are measured too. Curves of release 0.1 do not say how noisily.
+        # The shares of steps are measured too. Curves of format 1 do not say how noisily.
         if len(shifts := curve.iloc[0].get("steps_area_shifts", ())) == len(default):
             areas["steps_area"][method] += shifts - shifts.mean()
     return {name: pd.DataFrame(values) for name, values in areas.items()}

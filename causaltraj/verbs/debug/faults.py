@@ -40,7 +40,7 @@ class Faults(StoredPatches):
         search = self.search
         if search.before.episodes:
             return search.before, search.after
-        returns = search.return_before, search.return_after  # all that release bc27a6e stored
+        returns = search.return_before, search.return_after  # all that format 2 has
         before, after = (Performance(value, episodes=search.episodes) for value in returns)
         return before, after
 

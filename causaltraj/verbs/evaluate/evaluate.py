@@ -7,15 +7,15 @@ from itertools import islice
 from numbers import Real
 from typing import Any
 
-from causaltraj.core.checks import check_count, check_seed, check_share
-from causaltraj.core.errors import InputError, warn_ignored
+from causaltraj.core.checks import check_count, check_seed, check_share, refuse_unused
+from causaltraj.core.errors import InputError
 from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_BUDGET, MAX_EVAL_EPISODES
 from causaltraj.core.provenance import Provenance
 from causaltraj.core.results import table_of
 from causaltraj.core.specs import name_of
 from causaltraj.core.types import AnyPath
-from causaltraj.logs.settings import SystemOptions, changed_options, system_options
+from causaltraj.logs.settings import SystemOptions, system_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.policies.actors import Network
 from causaltraj.policies.load import load_policy
@@ -102,8 +102,7 @@ def evaluate(
     asked = {"episodes": episodes, "tolerance": tolerance, "failure_tolerance": failure_tolerance}
     if baseline is None:
         unused = [name for name in ("tolerance", "failure_tolerance") if asked[name] is not None]
-        unused += sorted({"abstraction", "default_action"} & set(changed_options(system)))
-        warn_ignored(unused, "there is no baseline to compare with")
+        refuse_unused(unused, "there is no baseline to compare with")
 
     built = build_system(env, policy, options, any_actions=True)
     other = None if baseline is None else _baseline_system(env, baseline, options)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from causaltraj.core.checks import check_count, check_seed, check_share
-from causaltraj.core.errors import InputError, warn_ignored
+from causaltraj.core.errors import InputError
 from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.provenance import Provenance
@@ -19,10 +19,8 @@ from causaltraj.core.results import table_of
 from causaltraj.core.text import number
 from causaltraj.core.types import AnyPath, Array
 from causaltraj.logs.settings import (
-    changed_options,
     code_of,
     system_options,
-    warn_of_ending_options,
 )
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.policies.actors import actor_for
@@ -93,9 +91,6 @@ def explain(
     """
     options = system_options("explain", system)
     _check(episode_seed, budget, tolerance, discount, level, seed)
-    unused = {"abstraction"} & set(changed_options(system))
-    warn_ignored(sorted(unused), "explain measures steps, and groups none into states")
-    warn_of_ending_options(system, "explain")
     other = None if reference is None else load_policy(reference)
     if other is not None and not actor_for(other, None, False).is_stateless:
         options = replace(options, max_copies=1)  # Episodes side by side would share its memory.

@@ -33,7 +33,7 @@ class ExplainedEpisode(TypedDict):
     env: str
     lost_step: int | None
     action_names: dict[str, str]
-    # Release bc27a6e did not store these.
+    # Files of format 2 lack these.
     lost: NotRequired[tuple[int, int] | None]
     rescue: NotRequired[Rescue | None]
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from concurrent.futures import Executor
 from typing import Any
 
-from causaltraj.core.checks import check_choice, check_count, check_seed, check_share
-from causaltraj.core.errors import InputError, warn, warn_ignored
+from causaltraj.core.checks import check_choice, check_count, check_seed, check_share, refuse_unused
+from causaltraj.core.errors import InputError, warn
 from causaltraj.core.limits import MAX_EVAL_EPISODES
 from causaltraj.core.results import table_of
 from causaltraj.core.text import number
@@ -21,7 +21,6 @@ from causaltraj.logs.settings import (
     changed_options,
     given_options,
     system_options,
-    warn_of_ending_options,
 )
 from causaltraj.logs.tables.read import LogSource, read_log
 from causaltraj.stats.paired import Gain
@@ -69,12 +68,9 @@ def interact(
     system_options("interact", system)
     _check(env, policy, top, graph, level, eval_episodes, seed)
     if env is None:
-        unused = {"eval_episodes": eval_episodes, "scheduler": scheduler, "executor": executor}
-        unused |= {"allow_mismatch": allow_mismatch, "workers": workers > 1}
+        unused = {"eval_episodes": eval_episodes, "allow_mismatch": allow_mismatch}
         given = [*changed_options(system), *(name for name, value in unused.items() if value)]
-        warn_ignored(given, "without an environment and a policy, no episode is played")
-    else:
-        warn_of_ending_options(system, "interact")
+        refuse_unused(given, "without an environment and a policy, no episode is played")
     log = read_log(log).sample
     design = factorial_of(log, top)
     states, episodes = top_states(design, top, seed)

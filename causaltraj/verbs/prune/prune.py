@@ -28,7 +28,7 @@ from causaltraj.ranking.catalogue import (
     check_method,
     checked_rank_options,
     default_methods,
-    warn_of_unused_rank_options,
+    refuse_unused_rank_options,
 )
 from causaltraj.ranking.rank import ranking_of
 from causaltraj.ranking.result import Ranking
@@ -126,7 +126,7 @@ def prune(
     for method in made:
         check_method(method, log.design)
     notes = notes_on_origin(log, given)
-    warn_of_unused_rank_options(made, discount, pass_threshold)
+    refuse_unused_rank_options(made, discount, pass_threshold)
     with (
         open_executor(workers, scheduler, executor) as pool,
         logged_rollouts(log, env, policy, named, allow_mismatch, pool) as rollouts,

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from causaltraj.core.checks import check_count, check_seed, check_share
-from causaltraj.core.errors import InputError, until_interrupted, warn_ignored
+from causaltraj.core.checks import check_count, check_seed, check_share, refuse_unused
+from causaltraj.core.errors import InputError, until_interrupted
 from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.provenance import Provenance
@@ -89,8 +89,8 @@ def simplify(
         check_count("budget", budget, MIN_BUDGET, MAX_BUDGET)
     check_share("level", level)
     check_seed(seed)
-    unused = sorted({"abstraction", "default_action"} & set(changed_options(system)))
-    warn_ignored(unused, "a program reads features, and is compared with random play")
+    unused = {"default_action"} & set(changed_options(system))
+    refuse_unused(unused, "a program is compared with random play")
     built = build_system(
         env, policy, replace(options, abstraction="rules", default_action="random")
     )
