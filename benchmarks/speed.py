@@ -21,8 +21,8 @@ from causaltraj.effects.decisions import decisions_of
 from causaltraj.effects.fit import Options
 from causaltraj.logs.settings import SystemOptions
 from causaltraj.logs.streams import EpisodeSeed, Purpose
+from causaltraj.rollout.opening import open_rollouts
 from causaltraj.rollout.system import build_system
-from causaltraj.rollout.trial import open_rollouts
 from causaltraj.verbs.prune.pruning import Pruning
 from causaltraj.verbs.regularize.learn import learn_gate
 

@@ -100,7 +100,9 @@ def test_the_return_is_tested_first_and_later_play_is_labelled(tmp_path):
     first = found.to_frame().iloc[0]
     welch = stats.ttest_ind(*(log.rows.episode_returns() for log in logs[::-1]), equal_var=False)
     assert first["kind"] == "return"
-    assert (first["ci_low"], first["ci_high"]) == pytest.approx(welch.confidence_interval(), 1e-3)
+    low, high = welch.confidence_interval()
+    assert first["ci_low"] <= low < high <= first["ci_high"] < first["ci_low"] + 1.15 * (high - low)
+    assert first["difference"] / first["std_error"] == pytest.approx(welch.statistic)
     changes = found.select("state")[["state", "change"]].values.tolist()
     assert changes == [["1", "action"], ["0", "later play"]]
     page = ct.report(logs[1], comparison=found, out=tmp_path / "r.md").read_text()

@@ -93,7 +93,7 @@ def test_fresh_episodes_confirm_pairs_and_give_shapley_values(world):
     table, shapley = found.to_frame(), found.shapley.set_index("state").sort_index()
     assert list(table["confirmed"]) == [True] + [False] * (len(table) - 1)
     assert table["fresh_interaction"][0] == pytest.approx(true_interactions(world)[frozenset("01")])
-    reach = 1.5 * (shapley["ci_high"] - shapley["shapley"]) + 1e-9
+    reach = 1.5 * (shapley["ci_high"] - shapley["shapley"]).fillna(0) + 1e-9
     assert (np.abs(shapley["shapley"] - true_shapley(world)) <= reach).all()
     assert shapley["shapley"].sum() == pytest.approx(true_shapley(world).sum())
 

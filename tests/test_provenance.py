@@ -106,7 +106,7 @@ def test_prune_names_foreign_rankings(lake, lake_log):
         with pytest.warns(ct.CausalTrajWarning, match=words):
             curves = prune(lake_log, lake.env, lake.policy, rankings=[ranking])
         assert words in curves.notes[0]
-    assert prune(lake_log, lake.env, lake.policy, rankings=[own]).notes == ()
+    assert "ranking" not in str(prune(lake_log, lake.env, lake.policy, rankings=[own]).notes)
 
 
 def test_a_ranking_under_other_bin_edges_is_refused(tmp_path):

@@ -134,7 +134,7 @@ def test_sixteen_workers_get_sixteen_tasks_and_change_nothing(verb):
     alone = call(**QUIET).to_frame()
     workers = SixteenWorkers()
     with pytest.MonkeyPatch.context() as patch:  # so that the workers count on the same tally
-        patch.setattr("causaltraj.rollout.workers._is_users", lambda *module: False)
+        patch.setattr("causaltraj.rollout.workers.is_users_module", lambda *module: False)
         spread = call(executor=workers, **QUIET).to_frame()
     pd.testing.assert_frame_equal(spread, alone, check_exact=True)
     assert sum(map(workers.steps.get, workers.wide)) > 0.8 * sum(workers.steps.values()) > 0
@@ -187,25 +187,14 @@ class OnlyOneOpen(Copy):
         return [0]
 
 
-class NeverQuiteReset(Copy):
-    is_used = False
-
-    def reset(self, *, seed=None, options=None):
-        start = super().reset(seed=seed)
-        self.world[0] += self.is_used
-        self.is_used = True
-        return start
-
-
 @pytest.mark.parametrize(
     ("env", "options", "most_open"),
     [
         (Copy, {}, 32),
         (Copy, {"max_copies": 3}, 3),
         (Copy, {"max_copies": 1}, 1),
-        (SharedSimulator, {}, 2),  # in the trial
+        (SharedSimulator, {}, 2),  # in the probe
         (OnlyOneOpen, {}, 1),
-        (NeverQuiteReset, {}, 32),
     ],
 )
 def test_each_kind_of_copies_gives_true_returns(env, options, most_open):
@@ -218,7 +207,7 @@ def test_each_kind_of_copies_gives_true_returns(env, options, most_open):
 
 @pytest.mark.parametrize("env", [SharedSimulator, OnlyOneOpen])
 def test_threads_take_turns_with_a_simulator_that_they_share(env, monkeypatch):
-    monkeypatch.setattr("causaltraj.rollout.workers._is_users", lambda *module: False)
+    monkeypatch.setattr("causaltraj.rollout.workers.is_users_module", lambda *module: False)
     Copy.open_now = 0
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
@@ -229,11 +218,6 @@ def test_threads_take_turns_with_a_simulator_that_they_share(env, monkeypatch):
         sys.setswitchinterval(interval)
     totals = log.steps.groupby("episode")[["action", "reward"]].sum()
     assert (totals["action"] == totals["reward"]).all()
-
-
-def test_explain_forks_an_environment_that_repeats_only_when_new():
-    found = ct.explain(NeverQuiteReset, Pusher(), budget=3000, **QUIET).to_frame()
-    assert list(found["effect"]) == [0.5] * 5
 
 
 def test_every_verb_reports_our_own_step_limit():

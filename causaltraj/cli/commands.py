@@ -65,6 +65,7 @@ def evaluate(
     out: f.OutTableOrPages = None,
     episodes: f.TestEpisodes = None,
     baseline: f.Baseline = None,
+    baseline_vec_normalize: f.BaselineVecNormalize = None,
     tolerance: f.ReturnTolerance = None,
     failure_tolerance: f.FailureTolerance = None,
     budget: f.TestBudget = None,
@@ -278,7 +279,7 @@ def _given(arguments: dict[str, Any]) -> dict[str, Any]:
     """The flags as keyword arguments. What was left out keeps the function's own default."""
     flat = arguments | arguments.get("flags", {})
     given = {name: value for name, value in flat.items() if value is not None and name != "flags"}
-    for switch in ("stochastic", "action_mask"):
+    for switch in ("stochastic", "action_mask", "plain_loop"):
         if given.get(switch) is False:
             del given[switch]
     for name in given.keys() & {"env_kwargs", "reset_options"}:

@@ -69,6 +69,10 @@ FastPath = Annotated[bool, Option(help="Remember MiniGrid's views. No result dep
 MaxCopies = Annotated[
     int | None, Option(help="The most copies of the environment that a worker may have open.")
 ]
+PlainLoop = Annotated[
+    bool,
+    Option("--plain-loop", help="Make the environment once, and reset it again and again."),
+]
 Ending = Annotated[
     str | None,
     Option(
@@ -91,9 +95,15 @@ Baseline = Annotated[
     str | None,
     Option(metavar="POLICY", help="Test against this policy. Exit 3 if worse, 4 if undecided."),
 ]
+BaselineVecNormalize = Annotated[
+    Path | None, Option(metavar="FILE", help="The VecNormalize statistics of an SB3 baseline.")
+]
 ReturnTolerance = Annotated[
     float | None,
-    Option(help="The loss that is still no worse. Default: 5% of the lead over random play."),
+    Option(
+        help="The loss that is still no worse. Default: 5% of the lead over random play, if that "
+        "is small beside the baseline's own returns."
+    ),
 ]
 FailureTolerance = Annotated[
     float | None, Option(help="The rise in the failure rate that is still no worse. Default: 0.02.")
@@ -289,6 +299,7 @@ def system(
     feature_names: FeatureNames = None,
     fast_path: FastPath = True,
     max_copies: MaxCopies = None,
+    plain_loop: PlainLoop = False,
     ending: Ending = None,
     failures: Failures = None,
 ) -> None: ...

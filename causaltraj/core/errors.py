@@ -1,5 +1,6 @@
 """The package's exceptions and warnings."""
 
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,6 +32,16 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"This needs the '{extra}' extra ({error}). "
             f'In the causaltraj folder, run: pip install ".[{extra}]"'
         ) from error
+
+
+@contextmanager
+def exits_as_errors() -> Iterator[None]:
+    """An exit in the user's code would end the job with that code's status, often 0."""
+    try:
+        yield
+    except SystemExit as error:
+        trace = traceback.format_exc().rstrip()
+        raise EpisodeError(f"Your code called sys.exit:\n{trace}") from error
 
 
 INTERRUPTED = (

@@ -12,6 +12,7 @@ from typing import Any
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.files import existing_file
+from causaltraj.core.modules import own_modules, search_also
 
 _loaded_files: dict[tuple[Path, bytes], ModuleType] = {}
 
@@ -21,14 +22,20 @@ def is_spec(text: str) -> bool:
     return ":" in re.sub(r"^[A-Za-z]:[\\/]", "", text)
 
 
-def load_spec(spec: str) -> Any:
+def load_spec(spec: str, is_policy: bool = False) -> Any:
     source, _, name = spec.rpartition(":")
     if not is_spec(spec) or not source or not name or spec.endswith(".py"):
         raise InputError(f"{spec!r} does not name code. Write module:name or file.py:name.")
     try:
-        module = _load_file(existing_file(source)) if source.endswith(".py") else _import(source)
+        is_file = source.endswith(".py")
+        module = _load_file(existing_file(source), is_policy) if is_file else _import(source)
     except InputError:
         raise
+    except SystemExit as error:
+        raise InputError(
+            f"{source} calls sys.exit when it is imported. Put that under "
+            'if __name__ == "__main__":'
+        ) from error
     except Exception as error:
         raise InputError(f"Cannot import {source}: {type(error).__name__}: {error}") from error
     try:
@@ -57,26 +64,26 @@ def file_hash(thing: Any) -> str | None:
 
 
 def _import(name: str) -> ModuleType:
-    _search_also(Path.cwd())
+    search_also(Path.cwd())
     return import_module(name)
 
 
-def _load_file(path: Path) -> ModuleType:
+def _load_file(path: Path, is_policy: bool) -> ModuleType:
     """Run the file once per content, however many specs name it."""
     path, source = path.resolve(), path.read_bytes()
     if (path, source) not in _loaded_files:
-        _search_also(path.parent)
         # Under its own name a worker can import it too, unless another module has that name.
         name = path.stem
-        if not name.isidentifier() or name in sys.modules or _origin(name) != str(path):
+        if not name.isidentifier() or name in sys.modules or _origin(name) not in (None, str(path)):
             name = f"_causaltraj_spec_{len(_loaded_files)}"
         module = ModuleType(name)
         module.__file__ = str(path)
         sys.modules[name] = module
         try:
-            exec(compile(source, path, "exec"), module.__dict__)
+            with own_modules(path, is_policy):
+                exec(compile(source, path, "exec"), module.__dict__)
         except BaseException:
-            del sys.modules[name]
+            sys.modules.pop(name, None)
             raise
         _loaded_files[path, source] = module
     return _loaded_files[path, source]
@@ -85,8 +92,3 @@ def _load_file(path: Path) -> ModuleType:
 def _origin(name: str) -> str | None:
     found = util.find_spec(name)
     return found.origin if found else None
-
-
-def _search_also(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))

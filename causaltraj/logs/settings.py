@@ -41,6 +41,7 @@ class SystemOptions:
     action_mask: bool = False
     fast_path: bool = field(default=True, metadata=NOT_LOGGED)
     max_copies: int | None = field(default=None, metadata=NOT_LOGGED)
+    plain_loop: bool = field(default=False, metadata=NOT_LOGGED)
     ending: Any = field(default=None, metadata=NOT_LOGGED)
     failures: Sequence[str] | None = field(default=None, metadata=NOT_LOGGED)
 

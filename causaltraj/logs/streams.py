@@ -106,3 +106,7 @@ class EpisodeSeed:
 
     def policy_rng(self) -> np.random.Generator:
         return np.random.default_rng(self._sequence(2))
+
+    def turns_rng(self) -> np.random.Generator:
+        """For the order in which several policies play this episode."""
+        return np.random.default_rng(self._sequence(3))

@@ -47,7 +47,7 @@ def load_policy(
         elif spec := ONNX_SPEC.fullmatch(name_of(policy)):
             policy = OnnxPolicy(spec, stochastic, seed)
         elif is_spec(name_of(policy)):
-            policy = load_spec(name_of(policy))
+            policy = load_spec(name_of(policy), is_policy=True)
             if isinstance(policy, Path):
                 return load_policy(
                     policy, stochastic=stochastic, vec_normalize=vec_normalize, seed=seed

@@ -25,7 +25,7 @@ from causaltraj.policies.actors import (
     padded,
 )
 from causaltraj.policies.masks import env_mask
-from causaltraj.policies.vec_normalize import frozen_normalizer, statistics_beside
+from causaltraj.policies.vec_normalize import frozen_normalizer, own_statistics, statistics_beside
 
 # torch samples from one generator per process, which is borrowed and put back under this lock.
 _sampling = threading.Lock()
@@ -48,15 +48,19 @@ class Sb3Policy(Network):
             vec_normalize = vec_normalize or model.get_vec_normalize_env()
         self._space = self._loaded[0].observation_space
         is_possible = self._loaded[1].get("_last_original_obs", "unknown") is not None
+        self.has_shared_statistics = False  # found beside it, under a name that is not its own
         if vec_normalize is None and isinstance(model, Path) and is_possible:
             vec_normalize = statistics_beside(model)
+            self.has_shared_statistics = vec_normalize not in (None, *own_statistics(model))
             if vec_normalize is not None:
                 warn(
                     f"Using the VecNormalize statistics in {vec_normalize}, which lie beside "
-                    f"{self.name}. To use others, pass --vec-normalize."
+                    f"{self.name}. To use others, pass --vec-normalize, or for a baseline "
+                    "--baseline-vec-normalize."
                 )
         self._normalizer = None if vec_normalize is None else frozen_normalizer(vec_normalize)
         self.normalizes = self._normalizer is not None
+        self.may_lack_statistics = is_possible and not self.normalizes
         self.scales_observations = bool(self._normalizer and self._normalizer.statistics)
         self.normalizer_sha256 = file_hash(vec_normalize)
         self.needs_mask = "action_masks" in inspect.signature(self._loaded[0].predict).parameters
@@ -75,8 +79,12 @@ class Sb3Policy(Network):
         """Their returns and lengths, if a Monitor recorded them."""
         return [(e["r"], e["l"]) for e in self._loaded[1].get("ep_info_buffer") or ()]
 
+    @property
+    def lacks_statistics(self) -> bool:
+        return self._normalizer is None and _shows_vec_normalize(self._loaded[1])
+
     def doubts(self, space: ActionSpace) -> list[str]:
-        if self._normalizer is not None or not _shows_vec_normalize(self._loaded[1]):
+        if not self.lacks_statistics:
             return []
         return [
             f"{self.name} was trained under VecNormalize, and runs here without its statistics. "

@@ -13,12 +13,17 @@ from causaltraj.core.files import existing_file
 from causaltraj.policies import old_gym
 
 
+def own_statistics(archive: Path) -> list[Path]:
+    """The places that are named after the archive, and so are for no other."""
+    checkpoint = re.sub(r"_(\d+_steps)$", r"_vecnormalize_\1", archive.stem)
+    own = [archive.with_name(f"{checkpoint}.pkl")] * (checkpoint != archive.stem)
+    return [*own, archive.parent / archive.stem / "vecnormalize.pkl"]
+
+
 def statistics_beside(archive: Path) -> Path | None:
     """Where a checkpoint callback, the RL Zoo or Hugging Face would have put them."""
     folder = archive.parent
-    checkpoint = re.sub(r"_(\d+_steps)$", r"_vecnormalize_\1", archive.stem)
-    own = [folder / f"{checkpoint}.pkl"] * (checkpoint != archive.stem)
-    own += [folder / archive.stem / "vecnormalize.pkl"]
+    own = own_statistics(archive)
     shared = [folder / "vec_normalize.pkl", folder / "vecnormalize.pkl"]
     # The Zoo's folder of a run, which also holds best_model.zip.
     zoo = [

@@ -1,9 +1,10 @@
 """Counting environment steps."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from causaltraj.core.progress import progress_bar
 
@@ -22,7 +23,7 @@ class Budget:
     horizon: int = sys.maxsize
     parent: "Budget | None" = None  # of which this is a share
     spent: int = 0
-    episodes_cut: int = 0  # by the limit that we impose on environments without one
+    tally: Counter[int] = field(default_factory=Counter)  # of its episodes, as a simulator counts
     advance: Callable[[int], None] | None = None  # of a progress bar
 
     @property
@@ -33,13 +34,13 @@ class Budget:
     def is_limited(self) -> bool:
         return self.limit < sys.maxsize
 
-    def spend(self, steps: int, episodes_cut: int = 0) -> None:
+    def spend(self, steps: int, tally: Counter[int] | None = None) -> None:
         self.spent += steps
-        self.episodes_cut += episodes_cut
+        self.tally.update(tally)
         if self.advance is not None:
             self.advance(steps)
         if self.parent is not None:
-            self.parent.spend(steps, episodes_cut)
+            self.parent.spend(steps, tally)
 
     def lower_to(self, limit: float) -> None:
         if (unused := self.limit - int(limit)) > 0:

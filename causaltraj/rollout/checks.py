@@ -9,9 +9,9 @@ from causaltraj.logs.log import Log, parent_steps
 from causaltraj.logs.settings import Experiment, SystemSettings
 from causaltraj.logs.store import LogWriter
 from causaltraj.rollout.engine import Step
+from causaltraj.rollout.repeatability import nearly_equal
 from causaltraj.rollout.requests import Request
 from causaltraj.rollout.service import Rollouts
-from causaltraj.rollout.trial import nearly_equal
 
 REPLAY_EPISODES = 40
 REPLAY_STEPS = 3000

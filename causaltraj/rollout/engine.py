@@ -6,6 +6,7 @@ batches. `Simulator.run` keeps several such episodes going and answers them toge
 
 import math
 import traceback
+from collections import Counter
 from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
 from functools import cached_property
 from itertools import islice
@@ -19,15 +20,20 @@ from causaltraj.logs.streams import COIN, POLICY_DRAW, EpisodeSeed
 from causaltraj.policies.actors import Context, Network, actor_for
 from causaltraj.policies.masks import with_mask
 from causaltraj.rollout.choosing import action_chooser
-from causaltraj.rollout.envs.endings import Ending
+from causaltraj.rollout.envs.endings import CUT_SHORT, Ending
+from causaltraj.rollout.envs.monitors import is_same_amount, monitored_layer, reported_return
 from causaltraj.rollout.envs.pool import EnvPool
 from causaltraj.rollout.envs.probes import refuse_old_api
 from causaltraj.rollout.envs.signals import as_flag, as_number, nan_test, nan_warning, reward_error
+from causaltraj.rollout.envs.witness import Witness
 from causaltraj.rollout.system import System
 from causaltraj.states.abstractions import KeyFunction
 from causaltraj.states.features import POLICY_OUTPUT, PolicyOutput
 
 NUMBERS = (float, int, np.floating)
+# What a simulator counts: steps, and episodes that we cut, whose rewards a monitor in the wrappers
+# corrected, whose return one in the info corrected, and that had no such info.
+STEPS, CUT, METERED, REPORTED, UNREPORTED = range(5)
 
 
 class Step(NamedTuple):
@@ -69,8 +75,7 @@ class Simulator:
         self.pool = pool or EnvPool(system)
         self.actor = actor_for(system.policy, system.default.space, system.settings.stochastic)
         self.default_actor = system.default.actor(system.settings.stochastic)
-        self.steps = 0
-        self.episodes_cut = 0
+        self.tally = Counter[int]()
         self._tell = tell
         self._asks_first = system.needs_policy
         self._answers = system.caches["answers", self._asks_first]
@@ -146,10 +151,14 @@ class Simulator:
         action = prefix[start - 1] if start else None
         identity = None
         reward: Any = 0.0
+        terminated = truncated = is_metered = False
+        meter = Witness.of(monitored_layer(env)) if system.has_meter else None
         try:
             observation, info = env.reset(seed=reset_seed)
             for one in filter(None, (actor, self.default_actor)):
                 one.reset()
+            for witness in filter(None, (meter, system.endings.witness(env))):
+                witness.start_episode()
             for step, draws in zip(range(start, end), all_draws, strict=False):
                 own = None
                 if is_masked:
@@ -187,6 +196,9 @@ class Simulator:
                 sent = action if is_discrete else action.copy()
                 observation, reward, terminated, truncated, info = env.step(sent)
                 reward = float(reward) if isinstance(reward, NUMBERS) else as_number(reward)
+                if meter is not None:
+                    given, reward = reward, meter.take_reward()
+                    is_metered = is_metered or not is_same_amount(given, reward)
                 if not math.isfinite(reward):
                     raise InputError(f"{reward_error(reward)}.")
                 steps.append(pack(Step, (state, followed, propensity, reward, action, own)))
@@ -194,24 +206,38 @@ class Simulator:
                     terminated = as_flag(terminated)
                     truncated = as_flag(truncated)
                     if terminated or truncated:  # A list that holds False is true.
-                        last = observation, reward, terminated, truncated, info
-                        ending = system.endings.of(env, *last)
-                        return Episode(steps, terminated, truncated, reset_seed, ending=ending)
-            stopped = end < system.step_limit
-            ending = Ending()
-            if not stopped:
-                ending = system.endings.of(env, observation, reward, False, True, info)
+                        break
+            has_ended = bool(terminated or truncated)
+            stopped = not has_ended and end < system.step_limit
+            cut_short = not (has_ended or stopped) and system.settings.max_steps is None
+            ending = Ending(CUT_SHORT * cut_short)
+            truncated = truncated if has_ended else True
+            if not (stopped or cut_short):
+                last = observation, reward, bool(terminated), truncated, info
+                ending = system.endings.of(env, last, start + len(steps) == system.step_limit)
+            if not (stopped or start or meter) and system.reads_monitors:
+                self._settle_return(steps, info)
         except InputError as error:
             raise InputError(f"{error} Found in {origin}, step {start + len(steps)}.") from error
-        except Exception as error:
-            if not steps:
+        except (Exception, SystemExit) as error:
+            if not steps and isinstance(error, Exception):
                 refuse_old_api(env, reset_seed, stepping=True)
             raise _failure(f"{origin}, step {start + len(steps)}") from error
         finally:
-            self.steps += len(steps)
-        cut_short = not stopped and system.settings.max_steps is None
-        self.episodes_cut += cut_short
-        return Episode(steps, False, True, reset_seed, cut_short, stopped, ending)
+            self.tally[STEPS] += len(steps)
+        self.tally[CUT] += cut_short
+        self.tally[METERED] += is_metered
+        return Episode(steps, bool(terminated), truncated, reset_seed, cut_short, stopped, ending)
+
+    def _settle_return(self, steps: list[Step], info: Any) -> None:
+        """Where the info has another return than the rewards add up to, the last makes it up."""
+        if (reported := reported_return(info)) is None:
+            self.tally[UNREPORTED] += 1
+        elif not is_same_amount(total := sum(step.reward for step in steps), reported):
+            if not math.isfinite(reported):
+                raise InputError(f"{reward_error(reported)}.")
+            steps[-1] = steps[-1]._replace(reward=steps[-1].reward + reported - total)
+            self.tally[REPORTED] += 1
 
     def _scored(self, observation: Any, context: Context, origin: str, draws: Any) -> Playing:
         """The policy's action, and its scores if it shows any."""

@@ -6,7 +6,8 @@ import numpy as np
 
 from causaltraj.core.types import Array
 from causaltraj.rollout.engine import Episode
-from causaltraj.rollout.requests import Outcome, OutcomeReader, Request
+from causaltraj.rollout.outcomes import Outcome
+from causaltraj.rollout.requests import OutcomeReader, Request
 from causaltraj.states.features import Features
 
 

@@ -18,9 +18,9 @@ from causaltraj.logs.settings import (
 )
 from causaltraj.rollout.checks import replay_difference
 from causaltraj.rollout.envs.environments import NOT_PLAIN, registered_id, takes_logged_kwargs
+from causaltraj.rollout.opening import open_rollouts
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import build_system
-from causaltraj.rollout.trial import open_rollouts
 from causaltraj.states.catalogue import built_in, logged_abstraction
 
 
@@ -56,8 +56,13 @@ def logged_rollouts(
         difference = _setting_difference(logged, system.settings, log.setup.reproducible)
     _object_to(difference, allow_mismatch)
     with open_rollouts(system, log.setup.episode_seed(0), executor) as rollouts:
-        if logged and not difference:
-            _object_to(replay_difference(rollouts, log), allow_mismatch)
+        if logged and not difference and (difference := replay_difference(rollouts, log)):
+            # A recorder logs the rewards that its loop gets, and reads no monitor.
+            as_given = rollouts.of(system.with_rewards_as_given())
+            if replay_difference(as_given, log):
+                _object_to(difference, allow_mismatch)
+            else:
+                rollouts = as_given
         yield rollouts
 
 

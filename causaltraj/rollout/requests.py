@@ -3,20 +3,18 @@
 import random
 from collections.abc import Callable, Hashable, Sequence
 from itertools import count
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from causaltraj.core.caches import fingerprint
 from causaltraj.core.errors import InputError
-from causaltraj.core.types import Array
 from causaltraj.logs.designs import Controller
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.rollout.controllers import POLICY_ALONE, Switched
 from causaltraj.rollout.engine import Episode, Observer, Playing, Simulator
-from causaltraj.rollout.envs.endings import Ending
 from causaltraj.rollout.envs.snapshots import Resumed, Snapshot, emulator_noise, renew_noise
-from causaltraj.stats.performance import Performance
+from causaltraj.rollout.outcomes import Outcome
 
 NOT_REPRODUCIBLE = (
     "The environment cannot be reproduced from its seed and actions, as forks need. Make it draw "
@@ -66,14 +64,6 @@ class Reader:
 Read = Callable[[Request, Any], Reader]
 
 
-class Outcome(NamedTuple):
-    total_reward: float
-    steps: int
-    policy_steps: int
-    consulted: int  # the switches of a `Switched` controller
-    ending: Ending
-
-
 class OutcomeReader(Reader):
     is_lazy = True
 
@@ -81,27 +71,7 @@ class OutcomeReader(Reader):
         states, followed, _, rewards, *_ = zip(*episode.steps, strict=True)
         controller = self.request.controller
         consulted = controller.consulted(states) if isinstance(controller, Switched) else 0
-        return Outcome(sum(rewards), len(rewards), sum(followed), consulted, episode.ending)
-
-
-class Outcomes(NamedTuple):
-    """Of one controller. Each has one entry per episode."""
-
-    returns: Array
-    steps: Array
-    policy_steps: Array
-    failed: Array  # 1 or 0, or NaN where nothing says which endings are failures
-
-    @classmethod
-    def of(cls, outcomes: Sequence[Outcome]) -> Self:
-        rows = [(*outcome[:3], outcome.ending.failed) for outcome in outcomes]
-        return cls(*np.array(rows, float).reshape(-1, 4).T)
-
-    def first(self, count: int) -> Self:
-        return type(self)(*(column[:count] for column in self))
-
-    def performance(self, level: float) -> Performance:
-        return Performance.of(self.returns, self.failed, level)
+        return Outcome.of(rewards, sum(followed), consulted, episode.ending)
 
 
 def play_request(

@@ -5,7 +5,8 @@ from typing import cast
 
 from causaltraj.rollout.controllers import Switched
 from causaltraj.rollout.engine import Playing, Simulator
-from causaltraj.rollout.requests import Outcome, Read, Request, play_request
+from causaltraj.rollout.outcomes import Outcome
+from causaltraj.rollout.requests import Read, Request, play_request
 
 Known = list[tuple[int, Outcome]]  # of one episode: the switches that were on, and the outcome
 

@@ -8,17 +8,19 @@ import copy
 import math
 import sys
 from bisect import bisect
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate, islice, takewhile
+from itertools import accumulate, groupby, islice, takewhile
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from causaltraj.core.errors import warn
-from causaltraj.logs.designs import Controller
+import numpy as np
+
+from causaltraj.core.errors import InputError, exits_as_errors, warn
+from causaltraj.logs.designs import Controller, Toss, always_follow
 from causaltraj.logs.log import cut_note, fixed_reset_note
 from causaltraj.logs.settings import Reproducible
 from causaltraj.logs.streams import EpisodeSeed
@@ -26,9 +28,11 @@ from causaltraj.models.batch import Batch
 from causaltraj.policies.actors import BATCH_SIZE
 from causaltraj.rollout.budgets import HORIZON_GROWTH, Budget
 from causaltraj.rollout.controllers import Switched
-from causaltraj.rollout.engine import Playing, Simulator
+from causaltraj.rollout.engine import CUT, METERED, REPORTED, STEPS, UNREPORTED, Playing, Simulator
+from causaltraj.rollout.envs.monitors import MONITORED, PARTLY_MONITORED
 from causaltraj.rollout.lanes import lanes_for, play_lane
-from causaltraj.rollout.requests import Outcome, OutcomeReader, Outcomes, Read, Reader, Request
+from causaltraj.rollout.outcomes import Outcome, Outcomes
+from causaltraj.rollout.requests import OutcomeReader, Read, Reader, Request
 from causaltraj.rollout.reuse import Known, play_in_turn, recall
 from causaltraj.rollout.system import System
 from causaltraj.rollout.workers import Runner, Task
@@ -40,11 +44,44 @@ MIN_SEEDS_TO_SPREAD = 16
 MIN_REQUESTS_PER_ROUND = 32
 MAX_REQUESTS_PER_TASK = 256
 TASKS_PER_WORKER = 3  # to even out their lengths, unless a policy needs large batches
+PLAIN_LOOP = (
+    "The environment was made once and reset again and again, in one process, since its episodes "
+    "do not repeat from their seeds: it ignores the seed, or keeps something across resets. So "
+    "policies take turns in random order and are compared without pairing, and no seed is offered."
+)
+OWN_NOISE = (
+    "The policy has randomness or memory of its own, so its episodes do not repeat from their "
+    "seeds, and no seed is offered."
+)
+
+
+class Unfinished(NamedTuple):
+    """An episode that was begun, and was too long for the budget."""
+
+    reset_seed: int
+    steps: int
+
+    def words(self, has_seed: bool) -> str:
+        seed = f" (seed {self.reset_seed})" * has_seed
+        return (
+            f"One more episode{seed} was still running after {self.steps:,} steps, when the budget "
+            "ended. Raise --budget, or end episodes sooner with --max-steps."
+        )
 
 
 class Groups(NamedTuple):
-    results: list[list[Any]]  # of the first groups
-    is_cut: bool  # the next one was begun, and was too long to finish
+    results: list[Any]  # of the first groups
+    unfinished: Unfinished | None = None  # in the next one
+
+
+@dataclass(frozen=True, eq=False)
+class OtherPolicy:
+    """A controller that hands its episodes to a service with the same budget and another policy."""
+
+    rollouts: "Rollouts"
+
+    def start_episode(self) -> Toss:
+        return always_follow
 
 
 class Rollouts:
@@ -59,14 +96,14 @@ class Rollouts:
         self.system = simulator.system
         self.budget = budget or Budget()
         self.reproducible = reproducible or Reproducible(False, False)
-        self._runner = Runner(simulator, executor)
+        self._runner = Runner(simulator, None if self.system.copies.is_plain_loop else executor)
         self._reuses = self.reproducible.policy
         self._known: WeakKeyDictionary[Any, dict[EpisodeSeed, Known]] = WeakKeyDictionary()
 
     def of(self, system: System) -> "Rollouts":
         """The same copies, workers and budget, for the system with other states or defaults."""
         system = replace(system, copies=self.system.copies)
-        simulator = Simulator(system, pool=self.simulator.pool)
+        simulator = Simulator(system, pool=self.simulator.pool.beside(system))
         return Rollouts(simulator, self._runner.executor, self.budget, self.reproducible)
 
     def reading(self, abstraction: StateAbstraction) -> "Rollouts":
@@ -93,9 +130,12 @@ class Rollouts:
         self.simulator.close()
 
     def caveats(self) -> list[str]:
-        """A result's notes: has our own step limit cut an episode, and do all share one reset?"""
-        notes = []
-        if self.budget.episodes_cut:
+        """A result's notes on how its episodes were played."""
+        tally = self.budget.tally
+        notes = [PLAIN_LOOP] * self.system.copies.is_plain_loop
+        notes += [OWN_NOISE] * (self.reproducible == Reproducible(env=True, policy=False))
+        notes += [MONITORED] * bool(tally[METERED] or tally[REPORTED])
+        if tally[CUT]:
             notes.append(cut_note(self.system.step_limit))
             warn(notes[-1])
         if (seed := self.system.settings.env_seed) is not None:
@@ -107,6 +147,15 @@ class Rollouts:
         is_fixed = self.system.settings.env_seed is not None and not self.simulator.actor.sampled
         courses = set(zip(outcomes.returns, outcomes.steps, strict=True))
         return is_fixed and self.reproducible.env and len(courses) == 1 < len(outcomes.steps)
+
+    def plays_again(self, episodes: Sequence[tuple[Request, Outcome]]) -> bool:
+        """Do these repeat, as many as the budget allows? Only then may their seeds be offered."""
+        for request, outcome in episodes if self.reproducible.policy else ():
+            if outcome.steps <= self.budget.left:
+                (again,) = self.play([request._replace(horizon=outcome.steps)], OutcomeReader)
+                if not np.allclose(again[:2], outcome[:2], rtol=1e-4):
+                    return False
+        return self.reproducible.policy
 
     def play(self, requests: Sequence[Request], read: Read = Reader) -> list[Any]:
         """What `read` makes of each episode. Under a limited budget, their horizons must fit it."""
@@ -135,7 +184,7 @@ class Rollouts:
         found = self._play(requests, OutcomeReader, None, show)
         if n_shown < len(seeds):
             advance(len(seeds) - n_shown)
-        return [Outcomes.of(found[index :: len(controllers)]) for index in range(len(controllers))]
+        return Outcomes.side_by_side(found[n :: len(controllers)] for n in range(len(controllers)))
 
     def play_groups(
         self,
@@ -158,8 +207,12 @@ class Rollouts:
             chosen: list[Sequence[Request]] = []
             worst = n_requests = 0
             room = stop - budget.spent
+            horizon = budget.horizon
             while (group := waiting.pop() if waiting else next(upcoming, None)) is not None:
-                costs = [cost for r in group if (cost := self._max_steps(r, budget.horizon))]
+                if not chosen and not self._repeats(group):
+                    # A second try would be another episode, and likely a shorter one.
+                    horizon = max(horizon, budget.left // len(group))
+                costs = [cost for r in group if (cost := self._max_steps(r, horizon))]
                 total = worst + sum(costs)
                 share = 1 if n_requests < MIN_REQUESTS_PER_ROUND else 0.5
                 is_wanted = total <= room or total * used / reserved <= share * room
@@ -170,12 +223,12 @@ class Rollouts:
                 worst = total
                 n_requests += len(costs)
             if not chosen:
-                return Groups(results, False)
+                return Groups(results)
             before = budget.spent
-            finished = self._finish(chosen, read)
+            finished, unfinished = self._finish(chosen, read, horizon)
             results += finished
-            if len(finished) < len(chosen):
-                return Groups(results, True)
+            if unfinished is not None:
+                return Groups(results, unfinished)
             reserved += worst
             used += budget.spent - before
 
@@ -183,8 +236,14 @@ class Rollouts:
         self, requests: Iterable[Request], read: Read = OutcomeReader, allowance: float = math.inf
     ) -> list[Any]:
         """The first of these episodes, as many as the steps allow."""
+        return self.play_in_order(requests, read, allowance).results
+
+    def play_in_order(
+        self, requests: Iterable[Request], read: Read = OutcomeReader, allowance: float = math.inf
+    ) -> Groups:
+        """The same, with the episode that was left unfinished, for results that must name it."""
         groups = self.play_groups(([request] for request in requests), read, allowance)
-        return [result for (result,) in groups.results]
+        return groups._replace(results=[result for (result,) in groups.results])
 
     def play_steps(
         self, controller: Controller, stream: EpisodeSeed, steps: int, episode_length: float
@@ -220,18 +279,23 @@ class Rollouts:
             return 0
         return min(request.horizon or horizon, self.system.step_limit) - request.start
 
-    def _finish(self, groups: Sequence[Sequence[Request]], read: Read) -> list[list[Any]]:
+    def _repeats(self, requests: Sequence[Request]) -> bool:
+        return all(self._service(request).reproducible.policy for request in requests)
+
+    def _service(self, request: Request) -> "Rollouts":
+        return request.controller.rollouts if isinstance(request.controller, OtherPolicy) else self
+
+    def _finish(self, groups: Sequence[Sequence[Request]], read: Read, horizon: int) -> Groups:
         """Play under ever longer horizons, and give the groups before the first unfinished one."""
         budget = self.budget
         requests = [request for group in groups for request in group]
-        found = self._play(requests, read, budget.horizon)
-        horizon = budget.horizon
+        found = self._play(requests, read, horizon)
         while unfinished := [index for index, result in enumerate(found) if result is None]:
             longer = min(HORIZON_GROWTH * horizon, self.system.step_limit)
             costs = accumulate(self._max_steps(requests[index], longer) for index in unfinished)
             affordable = unfinished[: bisect(list(costs), budget.left)]
             budget.horizon = longer
-            if not affordable:
+            if not affordable or not self._repeats(requests):
                 break
             again = self._play([requests[index] for index in affordable], read, longer)
             for index, result in zip(affordable, again, strict=True):
@@ -240,7 +304,9 @@ class Rollouts:
                 horizon = longer
         results = iter(found)
         grouped = (list(islice(results, len(group))) for group in groups)
-        return list(takewhile(lambda group: all(one is not None for one in group), grouped))
+        whole = list(takewhile(lambda group: all(one is not None for one in group), grouped))
+        seeds = self.system.reset_seeds(requests[index].seed for index in unfinished[:1])
+        return Groups(whole, Unfinished(seeds[0], horizon) if seeds else None)
 
     def _play(
         self,
@@ -248,6 +314,29 @@ class Rollouts:
         read: Read,
         horizon: int | None,
         advance: Callable[[int], None] | None = None,
+    ) -> list[Any]:
+        services = list(map(self._service, requests))
+        if self.system.copies.is_plain_loop:
+            order = _in_random_turns(requests)
+        else:
+            order = sorted(range(len(requests)), key=lambda index: services[index] is not self)
+        results: list[Any] = [None] * len(requests)
+        for service, run in groupby(order, services.__getitem__):
+            indices = list(run)
+            own = [requests[index] for index in indices]
+            if service is not self:
+                own = [Request(request.seed, horizon=request.horizon) for request in own]
+            found = service._play_own(own, read, horizon, advance)
+            for index, result in zip(indices, found, strict=True):
+                results[index] = result
+        return results
+
+    def _play_own(
+        self,
+        requests: Sequence[Request],
+        read: Read,
+        horizon: int | None,
+        advance: Callable[[int], None] | None,
     ) -> list[Any]:
         are_outcomes = read is OutcomeReader
         results = [self._recall(request) if are_outcomes else None for request in requests]
@@ -285,7 +374,7 @@ class Rollouts:
 
     def _recall(self, request: Request) -> Outcome | None:
         controller = request.controller
-        if not isinstance(controller, Switched):
+        if not isinstance(controller, Switched) or self.system.copies.is_plain_loop:
             return None
         known = self._known.get(controller.family, {}).get(request.seed, [])
         return recall(known, controller.switches, self._reuses)
@@ -311,9 +400,22 @@ class Rollouts:
             yield from results
 
     def _run(self, tasks: Iterable[Task]) -> Iterator[Any]:
-        for result, steps, episodes_cut in self._runner.map(partial(_counted, t) for t in tasks):
-            self.budget.spend(steps, episodes_cut)
+        for result, tally in self._runner.map(partial(_counted, task) for task in tasks):
+            self.budget.spend(tally.pop(STEPS, 0), tally)
+            if self.budget.tally[REPORTED] and self.budget.tally[UNREPORTED]:
+                raise InputError(PARTLY_MONITORED)
             yield result
+
+
+def _in_random_turns(requests: Sequence[Request]) -> list[int]:
+    """The order of each seed's requests is drawn, so no cycle of starts can favour a policy."""
+    order = []
+    for seed, run in groupby(range(len(requests)), lambda index: requests[index].seed):
+        indices = list(run)
+        if len(indices) > 1:
+            seed.turns_rng().shuffle(indices)
+        order += indices
+    return order
 
 
 def _split(items: Any, count: int) -> list[Any]:
@@ -321,15 +423,15 @@ def _split(items: Any, count: int) -> list[Any]:
     return [items[len(items) * n // count : len(items) * (n + 1) // count] for n in range(count)]
 
 
-def _counted(task: Task, simulator: Simulator) -> tuple[Any, int, int]:
-    steps_before = simulator.steps
-    cut_before = simulator.episodes_cut
+def _counted(task: Task, simulator: Simulator) -> tuple[Any, Counter[int]]:
+    before = simulator.tally.copy()
     try:
-        result = task(simulator)
+        with exits_as_errors():
+            result = task(simulator)
     except BaseException:
         simulator.close()  # Episodes that were under way hold copies.
         raise
-    return result, simulator.steps - steps_before, simulator.episodes_cut - cut_before
+    return result, simulator.tally - before
 
 
 def _run_block(job: Callable[..., Playing], items: Sequence[Any], simulator: Simulator) -> Any:

@@ -12,8 +12,9 @@ from causaltraj.logs.streams import Purpose
 from causaltraj.rollout.controllers import UNSEEN, KeptStates, StateBits
 from causaltraj.rollout.requests import OutcomeReader, Request
 from causaltraj.rollout.service import Rollouts
+from causaltraj.stats.intervals import MIN_EPISODES
 
-MIN_EPISODES, MAX_EPISODES = 20, 1000
+MAX_EPISODES = 1000
 EPISODES_PER_ROUND = 128
 
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from causaltraj.core.caches import SharedCaches
 from causaltraj.core.checks import as_list, check_count, check_seed, names
-from causaltraj.core.errors import InputError, warn
+from causaltraj.core.errors import InputError, exits_as_errors, warn
 from causaltraj.core.specs import file_hash, name_of
 from causaltraj.core.types import Array
 from causaltraj.logs.settings import CODE_OPTIONS, DEFAULT_POLICY, SystemOptions, SystemSettings
@@ -31,6 +31,7 @@ from causaltraj.rollout.envs.environments import (
 )
 from causaltraj.rollout.envs.flat_actions import with_flat_actions
 from causaltraj.rollout.envs.grids import grid_world
+from causaltraj.rollout.envs.monitors import monitored_layer
 from causaltraj.rollout.envs.names import (
     action_names,
     observation_names,
@@ -78,6 +79,8 @@ class System(Interface):
     task_features: Features | None = None  # for rules to read, where the observation is a code
     task: str = ""  # the name of Gymnasium's class, if the observations are that one's own
     seeds_globally: bool = False  # its reset seeds NumPy's or Python's global generator
+    has_meter: bool = False  # a monitor sits under wrappers that may change the rewards
+    reads_monitors: bool = True
     copies: Copies = field(default_factory=Copies)  # one at a time, until a trial allows more
     caches: SharedCaches = field(default_factory=SharedCaches)
 
@@ -124,6 +127,15 @@ class System(Interface):
         """For episodes of which only observations, actions and rewards are read."""
         return replace(self.with_abstraction(ONE_STATE), features=None)
 
+    def with_rewards_as_given(self) -> Self:
+        """As `step` returns them, whatever an episode monitor says."""
+        return replace(self, has_meter=False, reads_monitors=False)
+
+    def with_random_default(self) -> Self:
+        default = replace(self.default, rule="random", policy=None)
+        settings = replace(self.settings, default_action="random")
+        return replace(self, default=default, settings=settings)
+
     def with_logged_abstraction(self, logged: SystemSettings) -> Self:
         """With another log's built-in abstraction, as it was fitted there."""
         abstraction = load_abstraction(logged.abstraction).with_features(self.features)
@@ -136,6 +148,7 @@ class System(Interface):
         return self.with_abstraction(self.abstraction.with_data(fitted))
 
 
+@exits_as_errors()
 def build_system(
     env: Any, policy: Any, options: SystemOptions, trial_seed: int = 0, any_actions: bool = False
 ) -> System:
@@ -161,6 +174,7 @@ def build_system(
         interface.default.actor(stochastic)
         facts = env_facts(sample, options.max_steps, shows_scores=actor.scored is not None)
         facts["seeds_globally"] = seeds_globally(sample, trial_seed)
+        facts["has_meter"] = monitored_layer(sample) is not None
         facts["endings"] = load_endings(sample, options.ending, options.failures)
         warn_of_running_statistics(sample)
         for agent in (loaded, interface.default.policy):

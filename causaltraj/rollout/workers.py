@@ -2,14 +2,12 @@
 
 import os
 import sys
-import sysconfig
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future
 from contextlib import ExitStack, closing, suppress
 from functools import cached_property, partial
-from types import ModuleType
 from typing import Any
 from uuid import uuid4
 
@@ -17,6 +15,7 @@ import cloudpickle
 
 from causaltraj.core.errors import EpisodeError, InputError
 from causaltraj.core.executors import sealed, worker_count
+from causaltraj.core.modules import is_users_module
 from causaltraj.rollout.engine import Simulator
 from causaltraj.rollout.envs.registry import packed_registry, restore_registry
 
@@ -103,18 +102,21 @@ def may_use_threads(executor: Executor | None) -> bool:
 
 
 def _work(name: str, system: bytes, task: Task) -> Any:
-    """Each worker thread keeps its own simulator, and so its caches, between tasks."""
+    """Each worker thread keeps its own simulator, and so its caches and copies, between tasks."""
     if getattr(_worker, "name", None) != name:
         earlier = getattr(_worker, "simulator", None)
-        if earlier is not None:
-            earlier.close()
         loaded, registry = cloudpickle.loads(system)
+        pool = None
+        if earlier is not None and earlier.system.make_env.name == loaded.make_env.name:
+            pool = earlier.pool
+        elif earlier is not None:
+            earlier.close()
         if earlier is not None and earlier.system.caches.name == loaded.caches.name:
             loaded.caches.update(earlier.system.caches)
         if registry is not None:
             restore_registry(registry)
         _worker.warnings = []
-        _worker.simulator = Simulator(loaded, _worker.warnings.append)
+        _worker.simulator = Simulator(loaded, _worker.warnings.append, pool)
         _worker.name = name
     simulator = _worker.simulator
     if not simulator.system.copies.is_exclusive:
@@ -126,7 +128,7 @@ def _work(name: str, system: bytes, task: Task) -> Any:
 def _portable(system: Any) -> bytes:
     """Pickle with the code of the user's own modules inside, so workers need no shared disk."""
     already = cloudpickle.list_registry_pickle_by_value()
-    own = [m for n, m in list(sys.modules.items()) if n not in already and _is_users(n, m)]
+    own = [m for n, m in list(sys.modules.items()) if n not in already and is_users_module(n, m)]
     registry = None
     with ExitStack() as stack, suppress(Exception):
         for module in own:
@@ -134,7 +136,7 @@ def _portable(system: Any) -> bytes:
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
         # An id travels with its class. Only the user's code can ask for other ids.
         if callable(system.make_env.source) or system.make_env.wrappers:
-            registry = packed_registry(lambda name: _is_users(name, sys.modules.get(name)))
+            registry = packed_registry(lambda name: is_users_module(name, sys.modules.get(name)))
         return bytes(cloudpickle.dumps((system, registry)))
     try:  # A module that holds a session or a lock can still be imported by name.
         return bytes(cloudpickle.dumps((system, registry)))
@@ -143,11 +145,3 @@ def _portable(system: Any) -> bytes:
             f"The policy, environment or abstraction cannot be sent to workers ({error}). "
             "Define it at the top level of a module, or use one worker."
         ) from error
-
-
-def _is_users(name: str, module: Any) -> bool:
-    if type(module) is not ModuleType or module.__name__ != name:
-        return False
-    file = vars(module).get("__file__") or ""
-    installed = "-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
-    return file.endswith(".py") and not installed and name.partition(".")[0] != "causaltraj"

@@ -8,15 +8,15 @@ import numpy as np
 
 from causaltraj.core.text import percent, told_apart
 from causaltraj.core.types import Array
-from causaltraj.stats.intervals import mean_interval, rate_interval
+from causaltraj.stats.intervals import MIN_EPISODES, mean_interval, rate_interval
 
 BOUNDS_AND_FAILURES = ("return_low", "return_high", "failed", "failed_low", "failed_high")
-FEW_EPISODES = 30  # A figure from fewer gets a caveat.
+TOO_FEW = "too few episodes for a range"
 
 
 @dataclass(frozen=True)
 class Performance:
-    """The failure rate is NaN where no ending counts as a failure."""
+    """The failure rate is NaN unless every ending is known to be a failure or not."""
 
     mean_return: float = math.nan
     return_low: float = math.nan
@@ -33,8 +33,8 @@ class Performance:
         if not n:
             return cls()
         rate = (math.nan,) * 3
-        if not np.isnan(failed).all():
-            count = int(np.nansum(failed))
+        if not np.isnan(failed).any():
+            count = int(failed.sum())
             rate = count / n, *rate_interval(count, n, level)
         return cls(float(returns.mean()), *mean_interval(returns, level), *rate, n)
 
@@ -44,7 +44,9 @@ class Performance:
 
     @property
     def return_text(self) -> str:
-        return estimate_text(self.mean_return, self.return_low, self.return_high)
+        text = estimate_text(self.mean_return, self.return_low, self.return_high)
+        is_too_few = 0 < self.episodes < MIN_EPISODES and math.isnan(self.return_low)
+        return f"{text} ({TOO_FEW})" if is_too_few else text
 
     @property
     def mean_text(self) -> str:
@@ -83,6 +85,7 @@ def change_text(before: Performance, after: Performance, has_ranges: bool = True
         before.return_low < before.return_high or after.return_low < after.return_high
     ):
         returns = told_apart(before.mean_return, after.mean_return)
+        returns[1] += f" ({TOO_FEW})" * (has_ranges and 0 < after.episodes < MIN_EPISODES)
     text = "the mean return goes from {} to {}".format(*returns)
     if not math.isnan(before.failed + after.failed):
         text += ", and the failure rate from {} to {}".format(*rates)

@@ -10,6 +10,7 @@ from causaltraj.core.types import Array
 from causaltraj.stats.paired import Gain, t_quantile
 
 RESAMPLES = 1000
+MIN_EPISODES = 10  # fewer than for a plain mean, since the two ends show the range of returns
 NO_BETTER = (
     "The policy is not clearly better than the default action (mean returns {} and {}), "
     "so there is no reward to recover and only raw returns are given. Check the policy, or "
@@ -49,16 +50,25 @@ class Recovery:
 
     @cached_property
     def _weights(self) -> Array:
-        shape = (RESAMPLES, len(self.original))
+        shape = (RESAMPLES, len(self.original) + 1)
         return np.random.default_rng(self.seed).standard_exponential(shape, np.float32)
 
     def interval(self, returns: Array) -> tuple[float, float]:
-        if not self.is_defined:
+        """Each bound allows for one more episode, with the lowest or the highest known return."""
+        if not self.is_defined or len(returns) < MIN_EPISODES:
             return np.nan, np.nan
-        gains = np.column_stack([returns - self.default, self.original - self.default])
-        top, bottom = (self._weights @ gains.astype(np.float32)).T
-        low, high = np.quantile(top / bottom, _widened_tails(self.level, len(returns)))
-        return min(float(low), self.share(returns)), max(float(high), self.share(returns))
+        share = self.share(returns)
+        if any(np.shares_memory(returns, end) for end in (self.original, self.default)):
+            return share, share  # 1 or 0, by definition
+        lead = self.original - self.default
+        known = np.r_[returns, self.original, self.default] - self.default.mean()
+        columns = [np.r_[returns - self.default, unseen] for unseen in (known.min(), known.max())]
+        gains = np.column_stack([*columns, np.r_[lead, lead.mean()]])
+        lowest, highest, bottom = (self._weights @ gains.astype(np.float32)).T
+        tails = _widened_tails(self.level, len(returns))
+        low = float(np.quantile(lowest / bottom, tails[0]))
+        high = float(np.quantile(highest / bottom, tails[1]))
+        return min(low, share), max(high, share)
 
 
 def _widened_tails(level: float, n: int) -> tuple[float, float]:

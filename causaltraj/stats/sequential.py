@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from causaltraj.core.types import Array
-from causaltraj.stats.intervals import mean_interval
+from causaltraj.stats.intervals import MIN_EPISODES, skewed_interval
 
 BETTER, NO_WORSE, WORSE, UNDECIDED = "better", "no worse", "worse", "undecided"
 FIRST_LOOK = 32
@@ -20,9 +20,9 @@ UNSEEN = 3.7
 BETS = np.array([0.99, 0.9, 0.7, 0.5, 0.3, 0.15, 0.08, 0.04])  # shares of the wealth
 
 
-def looks(max_pairs: int) -> Iterator[int]:
+def looks(max_pairs: int, first: int = FIRST_LOOK) -> Iterator[int]:
     """The numbers of pairs at which the tests are made."""
-    count = FIRST_LOOK
+    count = first
     while count < max_pairs:
         yield count
         count *= 2
@@ -34,24 +34,25 @@ def return_bounds(differences: Array, span: float) -> tuple[float, float]:
 
     They are wide enough for an outcome anywhere in that range that has not come up yet.
     """
-    low, high = mean_interval(differences, 1 - 2 * RETURN_TAIL)
-    if math.isnan(low):
+    if len(differences) < MIN_EPISODES:
         return -math.inf, math.inf
+    low, high = skewed_interval(differences, 1 - 2 * RETURN_TAIL)
     mean = float(differences.mean())
     margin = UNSEEN * span / len(differences)
-    return min(low, mean - margin), max(high, mean + margin)
+    return max(min(low, mean - margin), -span), min(max(high, mean + margin), span)
 
 
-def rate_bounds(differences: Array) -> tuple[float, float]:
+def rate_bounds(differences: Array, n_rates: int = 1) -> tuple[float, float]:
     """A confidence sequence for the mean of differences that are -1, 0 or 1.
 
-    It holds at all sample sizes at once (testing by betting: Waudby-Smith and Ramdas, 2024).
+    It holds at all sample sizes at once (testing by betting: Waudby-Smith and Ramdas, 2024). Any
+    of `n_rates` can show a rise, so they share the lower tail. To rule one out, all must.
     """
     counts = np.array([(differences == value).sum() for value in (-1, 0, 1)])
-    return _betting_bound(counts), -_betting_bound(counts[::-1])
+    return _betting_bound(counts, RATE_TAIL / n_rates), -_betting_bound(counts[::-1], RATE_TAIL)
 
 
-def _betting_bound(counts: Array) -> float:
+def _betting_bound(counts: Array, tail: float) -> float:
     """The largest mean that a gambler refutes by betting that the differences are higher."""
     low = -1.0
     high = 1.0
@@ -59,7 +60,7 @@ def _betting_bound(counts: Array) -> float:
         mean = (low + high) / 2
         payoffs = (np.array([-1, 0, 1]) - mean) / (1 + mean)
         log_wealth = np.log1p(BETS[:, None] * payoffs) @ counts
-        if np.logaddexp.reduce(log_wealth) - math.log(len(BETS)) >= -math.log(RATE_TAIL):
+        if np.logaddexp.reduce(log_wealth) - math.log(len(BETS)) >= -math.log(tail):
             low = mean
         else:
             high = mean

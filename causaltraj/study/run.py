@@ -40,10 +40,10 @@ from causaltraj.reporting.report import gather, log_interactions
 from causaltraj.reporting.story.blocks import Heading
 from causaltraj.reporting.story.story import Story, story_blocks
 from causaltraj.reporting.terminal import blocks_text
+from causaltraj.rollout.opening import open_rollouts
 from causaltraj.rollout.parts import scalar_columns
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import build_system
-from causaltraj.rollout.trial import open_rollouts
 from causaltraj.rollout.workers import default_workers
 from causaltraj.states.rules import Rules
 from causaltraj.study.folder import (

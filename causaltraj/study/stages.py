@@ -1,7 +1,5 @@
 """The stages of a study that play further episodes, each within a modest budget."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from causaltraj.core.errors import EpisodeError, InputError
@@ -55,8 +53,7 @@ def fault_search(
     """A default that is a policy serves as the reference. Any other gives way to every action."""
     system = rollouts.system
     if system.default.policy is None:
-        settings = replace(system.settings, default_action="random")
-        system = replace(system, default=replace(system.default, rule="random"), settings=settings)
+        system = system.with_random_default()
     if budget == 0:
         return None
     most = DEBUG_STEPS if system.default_features.is_readable else IMAGE_DEBUG_STEPS
@@ -114,12 +111,7 @@ def program_search(
     """The program, or else the reason why this system can have none."""
     if budget == 0:
         return None, ""
-    system = rollouts.system
-    system = replace(
-        system,
-        default=replace(system.default, rule="random", policy=None),
-        settings=replace(system.settings, default_action="random"),
-    )
+    system = rollouts.system.with_random_default()
     budget = budget or int(np.clip(2 * len(log.steps), MIN_SIMPLIFY_STEPS, SIMPLIFY_STEPS))
     playing = rollouts.of(system).within(budget)
     try:

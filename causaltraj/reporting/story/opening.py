@@ -13,7 +13,7 @@ from causaltraj.reporting.story import faults, gate, program, pruning
 from causaltraj.reporting.story.changes import changes_summary
 from causaltraj.reporting.story.decisions import evidence_of
 from causaltraj.reporting.story.trust import effect_caveats, is_unsound
-from causaltraj.stats.performance import FEW_EPISODES
+from causaltraj.stats.intervals import MIN_EPISODES
 
 MAX_CAVEATS = 2
 
@@ -56,7 +56,7 @@ def _how_good(findings: Findings) -> Answer:
     if math.isfinite(findings.default_return):
         lead += f", against {number(findings.default_return)} with {findings.situations.default}"
     caveats = log_caveats(log)
-    if own.episodes < FEW_EPISODES:
+    if own.episodes < MIN_EPISODES:
         caveats.append(f"This rests on only {counted(own.episodes, 'episode')}.")
     return answer._replace(
         lead=f"{lead}.", detail=_failures(findings), caveats=caveats[:MAX_CAVEATS]
@@ -69,7 +69,7 @@ def _failures(findings: Findings) -> str:
     if own is None or math.isnan(own.failed):
         if evaluation is None:
             return "The command evaluate tells how often it fails."
-        return "No ending counts as a failure here. Name those that do with --failure."
+        return "Nothing says which of its endings are failures. Name those with --failure."
     episodes = counted(own.episodes, "episode")
     if not own.failed:
         return (

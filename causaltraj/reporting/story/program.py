@@ -8,7 +8,8 @@ from causaltraj.reporting.drawing.style import png
 from causaltraj.reporting.findings import Findings
 from causaltraj.reporting.story.blocks import Bullets, Code, Picture, Pictures, Section, Text
 from causaltraj.reporting.tables import sizes_table
-from causaltraj.stats.performance import FEW_EPISODES, change_text, failing_words
+from causaltraj.stats.intervals import MIN_EPISODES
+from causaltraj.stats.performance import change_text, failing_words
 from causaltraj.verbs.simplify.program import ENOUGH, IN_PLACE, Program
 
 TITLE = "Can a few lines replace the network?"
@@ -35,7 +36,7 @@ def program_caveats(program: Program) -> list[str]:
         return ["The search was short. The command simplify can look for longer."] * (
             "run" in options
         )
-    if program.chosen_row.episodes < FEW_EPISODES:
+    if program.chosen_row.episodes < MIN_EPISODES:
         return [
             f"The program was tested on only {counted(program.chosen_row.episodes, 'episode')}."
         ]

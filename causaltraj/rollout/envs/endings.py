@@ -1,121 +1,123 @@
-"""How an episode ended, in a word or two, and whether that is a failure."""
+"""How an episode ended, in a word or two, and whether that is known to be a failure."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from causaltraj.core.checks import names
 from causaltraj.core.errors import InputError
 from causaltraj.core.specs import load_spec
-from causaltraj.rollout.envs.environments import is_minigrid, stock_task
-from causaltraj.rollout.envs.signals import as_flag
+from causaltraj.rollout.envs.environments import is_transparent, layers
+from causaltraj.rollout.envs.signals import as_flag, as_number, last_info
+from causaltraj.rollout.envs.stock_endings import (
+    SUCCEEDED,
+    TASKS,
+    TIMED_OUT,
+    UNSUCCESSFUL,
+    task_name,
+)
+from causaltraj.rollout.envs.witness import Witness
 
-TERMINATED, TIMED_OUT = "terminated", "timed out"
-SUCCEEDED, UNSUCCESSFUL = "succeeded", "did not succeed"
-GOAL, SURVIVED = "reached the goal", "survived"
-
-
-class Task(NamedTuple):
-    terminal: Callable[[Any, float], str]  # of the unwrapped environment and the last reward
-    labels: tuple[str, ...]  # that `terminal` gives
-    failures: tuple[str, ...] = ()
-    time_out: str = TIMED_OUT
-
-
-def _always(label: str, failure: str, time_out: str = TIMED_OUT) -> Task:
-    return Task(lambda core, reward: label, (label,), (failure,), time_out)
-
-
-def _lander(core: Any, reward: float) -> str:
-    """Leaving the screen costs as much as a crash, and counts as one."""
-    return "crashed" if core.lander.awake else "landed"
-
-
-def _walker(core: Any, reward: float) -> str:
-    return "fell" if core.game_over or core.hull.position[0] < 0 else "finished"
-
-
-def _pole(core: Any, reward: float) -> str:
-    return "left the track" if abs(core.state[0]) > core.x_threshold else "fell"
-
-
-def _lake(core: Any, reward: float) -> str:
-    return GOAL if core.desc.flat[core.s] == b"G" else "fell in a hole"
-
-
-def _blackjack(core: Any, reward: float) -> str:
-    return "won" if reward > 0 else "lost" if reward < 0 else "drew"
-
-
-def _minigrid(core: Any, reward: float) -> str:
-    cell = getattr(core.grid.get(*core.agent_pos), "type", None)
-    if cell in ("lava", "goal"):
-        return GOAL if cell == "goal" else "fell in lava"
-    return SUCCEEDED if reward > 0 else UNSUCCESSFUL
-
-
-UPRIGHT = ("InvertedPendulum", "InvertedDoublePendulum", "Hopper", "Walker2d", "Humanoid", "Ant")
-SEEKING = ("MountainCar", "Continuous_MountainCar", "Acrobot", "CliffWalking")
-TASKS = {
-    "LunarLander": Task(_lander, ("landed", "crashed"), ("crashed",)),
-    "BipedalWalker": Task(_walker, ("finished", "fell"), ("fell",)),
-    "CartPoleEnv": Task(_pole, ("fell", "left the track"), ("fell", "left the track"), SURVIVED),
-    "FrozenLakeEnv": Task(_lake, (GOAL, "fell in a hole"), ("fell in a hole", TIMED_OUT)),
-    "BlackjackEnv": Task(_blackjack, ("won", "drew", "lost"), ("lost",)),
-    "TaxiEnv": _always("delivered", TIMED_OUT),
-    **{f"{name}Env": _always(GOAL, TIMED_OUT) for name in SEEKING},
-    **{f"{name}Env": _always("fell", "fell", SURVIVED) for name in UPRIGHT},
-    "MiniGrid": Task(
-        _minigrid,
-        (GOAL, "fell in lava", SUCCEEDED, UNSUCCESSFUL),
-        ("fell in lava", UNSUCCESSFUL, TIMED_OUT),
-    ),
-}
-UNKNOWN_TASK = Task(lambda core, reward: TERMINATED, (TERMINATED,))
+TERMINATED, TRUNCATED = "terminated", "truncated"
+CUT_SHORT = "cut short"  # by the limit that we impose on environments without one
+SUCCESS_KEYS = ("is_success", "success")
 
 
 class Ending(NamedTuple):
     label: str = ""
-    failed: bool | None = None  # None if nothing says which endings are failures
+    failed: bool | None = None  # None if nobody said
+    terminated: bool = False
+    has_flag: bool = False  # of success
+    lacks_flag: bool = False  # so it is a failure if other episodes have one
 
-    @property
-    def failure(self) -> str:
-        return self.label if self.failed else ""
+    def without_success(self) -> "Ending":
+        """Once it is known that the task flags its successes."""
+        if self.failed or not self.lacks_flag:
+            return self
+        return self._replace(label=UNSUCCESSFUL if self.terminated else TIMED_OUT, failed=True)
 
 
 @dataclass(frozen=True)
 class Endings:
-    """The user's function comes first, then `info["is_success"]`, then what is known of a task."""
+    """The user's function comes first, then a flag of success, then what is known of a task."""
 
     task_name: str = ""
+    is_wrapped: bool = False  # so a stock task's signals may not be the outer ones
     function: Callable[..., Any] | None = None
     failures: Sequence[str] | None = None  # the user's
 
     @property
-    def task(self) -> Task:
-        return TASKS.get(self.task_name, UNKNOWN_TASK)
+    def may_be_misspelled(self) -> bool:
+        """Nothing lists the names that the user's function can give."""
+        return self.function is not None and bool(self.failures)
 
-    def of(
-        self,
-        env: Any,
-        observation: Any,
-        reward: float,
-        terminated: bool,
-        truncated: bool,
-        info: Mapping[str, Any] | None,
-    ) -> Ending:
-        """From an episode's last step."""
+    @property
+    def may_be_unnamed(self) -> bool:
+        if self.failures is not None:
+            return self.may_be_misspelled
+        return self.function is not None or self.is_wrapped or not self.task_name
+
+    def witness(self, env: Any) -> Witness | None:
+        return Witness.of(env.unwrapped) if self.task_name and self.is_wrapped else None
+
+    def of(self, env: Any, last_step: Sequence[Any], is_at_limit: bool) -> Ending:
+        """`last_step` is what the episode's last `step` returned."""
+        _, reward, terminated, _, info = last_step
         if self.function is not None:
-            label = _checked_label(self.function(observation, reward, terminated, truncated, info))
-            failed = None
-        elif info and info.get("is_success") is not None:
-            failed = not as_flag(info["is_success"])
-            label = SUCCEEDED if not failed else UNSUCCESSFUL if terminated else TIMED_OUT
+            label = _checked_label(self.function(*last_step))
+            failed = None if self.failures is None else label in self.failures
+            return Ending(label, failed, terminated)
+        stock = self._stock_label(env, reward, terminated, is_at_limit)
+        succeeded = _success_flag(info)
+        plain = TERMINATED if terminated else TIMED_OUT
+        if succeeded is not None:
+            label = SUCCEEDED if succeeded else UNSUCCESSFUL if terminated else TIMED_OUT
+            failed = not succeeded
+        elif stock is not None:
+            label = stock
+            failed = stock in TASKS[self.task_name].failures
         else:
-            task = self.task
-            label = task.terminal(env.unwrapped, reward) if terminated else task.time_out
-            failed = label in task.failures if task.failures else None
-        return Ending(label, failed if self.failures is None else label in self.failures)
+            label = TRUNCATED if self.task_name and not (terminated or is_at_limit) else plain
+            failed = None
+        if self.failures is None:
+            return Ending(label, failed, terminated, succeeded is not None, succeeded is None)
+        is_unsuccessful = not succeeded and failed is not False
+        known_as = {label, stock, *[plain, UNSUCCESSFUL] * is_unsuccessful}
+        return Ending(label, not known_as.isdisjoint(self.failures), terminated)
+
+    def _stock_label(
+        self, env: Any, reward: float, terminated: bool, is_at_limit: bool
+    ) -> str | None:
+        """None unless the stock task itself, or its time limit, ended the episode."""
+        if not self.task_name:
+            return None
+        task = TASKS[self.task_name]
+        if (witness := self.witness(env)) is not None:
+            own_reward, own_terminated, own_truncated = witness.last
+            reward = as_number(own_reward)
+            if terminated and not as_flag(own_terminated):
+                return None
+            is_time_out = is_at_limit or as_flag(own_truncated) or _is_out_of_time(env)
+            if not terminated and (witness.has_terminated or not is_time_out):
+                return None
+        return task.terminal(env.unwrapped, reward) if terminated else task.time_out
+
+
+def _is_out_of_time(env: Any) -> bool:
+    """A time limit under a frame skip counts other steps than ours."""
+    timed = (layer for layer in layers(env) if hasattr(layer, "_elapsed_steps"))
+    return any(layer._elapsed_steps >= layer._max_episode_steps for layer in timed)
+
+
+def _success_flag(info: Any) -> bool | None:
+    """Anything but 0 or 1 under these keys is no flag."""
+    for value in map(last_info(info).get, SUCCESS_KEYS):
+        cells = np.asarray(value, object).ravel().tolist()
+        if len(cells) == 1 and cells[0] in (0, 1):
+            return bool(cells[0])
+    return None
 
 
 def _checked_label(label: Any) -> str:
@@ -130,10 +132,14 @@ def load_endings(env: Any, ending: Any, failures: Any) -> Endings:
         raise InputError(
             "ending must be a function of (observation, reward, terminated, truncated, info)."
         )
+    *wrappers, _ = layers(env)
+    is_wrapped = not all(map(is_transparent, wrappers))
     labels = None if failures is None else names(failures)
-    endings = Endings("MiniGrid" if is_minigrid(env) else stock_task(env), function, labels)
-    task = endings.task
-    known = dict.fromkeys([*task.labels, task.time_out, SUCCEEDED, UNSUCCESSFUL, TIMED_OUT])
+    endings = Endings(task_name(env), is_wrapped, function, labels)
+    known = [TERMINATED, TIMED_OUT]
+    if task := TASKS.get(endings.task_name):
+        known = [*task.labels, task.time_out, *[TERMINATED, TRUNCATED] * is_wrapped]
+    known = list(dict.fromkeys([*known, SUCCEEDED, UNSUCCESSFUL, TIMED_OUT]))
     for label in names(failures or ()) if function is None else ():
         if label not in known:
             raise InputError(

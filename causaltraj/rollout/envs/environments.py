@@ -6,10 +6,11 @@ import json
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
 from typing import Any
+from uuid import uuid4
 
 import gymnasium as gym
 from gymnasium.envs.registration import (
@@ -34,6 +35,12 @@ SEVERAL_AGENTS = (
     "has a recipe."
 )
 NOT_PLAIN = "<not plain data>"
+LIBRARIES = ("gymnasium.", "minigrid.", "ale_py.", "stable_baselines3.", "causaltraj.")
+# Their steps hand on the rewards as they are, and end an episode only at its time limit.
+TRANSPARENT = (
+    *(gym.Wrapper, gym.ObservationWrapper, gym.ActionWrapper),
+    *(gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker),
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,7 @@ class EnvMaker:
     kwargs: Mapping[str, Any]
     wrappers: Sequence[Callable[[Any], Any]]
     lifts_limit: bool = False  # the id's own, where it counts other steps than the policy's
+    name: str = field(default_factory=lambda: uuid4().hex)  # by which a worker knows its copies
 
     @property
     def can_render(self) -> bool:
@@ -78,7 +86,15 @@ class EnvMaker:
                 f"Expected one Gymnasium environment, but got {type(env).__name__}."
                 + f" {OLD_API}" * is_old
             )
+        if stock_task(env) == "BipedalWalker":
+            env.unwrapped._destroy = partial(_renew_world, env.unwrapped)  # type: ignore[attr-defined]
         return WholeResets(env) if env.has_wrapper_attr("was_real_done") else env
+
+
+def _renew_world(walker: Any) -> None:
+    """A used Box2D world orders its contacts otherwise, so a seed would not repeat an episode."""
+    type(walker)._destroy(walker)
+    walker.world = type(walker.world)(gravity=tuple(walker.world.gravity))
 
 
 class WithResetOptions(gym.Wrapper[Any, Any, Any, Any]):
@@ -249,7 +265,20 @@ def is_minigrid(env: Any) -> bool:
     return module is not None and isinstance(env.unwrapped, module.MiniGridEnv)
 
 
+def step_owner(layer: Any) -> type:
+    """The class whose `step` this wrapper or environment has."""
+    return next(kind for kind in type(layer).__mro__ if "step" in vars(kind))
+
+
+def is_transparent(wrapper: Any) -> bool:
+    return step_owner(wrapper) in TRANSPARENT
+
+
+def is_library_code(layer: Any) -> bool:
+    return type(layer).__module__.startswith(LIBRARIES)
+
+
 def stock_task(env: Any) -> str:
     """The name of Gymnasium's class whose own `step` this environment has. Empty if none."""
-    owner = next(kind for kind in type(env.unwrapped).__mro__ if "step" in vars(kind))
+    owner = step_owner(env.unwrapped)
     return owner.__name__ if owner.__module__.startswith("gymnasium.envs.") else ""

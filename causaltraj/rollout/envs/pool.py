@@ -12,8 +12,8 @@ class Copies(NamedTuple):
     """How an environment's copies may be used."""
 
     max_open: int = 1  # in one worker
-    is_single_use: bool = False  # an episode repeats only in a new copy
     is_exclusive: bool = False  # workers that share a process must take turns
+    is_plain_loop: bool = False  # one copy in one process plays all episodes, one after another
 
 
 class EnvPool:
@@ -21,6 +21,7 @@ class EnvPool:
         self._system = system
         self._open: list[Any] = []
         self._idle: list[Any] = []
+        self._others: dict[str, EnvPool] = {}
 
     def take(self) -> Any:
         if self._idle:
@@ -34,13 +35,18 @@ class EnvPool:
         return env
 
     def give_back(self, env: Any) -> None:
-        if self._system.copies.is_single_use:
-            self._open = [other for other in self._open if other is not env]
-            env.close()
-        else:
-            self._idle.append(env)
+        self._idle.append(env)
+
+    def beside(self, system: "System") -> "EnvPool":
+        """The pool for a system that may wrap the environment otherwise. It closes with this."""
+        name = system.make_env.name
+        if name == self._system.make_env.name:
+            return self
+        return self._others.setdefault(name, EnvPool(system))
 
     def close(self) -> None:
         self._idle.clear()
         while self._open:
             self._open.pop().close()
+        for other in self._others.values():
+            other.close()

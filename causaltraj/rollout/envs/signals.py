@@ -1,7 +1,7 @@
 """Rewards, flags and observations in whatever form environments return them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,12 @@ def reward_error(reward: Any) -> str:
 
 def as_flag(value: Any) -> bool:
     return value is not None and bool(as_number(value, "flag"))
+
+
+def last_info(info: Any) -> Mapping[str, Any]:
+    """Of an episode's last step. An environment that has reset itself keeps it apart."""
+    final = (info or {}).get("final_info")
+    return final if isinstance(final, Mapping) else info or {}
 
 
 def nan_test(space: Any) -> Callable[[Any], bool] | None:

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import gymnasium as gym
 import numpy as np
 
-from causaltraj.rollout.envs.environments import is_atari, is_minigrid, layers
+from causaltraj.rollout.envs.environments import is_atari, is_library_code, is_minigrid, layers
 
 # These keep all their state in attributes. Box2D does not, and a user's own code may not.
 FAMILIES = (
@@ -21,20 +21,19 @@ FAMILIES = (
 )
 # Attributes that no step changes, and that are large or tied to one copy.
 FIXED = {
-    *("P", "initial_state_distrib", "model", "mujoco_renderer", "ale", "gen_obs"),
+    *("P", "initial_state_distrib", "model", "mujoco_renderer", "ale", "gen_obs", "step"),
     *("spec", "_cached_spec", "metadata", "_saved_kwargs", "screen", "window", "clock"),
 }
 
-
-STOCK = ("gymnasium.", "minigrid.", "ale_py.", "causaltraj.")  # whose generators are attributes
 GENERATOR_DEPTH = 4
 LONGEST_CONTAINER = 64
 _ONE_OUTCOME: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
 def may_snapshot(env: Any) -> bool:
-    """Atari's saved state lacks the action that sticks."""
-    return type(env.unwrapped).__module__.startswith(FAMILIES) and not _is_sticky(env)
+    """The user's code may change what a snapshot leaves out. Atari's lacks the sticky action."""
+    is_known = type(env.unwrapped).__module__.startswith(FAMILIES)
+    return is_known and all(map(is_library_code, layers(env))) and not _is_sticky(env)
 
 
 def _is_sticky(env: Any) -> bool:
@@ -115,12 +114,16 @@ def noise_mark(env: Any) -> Hashable:
         return object()
     # A toy text task draws even where its table has one outcome.
     is_certain = has_transition_table(env) and _has_one_outcome(env.unwrapped)
+    return generator_states(env, env.unwrapped.np_random if is_certain else None)
+
+
+def generator_states(env: Any, but: Any = None) -> Hashable:
+    """Of the generators that the environment holds, and of the global ones."""
+    generators = [g for g in _held_generators(env) if g is not but]
     states = [
         g.bit_generator.state if isinstance(g, np.random.Generator) else _legacy_state(g)
-        for g in _held_generators(env)
-        if not (is_certain and g is env.unwrapped.np_random)
+        for g in (*generators, np.random, random)
     ]
-    states += [_legacy_state(np.random), _legacy_state(random)]
     return hash(pickle.dumps(states))
 
 
@@ -149,13 +152,14 @@ def _is_plain(env: Any) -> bool:
 
 
 def _held_generators(env: Any) -> list[Any]:
-    is_stock = all(type(layer).__module__.startswith(STOCK) for layer in layers(env))
-    depth = 1 if is_stock else GENERATOR_DEPTH
+    depth = 1 if all(map(is_library_code, layers(env))) else GENERATOR_DEPTH
     return list({id(g): g for layer in layers(env) for g in _generators(layer, depth)}.values())
 
 
 def _generators(thing: Any, depth: int) -> Iterator[Any]:
     """Also those inside spaces, short containers and further objects."""
+    if isinstance(thing, random.SystemRandom):  # It has no state.
+        return
     if isinstance(thing, np.random.Generator | np.random.RandomState | random.Random):
         yield thing
     elif depth and not isinstance(thing, type | ModuleType | FunctionType):

@@ -31,10 +31,10 @@ from causaltraj.logs.tables.read import LogSource, read_log
 from causaltraj.policies.protocols import AbstractionLike, PolicyLike
 from causaltraj.rollout.agent_checks import warn_if_below_training
 from causaltraj.rollout.checks import other_settings, refuse_other_setup
+from causaltraj.rollout.opening import open_rollouts
 from causaltraj.rollout.pilots.bins import with_fitted_bins
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import System, build_system
-from causaltraj.rollout.trial import open_rollouts
 from causaltraj.states.catalogue import built_in, is_auto
 from causaltraj.states.rules import Rules
 from causaltraj.verbs.collect.fill import collect_log
@@ -70,6 +70,7 @@ def collect(
     abstraction_from: LogSource | None = None,
     fast_path: bool = True,
     max_copies: int | None = None,
+    plain_loop: bool = False,
     ending: Any = None,
     failures: Sequence[str] | None = None,
     seed: int = 0,
@@ -106,6 +107,7 @@ def collect(
             mutation rate is used too, unless you give one.
         fast_path: Remember MiniGrid's views. No result depends on it.
         max_copies: The most copies of the environment that a worker may have open at once.
+        plain_loop: Make the environment once, and reset it again and again in one process.
         ending: As in `evaluate`. A log does not record endings, so it has no effect here.
         failures: The same.
         seed: The seed of every random draw.

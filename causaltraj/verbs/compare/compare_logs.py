@@ -19,6 +19,7 @@ from causaltraj.logs.log import Log, log_caveats, parent_steps
 from causaltraj.logs.policy_actions import action_moments, action_shares, policy_actions
 from causaltraj.logs.settings import DEFAULT_POLICY
 from causaltraj.states.catalogue import built_in
+from causaltraj.stats.intervals import difference_interval, unpaired_interval
 from causaltraj.stats.multiplicity import q_values
 from causaltraj.stats.paired import Gain
 from causaltraj.verbs.compare.comparison import ACTION, LATER_PLAY, LOG_COLUMNS, Comparison
@@ -77,7 +78,7 @@ def _return_row(first: Log, second: Log, level: float) -> dict[str, Any]:
     seeds = [log.episodes.get("seed", pd.Series()).dropna().to_list() for log in (first, second)]
     is_paired = seeds[0] == seeds[1] and len(seeds[0]) == len(a) == len(b)
     gain = Gain.by_student(b - a) if is_paired else Gain.by_welch(a, b)
-    low, high = gain.interval(level)
+    low, high = difference_interval(b - a, level) if is_paired else unpaired_interval(a, b, level)
     return {
         "kind": "return",
         "n": min(len(a), len(b)),

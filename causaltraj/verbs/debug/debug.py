@@ -6,6 +6,8 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from causaltraj.core.checks import check_count, check_seed, check_share
 from causaltraj.core.errors import InputError, until_interrupted
 from causaltraj.core.executors import open_executor
@@ -20,17 +22,18 @@ from causaltraj.logs.settings import POLICY_PREFIX, code_of, system_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.policies.protocols import PolicyLike
 from causaltraj.rollout.agent_checks import warn_if_below_training
+from causaltraj.rollout.opening import open_rollouts
 from causaltraj.rollout.pilots.bins import with_fitted_bins
 from causaltraj.rollout.pilots.network_gate import feature_reader
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import System, build_system
-from causaltraj.rollout.trial import open_rollouts
 from causaltraj.rollout.workers import default_workers
 from causaltraj.states.gate_models import KeyReader
 from causaltraj.states.rules import Rules
-from causaltraj.stats.paired import Gain
+from causaltraj.stats.intervals import difference_interval
+from causaltraj.trials.guard import Guard
+from causaltraj.trials.result import TrialResult
 from causaltraj.verbs.debug import sentences
-from causaltraj.verbs.debug.arena import Paired
 from causaltraj.verbs.debug.confirmation import (
     ERROR_RATE,
     TRADE_OFF,
@@ -145,8 +148,10 @@ def find_faults(
     rollouts = rollouts.reading(
         KeyReader("", system.abstraction) if is_table else feature_reader(system)
     )
-    races = Races(rollouts, first.stream(Purpose.SEARCH).replayables())
-    tests = Confirmation(rollouts, first)
+    guard = Guard.of(rollouts, first)
+    races = Races(rollouts, first.stream(Purpose.SEARCH).replayables(), guard)
+    tests = Confirmation(rollouts, first, guard)
+    has_seeds = rollouts.reproducible.policy
     proposer = TableProposer(system.default, log if is_table else None)
     search = None
     if not is_table:
@@ -164,14 +169,14 @@ def find_faults(
         tests.measure()
         if not tests.confirmed:
             missable = tests.largest_gain(proposer.alternatives(), level)
-    if interruption and not tests.measured.seeds:  # The last measurement could still have vetoed.
+    if interruption and not tests.is_measured:  # The last measurement could still have vetoed.
         tests.verdicts.clear()
 
     leads = sorted(races.leads.keys() - tests.verdicts.keys(), key=lambda fix: _order(fix, races))
     leads = leads if is_table else leads[:MAX_LEADS]
     verdicts = tests.verdicts | {fix: Verdict(races.leads[fix], 1.0, "search") for fix in leads}
     alone = {fix[0]: gain for fix, gain in races.gains_alone.items() if len(fix) == 1}
-    table = table_of(_rows(verdicts, alone | tests.gains_alone, level), Faults._COLUMNS)
+    table = table_of(_rows(verdicts, alone | tests.gains_alone, level, has_seeds), Faults._COLUMNS)
     found = replace(
         _measured(search.found if search else FaultSearch(), tests.measured, level),
         rules={
@@ -183,12 +188,14 @@ def find_faults(
         tried=len(races.tried),
     )
     unsettled = [
-        v.paired for v in verdicts.values() if v.q_value >= ERROR_RATE and v.stage != VETOED
+        v.paired
+        for v in verdicts.values()
+        if v.q_value >= ERROR_RATE and v.stage != VETOED and not v.paired.fails_more()
     ]
     notes = interruption or [
         sentences.outcome_sentence(found, bool(tests.confirmed), level),
         sentences.tried_sentence(found, (p for move in races.tried for f in move.added for p in f)),
-        *sentences.caution_sentences(tests),
+        *sentences.caution_sentences(tests, has_seeds),
         *sentences.open_sentences(
             [] if tests.confirmed or tests.is_one_episode else unsettled, budget.limit
         ),
@@ -202,40 +209,42 @@ def _order(fix: Fix, races: Races) -> tuple[float, str]:
     return -float(races.leads[fix].gains.mean()), repr(fix)
 
 
-def _measured(found: FaultSearch, paired: Paired, level: float) -> FaultSearch:
-    before = paired.before.performance(level)
-    after = paired.after.performance(level)
+def _measured(found: FaultSearch, paired: TrialResult, level: float) -> FaultSearch:
+    before, after = paired.performances(level)
     return replace(
         found,
         return_before=before.mean_return,
         return_after=after.mean_return,
         before=before,
         after=after,
-        gain_interval=list(Gain.by_student(paired.gains).interval(level)),
-        episodes=len(paired.seeds),
+        gain_interval=list(difference_interval(paired.gains, level)),
+        episodes=len(paired),
     )
 
 
 def _rows(
-    verdicts: Mapping[Fix, Verdict], gains_alone: Mapping[Patch, float], level: float
+    verdicts: Mapping[Fix, Verdict],
+    gains_alone: Mapping[Patch, float],
+    level: float,
+    has_seeds: bool,
 ) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = []
     for number, (fix, verdict) in enumerate(verdicts.items(), 1):
-        gain = Gain.by_student(verdict.paired.gains)
-        low, high = gain.interval(level)
+        gains = verdict.paired.gains
+        low, high = difference_interval(gains, level)
         rows += (
             {
                 "state": patch.state,
                 "policy_action": patch.policy_action,
                 "better_action": REFERENCE if patch.needs_reference else patch.better_action,
-                "gain": gain.mean,
+                "gain": gains.sum() / max(len(gains), 1),
                 "ci_low": low,
                 "ci_high": high,
                 "q_value": verdict.q_value,
                 "confirmed": verdict.confirmed,
-                "episode_seed": verdict.paired.example_seed(),
+                "episode_seed": _example_seed(verdict.paired) if has_seeds else None,
                 "stage": verdict.stage,
-                "episodes": gain.episodes,
+                "episodes": len(gains),
                 "patch": number,
                 "gain_alone": gains_alone.get(patch, math.nan),
                 "failed_change": verdict.paired.failed_change,
@@ -245,3 +254,11 @@ def _rows(
             for patch in fix
         )
     return sorted(rows, key=lambda row: (not row["confirmed"], row["q_value"] == 1, -row["gain"]))
+
+
+def _example_seed(result: TrialResult) -> int | None:
+    """Of the episode with the median gain, among those that gain. Else of the worst."""
+    order = np.argsort(result.gains, kind="stable")
+    gaining = order[(result.gains <= 0).sum() :]
+    shown = gaining[len(gaining) // 2 :] if len(gaining) else order
+    return result.seeds[shown[0]].reset if len(shown) else None

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,8 @@ from causaltraj.rollout.budgets import HORIZON_GROWTH
 from causaltraj.rollout.first_step import at_first_step, names_of_features, places_of_features
 from causaltraj.states.features import Features
 from causaltraj.stats.paired import Gain
-from causaltraj.verbs.debug.arena import patches_for
 from causaltraj.verbs.debug.edit_space import EditSpace, merged
+from causaltraj.verbs.debug.patch_trials import patches_for
 from causaltraj.verbs.debug.race import Move, Races
 from causaltraj.verbs.debug.rule_patches import MAX_ACTIONS, RuleProposer
 from causaltraj.verbs.debug.search import round_allowances, stepwise_moves
@@ -73,9 +74,7 @@ class EditSearch:
         proposer = None
         if is_few or default.policy is not None:
             proposer = RuleProposer(default, len(self._names), space.within, self._first.seed)
-        moves = self._broad_moves(
-            space, (SHIFTS if proposer else SHIFTS_ALONE) * total, seen.length
-        )
+        moves = self._broad_moves(space, (SHIFTS if proposer else SHIFTS_ALONE) * total, seen)
         # In a crowd of untuned edits, a few unlucky episodes would drop these.
         races.run(moves, SHIFTS_RACE * total)
         for number, steps in enumerate(round_allowances(races, THINNING + FOR_TESTING)):
@@ -136,17 +135,20 @@ class EditSearch:
             space, vocabulary, inputs, features.is_readable, has_reference, self._first.seed
         )
 
-    def _broad_moves(self, space: EditSpace, steps: float, length: float) -> list[Move]:
+    def _broad_moves(self, space: EditSpace, steps: float, seen: Survey) -> list[Move]:
         if self._rollouts.system.default.policy is not None:
             return []
+        shifts = partial(
+            Shifts, self._rollouts, space, self._seeds, self._races.guard, seen.outcomes
+        )
         if space.inputs:
             # A policy that looks its input up in a table knows no shifted one.
             with suppress(EpisodeError, InputError):
-                return Shifts(self._rollouts, space, self._seeds).proposals(steps, length)
+                return shifts().proposals(steps, seen.length)
             space.inputs = {}
             self.notes.append(INPUTS_REFUSED)
             steps /= 2
-        return Shifts(self._rollouts, space, self._seeds).proposals(steps, length)
+        return shifts().proposals(steps, seen.length)
 
     def _fewest(self, space: EditSpace, steps: float, length: float) -> list[Fix]:
         """Take simpler edits for as long as new episodes show that they keep most of the gain."""
@@ -161,19 +163,19 @@ class EditSearch:
             room = int(allowance / length / MIN_EPISODES_TO_SIMPLIFY) - len(moves) - 2
             if not (moves := moves + further[: max(room, 0)]):
                 break
-            others = [[], *(move.applied_to(accepted) for move in moves)]
-            none, *found = races.arena(moves).compare(
+            others = [(), *(move.applied_to(accepted) for move in moves)]
+            none, *found = races.trial(moves)[0].compare(
                 accepted, others, THINNING_EPISODES, allowance
             )
-            gain = -float(none.scores.sum()) / max(len(none.met), 1)
+            gain = -float(none.scores.sum()) / max(len(none), 1)
             changes = [Gain.by_student(paired.scores) for paired in found]
             losses = [change.std_error - change.mean for change in changes]
-            if len(none.met) < MIN_EPISODES_TO_SIMPLIFY / 4 or min(losses) > spared * gain:
+            if len(none) < MIN_EPISODES_TO_SIMPLIFY / 4 or min(losses) > spared * gain:
                 break
             best = int(np.argmin(losses))
             spared -= max(0, -changes[best].mean / gain) if gain > 0 else 0
             races.accepted = moves[best].applied_to(accepted)
-        return races.accepted
+        return list(races.accepted)
 
 
 def _adding(patch: Patch) -> Move:

@@ -1,7 +1,7 @@
-"""Racing candidate changes on shared episodes, which double for those that are still in doubt."""
+"""Racing changes to the patches that were accepted so far."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,12 @@ from causaltraj.deploy.patches import Fix
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.rollout.service import Rollouts
 from causaltraj.stats.paired import Gain
-from causaltraj.verbs.debug.arena import Arena, Paired
+from causaltraj.stats.sequential import looks
+from causaltraj.trials.guard import Guard
+from causaltraj.trials.paired import PairedTrial
+from causaltraj.trials.racing import race
+from causaltraj.trials.result import TrialResult
+from causaltraj.verbs.debug.patch_trials import Fixes
 
 FIRST_EPISODES = 16
 MIN_FIRST_EPISODES = 3
@@ -29,7 +34,7 @@ class Move(NamedTuple):
     added: tuple[Fix, ...]
     removed: tuple[Fix, ...] = ()
 
-    def applied_to(self, accepted: Sequence[Fix]) -> list[Fix]:
+    def applied_to(self, accepted: Sequence[Fix]) -> tuple[Fix, ...]:
         """A new patch replaces one in its slot, or removes that if it changes nothing."""
         kept = [fix for fix in accepted if fix not in self.removed]
         for new in self.added:
@@ -37,24 +42,33 @@ class Move(NamedTuple):
             kept = [fix for fix in kept if not slots.issuperset(patch.slot for patch in fix)]
             is_idle = all(p.policy_action == p.better_action is not None for p in new)
             kept += [new] * (not is_idle)
-        return kept
+        return tuple(kept)
+
+
+class Heat(NamedTuple):
+    in_doubt: Sequence[Move] = ()  # the best first
+    winner: Move | None = None
+    last_count: int = 0  # of episodes, where the steps ran out before that many
 
 
 class Races:
     """Holds what all races of one search have shown."""
 
-    def __init__(self, rollouts: Rollouts, fresh: Iterator[EpisodeSeed]) -> None:
-        self.accepted: list[Fix] = []
-        self.leads: dict[Fix, Paired] = {}  # no tests, since a race chooses when to stop
+    def __init__(self, rollouts: Rollouts, fresh: Iterator[EpisodeSeed], guard: Guard) -> None:
+        self.accepted: tuple[Fix, ...] = ()
+        self.leads: dict[Fix, TrialResult] = {}  # no tests, since a race chooses when to stop
         self.gains_alone: dict[Fix, float] = {}
         self.risky: list[Fix] = []  # these gained, but failed more often
         self.tried: set[Move] = set()
         self.rollouts = rollouts
+        self.guard = guard
         self._fresh = fresh
 
-    def arena(self, moves: Sequence[Move] = ()) -> Arena:
+    def trial(self, moves: Sequence[Move] = ()) -> tuple[PairedTrial, Fixes]:
+        """On new episodes."""
         added = (fix for move in moves for fix in move.added)
-        return Arena(self.rollouts, [*self.accepted, *added], self._fresh)
+        fixes = Fixes([*self.accepted, *added], self.rollouts.system)
+        return fixes.trial(self.rollouts, self._fresh, self.guard), fixes
 
     def run(
         self,
@@ -70,31 +84,52 @@ class Races:
         """
         budget = self.rollouts.budget
         stop = budget.spent + allowance
-        arena = None
+        trial = None
         count = 0
         # Each candidate needs room for an episode of the longest kind.
         while moves := self._distinct(moves)[: max(1, budget.left // (2 * budget.horizon))]:
-            arena = arena or self.arena(moves)
+            trial = trial or self.trial(moves)
             count = count or _first_count(len(moves), stop - budget.spent, length)
-            others = [move.applied_to(self.accepted) for move in moves]
-            found = arena.compare(self.accepted, others, count, stop - budget.spent)
-            if len(found[0].met) < 2:
+            heat = self._until_one_wins(*trial, moves, count, stop, length)
+            if heat.winner is None:
                 return
-            is_last = len(found[0].met) < count or count >= MAX_EPISODES
-            moves, winner = self._judged(moves, found, LATE_LEVEL if is_last else EARLY_LEVEL)
-            if winner is not None:
-                self.accepted = winner.applied_to(self.accepted)
-                count = count if is_last else 0
-                if variants is not None and not is_last:
-                    arena = None
-                    moves = _after(winner, moves[:RUNNERS_UP], variants)
-            elif is_last:
-                return
-            else:
-                if length is not None:
-                    affordable = RUNG_SHARE * (stop - budget.spent) / (count * length)
-                    moves = moves[: max(2, int(affordable) - 1)]
-                count *= 2
+            self.accepted = heat.winner.applied_to(self.accepted)
+            moves = heat.in_doubt
+            count = heat.last_count
+            if variants is not None and not count:
+                trial = None
+                moves = _after(heat.winner, moves[:RUNNERS_UP], variants)
+
+    def _until_one_wins(
+        self,
+        trial: PairedTrial,
+        fixes: Fixes,
+        moves: Sequence[Move],
+        first: int,
+        stop: float,
+        length: float | None,
+    ) -> Heat:
+        budget = self.rollouts.budget
+        players = {move.applied_to(self.accepted): move for move in reversed(moves)}
+        heat = Heat()
+
+        def judge(results: Mapping[tuple[Fix, ...], TrialResult], is_last: bool) -> list[Any]:
+            nonlocal heat
+            count = min(map(len, results.values()))
+            if count < 2:
+                return []
+            found = {players[player]: result for player, result in results.items()}
+            heat = self._judged(found, fixes, LATE_LEVEL if is_last else EARLY_LEVEL)
+            heat = heat._replace(last_count=(count + 1) * is_last)
+            going_on = heat.in_doubt if heat.winner is None else []
+            if length is not None:
+                affordable = RUNG_SHARE * (stop - budget.spent) / (count * length)
+                going_on = going_on[: max(2, int(affordable) - 1)]
+            return [move.applied_to(self.accepted) for move in going_on]
+
+        sizes = looks(MAX_EPISODES, first)
+        race(trial, self.accepted, list(reversed(players)), sizes, judge, stop - budget.spent)
+        return heat
 
     def _distinct(self, moves: Sequence[Move]) -> list[Move]:
         """Without those that change nothing, or that replace a fix which is gone."""
@@ -105,31 +140,29 @@ class Races:
             if accepted.issuperset(move.removed) and set(move.applied_to(self.accepted)) != accepted
         ]
 
-    def _judged(
-        self, moves: Sequence[Move], found: Sequence[Paired], level: float
-    ) -> tuple[list[Move], Move | None]:
-        """Those that are still in doubt, the best first, and the winner if there is one."""
+    def _judged(self, found: Mapping[Move, TrialResult], fixes: Fixes, level: float) -> Heat:
         scores = {}
         winners = []
-        for move, paired in zip(moves, found, strict=True):
+        for move, paired in found.items():
             self._note(move, paired)
             score = Gain.by_student(paired.scores)
             gain = Gain.by_student(paired.gains)
             is_better = _is_ahead(paired.scores, level) and gain.mean > 0
-            if paired.raises_failures(RISKY_LEVEL):
+            if paired.fails_more(RISKY_LEVEL):
                 is_better = False
                 if not move.removed and _is_ahead(paired.gains, level):
                     self.risky.append(_joined(move))
                     continue
             winners += [move] * is_better
             is_hopeful = any(one.mean + 0.5 * one.std_error > 0 for one in (score, gain))
-            if is_hopeful or paired.met.sum() < MEETINGS_TO_DROP:
+            after = move.applied_to(self.accepted)
+            if is_hopeful or fixes.met(paired, self.accepted, after).sum() < MEETINGS_TO_DROP:
                 scores[move] = score.mean
         ordered = sorted(scores, key=scores.__getitem__, reverse=True)
         winner = max(winners, key=scores.__getitem__, default=None)
-        return [move for move in ordered if move != winner], winner
+        return Heat([move for move in ordered if move != winner], winner)
 
-    def _note(self, move: Move, paired: Paired) -> None:
+    def _note(self, move: Move, paired: TrialResult) -> None:
         self.tried.add(move)
         if not move.removed:
             self.leads[_joined(move)] = paired

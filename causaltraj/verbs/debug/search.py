@@ -8,8 +8,8 @@ from causaltraj.deploy.patches import Fix
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.rollout.budgets import Budget
 from causaltraj.stats.paired import Gain
-from causaltraj.verbs.debug.arena import patches_for
 from causaltraj.verbs.debug.exploration import Proposer
+from causaltraj.verbs.debug.patch_trials import patches_for
 from causaltraj.verbs.debug.race import MEETINGS_TO_DROP, Move, Races
 
 AFTER_SEARCH = 0.32  # of the budget, what is left for testing
@@ -53,20 +53,20 @@ def search_states(races: Races, proposer: Proposer, first: EpisodeSeed) -> list[
 
 def _without_redundant(races: Races) -> list[Fix]:
     """A way around a fault gains nothing once a later patch has mended the fault itself."""
-    arena = races.arena()
+    trial, fixes = races.trial()
     budget = races.rollouts.budget
     stop = budget.spent + THINNING_SHARE * budget.limit
     accepted = races.accepted
     for fix in accepted[:-1]:
-        others = [other for other in accepted if other != fix]
+        others = tuple(other for other in accepted if other != fix)
         if _overlaps(fix, others):
             continue  # The order matters then, and the confirmation keeps it.
-        episodes = len(races.leads[fix].met)
-        (paired,) = arena.compare(others, [accepted], episodes, stop - budget.spent)
-        if paired.met.sum() >= MEETINGS_TO_DROP and Gain.of(paired.gains).interval(0.95)[1] <= 0:
+        (paired,) = trial.compare(others, [accepted], len(races.leads[fix]), stop - budget.spent)
+        is_met = fixes.met(paired, others, accepted).sum() >= MEETINGS_TO_DROP
+        if is_met and Gain.of(paired.gains).interval(0.95)[1] <= 0:
             accepted = others
             races.leads[fix] = paired
-    return accepted
+    return list(accepted)
 
 
 def _overlaps(fix: Fix, others: Sequence[Fix]) -> bool:

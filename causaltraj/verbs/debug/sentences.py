@@ -8,14 +8,19 @@ from causaltraj.deploy.edits import INPUT_EDITS
 from causaltraj.deploy.patches import Patch
 from causaltraj.deploy.stored_patches import FaultSearch
 from causaltraj.stats.performance import change_text
-from causaltraj.verbs.debug.arena import Paired
-from causaltraj.verbs.debug.confirmation import TRADE_OFF, VETOED, Confirmation, episodes_to_show
+from causaltraj.trials.result import TrialResult
+from causaltraj.verbs.debug.confirmation import (
+    TRADE_OFF,
+    UNCLEARED,
+    VETOED,
+    Confirmation,
+    episodes_to_show,
+)
 from causaltraj.verbs.debug.faults import NONE_CONFIRMED, PATCHED
 
 ERRORS_TO_SETTLE = 4
 MIN_EPISODES_TO_SETTLE = 16
 TESTING_SHARE = 0.08  # of a budget, about what one finalist's test gets
-UNSEEN = 3  # An outcome with the chance 3 / n is missing from n episodes one time in twenty.
 ONE_EPISODE = (
     "The policy plays the same episode again and again, and it counts once. With no other episode "
     "to test on, nothing can be confirmed. Leave out --env-seed, or, if only that episode matters, "
@@ -64,7 +69,7 @@ def _kind(patch: Patch) -> str:
     return f"{whose} action {where}"
 
 
-def caution_sentences(tests: Confirmation) -> list[str]:
+def caution_sentences(tests: Confirmation, has_seeds: bool) -> list[str]:
     stages = [verdict.stage for verdict in tests.verdicts.values()]
     lines = [ONE_EPISODE] * tests.is_one_episode
     if any(len(fix) > 1 for fix in tests.confirmed):
@@ -72,27 +77,37 @@ def caution_sentences(tests: Confirmation) -> list[str]:
             "Edits with the same number were tested together, and share one gain. The gain of each "
             "alone comes from fewer episodes, and is only a rough guide."
         )
-    if count := stages.count(TRADE_OFF):
+    traded = [verdict.paired for verdict in tests.verdicts.values() if verdict.stage == TRADE_OFF]
+    if traded:
         lines.append(
-            f"Left out as a trade-off: {counted(count, 'patch', 'patches')} with a higher return, "
-            "but more failures. PatchedPolicy(trade_offs=True) applies it too."
+            f"Left out as a trade-off: {counted(len(traded), 'patch', 'patches')} with a higher "
+            f"return, but more failures. With {'the first' if len(traded) > 1 else 'it'}, the "
+            f"policy {traded[0].rise_words()}. PatchedPolicy(trade_offs=True) applies it too."
+        )
+    held = [tests.guarded[fix] for fix, v in tests.verdicts.items() if v.stage == UNCLEARED]
+    if held:
+        lines.append(
+            f"Left out though it gains: {counted(len(held), 'patch', 'patches')}. "
+            f"{held[0].guard_sentence('The patched policy', has_seeds)}"
+            + " A larger budget can settle that."
+            * held[0].is_whole
         )
     if count := stages.count(VETOED):
         lines.append(
             f"Vetoed: {counted(count, 'patch', 'patches')} passed the test, but the last "
             "measurement did not bear that out."
         )
-    if tests.confirmed and (episodes := len(tests.measured.seeds)) > 2 * UNSEEN:
-        lines.append(
-            f"A disaster that strikes less often than once in {episodes // UNSEEN:,} episodes "
-            "could have gone unseen."
-        )
+    passed = [tests.guarded[fix] for fix in tests.confirmed[-1:]]
+    lines += (result.guard_sentence("The patched policy", has_seeds) for result in passed)
+    lines += (line for result in [*traded, *passed, *held][:1] for line in result.watch.sentences())
+    if not held and tests.measured.unfinished is not None:
+        lines.append(tests.measured.unfinished.words(has_seeds))
     return lines
 
 
-def open_sentences(candidates: Sequence[Paired], budget: int) -> list[str]:
+def open_sentences(candidates: Sequence[TrialResult], budget: int) -> list[str]:
     """Of the candidates that gained more than their standard error, and were not confirmed."""
-    hopeful = [one for one in candidates if episodes_to_show(one, 1) < len(one.seeds)]
+    hopeful = [one for one in candidates if episodes_to_show(one, 1) < len(one)]
     if not hopeful:
         return []
     best = min(hopeful, key=lambda one: episodes_to_show(one, 1))
@@ -100,7 +115,7 @@ def open_sentences(candidates: Sequence[Paired], budget: int) -> list[str]:
     steps = episodes * (best.before.steps.mean() + best.after.steps.mean())
     return [
         f"Still open: {counted(len(hopeful), 'candidate')} that gained, but could have by luck. "
-        f"The clearest gained {number(best.gains.mean())} in {len(best.seeds):,} episodes. If "
+        f"The clearest gained {number(best.gains.mean())} in {len(best):,} episodes. If "
         f"that is real, a budget of about {rough(max(steps / TESTING_SHARE, 2 * budget))} would "
         f"settle it."
     ]

@@ -20,11 +20,13 @@ from causaltraj.deploy.edits import (
     action_targets,
 )
 from causaltraj.logs.streams import EpisodeSeed
-from causaltraj.rollout.requests import Outcomes, Request
+from causaltraj.rollout.outcomes import Outcomes
+from causaltraj.rollout.requests import Request
 from causaltraj.rollout.service import Rollouts
 from causaltraj.stats.performance import failure_cost
-from causaltraj.verbs.debug.arena import PatchController, patches_for
+from causaltraj.trials.guard import Guard
 from causaltraj.verbs.debug.edit_space import EditSpace, rounded
+from causaltraj.verbs.debug.patch_trials import PatchController, patches_for
 from causaltraj.verbs.debug.race import Move
 
 # The size of a random change: of an input's spread, of half an action's range, and of a log scale.
@@ -43,7 +45,16 @@ KEPT_SHARE = 0.85  # of the useful shifts' summed effects
 class Shifts:
     """A point has a coordinate for each shift, in units of its random change."""
 
-    def __init__(self, rollouts: Rollouts, space: EditSpace, seeds: Iterator[EpisodeSeed]) -> None:
+    def __init__(
+        self,
+        rollouts: Rollouts,
+        space: EditSpace,
+        seeds: Iterator[EpisodeSeed],
+        guard: Guard,
+        unedited: Outcomes,
+    ) -> None:
+        self._guard = guard
+        self._unedited = unedited
         self._rollouts = rollouts
         self._space = space
         self._seeds = seeds
@@ -100,8 +111,9 @@ class Shifts:
             for *pair, seed in zip(firsts, seconds, islice(self._seeds, len(firsts)), strict=True)
         )
         pairs = self._rollouts.play_groups(groups, allowance=steps).results
-        returns, _, _, failed = Outcomes.of([outcome for pair in pairs for outcome in pair])
-        scores = returns - failure_cost(returns) * np.nan_to_num(failed)
+        played = Outcomes.of([outcome for pair in pairs for outcome in pair])
+        failed = self._guard.watch(self._unedited, played).rates[0].after
+        scores = played.returns - failure_cost(played.returns) * failed
         return scores[::2] - scores[1::2]
 
     def _controller(self, point: Array) -> PatchController:

@@ -15,9 +15,10 @@ from causaltraj.models.rules import Rule
 from causaltraj.models.signs import early_steps, find_signs, thinned
 from causaltraj.rollout.engine import Episode
 from causaltraj.rollout.lanes import checked_rows
-from causaltraj.rollout.requests import Outcome, OutcomeReader, Outcomes, Request
+from causaltraj.rollout.outcomes import Outcome, Outcomes
+from causaltraj.rollout.requests import OutcomeReader, Request
 from causaltraj.rollout.service import Rollouts
-from causaltraj.verbs.debug.arena import PatchController
+from causaltraj.verbs.debug.patch_trials import PatchController
 
 MAX_EPISODES = 300
 
@@ -49,14 +50,14 @@ class Survey(NamedTuple):
 
     def worst_values(self) -> Array:
         """Of the failed episodes, or else of the worst quarter."""
-        returns, _, _, failed = self.outcomes
+        outcomes = self.outcomes
+        returns, failed = outcomes.returns, outcomes.failed
         is_worst = failed == 1 if (failed == 1).any() else returns <= np.quantile(returns, 0.25)
         return Survey([self.episodes[index] for index in np.flatnonzero(is_worst).tolist()]).values
 
     def warning_signs(self) -> list[Rule]:
         values = [episode.values for episode in self.episodes]
-        failures = [episode.outcome.ending.failure for episode in self.episodes]
-        return [rule for _, rule in find_signs(values, failures)]
+        return [rule for _, rule in find_signs(values, self.outcomes.failures)]
 
 
 class _WatchingReader(OutcomeReader):

@@ -1,41 +1,45 @@
 """The verb `evaluate`."""
 
 import math
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from itertools import islice
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from causaltraj.core.checks import check_count, check_seed, check_share, refuse_unused
-from causaltraj.core.errors import InputError
+from causaltraj.core.errors import EpisodeError, InputError
 from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_BUDGET, MAX_EVAL_EPISODES
 from causaltraj.core.provenance import Provenance
 from causaltraj.core.results import table_of
-from causaltraj.core.specs import name_of
-from causaltraj.core.types import AnyPath
-from causaltraj.logs.settings import SystemOptions, system_options
+from causaltraj.core.types import AnyPath, Array
+from causaltraj.logs.settings import Reproducible, system_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose
-from causaltraj.policies.actors import Network
-from causaltraj.policies.load import load_policy
 from causaltraj.policies.protocols import PolicyLike
 from causaltraj.rollout.agent_checks import warn_if_below_training
-from causaltraj.rollout.service import Rollouts
+from causaltraj.rollout.controllers import DEFAULT_ALONE, POLICY_ALONE
+from causaltraj.rollout.opening import open_rollouts
+from causaltraj.rollout.outcomes import Outcomes
+from causaltraj.rollout.requests import Request
+from causaltraj.rollout.service import OtherPolicy, Rollouts
 from causaltraj.rollout.system import System, build_system
-from causaltraj.rollout.trial import open_rollouts
 from causaltraj.stats.sequential import MAX_PAIRS, UNDECIDED, WORSE
-from causaltraj.verbs.evaluate import sentences
-from causaltraj.verbs.evaluate.duel import Duel, Tolerances, default_tolerances, play_duel
-from causaltraj.verbs.evaluate.evaluation import (
-    BASELINE,
-    FAILED,
-    POLICY,
-    RETURN,
-    Details,
-    Evaluation,
+from causaltraj.trials.guard import Guard
+from causaltraj.trials.paired import PairedTrial
+from causaltraj.trials.verdicts import (
+    SequentialTest,
+    Tolerances,
+    default_tolerances,
+    sequential_test,
 )
-from causaltraj.verbs.evaluate.sample import Sample
+from causaltraj.verbs.evaluate import differences, sentences
+from causaltraj.verbs.evaluate.baseline import baseline_system
+from causaltraj.verbs.evaluate.evaluation import FAILED, POLICY, RETURN, Details, Evaluation
+from causaltraj.verbs.evaluate.sample import Sample, by_ending, ending_labels, side_rows
 from causaltraj.verbs.evaluate.warning_signs import play_with_signs
 
 EPISODES = 2000
@@ -46,6 +50,9 @@ IMAGE_BUDGET, IMAGE_DUEL_BUDGET = 100_000, 400_000
 # For finding where a loss comes from: a multiple of the test's own steps, within limits.
 LOSS_MULTIPLE, MIN_LOSS_STEPS, LOSS_STEPS, LOSS_SHARE = 4, 100_000, 400_000, 0.2
 MIN_EPISODES_IN_BUDGET = 20
+PILOT_PAIRS, PILOT_SHARE = 32, 0.1
+REPLAYS, REPLAY_SHARE = 3, 0.02  # of episodes whose seeds are offered
+TOO_SMALL = "The budget did not allow one whole episode of each policy. Raise --budget."
 
 
 def evaluate(
@@ -54,6 +61,7 @@ def evaluate(
     *,
     episodes: int | None = None,
     baseline: PolicyLike | AnyPath | None = None,
+    baseline_vec_normalize: Any = None,
     tolerance: float | None = None,
     failure_tolerance: float | None = None,
     budget: int | None = None,
@@ -73,8 +81,10 @@ def evaluate(
         episodes: How many to play: by default 2,000, if the budget allows. With a baseline, the
             most pairs, since the test stops when its verdict is clear.
         baseline: The policy to compare with, such as an earlier checkpoint.
+        baseline_vec_normalize: Its `VecNormalize` statistics, unless they lie beside it.
         tolerance: The loss in mean return that still counts as no worse. By default 5% of the
-            baseline's lead over random play.
+            baseline's lead over random play, but at most the larger of 5% of its return and a
+            quarter of its standard deviation.
         failure_tolerance: The same for a rise in the failure rate. By default 0.02.
         budget: The most environment steps to play. Unless `episodes` is given, by default 300,000,
             or 3,000,000 with a baseline; on pixels 100,000 and 400,000.
@@ -102,10 +112,13 @@ def evaluate(
     asked = {"episodes": episodes, "tolerance": tolerance, "failure_tolerance": failure_tolerance}
     if baseline is None:
         unused = [name for name in ("tolerance", "failure_tolerance") if asked[name] is not None]
+        unused += ["baseline_vec_normalize"] * (baseline_vec_normalize is not None)
         refuse_unused(unused, "there is no baseline to compare with")
 
     built = build_system(env, policy, options, any_actions=True)
-    other = None if baseline is None else _baseline_system(env, baseline, options)
+    other = None
+    if baseline is not None:
+        other = baseline_system(env, baseline, baseline_vec_normalize, built, options)
     steps = int(budget or (MAX_BUDGET if episodes else _default_budget(built, other is not None)))
     first = EpisodeSeed(seed, Purpose.EVALUATION, 0)
     with (
@@ -140,15 +153,6 @@ def _default_budget(system: System, has_baseline: bool) -> int:
     return IMAGE_DUEL_BUDGET if has_baseline else IMAGE_BUDGET
 
 
-def _baseline_system(env: Any, baseline: Any, options: SystemOptions) -> System:
-    """The baseline samples and is normalized as the policy is, if it is of a kind that can be."""
-    is_archive = name_of(baseline).lower().endswith(".zip")
-    loaded = load_policy(baseline, vec_normalize=options.vec_normalize if is_archive else None)
-    stochastic = options.stochastic and isinstance(loaded, Network)
-    own = replace(options, stochastic=stochastic, vec_normalize=None)
-    return build_system(env, loaded, own, any_actions=True)
-
-
 def _without_states(rollouts: Rollouts, system: System) -> Rollouts:
     budget = rollouts.budget
     budget.horizon = min(system.step_limit, max(1, budget.limit // MIN_EPISODES_IN_BUDGET))
@@ -159,24 +163,48 @@ def evaluate_alone(
     rollouts: Rollouts, first: EpisodeSeed, episodes: int, level: float
 ) -> Evaluation:
     system = rollouts.system
-    played = play_with_signs(_without_states(rollouts, system), first, episodes)
+    playing = _without_states(rollouts.within((1 - REPLAY_SHARE) * rollouts.budget.left), system)
+    played = play_with_signs(playing, first, episodes)
+    has_seeds = rollouts.reproducible.policy
+    unfinished = [played.unfinished.words(has_seeds)] if played.unfinished else []
     if not played.episodes:
         raise InputError("The budget did not allow one whole episode. Raise --budget.")
-    seeds = system.reset_seeds(islice(first.replayables(), len(played.episodes)))
-    sample = Sample(seeds, played.episodes)
-    is_one_episode = rollouts.repeats_one(sample.outcomes)
+    outcomes = Outcomes.of(played.episodes)
+    is_one_episode = rollouts.repeats_one(outcomes)
     if is_one_episode:
-        sample = sample.first(1)
+        outcomes = outcomes.first(1)
+    # Noise that the probe missed is likeliest to show in the rare and the bad.
+    shown = np.lexsort((outcomes.returns, outcomes.failed != 1))[:REPLAYS].tolist()
+    sample = _sample(_without_states(rollouts, system), first, outcomes, shown)
+    is_alike = played.are_alike and len(set(outcomes.episodes)) == 1 < len(outcomes)
     notes = [
-        sentences.performance_sentence(sample.outcomes.performance(level)),
+        " ".join(
+            [
+                sentences.performance_sentence(outcomes.performance(level), not unfinished),
+                *unfinished,
+            ]
+        ),
         *[sentences.ONE_EPISODE] * is_one_episode,
+        *[sentences.ALL_ALIKE] * is_alike,
         *sentences.spread_sentence(sample),
-        *sentences.failure_sentences([sample], system.endings.failures),
+        *sentences.failure_sentences([outcomes], system.endings.failures),
+        *sentences.unnamed_sentences(outcomes),
         *sentences.sign_sentences(sample, played.signs, system.readable_features is not None),
+        *[sentences.NO_SEEDS] * (has_seeds and not sample.seeds),
         sentences.interval_sentence(level, False),
     ]
-    details = replace(_details(system, sample), signs=played.signs)
-    return _evaluation(rollouts, sample.rows(POLICY, sample.endings, level), notes, details)
+    endings = by_ending(outcomes, ending_labels(outcomes))
+    details = replace(_details(system, sample, endings), signs=played.signs)
+    return _evaluation(rollouts, side_rows(POLICY, outcomes, endings, level), notes, details)
+
+
+def _sample(
+    rollouts: Rollouts, first: EpisodeSeed, outcomes: Outcomes, shown: Sequence[int]
+) -> Sample:
+    """With the seeds only if the episodes that are `shown` repeat from them."""
+    replays = [(Request(first.replayable(n)), outcomes.episodes[n]) for n in shown]
+    count = len(outcomes) * rollouts.plays_again(replays)
+    return Sample(outcomes, rollouts.system.reset_seeds(islice(first.replayables(), count)))
 
 
 def _evaluate_against(
@@ -192,57 +220,79 @@ def _evaluate_against(
     loss_steps = min(LOSS_STEPS, LOSS_SHARE * rollouts.budget.limit)
     testing = rollouts.within(rollouts.budget.left - loss_steps)
     own, other = (_without_states(testing, side) for side in (system, baseline))
+    if not other.simulator.is_pure:  # The probe has not tried the baseline.
+        other.reproducible = Reproducible(other.reproducible.env, False)
     if tolerance is None:
-        tolerances = default_tolerances(other, first, failure_tolerance)
+        tolerances, guard = _piloted(other, first, failure_tolerance)
     else:
-        tolerances = Tolerances(float(tolerance), failure_tolerance)
+        tolerances, guard = Tolerances(float(tolerance), failure_tolerance), Guard.of(own, first)
     spent_before = testing.budget.spent
-    duel = play_duel(own, other, first, pairs, tolerances)
-    default_words = "random play" if system.default.rule == "random" else "the default action"
+    trial = PairedTrial(own, first.replayables(), guard)
+    test = sequential_test(trial, OtherPolicy(other), POLICY_ALONE, pairs, tolerances)
+    result = test.result
+    if not len(result):
+        raise InputError(TOO_SMALL)
+    steps = testing.budget.spent - spent_before
+    shown = differences.lost_most(result)[:REPLAYS]
+    sample = _sample(_without_states(rollouts, system), first, result.after, shown)
     notes = [
-        *sentences.verdict_sentences(
-            duel, level, default_words, testing.budget.spent - spent_before
-        ),
-        *[sentences.ONE_EPISODE] * duel.is_one_episode,
-        *sentences.failure_sentences([duel.policy, duel.baseline], system.endings.failures),
+        *sentences.verdict_sentences(test, steps, bool(sample.seeds)),
+        *[sentences.ONE_EPISODE] * result.is_one_episode,
+        *sentences.failure_sentences([result.after, result.before], system.endings.failures),
+        *result.watch.sentences(),
+        *[sentences.NO_SEEDS] * (rollouts.reproducible.policy and not sample.seeds),
     ]
+    endings = {ending.name: ending.after for ending in differences.endings_of(result)}
     details = replace(
-        _details(system, duel.policy),
-        verdict=duel.verdict,
+        _details(system, sample, endings),
+        verdict=test.verdict,
         tolerance=tolerances.returns,
         failure_tolerance=tolerances.failures,
-        lost_episodes=duel.lost_episodes(),
+        lost_episodes=differences.lost_episodes(result, sample.seeds),
     )
-    if measure := _lost_measure(duel):
+    if measure := _lost_measure(test):
         from causaltraj.verbs.evaluate.losses import find_losses
 
         steps = min(max(LOSS_MULTIPLE * testing.budget.spent, MIN_LOSS_STEPS), LOSS_STEPS)
         experiment = rollouts.within(steps, testing.budget.horizon)
-        losses = find_losses(experiment, baseline.policy, first, measure)
+        losses = find_losses(experiment, baseline.policy, first, measure == FAILED)
         details = replace(details, losses=losses, loss_measure=measure)
         notes += sentences.loss_sentences(losses, measure)
-    endings = list(dict.fromkeys([*duel.policy.endings, *duel.baseline.endings]))
-    rows = [
-        *duel.policy.rows(POLICY, endings, level),
-        *duel.baseline.rows(BASELINE, endings, level),
-        *duel.rows(endings),
-    ]
-    return _evaluation(rollouts, rows, [*notes, sentences.interval_sentence(level, True)], details)
+    notes.append(sentences.interval_sentence(level, True))
+    return _evaluation(rollouts, differences.verdict_rows(test, level), notes, details)
 
 
-def _lost_measure(duel: Duel) -> str | None:
+def _piloted(baseline: Rollouts, first: EpisodeSeed, failures: float) -> tuple[Tolerances, Guard]:
+    """From the baseline and the default action, on episodes that the test does not use."""
+    pilot = PairedTrial(baseline, first.stream(Purpose.PILOT).replayables(), Guard())
+    steps = PILOT_SHARE * baseline.budget.left
+    try:
+        (result,) = pilot.compare(DEFAULT_ALONE, [POLICY_ALONE], PILOT_PAIRS, steps)
+    except EpisodeError as error:
+        raise EpisodeError(
+            "The default tolerance is set by playing the baseline and random actions, which "
+            f"failed. To do without that, give --tolerance. {error}"
+        ) from error
+    if not len(result):
+        raise InputError(TOO_SMALL)
+    words = "random play" if baseline.system.default.rule == "random" else "the default action"
+    tolerances = default_tolerances(result.after, result.before, failures, words)
+    return tolerances, Guard.of(baseline, first, result.before)
+
+
+def _lost_measure(test: SequentialTest) -> str | None:
     """The measure in which there is a loss to trace, if any."""
-    if duel.verdict in (WORSE, UNDECIDED) and duel.return_bounds[1] < 0:
+    if test.verdict in (WORSE, UNDECIDED) and test.returns.high < 0:
         return RETURN
-    return FAILED if duel.verdict == WORSE else None
+    return FAILED if test.verdict == WORSE and test.result.watch.is_all_named else None
 
 
-def _details(system: System, sample: Sample) -> Details:
+def _details(system: System, sample: Sample, endings: Mapping[str, Array]) -> Details:
     return Details(
         env=system.settings.env,
         failed_seeds=sample.seeds_where(sample.outcomes.failed == 1),
-        example_seeds=sample.example_seeds(),
-        failure_endings=list(sample.failure_endings),
+        example_seeds=sample.example_seeds(endings),
+        failure_endings=sample.failure_endings,
     )
 
 

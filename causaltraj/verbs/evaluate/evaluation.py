@@ -120,7 +120,7 @@ class Evaluation(Result):
 
     @property
     def failed_seeds(self) -> list[int]:
-        """The reset seeds of the policy's failed episodes."""
+        """The reset seeds of the policy's failed episodes. None where seeds do not repeat them."""
         return list(self.details.failed_seeds)
 
     def performance(self, side: str = POLICY) -> Performance:

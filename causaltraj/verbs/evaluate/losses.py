@@ -30,7 +30,7 @@ from causaltraj.states.gate_models import ActionCode
 from causaltraj.states.rules import Rules
 from causaltraj.states.words import key_words
 from causaltraj.stats.multiplicity import q_values
-from causaltraj.verbs.evaluate.evaluation import FAILED, Loss
+from causaltraj.verbs.evaluate.evaluation import Loss
 
 RATE = 0.5
 MAX_EPISODES = 3000
@@ -59,8 +59,10 @@ class _DisagreementReader(FeatureRowsReader):
         return super().result(episode).values[mutated], [episode.steps[i] for i in mutated]
 
 
-def find_losses(rollouts: Rollouts, baseline: Any, first: EpisodeSeed, measure: str) -> list[Loss]:
-    """The costliest first. `measure` is the return, or whether the episode failed."""
+def find_losses(
+    rollouts: Rollouts, baseline: Any, first: EpisodeSeed, counts_failures: bool
+) -> list[Loss]:
+    """The costliest first, in return or else in failures."""
     system = rollouts.system
     default = replace(system.default, rule=POLICY_PREFIX + "baseline", policy=baseline)
     rollouts = rollouts.of(replace(system, default=default))
@@ -71,8 +73,9 @@ def find_losses(rollouts: Rollouts, baseline: Any, first: EpisodeSeed, measure: 
     episodes = rollouts.of(situations).play_each(requests, Reader)
     if len(episodes) < MIN_EPISODES:
         return []
-    if measure == FAILED:
-        episodes = list(map(_paid_by_failure, episodes))
+    if counts_failures:
+        is_flagged = any(episode.ending.has_flag for episode in episodes)
+        episodes = [_paid_by_failure(episode, is_flagged) for episode in episodes]
     effects = effects_in(episodes, design, first.seed)
     changes = _disagreements(episodes)
     effects = effects[effects["state"].isin(changes) & effects["ci_low"].notna()]
@@ -129,9 +132,10 @@ def _disagreement_rules(rollouts: Rollouts, first: EpisodeSeed, features: Featur
     return Rules("rules", {"tree": tree, "names": names, "source": features.source}, features)
 
 
-def _paid_by_failure(episode: Episode) -> Episode:
+def _paid_by_failure(episode: Episode, is_flagged: bool) -> Episode:
     *earlier, last = (step._replace(reward=0.0) for step in episode.steps)
-    cost = float(bool(episode.ending.failed))
+    ending = episode.ending.without_success() if is_flagged else episode.ending
+    cost = float(bool(ending.failed))
     return episode._replace(steps=[*earlier, last._replace(reward=-cost)])
 
 

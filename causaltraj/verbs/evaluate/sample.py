@@ -1,14 +1,14 @@
 """One policy's episodes, and the rows of the table that describe them."""
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from causaltraj.core.types import Array
-from causaltraj.rollout.requests import Outcome, Outcomes
+from causaltraj.rollout.outcomes import Outcomes
 from causaltraj.stats.intervals import rate_interval
 from causaltraj.verbs.evaluate.evaluation import FAILED, RETURN, ending_measure
 
@@ -17,55 +17,46 @@ EXAMPLE_SEEDS = 3
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    seeds: list[int]  # of the resets
-    episodes: list[Outcome]
-
-    def __len__(self) -> int:
-        return len(self.episodes)
-
-    def first(self, count: int) -> Self:
-        return type(self)(self.seeds[:count], self.episodes[:count])
-
-    @cached_property
-    def outcomes(self) -> Outcomes:
-        return Outcomes.of(self.episodes)
-
-    @cached_property
-    def labels(self) -> Array:
-        return np.array([episode.ending.label for episode in self.episodes], object)
-
-    @property
-    def endings(self) -> list[str]:
-        """The commonest first."""
-        return [label for label, _ in Counter(self.labels).most_common()]
+    outcomes: Outcomes
+    seeds: Sequence[int]  # of the resets; none unless they repeat the episodes
 
     @property
     def failure_endings(self) -> list[str]:
-        failures = Counter(self.labels[self.outcomes.failed == 1])
-        return [label for label, _ in failures.most_common()]
+        """The commonest first."""
+        return [label for label, _ in Counter(self.outcomes.failures).most_common() if label]
 
     def seeds_where(self, chosen: Array) -> list[int]:
-        return [self.seeds[index] for index in np.flatnonzero(chosen)]
+        return [seed for seed, is_chosen in zip(self.seeds, chosen, strict=False) if is_chosen]
 
-    def example_seeds(self) -> dict[str, list[int]]:
-        return {
-            ending_measure(e): self.seeds_where(self.labels == e)[:EXAMPLE_SEEDS]
-            for e in self.endings
-        }
+    def example_seeds(self, endings: Mapping[str, Array]) -> dict[str, list[int]]:
+        return {name: self.seeds_where(own)[:EXAMPLE_SEEDS] for name, own in endings.items()}
 
-    def rows(self, side: str, endings: list[str], level: float) -> list[dict[str, Any]]:
-        n = len(self)
-        own = self.outcomes.performance(level)
-        spread = float(self.outcomes.returns.std(ddof=1)) if n > 1 else np.nan
-        rows = [
-            row(side, RETURN, own.mean_return, (own.return_low, own.return_high), n, spread),
-            row(side, FAILED, own.failed, (own.failed_low, own.failed_high), n),
-        ]
-        for ending in endings:
-            count = int((self.labels == ending).sum())
-            bounds = rate_interval(count, n, level)
-            rows.append(row(side, ending_measure(ending), count / n, bounds, n))
-        return rows
+
+def ending_labels(*sides: Outcomes) -> list[str]:
+    """The commonest first."""
+    counts = (Counter(side.labels).most_common() for side in sides)
+    return list(dict.fromkeys(label for own in counts for label, _ in own))
+
+
+def by_ending(outcomes: Outcomes, labels: Sequence[str]) -> dict[str, Array]:
+    """By its name in the table, which episodes had the ending."""
+    return {ending_measure(label): outcomes.labels == label for label in labels}
+
+
+def side_rows(
+    side: str, outcomes: Outcomes, endings: Mapping[str, Array], level: float
+) -> list[dict[str, Any]]:
+    n = len(outcomes)
+    own = outcomes.performance(level)
+    spread = float(outcomes.returns.std(ddof=1)) if n > 1 else np.nan
+    return [
+        row(side, RETURN, own.mean_return, (own.return_low, own.return_high), n, spread),
+        row(side, FAILED, own.failed, (own.failed_low, own.failed_high), n),
+        *(
+            row(side, name, had.mean(), rate_interval(int(had.sum()), n, level), n)
+            for name, had in endings.items()
+        ),
+    ]
 
 
 def row(

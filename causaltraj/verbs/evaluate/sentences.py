@@ -5,29 +5,41 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from causaltraj.core.text import counted, listed, number, number_text, percent, rough, told_apart
-from causaltraj.stats.performance import Performance, estimate_text
-from causaltraj.stats.sequential import MAX_PAIRS, MIN_PAIRS_TO_PASS, NO_WORSE, UNDECIDED
-from causaltraj.verbs.evaluate.duel import LEAD_SHARE, Duel
-from causaltraj.verbs.evaluate.evaluation import FAILED, RETURN, Loss, WarningSign
+from causaltraj.core.text import counted, number, number_text, percent, rough, told_apart
+from causaltraj.rollout.envs.endings import TERMINATED
+from causaltraj.rollout.envs.stock_endings import UNSUCCESSFUL
+from causaltraj.rollout.outcomes import Outcomes
+from causaltraj.stats.performance import TOO_FEW, Performance, estimate_text
+from causaltraj.stats.sequential import MAX_PAIRS, MIN_PAIRS_TO_PASS, NO_WORSE, UNDECIDED, WORSE
+from causaltraj.trials.guard import ANY_GUARDED, quoted
+from causaltraj.trials.verdicts import SequentialTest
+from causaltraj.verbs.evaluate.evaluation import FAILED, Loss, WarningSign
 from causaltraj.verbs.evaluate.sample import Sample
 
-NO_FAILURES_NAMED = (
-    "No ending counts as a failure here, so there is no failure rate. Name those that do "
-    "(--failure), if need be with a function that tells them apart (--ending)."
+NO_SEEDS = (
+    "Episodes that were played again did not repeat: something has randomness that the seed does "
+    "not set. So no seed is offered."
+)
+ALL_ALIKE = (
+    "All episodes went alike, whatever their seeds, so they may be copies of one. They say nothing "
+    "of any other start."
 )
 ONE_EPISODE = (
     "With env_seed, nothing is left to chance: every episode is a copy of one, which counts once. "
     "This says nothing of other seeds."
 )
 MAX_LOSS_SENTENCES = 3
+ALIASES = (TERMINATED, UNSUCCESSFUL)
 
 
-def performance_sentence(own: Performance) -> str:
-    episodes = counted(own.episodes, "episode")
+def performance_sentence(own: Performance, is_whole: bool) -> str:
+    """Unless the sample is whole, it lacks an episode that was too long."""
+    episodes = counted(own.episodes, "episode") + " that ended" * (not is_whole)
     returns = f"The policy returns {own.return_text} on average"
     if math.isnan(own.failed):
         return f"{returns}, in {episodes}."
+    if not own.failed and not is_whole:
+        return f"{returns}, with no failure in {episodes}."
     if not own.failed:
         return (
             f"{returns}, with no failure in {episodes}. Its true failure rate could still be as "
@@ -44,25 +56,33 @@ def spread_sentence(sample: Sample) -> list[str]:
         return ["Every episode had the same return."]
     low, high = told_apart(*np.quantile(returns, [0.05, 0.95], method="nearest"))
     middle = f"Nine in ten lie between {low} and {high}" if low != high else f"Most are {low}"
+    seed = f" (seed {sample.seeds[int(returns.argmin())]})" if sample.seeds else ""
     return [
         f"Returns have a standard deviation of {number(returns.std(ddof=1))}. {middle}, and the "
-        f"lowest is {number(returns.min())} (seed {sample.seeds[returns.argmin()]})."
+        f"lowest is {number(returns.min())}{seed}."
     ]
 
 
-def failure_sentences(samples: Sequence[Sample], named: Sequence[str] | None) -> list[str]:
+def failure_sentences(sides: Sequence[Outcomes], named: Sequence[str] | None) -> list[str]:
     """`named` is the user's own list of failures."""
-    if all(np.isnan(sample.outcomes.failed).all() for sample in samples):
-        return [NO_FAILURES_NAMED]
-    seen = list(dict.fromkeys(e for sample in samples for e in sample.failure_endings))
-    lines = [f"Counted as failures: {_quoted(seen)}."] if seen else []
-    if unseen := [label for label in named or () if label not in seen]:
-        lines.append(f"No episode ended as {_quoted(unseen)}. Check the spelling, if one should.")
+    seen = list(dict.fromkeys(label for side in sides for label in side.failures if label))
+    lines = [f"Counted as failures: {quoted(seen)}."] if seen else []
+    # An episode without success answers to more names than its label.
+    if unseen := [
+        label for label in named or () if label not in seen and not (seen and label in ALIASES)
+    ]:
+        lines.append(f"No episode ended as {quoted(unseen)}. Check the spelling, if one should.")
     return lines
 
 
-def _quoted(labels: Sequence[str]) -> str:
-    return listed([f"“{label}”" for label in labels])
+def unnamed_sentences(outcomes: Outcomes) -> list[str]:
+    if not (unnamed := list(dict.fromkeys(outcomes.labels[np.isnan(outcomes.failed)]))):
+        return []
+    return [
+        f"There is no failure rate, since nothing says whether {quoted(unnamed)} "
+        f"{'is a failure' if len(unnamed) == 1 else 'are failures'}. Name the endings that are "
+        "(--failure), if need be with a function that tells them apart (--ending)."
+    ]
 
 
 def sign_sentences(sample: Sample, signs: Sequence[WarningSign], is_readable: bool) -> list[str]:
@@ -86,51 +106,61 @@ def sign_sentences(sample: Sample, signs: Sequence[WarningSign], is_readable: bo
     return [*lines, caveat]
 
 
-def verdict_sentences(duel: Duel, level: float, default_words: str, steps: int) -> list[str]:
-    own, other = (side.outcomes.performance(level) for side in (duel.policy, duel.baseline))
-    returns = told_apart(own.mean_return, other.mean_return)
+def verdict_sentences(test: SequentialTest, steps: int, has_seeds: bool) -> list[str]:
+    """`steps` are those that the test took."""
+    result = test.result
+    origin = f", which is {test.tolerances.origin}" * bool(test.tolerances.origin)
+    lines = [
+        _headline(test),
+        f"Return: {test.returns.verdict}. The difference is {_difference(*test.returns[:3])}, and "
+        f"the tolerance is {number_text(test.tolerances.returns)}{origin}.",
+    ]
+    for name, rate in test.rates.items():
+        if name == FAILED or rate.verdict in (WORSE, UNDECIDED):
+            title = {FAILED: "Failure rate", ANY_GUARDED: "All endings that are taken for failures"}
+            points = _difference(0.0 - 100 * rate.mean, -100 * rate.high, -100 * rate.low)
+            lines.append(
+                f"{title.get(name, f'Ending “{name}”')}: {rate.verdict}. The difference in "
+                f"percentage points is {points}, and the tolerance is {100 * rate.tolerance:g}."
+            )
+    lines += result.blocking_sentences(has_seeds)
+    if test.verdict == UNDECIDED and result.is_whole:
+        lines.append(_what_would_settle(test, steps))
+    if test.verdict not in (WORSE, UNDECIDED) and not result.is_one_episode:
+        lines.append(result.unseen_sentence())
+    return lines
+
+
+def _difference(mean: float, low: float, high: float) -> str:
+    return estimate_text(mean, low, high) if math.isfinite(low) else f"{number(mean)} ({TOO_FEW})"
+
+
+def _headline(test: SequentialTest) -> str:
+    result = test.result
+    own, other = result.after.returns.mean(), result.before.returns.mean()
+    returns = told_apart(own, other)
     headline = (
-        f"{duel.verdict.capitalize()}: the policy returns {returns[0]} against the baseline's "
+        f"{test.verdict.capitalize()}: the policy returns {returns[0]} against the baseline's "
         f"{returns[1]}"
     )
-    if duel.has_failures:
-        rates = (
-            percent((side.outcomes.failed == 1).mean()) for side in (duel.policy, duel.baseline)
-        )
-        headline += ", and fails in {} of episodes against {}".format(*rates)
-    tolerances = duel.tolerances
-    origin = ""
-    if not math.isnan(tolerances.default_return):
-        origin = f", which is {LEAD_SHARE:.0%} of the baseline's lead over {default_words}"
-    headline += f", on {counted(own.episodes, 'pair')} of episodes."
-    if duel.verdict == NO_WORSE and own.mean_return < other.mean_return:
-        headline += f" Any loss is within the tolerance of {number_text(tolerances.returns)}."
-    lines = [
-        headline,
-        f"Return: {duel.verdicts[RETURN]}. The difference is "
-        f"{estimate_text(duel.gains.mean(), *duel.return_bounds)}, and the tolerance is "
-        f"{number_text(tolerances.returns)}{origin}.",
-    ]
-    if duel.has_failures:
-        added = duel.added_failures
-        points = 100 * np.array([added.mean(), *duel.rate_bounds(added)])
-        lines.append(
-            f"Failure rate: {duel.verdicts[FAILED]}. The difference in percentage points is "
-            f"{estimate_text(*points)}, and the tolerance is {100 * tolerances.failures:g}."
-        )
-    return [*lines, *[_what_would_settle(duel, steps)] * (duel.verdict == UNDECIDED)]
+    if result.watch.is_all_named or result.failed_change > 0:
+        headline += f", and {result.rise_words()}"
+    headline += f", on {counted(len(result), 'pair')} of episodes."
+    if test.verdict == NO_WORSE and own < other:
+        headline += f" Any loss is within the tolerance of {number_text(test.tolerances.returns)}."
+    if test.verdict == UNDECIDED and not result.is_whole:
+        headline += " It cannot pass, since not every episode came to an end."
+    return headline
 
 
-def _what_would_settle(duel: Duel, steps: int) -> str:
+def _what_would_settle(test: SequentialTest, steps: int) -> str:
     """A bound's distance from its mean falls with the root of the number of pairs."""
-    n = len(duel.policy)
-    measures = {RETURN: (duel.gains.mean(), duel.return_bounds, duel.tolerances.returns)}
-    if duel.has_failures:
-        spared = -duel.added_failures
-        measures[FAILED] = spared.mean(), duel.rate_bounds(spared), duel.tolerances.failures
+    n = len(test.result)
     to_pass = [float(MIN_PAIRS_TO_PASS)]
     to_fail = []
-    for mean, (low, high), tolerance in measures.values():
+    for mean, low, high, tolerance, _ in (test.returns, *test.rates.values()):
+        if not math.isfinite(low):
+            continue
         if mean < -tolerance:
             to_fail.append(n * ((high - mean) / (mean + tolerance)) ** 2)
         else:

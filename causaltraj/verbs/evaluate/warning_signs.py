@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from causaltraj.core.types import Array
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.models.rules import Rule
 from causaltraj.models.signs import early_steps, find_signs, thinned
 from causaltraj.rollout.engine import Episode
 from causaltraj.rollout.feature_rows import FeatureRowsReader, Observed
 from causaltraj.rollout.first_step import names_of_features
-from causaltraj.rollout.requests import Outcome, Request
-from causaltraj.rollout.service import Rollouts
+from causaltraj.rollout.outcomes import Outcome, Outcomes
+from causaltraj.rollout.requests import Request
+from causaltraj.rollout.service import Rollouts, Unfinished
 from causaltraj.states.vocabulary import Vocabulary
 from causaltraj.verbs.evaluate.evaluation import WarningSign
 
@@ -25,7 +27,9 @@ ERROR_RATE = 0.05
 
 class Played(NamedTuple):
     episodes: list[Outcome]
-    signs: list[WarningSign]
+    unfinished: Unfinished | None
+    signs: Sequence[WarningSign] = ()
+    are_alike: bool = False  # all whose features were read had the same ones
 
 
 class _FindingReader(FeatureRowsReader):
@@ -57,28 +61,35 @@ def play_with_signs(rollouts: Rollouts, first: EpisodeSeed, episodes: int) -> Pl
 
     features = rollouts.system.readable_features
     if features is None:
-        return Played(rollouts.play_each(requests(0, episodes)), [])
+        return Played(*rollouts.play_in_order(requests(0, episodes)))
     names = names_of_features(rollouts, first.replayable(0), features)
     wanted = requests(0, min(episodes // 2, MAX_FINDING_EPISODES))
-    seen = rollouts.play_each(wanted, partial(_FindingReader, features), rollouts.budget.left / 2)
+    read = partial(_FindingReader, features)
+    seen, unfinished = rollouts.play_in_order(wanted, read, rollouts.budget.left / 2)
     played = [one.outcome for one in seen]
+    if unfinished is not None:
+        return Played(played, unfinished)
     rest = requests(len(seen), episodes)
     is_even = {one.values.shape[1] for one in seen} == {len(names)}
     values = [one.values for one in seen]
-    failures = [outcome.ending.failure for outcome in played]
-    found = list(find_signs(values, failures)) if is_even and names else []
+    found = list(find_signs(values, Outcomes.of(played).failures)) if is_even and names else []
     if not found:
-        return Played(played + rollouts.play_each(rest), [])
+        later, unfinished = rollouts.play_in_order(rest)
+        are_alike = len(values) > 1 and all(np.array_equal(own, values[0]) for own in values)
+        return Played(played + later, unfinished, are_alike=are_alike)
     rules = [rule for _, rule in found]
-    counted = rollouts.play_each(rest, partial(_CountingReader, rules, len(names), features))
+    count = partial(_CountingReader, rules, len(names), features)
+    counted, unfinished = rollouts.play_in_order(rest, count)
     played += [outcome for outcome, _ in counted]
+    labels = Outcomes.of(played).labels[len(seen) :]
     vocabulary = rollouts.system.vocabulary(features, names, np.concatenate(values))
-    return Played(played, _borne_out(found, counted, vocabulary))
+    return Played(played, unfinished, _borne_out(found, counted, labels, vocabulary))
 
 
 def _borne_out(
     found: Sequence[tuple[str, Rule]],
     counted: Sequence[tuple[Outcome, list[int]]],
+    labels: Array,
     vocabulary: Vocabulary,
 ) -> list[WarningSign]:
     """Those that pass Fisher's exact test, with Bonferroni's correction."""
@@ -86,7 +97,7 @@ def _borne_out(
 
     signs: dict[Any, tuple[float, WarningSign]] = {}
     for index, (label, rule) in enumerate(found if counted else ()):
-        failed = np.array([outcome.ending.label == label for outcome, _ in counted])
+        failed = labels == label
         leads = np.array([own[index] for _, own in counted])
         flagged = leads > 0
         hits = int(failed[flagged].sum())

@@ -15,7 +15,7 @@ from causaltraj.verbs.explain.runs import HOLD, Run
 from causaltraj.verbs.explain.step_effects import StepEffects
 
 # Each stage's share of the steps that are left when it starts. The margins get the rest.
-FOR_PROBING, FOR_OUTLOOK, FOR_RESCUE, FOR_EFFECTS = 0.04, 0.55, 0.3, 0.4
+FOR_PROBING, FOR_OUTLOOK, FOR_FALL, FOR_RESCUE, FOR_EFFECTS = 0.04, 0.5, 0.25, 0.35, 0.4
 MAX_RESERVED = 0.6
 FOR_EXACT_OUTLOOK, FOR_EXACT_EFFECTS = 0.45, 0.7
 
@@ -88,6 +88,7 @@ class Analysis:
         left = forker.budget - forker.spent
         reserved = min(reserved, MAX_RESERVED * left) if reserved < 2 * left else 0
         self.outlook.measure(forker.until(FOR_OUTLOOK) - FOR_OUTLOOK * reserved)
+        self.outlook.sharpen(forker.until(FOR_FALL) - FOR_FALL * reserved)
         self._rescue(forker.until(FOR_RESCUE) - FOR_RESCUE * reserved)
         self.steps.measure(
             self._first_steps(), max(forker.until(FOR_EFFECTS), forker.spent + reserved)

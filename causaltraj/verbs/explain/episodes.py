@@ -18,7 +18,7 @@ from causaltraj.rollout.engine import Episode
 from causaltraj.rollout.envs.snapshots import may_snapshot
 from causaltraj.rollout.first_step import at_first_step
 from causaltraj.rollout.requests import Reader, Request
-from causaltraj.rollout.service import Rollouts
+from causaltraj.rollout.service import Rollouts, Unfinished
 from causaltraj.rollout.system import System
 from causaltraj.states.words import is_view, key_words, view_words
 from causaltraj.verbs.explain.forks import Forker, ForkPlan, Trajectory
@@ -32,6 +32,7 @@ class Survey(NamedTuple):
     seeds: list[EpisodeSeed]
     returns: list[float]
     lengths: list[int]
+    unfinished: Unfinished | None
 
 
 def survey(
@@ -40,13 +41,14 @@ def survey(
     """Up to `count` episodes, as far as the allowance of steps goes."""
     share = rollouts.within(allowance, horizon=max(1, int(allowance)))
     seeds = [first.replayable(number) for number in range(count)]
-    groups = [[Request(seed, controller)] for seed in seeds]
-    found = share.play_groups(groups[:1]).results
+    requests = [Request(seed, controller) for seed in seeds]
+    found, unfinished = share.play_in_order(requests[:1])
     if found:  # Room for four times the first, so that hardly any is stopped.
-        share.budget.horizon = 4 * found[0][0].steps
-        found += share.play_groups(groups[1:]).results
-    returns = [outcome.total_reward for (outcome,) in found]
-    return Survey(seeds[: len(found)], returns, [outcome.steps for (outcome,) in found])
+        share.budget.horizon = 4 * found[0].steps
+        later, unfinished = share.play_in_order(requests[1:])
+        found += later
+    returns = [outcome.total_reward for outcome in found]
+    return Survey(seeds[: len(found)], returns, [outcome.steps for outcome in found], unfinished)
 
 
 class Moment(NamedTuple):

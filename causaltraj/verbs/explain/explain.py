@@ -33,8 +33,9 @@ from causaltraj.rollout.envs.environments import EnvMaker
 from causaltraj.rollout.envs.frames import film
 from causaltraj.rollout.envs.snapshots import has_transition_table
 from causaltraj.rollout.first_step import at_first_step
+from causaltraj.rollout.opening import open_rollouts
+from causaltraj.rollout.requests import NOT_REPRODUCIBLE
 from causaltraj.rollout.system import System, build_system
-from causaltraj.rollout.trial import open_rollouts
 from causaltraj.rollout.workers import default_workers
 from causaltraj.verbs.explain import sentences
 from causaltraj.verbs.explain.analysis import Analysis
@@ -104,6 +105,8 @@ def explain(
         open_rollouts(built, first.stream(Purpose.PILOT), pool, budget) as rollouts,
         rollouts.budget.shown("Forking the episode", progress),
     ):
+        if not rollouts.reproducible.env:
+            raise InputError(NOT_REPRODUCIBLE)
         size = REFERENCE_EPISODES, REFERENCE_SHARE * budget
         default = survey(rollouts, DEFAULT_ALONE, first, *size)
         if episode_seed is None:
@@ -123,7 +126,8 @@ def explain(
         is_hidden = not at_first_step(
             rollouts, start, lambda _, env, info: has_transition_table(env)
         )
-        forker = Forker(rollouts, trajectory, other)
+        others = [*own.returns, *default.returns] if discount == 1 else []
+        forker = Forker(rollouts, trajectory, other, others)
         use_snapshots_if_faithful(forker, rollouts)
         analysis = Analysis(rollouts, forker, level, tolerance, stake)
         interruption = [] if episode.stopped else analysis.run()
@@ -134,7 +138,8 @@ def explain(
                 f"A budget of {budget:,} steps cannot fork an episode of {len(trajectory):,} or "
                 "more steps. Raise --budget, or shorten the episode with --max-steps."
             )
-        warnings = [*interruption, *rollouts.caveats()]
+        unfinished = [own.unfinished.words(True)] if own.unfinished else []
+        warnings = [*interruption, *unfinished, *rollouts.caveats()]
     lost = analysis.outlook.lost()
     rescue = _rescue(analysis, built)
     opening = (
@@ -197,7 +202,7 @@ def _rescue(analysis: Analysis, system: System) -> Rescue | None:
     tested = analysis.tested
     if tested is None or not tested.is_confirmed:
         return None
-    step, run, _, half_width = tested
+    step, run, _, low, high = tested
     action = run.action.words() if run.kind == EDIT else "reference"
     if run.kind in (HOLD, FREEZE):
         last = analysis.forker.trajectory.actions[max(step - 1, 0)]
@@ -207,8 +212,8 @@ def _rescue(analysis: Analysis, system: System) -> Rescue | None:
         min(run.length, system.step_limit - step),
         action,
         tested.gain,
-        tested.gain - half_width,
-        tested.gain + half_width,
+        low,
+        high,
         run_words(run, step, system.settings.names_by_action()),
     )
 
@@ -234,20 +239,16 @@ def _rows(analysis: Analysis, moments: Sequence[Moment]) -> list[dict[str, Any]]
             "replicates": 0,
         }
         if point := analysis.outlook.points.get(step):
-            best = point.best
+            best = point.best[:3]
             if analysis.forker.is_deterministic:  # A later rescue is within reach from here too.
-                best = analysis.outlook.best_from(step)
-            row |= {
-                "outlook": best,
-                "outlook_low": best - point.half_width,
-                "outlook_high": best + point.half_width,
-                "policy_outlook": point.policy,
-            }
+                best = (analysis.outlook.best_from(step),) * 3
+            row |= dict(zip(("outlook", "outlook_low", "outlook_high"), best, strict=True))
+            row["policy_outlook"] = point.policy.value
         if own := effects.get(step):
             row |= {
                 "effect": own.effect,
-                "ci_low": own.effect - own.half_width,
-                "ci_high": own.effect + own.half_width,
+                "ci_low": own.low,
+                "ci_high": own.high,
                 "best_action": "default"
                 if own.best_action is None
                 else action_text(own.best_action),

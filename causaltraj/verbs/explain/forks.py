@@ -21,6 +21,7 @@ from causaltraj.rollout.envs.snapshots import (
 )
 from causaltraj.rollout.requests import Fork, Reader, Request
 from causaltraj.rollout.service import Rollouts
+from causaltraj.stats.intervals import NO_INTERVAL, bounded_interval
 from causaltraj.verbs.explain.runs import REFERENCE, Run, RunController
 
 MIN_CYCLES = 3
@@ -90,7 +91,10 @@ class ForkResult(NamedTuple):
 class Forker:
     """Turns plans into requests. `budget` and `spent` count from its making."""
 
-    def __init__(self, rollouts: Rollouts, trajectory: Trajectory, reference: Any = None) -> None:
+    def __init__(
+        self, rollouts: Rollouts, trajectory: Trajectory, reference: Any, returns: Sequence[float]
+    ) -> None:
+        """`returns` are those of other episodes, discounted as the trajectory is."""
         self.trajectory = trajectory
         self.default = rollouts.system.default
         self.with_reference = replace(self.default, policy=reference)
@@ -102,6 +106,8 @@ class Forker:
         self._rollouts = rollouts
         self._n_played = 0
         self._forked_steps = 0
+        known = [*returns, trajectory.value(trajectory.rewards)]
+        self._range = min(known), max(known)
 
     @property
     def spent(self) -> int:
@@ -113,6 +119,11 @@ class Forker:
         return (
             max(self._forked_steps / self._n_played, 1) if self._n_played else len(self.trajectory)
         )
+
+    def known_range(self, totals: Any = ()) -> tuple[float, float]:
+        """Of these and all other whole returns that have come up. A few forks seldom show it."""
+        known = [*self._range, *totals]
+        return min(known), max(known)
 
     def until(self, share: float) -> float:
         """What will have been spent after this share of what is left."""
@@ -129,11 +140,27 @@ class Forker:
         found = self._rollouts.play_groups(requests, read, max(until - before, 1)).results
         self._forked_steps += self.spent - before
         self._n_played += sum(map(len, found))
+        for group, results in zip(groups, found, strict=False):
+            self._note_returns(group, results)
         self.has_drawn |= any(result.has_drawn for group in found for result in group)
         if self.has_drawn and self.is_deterministic:
             self.is_deterministic = False
             raise NoiseFound
         return found
+
+    def _note_returns(self, plans: Sequence[ForkPlan], results: Sequence[ForkResult]) -> None:
+        by_step: dict[int, list[float]] = {}
+        for plan, result in zip(plans, results, strict=True):
+            if not plan.peeks:
+                by_step.setdefault(plan.step, []).append(result.value)
+        for step, values in by_step.items():
+            ends = min(values), max(values)
+            self._range = self.known_range(self.trajectory.total(step, end) for end in ends)
+
+    def gain_interval(self, gains: Array, level: float) -> tuple[float, float]:
+        """Of paired forks. None where no return has differed from any other."""
+        span = float(max(np.ptp(self._range), np.abs(gains).max()))
+        return bounded_interval(gains, -span, span, level) if span else NO_INTERVAL
 
     def episode_of(self, step: int, run: Run) -> Episode | None:
         """From its start, with the run and the episode's own noise. None if no steps are left."""

@@ -5,13 +5,14 @@ At each point some forks choose among the runs, and others measure the one that 
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import NamedTuple
 
 import numpy as np
 
 from causaltraj.core.types import Array
-from causaltraj.stats.paired import cautious_half_width
+from causaltraj.stats.intervals import NO_INTERVAL, bounded_interval
+from causaltraj.stats.paired import Gain
 from causaltraj.verbs.explain.forks import Forker, ForkPlan
 from causaltraj.verbs.explain.runs import LENGTHS, REFERENCE, TO_THE_END, Run, moves_at
 
@@ -23,19 +24,29 @@ MAX_EFFORT = 6  # a multiple of those replicates, where forks are cheap
 MEASURING, CONFIRMING = 10_000, 20_000
 # The fall starts this far from its top. One step may take this much of it.
 EDGE, AT_ONCE = 0.15, 0.7
+# The ends of a fall are measured again, with up to this many replicates, so many times.
+SHARP_REPLICATES, SHARPENINGS = 40, 3
+FALL_ERROR_RATE = 0.01
 NO_TOLERANCE = 1e-9  # where all known returns are equal, any loss counts
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+    error: float = 0.0  # the standard error
 
 
 class Point(NamedTuple):
     """Its returns are the whole episode's. Its gains count from its step on."""
 
-    policy: float
-    policy_half_width: float
-    best: float
-    half_width: float
+    policy: Estimate
+    best: Estimate
     run: Run | None  # None if none beat the policy
     gains: Array  # of the run, by replicate
-    span: float = 0.0  # of all returns that its forks had
+
+    def of(self, by_policy: bool) -> Estimate:
+        return self.policy if by_policy else self.best
 
 
 class Outlook:
@@ -49,7 +60,10 @@ class Outlook:
         self._loop = forker.trajectory.loop() if forker.is_deterministic else None
         self._rng = np.random.default_rng(forker.trajectory.seed.seed)
         self._trusts_runs = True
+        self._is_refuted = False
         self._leaders: dict[int, list[Run]] = {}
+        # By step: the run that was chosen, and [replicates, the policy and that run] returns.
+        self._measured: dict[int, tuple[Run | None, Array]] = {}
 
     def measure(self, until: float) -> None:
         """Over the whole episode first, and then where the outlook falls."""
@@ -126,9 +140,33 @@ class Outlook:
         winners = {step: [None, rivals[step][v.mean(axis=0).argmax()]] for step, v in raced.items()}
         replicates = range(MEASURING, MEASURING + effort * MEASURING_REPLICATES)
         for step, values in self.values(winners, replicates, budget).items():
-            span = float(np.ptp(np.r_[values.ravel(), screened[step].ravel()]))
-            self.points[step] = self._point(step, winners[step][1], values, span)
+            self._measured[step] = winners[step][1], values
+        self.renew_points()
         return all(step in self.points for step in steps)
+
+    def sharpen(self, until: float) -> None:
+        """A fall that a few forks suggest may be their luck, so its ends get more."""
+        for _ in range(SHARPENINGS):
+            falls = filter(None, (self._fall(by_policy) for by_policy in (False, True)))
+            ends = {end for first, last in falls for end in (first, last + 1)}
+            steps = [
+                t for t in sorted(ends & self._measured.keys()) if self._count(t) < SHARP_REPLICATES
+            ]
+            for step in steps:
+                run, values = self._measured[step]
+                forks = (until - self._forker.spent) / self._forker.fork_cost / len(steps)
+                count = int(min(forks / 4, SHARP_REPLICATES - len(values)))
+                replicates = range(MEASURING + len(values), MEASURING + len(values) + count)
+                for more in (
+                    self.values({step: [None, run]}, replicates, until).values()
+                    if count > 0
+                    else ()
+                ):
+                    self._measured[step] = run, np.vstack([values, more])
+            self.renew_points()
+
+    def _count(self, step: int) -> int:
+        return len(self._measured[step][1])
 
     def _solve_exactly(self, steps: Sequence[int], per_point: float, until: float) -> bool:
         trajectory = self._trajectory
@@ -147,9 +185,8 @@ class Outlook:
         best = self.final + self._trajectory.discount**step * gain
         known = self.points.get(step)
         if known is None or (gain, -run.length) > (known.gains[0], -(known.run or run).length):
-            self.points[step] = Point(
-                self.final, 0, best, 0, run if gain else None, np.array([gain])
-            )
+            own, rescued = (Estimate(value, value, value) for value in (self.final, best))
+            self.points[step] = Point(own, rescued, run if gain else None, np.array([gain]))
 
     def values(
         self, runs: Mapping[int, Sequence[Run | None]], replicates: range, until: float
@@ -169,29 +206,36 @@ class Outlook:
             for step, results in zip(runs, self._forker.play(groups, until), strict=False)
         }
 
-    def _point(self, step: int, run: Run | None, values: Array, span: float) -> Point:
-        weight = self._trajectory.discount**step
-        gains = values[:, 1] - values[:, 0]
-        least = self._tolerance if self._tolerance > NO_TOLERANCE else 0
-        policy, rescued = (
-            (
-                self._trajectory.total(step, column.mean()),
-                weight * cautious_half_width(column, max(np.ptp(column), least), self._level),
-            )
-            for column in values.T
-        )
-        if gains.mean() > 0:
-            return Point(*policy, *rescued, run, gains, span)
-        return Point(*policy, *policy, None, gains, span)
+    def renew_points(self) -> None:
+        """Their ranges reach as far as any return that is known by now."""
+        for step, (run, values) in self._measured.items():
+            gains = values[:, 1] - values[:, 0]
+            policy, rescued = (self._estimate(step, column) for column in values.T)
+            is_better = gains.mean() > 0 and not self._is_refuted
+            best = rescued if is_better else policy
+            # The other of the two could be the better one after all.
+            best = best._replace(high=max(best.high, policy.high))
+            self.points[step] = Point(policy, best, run if is_better else None, gains)
+
+    def _estimate(self, step: int, values: Array) -> Estimate:
+        totals = self._totals(step, values)
+        lowest, highest = self._forker.known_range(totals)
+        bounds = bounded_interval(totals, lowest, highest, self._level)
+        bounds = bounds if lowest < highest else NO_INTERVAL
+        return Estimate(float(totals.mean()), *bounds, Gain.by_student(totals).std_error)
+
+    def _totals(self, step: int, values: Array) -> Array:
+        return self._trajectory.total(step, 0) + self._trajectory.discount**step * values
 
     def doubt_runs(self, is_refuted: bool) -> None:
         """The best of them was not confirmed, so only the policy's own curve can show a loss."""
         self._trusts_runs = False
+        self._is_refuted = is_refuted
         for step, point in self.points.items() if is_refuted else ():
-            self.points[step] = Point(*point[:2], *point[:2], None, point.gains)
+            self.points[step] = point._replace(best=point.policy, run=None)
 
     def best_from(self, step: int) -> float:
-        return max(point.best for later, point in self.points.items() if later >= step)
+        return max(point.best.value for later, point in self.points.items() if later >= step)
 
     def _repeats(self, step: int) -> bool:
         return self._loop is not None and step >= sum(self._loop)
@@ -206,9 +250,9 @@ class Outlook:
         for step in sorted(self.points, reverse=True):
             point = self.points[step]
             if not self._repeats(step):
-                # About a standard error less, since the highest of many points is too high.
-                value, half_width = point[:2] if by_policy else point[2:4]
-                height = max(height, value - half_width / 2.5 - self.final)
+                # A standard error less, since the highest of many points is too high.
+                own = point.of(by_policy)
+                height = max(height, own.value - own.error - self.final)
             heights[step] = height
         if self._loop is not None and sum(self._loop) < len(self._trajectory):
             heights[sum(self._loop)] = 0.0
@@ -219,12 +263,24 @@ class Outlook:
         return max(self._heights().values())
 
     def lost(self, by_policy: bool = False) -> tuple[int, int] | None:
-        """The first and last step of the stretch over which the outlook falls."""
+        """The first and last step of a stretch over which the outlook was shown to fall.
+
+        It grows until the points at its two ends clearly differ.
+        """
         by_policy |= not self._trusts_runs
+        if (fall := self._fall(by_policy)) is None or self._forker.is_deterministic:
+            return fall
+        first, last = fall
+        starts = [step for step in self.points if step <= first]
+        stops = [step for step in (*self.points, len(self._trajectory)) if step > last]
+        stretches = sorted(product(starts, stops), key=lambda ends: (ends[1] - ends[0], ends))
+        clear = (ends for ends in stretches if self._clearly_falls(*ends, by_policy))
+        return next(((start, stop - 1) for start, stop in clear), None)
+
+    def _fall(self, by_policy: bool) -> tuple[int, int] | None:
         heights = self._heights(by_policy)
         loss = max(heights.values())
-        bands = (point[:2] if by_policy else point[2:4] for point in self.points.values())
-        if loss <= self._tolerance or all(value - width <= self.final for value, width in bands):
+        if loss <= self._tolerance:
             return None
         for a, b in pairwise(heights):
             if b - a == 1 and heights[a] - heights[b] >= AT_ONCE * loss:
@@ -232,3 +288,17 @@ class Outlook:
         first = max(step for step, height in heights.items() if height >= (1 - EDGE) * loss)
         bottom = min(EDGE * loss, self._tolerance / 2)
         return first, min(step for step, height in heights.items() if height <= bottom) - 1
+
+    def _clearly_falls(self, start: int, stop: int, by_policy: bool) -> bool:
+        """From above the final return, and by a test of the two points' forks."""
+        if self.points[start].of(by_policy).low <= self.final:
+            return False
+        if stop == len(self._trajectory):
+            return True
+        before, after = (
+            self._totals(
+                t, self._measured[t][1][:, int(not by_policy and self.points[t].run is not None)]
+            )
+            for t in (start, stop)
+        )
+        return Gain.by_welch(after, before).is_positive(FALL_ERROR_RATE)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from causaltraj.core.types import Array
-from causaltraj.stats.paired import Gain, cautious_half_width
+from causaltraj.stats.paired import Gain
 from causaltraj.verbs.explain.forks import Forker
 from causaltraj.verbs.explain.outlook import CONFIRMING, MEASURING, Outlook
 from causaltraj.verbs.explain.runs import Run
@@ -22,7 +22,8 @@ class Tested(NamedTuple):
     step: int
     run: Run
     gains: Array  # over the policy, on forks that chose nothing
-    half_width: float
+    low: float
+    high: float
 
     @property
     def gain(self) -> float:
@@ -30,7 +31,7 @@ class Tested(NamedTuple):
 
     @property
     def is_confirmed(self) -> bool:
-        return self.gain > self.half_width
+        return self.low > 0
 
 
 def best_rescue(
@@ -45,7 +46,8 @@ def best_rescue(
         return None
     if forker.is_deterministic:
         step = _preferred({step: own[0] for step, own in gains.items()}, runs)
-        return Tested(step, runs[step], gains[step], 0.0)
+        gain = float(gains[step][0])
+        return Tested(step, runs[step], gains[step], gain, gain)
 
     finalists = sorted(gains, key=lambda step: -_lower(gains[step]))[:FINALISTS]
     forks = (until - forker.spent) / forker.fork_cost
@@ -60,9 +62,8 @@ def best_rescue(
     replicates = range(CONFIRMING, CONFIRMING + count)
     for values in outlook.values({step: pairs[step]}, replicates, forker.budget).values():
         found = values[:, 1] - values[:, 0]
-        span = max(points[step].span, float(np.ptp(values)))
-        return Tested(step, runs[step], found, cautious_half_width(found, span, level))
-    return Tested(step, runs[step], gains[step], math.inf)
+        return Tested(step, runs[step], found, *forker.gain_interval(found, level))
+    return Tested(step, runs[step], gains[step], -math.inf, math.inf)
 
 
 def _lower(gains: Array) -> float:

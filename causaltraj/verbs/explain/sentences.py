@@ -39,7 +39,7 @@ def verdict(analysis: Analysis, rescue: Rescue | None) -> str:
 
 
 def _within_reach(point: Point) -> str:
-    return estimate_text(point.best, point.best - point.half_width, point.best + point.half_width)
+    return estimate_text(*point.best[:3])
 
 
 def _lost_sentence(analysis: Analysis) -> str:
@@ -48,8 +48,8 @@ def _lost_sentence(analysis: Analysis) -> str:
     if not outlook.points:
         return "The budget ended before the outlook was measured."
     if (lost := outlook.lost()) is None:
-        step, peak = max(outlook.points.items(), key=lambda item: item[1].best)
-        if peak.best - outlook.final <= analysis.tolerance:
+        step, peak = max(outlook.points.items(), key=lambda item: item[1].best.value)
+        if peak.best.value - outlook.final <= analysis.tolerance:
             size = f" by more than {number(analysis.tolerance)}"
             return (
                 "It was not lost, as far as the forks show: nothing that was tried leads to a "
@@ -79,14 +79,15 @@ def _nudge_sentence(analysis: Analysis) -> str:
     helped = [
         step
         for step, point in outlook.points.items()
-        if point.policy - point.policy_half_width > outlook.final + analysis.tolerance
+        if point.policy.low > outlook.final + analysis.tolerance
     ]
     if not helped:
         return ""
     step = max(helped)
+    usual = number(outlook.points[step].policy.value)
     return (
         f"Any nudge helps, up to step {step}: with noise of {number_text(NUDGE)} on that one "
-        f"action, the policy itself returns {number(outlook.points[step].policy)} on average. So "
+        f"action, the policy itself returns {usual} on average. So "
         "the outcome is chaotic, and no action up to there is to blame."
     )
 
@@ -108,7 +109,7 @@ def open_sentences(analysis: Analysis, budget: int) -> list[str]:
     tested = analysis.tested
     if tested is None or tested.is_confirmed or tested.gain <= analysis.tolerance:
         return []
-    ratio = tested.half_width / tested.gain if math.isfinite(tested.half_width) else 2
+    ratio = 1 - tested.low / tested.gain if math.isfinite(tested.low) else 2
     return [
         f"The best candidate for a rescue, at step {tested.step}, gained {number(tested.gain)}, "
         f"but could have by luck. If that is real, a budget of about "

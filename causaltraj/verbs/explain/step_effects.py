@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from causaltraj.logs.streams import EpisodeSeed, Purpose
-from causaltraj.stats.paired import cautious_half_width
 from causaltraj.verbs.explain.forks import Forker, ForkPlan
 from causaltraj.verbs.explain.runs import nudged
 
@@ -22,7 +21,8 @@ STEPS_PER_BATCH = 16
 
 class StepEffect(NamedTuple):
     effect: float
-    half_width: float
+    low: float
+    high: float
     value: float  # of the episode's own action
     best_action: Any
     best_gain: float
@@ -37,7 +37,6 @@ class StepEffects:
         self._trajectory = forker.trajectory
         # By step and replicate: the default actions, and the values of the own action and of those.
         self._found: dict[int, list[tuple[list[Any], list[float]]]] = {}
-        self._span = [math.inf, -math.inf]
         self._is_drawn = default.policy is None and any(
             default.is_drawn_once(self._last(t), self._info(t), MAX_ACTIONS)
             for t in range(len(self._trajectory))
@@ -134,7 +133,6 @@ class StepEffects:
                 )
                 row = [own, *(own if self._is_own(step, a) else next(values) for a in options)]
                 self._found.setdefault(step, []).append((options, row))
-                self._span = [min(self._span[0], *row), max(self._span[1], *row)]
         return len(found)
 
     def _is_own(self, step: int, action: Any) -> bool:
@@ -154,8 +152,9 @@ class StepEffects:
         gains = values[:, 1:] - values[:, :1]
         gains[np.abs(gains) <= 1e-11 * np.abs(values).max()] = 0
         effects = -gains.mean(axis=1)
-        span = self._span[1] - self._span[0]
-        width = 0.0 if self.is_exact else cautious_half_width(effects, span, self._level)
+        effect = effects.mean() + 0.0
+        interval = self._forker.gain_interval
+        low, high = (effect, effect) if self.is_exact else interval(effects, self._level)
         best = own
         best_gain = 0.0
         if not self.is_noisy and gains.max() > 0:
@@ -166,12 +165,10 @@ class StepEffects:
             # Another action must be better beyond doubt, allowing for its being the best of many.
             place = gains.mean(axis=0).argmax()
             level = 1 - (1 - self._level) / gains.shape[1]
-            if gains[:, place].mean() > cautious_half_width(gains[:, place], span, level):
+            if interval(gains[:, place], level)[0] > 0:
                 best = options[0][place]
                 best_gain = gains[:, place].mean()
-        return StepEffect(
-            effects.mean() + 0.0, width, values[:, 0].mean(), best, float(best_gain), n
-        )
+        return StepEffect(effect, low, high, values[:, 0].mean(), best, float(best_gain), n)
 
 
 def coarse_to_fine(length: int) -> list[int]:

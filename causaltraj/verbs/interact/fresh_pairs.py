@@ -14,6 +14,7 @@ from causaltraj.logs.designs import FOLLOW, MUTATE, Coin, Toss
 from causaltraj.logs.log import Log
 from causaltraj.logs.streams import Purpose
 from causaltraj.rollout.service import Rollouts
+from causaltraj.stats.intervals import difference_interval
 from causaltraj.stats.multiplicity import bonferroni
 from causaltraj.stats.paired import Gain
 
@@ -68,8 +69,9 @@ def confirm_pairs(
     returns = np.reshape([outcomes.returns for outcomes in played], (len(tested), 4, episodes))
     for row, four in zip(tested, returns, strict=True):
         differences = np.array([1, -1, -1, 1]) @ four
-        gain = Gain.of(differences * (np.abs(differences) > 1e-11 * np.abs(four).max()))
-        low, high = gain.interval(level)
+        differences *= np.abs(differences) > 1e-11 * np.abs(four).max()
+        gain = Gain.of(differences)
+        low, high = difference_interval(differences, level)
         q_value = bonferroni(gain.p_value, len(tested))
         confirmed = bool(q_value < DISCOVERY_LEVEL and gain.mean * row["interaction"] > 0)
         fresh = {"fresh_interaction": gain.mean, "fresh_low": low, "fresh_high": high}

@@ -23,7 +23,7 @@ from causaltraj.logs.settings import (
     system_options,
 )
 from causaltraj.logs.tables.read import LogSource, read_log
-from causaltraj.stats.paired import Gain
+from causaltraj.stats.intervals import difference_interval
 from causaltraj.verbs.interact.interactions import SHAPLEY_COLUMNS, Interactions
 
 MAX_TOP = 100
@@ -56,7 +56,7 @@ def interact(
         top: How many states to pair with each other.
         graph: `pc`, `fci` or `ges`, to search for a graph of coins, visits and the outcome.
         level: The confidence level of the intervals.
-        eval_episodes: The fresh episodes. By default from 20 to 1,000, as their length allows.
+        eval_episodes: The fresh episodes. By default from 30 to 1,000, as their length allows.
         allow_mismatch: Go on, with a warning, if this is not the system that made the log.
         seed: The seed of every random draw.
         workers: The number of local processes.
@@ -122,8 +122,8 @@ def interact(
 
 def _shapley_rows(keys: Sequence[str], gains: Array, level: float) -> list[dict[str, Any]]:
     rows = [
-        dict(zip(SHAPLEY_COLUMNS, (key, gain.mean, *gain.interval(level)), strict=True))
-        for key, gain in zip(keys, map(Gain.by_student, gains.T), strict=True)
+        dict(zip(SHAPLEY_COLUMNS, (key, own.mean(), *difference_interval(own, level)), strict=True))
+        for key, own in zip(keys, gains.T, strict=True)
     ]
     return sorted(rows, key=lambda row: -row["shapley"])
 

@@ -72,6 +72,7 @@ def prune(
     feature_names: Sequence[str] | None = None,
     fast_path: bool = True,
     max_copies: int | None = None,
+    plain_loop: bool = False,
     ending: Any = None,
     failures: Sequence[str] | None = None,
     seed: int = 0,
@@ -110,6 +111,7 @@ def prune(
         feature_names: As in `collect`. The log has them, so they are never needed.
         fast_path: Remember MiniGrid's views. No result depends on it.
         max_copies: The most copies of the environment that a worker may have open at once.
+        plain_loop: Make the environment once, and reset it again and again in one process.
         ending: As in `evaluate`: a function that names how an episode ended.
         failures: As in `evaluate`: the endings that count as failures.
         seed: The seed of the new episodes, and of ties.
@@ -301,7 +303,8 @@ def _curves(
     for method, grid in grids.items():
         pulls = []
         for count, kept in grid.items():
-            returns, steps, policy_steps, _ = pruning.outcomes[kept]
+            played = pruning.outcomes[kept]
+            returns, steps, policy_steps = played.returns, played.steps, played.policy_steps
             low, high = recovery.interval(returns)
             rows.append(
                 {
@@ -323,7 +326,7 @@ def _curves(
                     "original_returns": recovery.original[: None if kept == NOWHERE else 0],
                     "example": "",
                     "steps_area_shifts": np.empty(0),
-                    **pruning.outcomes[kept].performance(level).bounds_and_failures(),
+                    **played.performance(level).bounds_and_failures(),
                     **{f"original_{name}": value for name, value in original.items()},
                 }
             )
@@ -335,7 +338,11 @@ def _curves(
     first = table[table["method"] == next(iter(grids))]
     enough = first.index[first["recovered"] >= max(TARGETS) / 100]
     shown = enough[0] if len(enough) else first.index[-1]
-    example = pruning.example(next(iter(grids.values()))[table.loc[shown, "states_kept"]])
+    kept = next(iter(grids.values()))[table.loc[shown, "states_kept"]]
+    if len(enough):
+        subject = f"The first policy pruned by {next(iter(grids))} that keeps 90% of the lead"
+        notes += pruning.guard_notes(kept, subject)
+    example = pruning.example(kept)
     if example:
         table.loc[shown, "example"] = json.dumps(example, separators=(",", ":"))
     content = (

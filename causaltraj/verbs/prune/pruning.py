@@ -11,9 +11,12 @@ from causaltraj.logs.streams import Purpose
 from causaltraj.rollout.controllers import EVERYWHERE, NOWHERE, KeptStates, StateBits
 from causaltraj.rollout.engine import Episode
 from causaltraj.rollout.envs.grids import GridWorld, grid_world
-from causaltraj.rollout.requests import Outcomes, Reader, Request
+from causaltraj.rollout.outcomes import Outcomes
+from causaltraj.rollout.requests import Reader, Request
 from causaltraj.rollout.service import Rollouts
 from causaltraj.stats.recovery import Recovery
+from causaltraj.trials.guard import Guard
+from causaltraj.trials.result import TrialResult
 
 
 def kept_bits(positions: Array, n_states: int) -> int:
@@ -43,6 +46,12 @@ class Pruning:
         ends = self.outcomes[EVERYWHERE].returns, self.outcomes[NOWHERE].returns
         return Recovery(*ends, level, seed)
 
+    def guard_notes(self, kept: int, subject: str) -> list[str]:
+        """How the endings of that pruned policy compare with the whole one's."""
+        guard = Guard.of(self.rollouts, self._seeds[0], self.outcomes[NOWHERE])
+        result = TrialResult(self.outcomes[EVERYWHERE], self.outcomes[kept], self._seeds, guard)
+        return [result.guard_sentence(subject, False), *result.watch.sentences()]
+
     def example(self, kept: int) -> dict[str, Any] | None:
         """In a grid world, one episode played by the original and by the pruned policy.
 
@@ -50,7 +59,8 @@ class Pruning:
         """
         if not self.rollouts.system.is_grid:
             return None
-        returns, steps, policy_steps, _ = self.outcomes[kept]
+        own = self.outcomes[kept]
+        returns, steps, policy_steps = own.returns, own.steps, own.policy_steps
         figures = (
             (returns, returns.mean()),
             (policy_steps / steps, policy_steps.sum() / steps.sum()),

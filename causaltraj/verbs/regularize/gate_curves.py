@@ -14,11 +14,13 @@ from causaltraj.core.text import told_apart
 from causaltraj.deploy.stored_gate import GATE, RANDOM, SAFE, SPREAD, TARGET, Chosen, setting_for
 from causaltraj.logs.designs import FOLLOW, MUTATE, Coin, Controller, Toss
 from causaltraj.logs.streams import EpisodeSeed, Purpose
-from causaltraj.rollout.requests import Outcomes
+from causaltraj.rollout.outcomes import Outcomes
 from causaltraj.rollout.service import Rollouts
 from causaltraj.states.gate_models import GateController, GateModel
 from causaltraj.stats.paired import Gain
 from causaltraj.stats.recovery import NO_BETTER, Recovery
+from causaltraj.trials.guard import Guard
+from causaltraj.trials.result import TrialResult
 
 FIRST_SETTINGS = {GATE: (0.25, 0.5, 0.75, 0.9), RANDOM: (0.3, 0.6, 0.85), SPREAD: (0.3, 0.6, 0.85)}
 REFINEMENTS = {GATE: 5, RANDOM: 3, SPREAD: 3}
@@ -56,7 +58,8 @@ def affordable_episodes(steps: float, episode_length: float) -> int:
 class Measured(NamedTuple):
     table: pd.DataFrame
     chosen: Chosen
-    notes: list[str]
+    warnings: list[str]
+    notes: Sequence[str] = ()
 
 
 def measure_gate(
@@ -103,8 +106,13 @@ def measure_gate(
         fresh = first.stream(Purpose.MEASUREMENT).episodes(FINAL * episodes)
         before, after = play([(GATE, 1.0), (GATE, gate_setting())], fresh)
     share = float(after.policy_steps.sum() / after.steps.sum())
-    chosen = Chosen(before.performance(level), after.performance(level), share)
-    return Measured(_table(found, recovery, methods), chosen, [NOTHING_LEARNED] * (not has_learned))
+    result = TrialResult(before, after, fresh, Guard.of(rollouts, first, default))
+    return Measured(
+        _table(found, recovery, methods),
+        Chosen(*result.performances(level), share),
+        [NOTHING_LEARNED] * (not has_learned),
+        [result.guard_sentence("The regularized policy", False), *result.watch.sentences()],
+    )
 
 
 def _controller(model: GateModel, method: str, setting: float) -> Controller:
@@ -138,7 +146,7 @@ def _table(
     rows = []
     for method, setting in sorted(found, key=lambda point: (methods.index(point[0]), point[1])):
         outcomes = found[method, setting]
-        returns, steps, policy_steps, _ = outcomes
+        returns, steps, policy_steps = outcomes.returns, outcomes.steps, outcomes.policy_steps
         paired = on_first(len(returns))
         low, high = paired.interval(returns)
         rows.append(

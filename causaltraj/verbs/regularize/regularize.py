@@ -15,10 +15,10 @@ from causaltraj.logs.settings import system_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.policies.protocols import PolicyLike
 from causaltraj.rollout.agent_checks import warn_if_below_training
+from causaltraj.rollout.opening import open_rollouts
 from causaltraj.rollout.pilots.bins import with_fitted_bins
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import build_system
-from causaltraj.rollout.trial import open_rollouts
 from causaltraj.states.abstractions import StateAbstraction
 from causaltraj.states.gate_models import GateModel, NetworkGate
 from causaltraj.verbs.regularize.gate import Gate
@@ -122,10 +122,12 @@ def evaluated_gate(
     progress: bool,
 ) -> Gate:
     rollouts = rollouts.reading(reader)
-    table, chosen, notes = measure_gate(model, rollouts, episodes, first, level, progress)
-    for note in notes:
-        warn(note)
-    notes += rollouts.caveats()
+    table, chosen, doubts, findings = measure_gate(
+        model, rollouts, episodes, first, level, progress
+    )
+    for doubt in doubts:
+        warn(doubt)
+    notes = [*doubts, *findings, *rollouts.caveats()]
     origin = Provenance.from_origin(vars(rollouts.system.settings))
     if isinstance(model, NetworkGate):
         origin = replace(origin, abstraction=None, fitted_abstraction={})

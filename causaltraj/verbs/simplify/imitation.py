@@ -20,7 +20,8 @@ from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.outputs import odds
 from causaltraj.rollout.engine import Episode
 from causaltraj.rollout.lanes import checked_rows
-from causaltraj.rollout.requests import Outcome, OutcomeReader, Outcomes, Request
+from causaltraj.rollout.outcomes import Outcome, Outcomes
+from causaltraj.rollout.requests import OutcomeReader, Request
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import System
 from causaltraj.states.features import POLICY_OUTPUT
@@ -140,10 +141,9 @@ class Dagger:
         lessons = [lesson for group in played for lesson in group]
         self._rows += (lesson.rows for lesson in lessons)
         self._learn_idle_actions(lessons)
-        return [
-            Outcomes.of([group[index].outcome for group in played])
-            for index in range(len(controllers))
-        ]
+        return Outcomes.side_by_side(
+            [group[index].outcome for group in played] for index in range(len(controllers))
+        )
 
     def _learn_idle_actions(self, lessons: Sequence[Lesson]) -> None:
         moves = self._moves

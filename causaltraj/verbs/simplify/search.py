@@ -13,9 +13,12 @@ from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.models.tree_numbers import Coordinates, rounded, weight_count
 from causaltraj.models.trees import Tree, leaves, tidied
 from causaltraj.rollout.controllers import POLICY_ALONE
+from causaltraj.stats.sequential import looks
+from causaltraj.trials.racing import race
+from causaltraj.trials.result import TrialResult
 from causaltraj.verbs.simplify import thinning
 from causaltraj.verbs.simplify.imitation import Dagger
-from causaltraj.verbs.simplify.playing import WARY_ERROR_RATE, Bench, controller_of
+from causaltraj.verbs.simplify.playing import WARY_ERROR_RATE, ProgramTrial, controller_of
 from causaltraj.verbs.simplify.tuning import CrossEntropy
 
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
@@ -51,7 +54,7 @@ def complexity(tree: Tree) -> tuple[int, int, int]:
 class Search:
     def __init__(
         self,
-        bench: Bench,
+        trial: ProgramTrial,
         dagger: Dagger,
         first: EpisodeSeed,
         target: float,
@@ -61,9 +64,9 @@ class Search:
         self.passed: list[Tree] = []
         self.tested: dict[Tree, None] = {}
         self.proposed: dict[Tree, float] = {}  # with a rough score, from few episodes
-        self._bench = bench
+        self._trial = trial
         self._dagger = dagger
-        self._budget = bench.rollouts.budget
+        self._budget = trial.rollouts.budget
         self._target = target
         self._sizes = [*(size for size in SIZES if size < max_leaves), max_leaves]
         self._variants = [True, False] if allows_sums else [False]
@@ -110,10 +113,10 @@ class Search:
         return [by_rung[rung] for rung in sorted(by_rung)]
 
     def _cautious_score(self, tree: Tree) -> float:
-        showing = self._bench.showing(tree)
-        if showing.episodes < 2:
+        kept = self._trial.recovered(tree)
+        if kept.episodes < 2:
             return self.proposed.get(tree, 0) - 1e6
-        return showing.score - showing.error
+        return kept.score - kept.error
 
     def _left(self, stage: float) -> float:
         return stage * self._budget.limit - self._budget.spent
@@ -155,9 +158,9 @@ class Search:
 
     def _try_out(self, trees: Sequence[Tree], steps: float) -> None:
         """The policy labels these episodes too."""
-        controllers = [controller_of(tree, self._bench.rollouts) for tree in trees]
+        controllers = [controller_of(tree, self._trial.rollouts) for tree in trees]
         found = self._dagger.teach([POLICY_ALONE, *controllers], steps)
-        own, *scores = map(self._bench.scores, found)
+        own, *scores = map(self._trial.scores, found)
         for tree, score in zip(trees, scores, strict=True):
             self.proposed[tree] = 1 + float((score - own).mean()) if len(own) else -np.inf
 
@@ -171,19 +174,19 @@ class Search:
             rivals += self._grown_from_tuned(size, self.proposed[rivals[0]])
             is_near = self.proposed[rivals[0]] > self._target - 2 * NEAR
             count = RACING_EPISODES if is_near else FIRST_EPISODES
-            self._bench.play(rivals, count, self._steps(ONE_CHECK) / 2)
-            count = min(self._bench.showing(tree).episodes for tree in rivals)
-            start = max(rivals, key=lambda tree: self._bench.showing(tree, count).score)
+            self._trial.play_trees(rivals, count, self._steps(ONE_CHECK) / 2)
+            count = min(self._trial.recovered(tree).episodes for tree in rivals)
+            start = max(rivals, key=lambda tree: self._trial.recovered(tree, count).score)
             if self._passes(start) or self._tune(start) or self._left(THINNED) <= 0:
                 return
 
     def _settle_for_failures(self) -> None:
         """If even the best program fails more than the policy, a smaller one may fail as often."""
         best = self.best()
-        self._bench.play([best], MAX_EPISODES, self._steps(ONE_CHECK))
-        showing = self._bench.showing(best)
-        if showing.recovered >= self._target and showing.fails_more(WARY_ERROR_RATE):
-            self._bench.tolerated_failures = float(showing.added_failures.mean())
+        self._trial.play_trees([best], MAX_EPISODES, self._steps(ONE_CHECK))
+        kept = self._trial.recovered(best)
+        if kept.share >= self._target and kept.fails_more(WARY_ERROR_RATE):
+            self._trial.tolerated_failures = kept.added_failures
             self._climb()
 
     def _grown_from_tuned(self, size: int, rival_score: float) -> list[Tree]:
@@ -193,7 +196,7 @@ class Search:
         if best is None or self._cautious_score(best) < rival_score - NEAR / 2:
             return []
         self._dagger.teach(
-            [controller_of(best, self._bench.rollouts)], self._steps(FIRST_LESSONS) / 2
+            [controller_of(best, self._trial.rollouts)], self._steps(FIRST_LESSONS) / 2
         )
         self._see_dataset()
         grown = self._dagger.grown(best, self._variants[0])
@@ -213,10 +216,10 @@ class Search:
         coordinates = Coordinates(start, self.values, self._half_ranges)
         if not coordinates.size:
             return False
-        bench = self._bench
-        best = bench.showing(start).score
+        trial = self._trial
+        best = trial.recovered(start).score
         sigma = FINE_SIGMA if self._target - best < NEAR / 2 else COARSE_SIGMA
-        tuner = CrossEntropy(coordinates, bench, self._seeds, self._rng, sigma)
+        tuner = CrossEntropy(coordinates, trial, self._seeds, self._rng, sigma)
         larger = [tree for tree in self.proposed if size_of(tree) == size_of(start) + 1]
         next_best = max(map(self.proposed.__getitem__, larger), default=best)
         patience = 3 if is_last else 2 if self._target - best < 2 * NEAR else 1
@@ -228,7 +231,7 @@ class Search:
                 return False
             if self._passes(tree):
                 return True
-            score = bench.showing(tree).score
+            score = trial.recovered(tree).score
             is_slow = self._target - score > (1 - MIN_PROGRESS) * max(self._target - best, 0)
             best = max(best, score)
             # Many numbers take many generations, which are well spent if no next size is ahead.
@@ -238,41 +241,43 @@ class Search:
 
     def _passes(self, tree: Tree) -> bool:
         """The episodes double until the answer is clear, or a test's steps are spent."""
-        bench = self._bench
+        trial = self._trial
         self.tested[tree] = None
-        steps = self._steps(ONE_CHECK)
-        count = FIRST_EPISODES
-        showing = bench.showing(tree, 0)
-        while (spare := min(steps - showing.program.steps.sum(), self._left(THINNED))) > 0:
-            bench.play([tree], count, spare)
-            showing = bench.showing(tree, count)
-            is_short = showing.recovered + ERRORS_TO_REJECT * showing.error < self._target
-            if is_short or showing.fails_more():
-                return False
-            is_clear = count >= MIN_EPISODES_TO_PASS and showing.keeps(self._target, 3)
-            if is_clear or showing.episodes < count or count >= MAX_EPISODES:
-                break
-            count *= 2
-        showing = bench.showing(tree)
-        is_kept = showing.keeps(self._target)
-        if is_kept and tree not in self.passed:
+        is_refuted = False
+
+        def in_doubt(results: dict[Tree, TrialResult], is_last: bool) -> list[Tree]:
+            nonlocal is_refuted
+            kept = trial.recovered(tree, len(results[tree]))
+            is_short = kept.share + ERRORS_TO_REJECT * kept.error < self._target
+            is_refuted = is_short or kept.fails_more()
+            is_clear = kept.episodes >= MIN_EPISODES_TO_PASS and kept.keeps(self._target, 3)
+            return [] if is_refuted or is_clear else [tree]
+
+        steps = self._steps(ONE_CHECK) - trial.outcomes(tree).steps.sum()
+        if (spare := min(steps, self._left(THINNED))) > 0:
+            race(trial, POLICY_ALONE, [tree], looks(MAX_EPISODES, FIRST_EPISODES), in_doubt, spare)
+        if is_refuted:
+            return False
+        if trial.recovered(tree).keeps(self._target) and tree not in self.passed:
             self.passed.append(tree)
         return tree in self.passed
 
     def _is_as_good(self, tree: Tree, original: Tree) -> bool:
         """Only a line is worth some return. Where nothing passes, not even that is."""
-        bench = self._bench
+        trial = self._trial
         if original not in self.passed:
             if self._passes(tree):
                 return True
-            bench.play([tree], bench.showing(original).episodes, max(self._left(THINNED), 0))
+            trial.play_trees(
+                [tree], trial.recovered(original).episodes, max(self._left(THINNED), 0)
+            )
             return self._cautious_score(tree) >= self._cautious_score(original)
         if not self._passes(tree):
             return False
-        own = bench.showing(tree)
-        before = bench.showing(original, own.episodes)
+        own = trial.recovered(tree)
+        before = trial.recovered(original, own.episodes)
         is_free = own.score >= before.score - own.error or own.keeps(self._target, 3)
-        is_free &= own.added_failures.sum() <= max(before.added_failures.sum(), 0)
+        is_free &= own.added_failures <= before.added_failures
         if size_of(tree) < size_of(original) or is_free:
             return True
         self.passed.remove(tree)

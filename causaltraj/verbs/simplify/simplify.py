@@ -20,18 +20,21 @@ from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.models.trees import Tree
 from causaltraj.policies.protocols import PolicyLike
 from causaltraj.rollout.agent_checks import warn_if_below_training
+from causaltraj.rollout.controllers import DEFAULT_ALONE, POLICY_ALONE
 from causaltraj.rollout.first_step import names_of_features, places_of_features
+from causaltraj.rollout.opening import open_rollouts
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import build_system
-from causaltraj.rollout.trial import open_rollouts
 from causaltraj.rollout.workers import default_workers
 from causaltraj.states.gate_models import ActionCode, FeatureReader
 from causaltraj.states.stored_program import ProgramDetails, tree_text
 from causaltraj.stats.paired import Gain
+from causaltraj.trials.guard import Guard
+from causaltraj.trials.result import TrialResult
 from causaltraj.verbs.simplify import judging
 from causaltraj.verbs.simplify.imitation import TOO_FEW_EPISODES, Dagger, Layout
 from causaltraj.verbs.simplify.lines import measure_lines
-from causaltraj.verbs.simplify.playing import MAX_RANDOM_EPISODES, Bench, RowReader
+from causaltraj.verbs.simplify.playing import ProgramTrial, RowReader
 from causaltraj.verbs.simplify.program import Program
 from causaltraj.verbs.simplify.search import Search, size_of
 from causaltraj.verbs.simplify.suitability import program_features, refuse_memory
@@ -43,6 +46,7 @@ LEAVES, MAX_LEAVES = 128, 256
 # Shares of the budget. The search leaves the others.
 FOR_LEAD, FOR_CHOOSING, FOR_MEASURING, FOR_CURVE, FOR_LINES = 0.012, 0.07, 0.07, 0.04, 0.035
 MAX_CURVE_EPISODES = 200
+LEAD_EPISODES = 64
 LINES_NOTE = (
     "A line's worth is the return that it adds over random actions in its place, in episodes that "
     "reach it, while about one other line acts at random too."
@@ -122,8 +126,9 @@ def find_program(
     places = places_of_features(playing, first, features)
     if not names:
         raise InputError("The observation has no numbers for a program to read. Name --features.")
-    bench = Bench(playing, first.stream(Purpose.SEARCH).replayables())
-    _require_lead(bench)
+    trial = ProgramTrial(playing, first.stream(Purpose.SEARCH).replayables(), Guard())
+    _require_lead(trial)
+    guard = trial.guard = Guard.of(playing, first, trial.outcomes(DEFAULT_ALONE))
     code = ActionCode(system.default.space.to_settings())
     dagger = Dagger(
         rollouts.reading(FeatureReader("", features, code, False)),
@@ -131,21 +136,22 @@ def find_program(
         first.stream(Purpose.LEARNING).replayables(),
         np.random.default_rng(first.seed),
     )
-    search = Search(bench, dagger, first, target, max_leaves, allows_sums=not features.digits)
-    choosing = Bench(playing, first.stream(Purpose.CONFIRMATION).replayables())
-    measuring = Bench(
-        playing, first.stream(Purpose.MEASUREMENT).replayables(), judging.MAX_EPISODES
-    )
+    search = Search(trial, dagger, first, target, max_leaves, allows_sums=not features.digits)
+    choosing = ProgramTrial(playing, first.stream(Purpose.CONFIRMATION).replayables(), guard)
+    measuring = ProgramTrial(playing, first.stream(Purpose.MEASUREMENT).replayables(), guard)
+    ends = [POLICY_ALONE, DEFAULT_ALONE]
+    result = TrialResult()
     chosen = None
     with until_interrupted() as interruption:
         search.run()
-        choosing.tolerated_failures = bench.tolerated_failures
+        choosing.tolerated_failures = trial.tolerated_failures
         chosen = judging.confirmed(
             search.finalists(), choosing, target, FOR_CHOOSING * budget.limit
         )
-        measuring.play([chosen], judging.MAX_EPISODES, FOR_MEASURING * budget.limit)
-        count = min(MAX_CURVE_EPISODES, measuring.showing(chosen).episodes)
-        measuring.play(_curve(search, chosen), count, FOR_CURVE * budget.limit)
+        measuring.play([*ends, chosen], judging.MAX_EPISODES, FOR_MEASURING * budget.limit)
+        result = measuring.without_copies(measuring.result(POLICY_ALONE, chosen))
+        count = min(MAX_CURVE_EPISODES, len(measuring.outcomes(chosen)))
+        measuring.play([*ends, *_curve(search, chosen)], count, FOR_CURVE * budget.limit)
     if interruption and not search.proposed:
         raise KeyboardInterrupt
     chosen = search.best() if chosen is None else chosen
@@ -159,7 +165,7 @@ def find_program(
         system.vocabulary(features, names, search.values).to_data(),
         places,
         system.settings.names_by_action(),
-        measuring.policy.performance(level),
+        result.before.performance(level),
         tree_text(chosen),
     )
     origin = Provenance.from_origin(vars(system.settings))
@@ -167,7 +173,7 @@ def find_program(
     table = table_of(list(rows.values()), Program._COLUMNS)
     program = Program(table, origin, details, features)
     notes = interruption or judging.verdict_sentences(
-        chosen, rows[chosen], measuring, target, level
+        result, rows[chosen], measuring, target, level
     )
     if not interruption:
         notes += judging.budget_sentences(list(rows.values()))
@@ -186,19 +192,19 @@ def _curve(search: Search, chosen: Tree) -> Sequence[Tree]:
     return sorted([*others, chosen], key=size_of)
 
 
-def _require_lead(bench: Bench) -> None:
+def _require_lead(trial: ProgramTrial) -> None:
     """A small lead takes more episodes to show."""
     for multiple in (1, 10):
-        bench.max_random = multiple * MAX_RANDOM_EPISODES
-        bench.play([], bench.max_random, multiple * FOR_LEAD * bench.rollouts.budget.limit)
-        gaps = bench.policy.returns - bench.random.returns
+        steps = multiple * FOR_LEAD * trial.rollouts.budget.limit
+        (result,) = trial.compare(DEFAULT_ALONE, [POLICY_ALONE], multiple * LEAD_EPISODES, steps)
+        gaps = result.gains
         if Gain.by_student(gaps).is_positive(0.025):
             return
     if len(gaps) < 2:
         raise InputError(TOO_FEW_EPISODES)
     raise InputError(
         f"In {counted(len(gaps), 'episode')} the policy is not clearly better than random play "
-        f"(mean returns {number(bench.policy.returns.mean())} and "
-        f"{number(bench.random.returns.mean())}), so there is no lead for a program to keep. "
+        f"(mean returns {number(result.after.returns.mean())} and "
+        f"{number(result.before.returns.mean())}), so there is no lead for a program to keep. "
         "Check the policy, or raise --budget."
     )

@@ -9,10 +9,10 @@ from causaltraj.core.errors import InputError
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.policies.actors import Actor, Context
 from causaltraj.rollout.engine import Episode
+from causaltraj.rollout.repeatability import nearly_equal
 from causaltraj.rollout.requests import Reader, Request
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import System
-from causaltraj.rollout.trial import nearly_equal
 from causaltraj.states.features import Features
 
 MEMORY_TEST_STEPS = 100

@@ -8,8 +8,9 @@ import numpy as np
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.models.tree_numbers import Coordinates
 from causaltraj.models.trees import Tree
-from causaltraj.rollout.requests import Outcomes, Request
-from causaltraj.verbs.simplify.playing import Bench, controller_of
+from causaltraj.rollout.outcomes import Outcomes
+from causaltraj.rollout.requests import Request
+from causaltraj.verbs.simplify.playing import ProgramTrial, controller_of
 
 POPULATION = 16
 ELITES = 5
@@ -23,14 +24,14 @@ class CrossEntropy:
     def __init__(
         self,
         coordinates: Coordinates,
-        bench: Bench,
+        trial: ProgramTrial,
         seeds: Iterator[EpisodeSeed],
         rng: np.random.Generator,
         sigma: float,
     ) -> None:
         self._coordinates = coordinates
-        self._bench = bench
-        self._rollouts = bench.rollouts
+        self._trial = trial
+        self._rollouts = trial.rollouts
         self._seeds = seeds
         self._rng = rng
         self.generations = 0
@@ -60,7 +61,7 @@ class CrossEntropy:
         played = self._rollouts.play_groups(groups).results
         if not played:
             return False
-        scores = np.mean([self._bench.scores(Outcomes.of(group)) for group in played], 0)
+        scores = np.mean([self._trial.scores(Outcomes.of(group)) for group in played], 0)
         # Ties all count, so that a plateau pulls in no direction.
         elites = points[scores >= np.sort(scores)[-ELITES]]
         variance = np.square(elites - self._mean).mean(axis=0)

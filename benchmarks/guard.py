@@ -1,0 +1,138 @@
+"""The guard on tasks with no failure named: do crashes get through, and do mends?"""
+
+import argparse
+import warnings
+from functools import partial
+from itertools import product
+
+import gymnasium as gym
+import numpy as np
+
+import causaltraj as ct
+
+STEPS, CHOICE, RISKY = 8, 2, 5
+ADDED_CRASHES = 0.06
+STEP_REWARDS = {"pay": 1.0, "cost": -1.0, "free": 0.0}
+ENDS = ("time limit", "terminated", "bonus")
+CRASHES = ("penalty", "ordinary", "truncated")
+
+
+class Course(gym.Env):
+    """The bold action 1 at one step pays 3, and adds six points to the chance of a later crash."""
+
+    observation_space = gym.spaces.Discrete(STEPS + 1)
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, steps="pay", end="time limit", crash="penalty", usual=0.0, noise=0.0):
+        self.settings = STEP_REWARDS[steps], end, crash, usual, noise
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time, self.is_bold, self.luck = 0, False, self.np_random.random()
+        return 0, {}
+
+    def step(self, action):
+        reward, end, crash, usual, noise = self.settings
+        reward += noise * self.np_random.uniform(-1, 1)
+        if self.time == CHOICE and action == 1:
+            self.is_bold, reward = True, reward + 3
+        self.time += 1
+        if self.time == RISKY and self.luck < usual + ADDED_CRASHES * self.is_bold:
+            is_cut = crash == "truncated"
+            return self.time, reward - 5 * (crash == "penalty"), not is_cut, is_cut, {}
+        is_over = self.time == STEPS
+        reward += 10 * (is_over and end == "bonus")
+        is_timed = end == "time limit"
+        return self.time, reward, is_over and not is_timed, is_over and is_timed, {}
+
+
+def careful(step):
+    return 0
+
+
+def bold(step):
+    return int(step == CHOICE)
+
+
+def looks_like_the_goal(steps, end, crash):
+    """Where steps cost, a crash with the flags and the reward of the usual end is a short cut."""
+    return (steps, end, crash) == ("cost", "terminated", "ordinary")
+
+
+class Corridor(gym.Env):
+    """A walk to a door. Action 0 waits, and the others go one or two cells."""
+
+    action_space = gym.spaces.Discrete(3)
+
+    def __init__(self, cells=8, limit=30, door=-1.0, cost=1.0):
+        self.observation_space = gym.spaces.Discrete(cells + 2)
+        self.settings = cells, limit, door, cost
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time, self.cell = 0, int(self.np_random.integers(4))
+        return self.cell, {}
+
+    def step(self, action):
+        cells, limit, door, cost = self.settings
+        self.time += 1
+        self.cell += int(action)
+        is_there = self.cell >= cells
+        return self.cell, door if is_there else -cost, is_there, self.time == limit, {}
+
+
+def stuck_at(cell):
+    return lambda seen: 0 if seen == cell else 1
+
+
+def quick(cell):
+    return 2
+
+
+# The options of the corridor, and a policy that `quick` mends.
+MENDS = {
+    "slow": ({}, lambda cell: 1),
+    "slow, with a bonus": ({"door": 10.0}, lambda cell: 1),
+    "stuck at times": ({}, stuck_at(0)),
+    "stuck at times, far door": ({"cells": 20, "limit": 22}, stuck_at(1)),
+    "always stuck, far door": ({"cells": 24, "limit": 23}, stuck_at(3)),
+    "always stuck, with a bonus": ({"door": 10.0}, stuck_at(5)),
+    "always stuck, free steps": ({"door": 1.0, "cost": 0.0}, stuck_at(5)),
+    "always stuck, near door": ({}, stuck_at(5)),
+}
+
+
+def passes(env, policy, baseline, seed):
+    found = ct.evaluate(env, policy, baseline=baseline, seed=seed, budget=100_000, progress=False)
+    return found.verdict in ("no worse", "better")
+
+
+def confirms(env, policy, seed, budget=30_000):
+    return (
+        ct.debug(env, policy, seed=seed, budget=budget, progress=False).to_frame().confirmed.any()
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=5)
+    seeds = range(parser.parse_args().runs)
+    warnings.simplefilter("ignore")
+    shares = {False: [], True: []}
+    for *kind, usual, noise in product(STEP_REWARDS, ENDS, CRASHES, (0, 0.3), (0, 1.5)):
+        env = partial(Course, *kind, usual, noise)
+        runs = [(passes(env, bold, careful, s), confirms(env, careful, s)) for s in seeds]
+        shares[looks_like_the_goal(*kind)] += runs
+        if np.any(runs):
+            print("passed by evaluate, debug:", *kind, usual, noise, np.mean(runs, 0), flush=True)
+    for is_alike, runs in shares.items():
+        title = "Crashes that look like the goal" if is_alike else "Other crashes"
+        print(f"{title}: of {len(runs)} runs, evaluate and debug passed", np.sum(runs, 0))
+    for name, (options, policy) in MENDS.items():
+        env = partial(Corridor, **options)
+        runs = [(passes(env, quick, policy, s), confirms(env, policy, s, 100_000)) for s in seeds]
+        print(f"Mend of {name}: passed by evaluate and debug", np.mean(runs, 0), flush=True)
+
+
+if __name__ == "__main__":
+    main()

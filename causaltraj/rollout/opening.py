@@ -1,0 +1,48 @@
+"""Opening the service, with a probe before its work and an audit after."""
+
+import sys
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+
+from causaltraj.core.errors import InputError, exits_as_errors
+from causaltraj.logs.streams import EpisodeSeed
+from causaltraj.rollout.budgets import Budget
+from causaltraj.rollout.engine import Simulator
+from causaltraj.rollout.repeatability import Trace, TraceReader, probe
+from causaltraj.rollout.service import Rollouts
+from causaltraj.rollout.system import System
+from causaltraj.rollout.workers import may_use_threads
+
+DRIFTED = (
+    "An episode that repeated from its seed before the work no longer does after it. The "
+    "environment keeps something across resets, or has noise that the seed does not set, so copies "
+    "of it do not play what your own loop would. Pass --plain-loop (plain_loop=True)."
+)
+
+
+@contextmanager
+def open_rollouts(
+    system: System, first: EpisodeSeed, executor: Executor | None, steps: int = sys.maxsize
+) -> Iterator[Rollouts]:
+    """The probe plays the stream that starts at `first`, and counts toward the `steps`."""
+    budget = Budget(steps)
+    with exits_as_errors():
+        found = probe(system.without_states(), first, budget, may_use_threads(executor))
+        simulator = Simulator(replace(system, copies=found.copies))
+        budget.spend(len(found.to_audit.views) if found.to_audit else 0)
+        with closing(Rollouts(simulator, executor, budget, found.reproducible)) as rollouts:
+            yield rollouts
+            if found.to_audit is not None:
+                with suppress(KeyboardInterrupt):  # The work is done, and must not be lost.
+                    _audit(rollouts, found.to_audit)
+
+
+def _audit(rollouts: Rollouts, trace: Trace) -> None:
+    """In a copy that the work has used. Its steps were counted beforehand."""
+    auditing = rollouts.of(rollouts.system.without_states().with_rewards_as_given())
+    auditing.budget = Budget()
+    (again,) = auditing.play([trace.repeat], TraceReader)
+    if again.seen != trace.seen:
+        raise InputError(DRIFTED)

@@ -1,0 +1,170 @@
+"""A probe of a system: do episodes repeat from their seeds, and are the copies independent?"""
+
+import copy
+import time
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import closing, suppress
+from itertools import zip_longest
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from causaltraj.core.caches import fingerprint
+from causaltraj.logs.designs import StepDesign
+from causaltraj.logs.settings import Reproducible
+from causaltraj.logs.streams import EpisodeSeed
+from causaltraj.policies.actors import BATCH_SIZE
+from causaltraj.rollout.budgets import Budget
+from causaltraj.rollout.engine import Episode, Simulator
+from causaltraj.rollout.envs.environments import is_library_code, layers
+from causaltraj.rollout.envs.pool import Copies, EnvPool
+from causaltraj.rollout.envs.signals import as_number
+from causaltraj.rollout.envs.snapshots import generator_states
+from causaltraj.rollout.requests import Reader, Request
+from causaltraj.rollout.service import Rollouts
+from causaltraj.rollout.system import System
+
+EPISODES = 2
+MUTATION_RATE = 0.2
+MAX_HORIZON = 2000
+# A probe plays six to ten episodes, and each may take this share of a budget.
+BUDGET_SHARE_PER_EPISODE = 0.003
+# An episode that was stopped sooner says too little about what the copies share.
+MIN_STOPPED_STEPS = 100
+# Resets between the replays in the user's own code, whose task may change only now and then.
+IDLE_RESETS = (36, 173, 797)
+MAX_SECONDS_OF_RESETS = 2
+
+
+class Trace(NamedTuple):
+    request: Request
+    episode: Episode
+    views: list[Hashable]  # fingerprints of the observations
+
+    @property
+    def repeat(self) -> Request:
+        return self.request._replace(prefix=[step.action for step in self.episode.steps])
+
+    @property
+    def seen(self) -> list[tuple[Hashable, float]]:
+        return [(v, step.reward) for v, step in zip(self.views, self.episode.steps, strict=True)]
+
+
+class TraceReader(Reader):
+    def __init__(self, request: Request, env: Any) -> None:
+        super().__init__(request, env)
+        self._views: list[Hashable] = []
+
+    def observe(self, state: Any, observation: Any, info: Any, draws: Any) -> None:
+        self._views.append(fingerprint(observation))
+
+    def result(self, episode: Episode) -> Trace:
+        return Trace(self.request, episode, self._views)
+
+
+class Probe(NamedTuple):
+    copies: Copies
+    reproducible: Reproducible
+    to_audit: Trace | None = None  # in the user's own code, which may change as it is used
+
+
+AS_PLAIN_LOOP = Probe(Copies(is_plain_loop=True), Reproducible(False, False))
+
+
+def probe(system: System, first: EpisodeSeed, budget: Budget, has_threads: bool) -> Probe:
+    """Whatever the probe cannot establish, the cautious way is taken."""
+    if system.settings.plain_loop:
+        return AS_PLAIN_LOOP
+    system = system.with_rewards_as_given()
+    horizon = int(np.clip(BUDGET_SHARE_PER_EPISODE * budget.limit, 1, MAX_HORIZON))
+    design = StepDesign(MUTATION_RATE)
+    requests = [Request(seed, design, horizon=horizon) for seed in first.episodes(EPISODES)]
+    simulator = Simulator(system)
+    with closing(Rollouts(simulator, budget=budget)) as rollouts:
+        traces = rollouts.play(requests, TraceReader)
+        # Backward, or starts that come in turn could fall in step with the seeds.
+        again = rollouts.play([trace.repeat for trace in traces[::-1]], TraceReader)[::-1]
+        if [trace.seen for trace in traces] != [trace.seen for trace in again]:
+            return AS_PLAIN_LOOP
+        env = simulator.pool.take()
+        is_users = not all(map(is_library_code, layers(env)))
+        repeats, has_counters = _wear(env, traces[0], budget) if is_users else (True, False)
+
+    max_open = min(system.settings.max_copies or BATCH_SIZE, BATCH_SIZE)
+    wants_several = max_open > 1 and (simulator.can_interleave or has_threads)
+    is_independent = repeats and wants_several and _repeat_in_new_copies(system, traces, budget)
+    if not is_independent:
+        repeats = repeats and all(_repeat_in_new_copies(system, [t], budget) for t in traces)
+    if not repeats:
+        return AS_PLAIN_LOOP
+    if any(t.episode.stopped and len(t.views) < MIN_STOPPED_STEPS for t in traces):
+        is_independent = False
+    # Many copies would each wear too little for the audit to show what a counter does.
+    max_open = max_open if is_independent and not has_counters else 1
+    return Probe(
+        Copies(max_open, has_threads and not is_independent),
+        Reproducible(True, nearly_equal(*map(_policy_actions, (traces, again)))),
+        traces[0] if is_users else None,
+    )
+
+
+def _policy_actions(traces: Sequence[Trace]) -> list[Any]:
+    return [step.policy_action for trace in traces for step in trace.episode.steps]
+
+
+def _wear(env: Any, trace: Trace, budget: Budget) -> tuple[bool, bool]:
+    """Does the episode repeat after many resets, and does any number go on counting meanwhile?
+
+    A generator that ends elsewhere each time is not set by the seed, however seldom that shows.
+    """
+    deadline = time.monotonic() + MAX_SECONDS_OF_RESETS
+    generators = set()
+    numbers = set()
+    with suppress(Exception):  # as when a list of starts runs out
+        for count in IDLE_RESETS:
+            for _ in range(count):
+                if time.monotonic() > deadline:
+                    break
+                if fingerprint(env.reset(seed=trace.episode.reset_seed)[0]) != trace.views[0]:
+                    return False, False
+            if not all(_replay(env, trace, budget)):
+                return False, False
+            generators.add(generator_states(env))
+            numbers.add(_own_numbers(env))
+        return len(generators) == 1, len(numbers) > 1
+    return False, False
+
+
+def _own_numbers(env: Any) -> str:
+    own = (layer for layer in layers(env) if not is_library_code(layer))
+    return repr([v for layer in own for v in vars(layer).values() if isinstance(v, Real)])
+
+
+def _repeat_in_new_copies(system: System, traces: Sequence[Trace], budget: Budget) -> bool:
+    """Replay the episodes side by side, a step of each in turn."""
+    with closing(EnvPool(system)) as pool, suppress(Exception):  # as when a second cannot open
+        envs = [pool.take() for _ in traces]
+        if len({id(env.unwrapped) for env in envs}) < len(envs):
+            return False
+        replays = [_replay(env, trace, budget) for env, trace in zip(envs, traces, strict=True)]
+        return all(all(matches) for matches in zip_longest(*replays, fillvalue=True))
+    return False
+
+
+def _replay(env: Any, trace: Trace, budget: Budget) -> Iterator[bool]:
+    """After the reset and after each step, whether the episode still goes as it did."""
+    observation, _ = env.reset(seed=trace.episode.reset_seed)
+    yield True
+    for action, (view, reward) in zip(trace.repeat.prefix, trace.seen, strict=True):
+        is_same_view = fingerprint(observation) == view
+        budget.spend(1)
+        observation, paid, *_ = env.step(copy.copy(action))
+        yield is_same_view and as_number(paid) == reward
+
+
+def nearly_equal(ours: Any, theirs: Any) -> bool:
+    """Another processor's last bits do not make another system."""
+    left = np.ravel(list(ours))
+    right = np.ravel(list(theirs))
+    return left.shape == right.shape and bool(np.allclose(left, right, rtol=1e-4, atol=1e-5))

@@ -1,0 +1,211 @@
+"""Endings that nobody named: how they are told apart, and which are shown to be good."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from causaltraj.core.types import Array
+from causaltraj.rollout.envs.endings import CUT_SHORT
+from causaltraj.rollout.outcomes import Outcomes
+from causaltraj.stats.intervals import rate_interval
+from causaltraj.stats.paired import Gain
+
+CLEAR = 0.01  # the error rate of each one-sided test
+SELDOM = 0.25  # a bound on the share of random play's episodes
+MIN_TO_COMPARE = 5
+
+
+class Payoff(IntEnum):
+    """The last reward. A penalty lies below that of every earlier step, and a bonus above."""
+
+    PENALTY = -2
+    NEGATIVE = -1
+    ORDINARY = 0
+    POSITIVE = 1
+    BONUS = 2
+
+
+class Kind(NamedTuple):
+    label: str
+    is_early: bool
+    payoff: Payoff
+
+
+@dataclass(frozen=True, eq=False)
+class UnnamedEndings:
+    """Its arrays run over the baseline's episodes, then the candidate's, then random play's."""
+
+    baseline: Outcomes
+    candidate: Outcomes
+    random: Outcomes
+    is_named: Array
+
+    @cached_property
+    def _all(self) -> Outcomes:
+        sides = self.baseline, self.candidate, self.random
+        episodes = [episode for side in sides for episode in side.episodes]
+        return Outcomes(episodes, self.baseline.is_flagged)
+
+    @cached_property
+    def _sides(self) -> tuple[Array, Array, Array]:
+        side = np.repeat([0, 1, 2], [len(self.baseline), len(self.candidate), len(self.random)])
+        return side == 0, side == 1, side == 2
+
+    @cached_property
+    def _last_rewards(self) -> Array:
+        return self._all.column("last_reward")
+
+    @cached_property
+    def _step_reward(self) -> float:
+        """The sum of the baseline's, before its last steps. Its sign says whether lasting pays."""
+        return float((self._all.returns - self._last_rewards)[self._sides[0]].sum())
+
+    @cached_property
+    def _is_full(self) -> Array:
+        return self._all.steps == self._all.steps.max()
+
+    @cached_property
+    def _payoffs(self) -> Array:
+        """Where all episodes of a label are equally long, the last step is one like any other."""
+        is_policy = ~self._sides[2]
+        last = self._last_rewards
+        lowest = self._all.column("lowest_reward")[is_policy].min()
+        highest = self._all.column("highest_reward")[is_policy].max()
+        if lowest > highest:  # Episodes of one step.
+            lowest = highest = 0.0
+        labels = self._all.labels
+        varies = np.isin(labels, list(set(labels[is_policy & ~self._is_full])))
+        signs = np.sign(last) * (varies & (np.sign(lowest) != np.sign(highest)))
+        return np.select([last < lowest, last > highest], [Payoff.PENALTY, Payoff.BONUS], signs)
+
+    @cached_property
+    def kinds(self) -> dict[Kind, Array]:
+        """Those that either policy met, each with its episodes."""
+        terminated = np.array([ending.terminated for ending in self._all.endings])
+        # Where steps cost, or the end pays, an end that comes sooner is still the same end.
+        is_race = terminated & ((self._step_reward < 0) | (self._payoffs == Payoff.BONUS))
+        labels = self._all.labels
+        is_early = ~(self._is_full | is_race)
+        is_met = ~self.is_named & ~self._sides[2]
+        met = zip(labels[is_met], is_early[is_met].tolist(), self._payoffs[is_met], strict=True)
+        return {
+            Kind(label, early, Payoff(payoff)): ~self.is_named
+            & (labels == label)
+            & (is_early == early)
+            & (self._payoffs == payoff)
+            for label, early, payoff in sorted(set(met))
+        }
+
+    @cached_property
+    def good(self) -> list[Kind]:
+        """At the full length, a higher last reward cannot spoil an ending that is good."""
+        shown = [kind for kind in self.kinds if self._is_shown_good(kind)]
+        return [
+            kind
+            for kind in self.kinds
+            if kind in shown
+            or (self._is_fixed(kind) and any(_is_at_most(other, kind) for other in shown))
+        ]
+
+    @property
+    def guarded(self) -> list[Kind]:
+        return [kind for kind in self.kinds if kind not in self.good]
+
+    def at_most(self, kind: Kind) -> list[Kind]:
+        """With its guarded likes that pay less, so that a better last reward is no rise."""
+        return [other for other in self.guarded if _is_at_most(other, kind)]
+
+    def episodes(self, kinds: list[Kind]) -> Array:
+        none = np.zeros(len(self.is_named), bool)
+        return np.any([none, *(self.kinds[kind] for kind in kinds)], axis=0)
+
+    def _is_fixed(self, kind: Kind) -> bool:
+        """Do the two policies always end this way at the full length?"""
+        return bool(self._is_full[(self._all.labels == kind.label) & ~self._sides[2]].all())
+
+    def _is_shown_good(self, kind: Kind) -> bool:
+        if kind.label == CUT_SHORT or (kind.payoff == Payoff.PENALTY and not self._is_fixed(kind)):
+            return False
+        is_kind = self.kinds[kind]
+        baseline, candidate, random = (is_kind[side] for side in self._sides)
+        returns = self._all.returns
+        own, new = (returns[is_kind & side] for side in self._sides[:2])
+        is_other = ~is_kind & self._sides[0]
+        lasts = self._is_fixed(kind) or bool(self._is_full[is_kind].all())
+
+        # The baseline's habit, which chance does not explain or which the rewards ask for.
+        is_sought = _is_commoner(baseline, random)
+        is_asked = self._step_reward > 0 if lasts else self._step_reward < 0 and not kind.is_early
+        rivals = returns[is_other & (self._payoffs != Payoff.PENALTY)]
+        if baseline.mean() > 0.5 and (is_sought or is_asked):
+            return not _returns_more(rivals, own)
+        if kind.payoff == Payoff.PENALTY:
+            return False
+        if is_sought:
+            return _returns_more(own, returns[is_other])
+
+        # Any other must pay, and be no cheap way out.
+        if not _returns_more(np.r_[own, new], returns[is_other]):
+            return False
+        if lasts and not self._is_full[is_other].any():
+            return True
+        is_seldom = _rate_bound(random) < SELDOM
+        if self._is_rewarded(kind):
+            return is_seldom or lasts or self._step_reward <= 0
+        return is_seldom and candidate.mean() > 0.5
+
+    def _is_rewarded(self, kind: Kind) -> bool:
+        """With a bonus that no other way of ending gets."""
+        others = self._last_rewards[(self._all.labels != kind.label) & ~self._sides[2]]
+        usual = np.median(self._last_rewards[self.kinds[kind]])
+        return kind.payoff == Payoff.BONUS and bool(usual > others.max(initial=0))
+
+    def words(self, kinds: list[Kind]) -> str:
+        """Of likes, the best paid last. They say no more than tells them from the other kinds."""
+        kind = kinds[-1]
+        others = [other for other in self.kinds if other.label == kind.label and other not in kinds]
+        words = kind.label
+        if any(other.is_early != kind.is_early for other in others):
+            words += " early" if kind.is_early else " at the full length"
+        if any(other.is_early == kind.is_early for other in others):
+            words += f" {PAYOFF_WORDS[kind.payoff]}{' or less' * (len(kinds) > 1)}"
+        return words
+
+
+PAYOFF_WORDS = {
+    Payoff.PENALTY: "with a penalty",
+    Payoff.NEGATIVE: "with a negative reward",
+    Payoff.ORDINARY: "with an ordinary reward",
+    Payoff.POSITIVE: "with a positive reward",
+    Payoff.BONUS: "with a bonus",
+}
+
+
+def _is_at_most(one: Kind, other: Kind) -> bool:
+    return one[:2] == other[:2] and one.payoff <= other.payoff
+
+
+def _returns_more(these: Array, those: Array) -> bool:
+    if min(len(these), len(those)) < MIN_TO_COMPARE:
+        return False
+    return Gain.by_welch(those, these).is_positive(CLEAR)
+
+
+def _is_commoner(these: Array, those: Array) -> bool:
+    """By the exact test of two rates that takes their total as given."""
+    hits = np.arange(these.sum(), min(these.sum() + those.sum(), len(these)) + 1)
+    total = these.sum() + those.sum()
+    ways = _log_choose(len(these), hits) + _log_choose(len(those), total - hits)
+    return bool(np.exp(ways - _log_choose(len(these) + len(those), total)).sum() < CLEAR)
+
+
+def _log_choose(n: int, k: Array) -> Array:
+    return np.asarray(-np.log(n + 1) - special.betaln(n - k + 1, k + 1))
+
+
+def _rate_bound(hits: Array) -> float:
+    return rate_interval(int(hits.sum()), len(hits), 1 - 2 * CLEAR)[1]

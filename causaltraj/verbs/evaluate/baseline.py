@@ -1,0 +1,50 @@
+"""The baseline as a system of its own, which shares nothing with the policy but the environment."""
+
+from dataclasses import replace
+from typing import Any
+
+from causaltraj.core.errors import InputError
+from causaltraj.logs.settings import SystemOptions
+from causaltraj.policies.actors import Network
+from causaltraj.policies.load import load_policy
+from causaltraj.policies.sb3_policy import Sb3Policy
+from causaltraj.rollout.system import System, build_system
+
+REMEDY = "Name the baseline's own with --baseline-vec-normalize."
+
+
+def baseline_system(
+    env: Any, baseline: Any, statistics: Any, system: System, options: SystemOptions
+) -> System:
+    """The baseline samples as the policy does, if it is of a kind that can."""
+    loaded = load_policy(baseline, vec_normalize=statistics)
+    if statistics is None and isinstance(loaded, Sb3Policy):
+        _refuse_doubtful_statistics(loaded, system.policy)
+    stochastic = options.stochastic and isinstance(loaded, Network)
+    own = replace(options, stochastic=stochastic, vec_normalize=None)
+    built = build_system(env, loaded, own, any_actions=True)
+    if _frame_stacks(built) == _frame_stacks(system):
+        return replace(built, make_env=system.make_env)
+    return built
+
+
+def _frame_stacks(system: System) -> list[Any]:
+    """The two have the same wrappers, but for the stack that a model may need."""
+    return [getattr(wrap, "keywords", None) for wrap in system.make_env.wrappers]
+
+
+def _refuse_doubtful_statistics(baseline: Sb3Policy, policy: Any) -> None:
+    """A baseline with the wrong statistics plays badly, and lets a worse policy pass."""
+    is_normalized = isinstance(policy, Sb3Policy) and policy.scales_observations
+    if baseline.lacks_statistics or (is_normalized and baseline.may_lack_statistics):
+        raise InputError(
+            f"The baseline {baseline.name} seems to be trained under VecNormalize, and no "
+            f"statistics lie beside it. {REMEDY}"
+        )
+    is_other = is_normalized and baseline.sha256 != policy.sha256
+    is_shared = is_other and baseline.normalizer_sha256 == policy.normalizer_sha256
+    if is_shared and baseline.has_shared_statistics:
+        raise InputError(
+            f"The statistics beside the baseline {baseline.name} are the policy's, and each "
+            f"checkpoint has its own. {REMEDY}"
+        )
