@@ -6,7 +6,10 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from causaltraj.rollout.outcomes import Outcomes
 from causaltraj.stats import sequential
+from causaltraj.trials.result import TrialResult
+from causaltraj.trials.verdicts import SequentialTest, Tolerances
 
 FAILURE_TOLERANCE = 0.02
 
@@ -35,18 +38,21 @@ WORLDS = {
 }
 
 
+def drawn(returns, failed, n):
+    """The first n as outcomes, of which the test reads only these two columns."""
+    outcomes = Outcomes(range(n))
+    vars(outcomes).update(returns=returns[:n], failed=np.zeros(n) if failed is None else failed[:n])
+    return outcomes
+
+
 def sequential_verdict(policy, baseline, tolerance):
     """The verdict and its number of pairs. Each side is its returns and its failures."""
     for n in sequential.looks(len(policy[0])):
-        span = np.ptp([policy[0][:n], baseline[0][:n]])
-        bounds = sequential.return_bounds(policy[0][:n] - baseline[0][:n], span)
-        verdicts = [sequential.verdict_of(*bounds, tolerance, n)]
-        if policy[1] is not None:
-            bounds = sequential.rate_bounds(1 * baseline[1][:n] - policy[1][:n])
-            verdicts.append(sequential.verdict_of(*bounds, FAILURE_TOLERANCE, n))
-        if (verdict := sequential.joint_verdict(*verdicts)) != "undecided":
+        result = TrialResult(drawn(*baseline, n), drawn(*policy, n))
+        test = SequentialTest(result, Tolerances(tolerance, FAILURE_TOLERANCE))
+        if test.measured_verdict != "undecided":
             break
-    return verdict, n
+    return test.measured_verdict, n
 
 
 def plain_verdict(policy, baseline, tolerance):

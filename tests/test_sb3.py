@@ -209,3 +209,31 @@ def test_frames_that_were_normalized_before_stacking():
         action = model.predict(seen, deterministic=True)[0]
         assert logged == pytest.approx(action[0], abs=1e-6)
         seen = own.step(action)[0]
+
+
+def checkpoint(path, gain, mean):
+    """It pushes by `gain` times the pole's angle, given its own statistics."""
+    envs = vec_env.VecNormalize(vec_env.DummyVecEnv([lambda: gym.make("CartPole-v1")]))
+    model = sb3.PPO("MlpPolicy", envs, policy_kwargs={"net_arch": []}, n_steps=2, batch_size=2)
+    model.learn(2)
+    envs.obs_rms.mean[:], envs.obs_rms.var[:] = mean, 1
+    model.policy.action_net.weight.data[:] = 0
+    model.policy.action_net.weight.data[1, 2:] = gain
+    model.policy.action_net.bias.data[:] = 0
+    model.policy.action_net.bias.data[1] = 2 * gain * mean
+    model.save(path)
+    return envs
+
+
+def test_a_baseline_plays_with_its_own_statistics_or_is_refused(tmp_path):
+    old, new = tmp_path / "old.zip", tmp_path / "new.zip"
+    checkpoint(old, 1.0, 3.0).save(tmp_path / "old.pkl")
+    checkpoint(new, -1.0, 0.0).save(tmp_path / "new.pkl")
+    options = {"baseline": old, "max_steps": 30, "budget": 4000, "progress": False}
+    with pytest.raises(ct.InputError, match="no statistics lie beside it"):
+        ct.evaluate("CartPole-v1", new, vec_normalize=tmp_path / "new.pkl", **options)
+    (tmp_path / "new.pkl").rename(tmp_path / "vecnormalize.pkl")
+    with pytest.raises(ct.InputError, match="are the policy's"):
+        ct.evaluate("CartPole-v1", new, **options)
+    found = ct.evaluate("CartPole-v1", new, baseline_vec_normalize=tmp_path / "old.pkl", **options)
+    assert (found.verdict, found.performance("baseline").mean_return) == ("worse", 30)

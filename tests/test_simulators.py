@@ -123,3 +123,26 @@ def test_workers_know_ales_games():
 def test_an_agent_that_does_nothing_fails_by_name(env, policy, ending):
     values = ct.evaluate(env, policy, episodes=4).to_frame().set_index("measure")["value"]
     assert values[ending] == values["failed"] == 1
+
+
+def test_a_robot_is_said_to_fall_only_by_the_settings_that_it_was_made_with():
+    def endings(env, policy, **settings):
+        found = ct.evaluate(env, policy, env_kwargs=settings, max_steps=200, episodes=6)
+        return found.to_frame().set_index("measure")["value"].drop("return").dropna().to_dict()
+
+    assert set(endings("Ant-v5", lambda o: np.sin(1e3 * o[5:13]))) - {"survived"} == {
+        *("failed", "jumped too high")
+    }
+    lying = endings("Hopper-v5", lambda o: [0, 0, 0], terminate_when_unhealthy=False)
+    assert lying == {"timed out": 1}
+
+
+def test_the_walker_repeats_in_a_used_copy_what_it_plays_in_a_new_one():
+    log = ct.collect(
+        "BipedalWalker-v3", lambda o: np.tanh(o[4:8]), episodes=4, abstraction="round:0"
+    )
+    assert log.settings["reproducible"]["env"]
+    env = gym.make("BipedalWalker-v3")
+    env.reset(seed=int(log.episodes["seed"][3]))
+    last = log.steps.query("episode == 3")
+    assert [env.step(action)[1] for action in last["action"]] == last["reward"].to_list()

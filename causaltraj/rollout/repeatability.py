@@ -123,22 +123,38 @@ def _wear(env: Any, trace: Trace, budget: Budget) -> tuple[bool, bool]:
     numbers = set()
     with suppress(Exception):  # as when a list of starts runs out
         for count in IDLE_RESETS:
-            for _ in range(count):
-                if time.monotonic() > deadline:
-                    break
-                if fingerprint(env.reset(seed=trace.episode.reset_seed)[0]) != trace.views[0]:
-                    return False, False
-            if not all(_replay(env, trace, budget)):
+            if not (
+                _starts_alike(env, trace, count, deadline) and all(_replay(env, trace, budget))
+            ):
                 return False, False
             generators.add(generator_states(env))
-            numbers.add(_own_numbers(env))
+            numbers.add(repr(_own_numbers(env)))
         return len(generators) == 1, len(numbers) > 1
     return False, False
 
 
-def _own_numbers(env: Any) -> str:
+def _starts_alike(env: Any, trace: Trace, resets: int, deadline: float) -> bool:
+    """A task may be hidden from the observation, so the attributes count too."""
+    starts: list[list[float]] = []
+    while len(starts) < resets and time.monotonic() < deadline:
+        if fingerprint(env.reset(seed=trace.episode.reset_seed)[0]) != trace.views[0]:
+            return False
+        starts.append(_own_numbers(env))
+    # The first resets may still put away the last episode's figures.
+    if len(starts := starts[2:]) < 2 or len(set(map(len, starts))) > 1:
+        return len(starts) < 2
+    changes = np.sign(np.diff(np.nan_to_num(starts, nan=0, posinf=0, neginf=0), axis=0))
+    return bool((changes == changes[0]).all())  # A counter or a clock moves the same way each time.
+
+
+def _own_numbers(env: Any) -> list[float]:
+    """Those that the user's own wrappers and environment hold. An array stands as its sum."""
     own = (layer for layer in layers(env) if not is_library_code(layer))
-    return repr([v for layer in own for v in vars(layer).values() if isinstance(v, Real)])
+    held = (value for layer in own for value in vars(layer).values())
+    arrays = (
+        np.asarray(value) for value in held if isinstance(value, Real | np.bool_ | np.ndarray)
+    )
+    return [float(array.sum()) for array in arrays if array.dtype.kind in "biuf"]
 
 
 def _repeat_in_new_copies(system: System, traces: Sequence[Trace], budget: Budget) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 
 from causaltraj.deploy.patches import Fix, Patch
 from causaltraj.logs.streams import EpisodeSeed, Purpose
+from causaltraj.rollout.outcomes import Outcomes
 from causaltraj.rollout.service import Rollouts
 from causaltraj.stats.multiplicity import bonferroni
 from causaltraj.stats.paired import Gain, cautious_half_width
@@ -55,7 +56,8 @@ class Confirmation:
         self.is_measured = False
         self.guarded: dict[Fix, TrialResult] = {}  # each with those before it, against no patch
         self._guard = guard
-        self._tested_alone: dict[Fix, TrialResult] = {}
+        self._unpatched = Outcomes()
+        self._tested: dict[Fix, tuple[Sequence[Fix], TrialResult]] = {}  # on top of which others
         self._rollouts = rollouts
         self._budget = rollouts.budget
         self._testing = first.stream(Purpose.CONFIRMATION).replayables()
@@ -96,10 +98,18 @@ class Confirmation:
             if verdict.confirmed and paired.fails_more(FAILURES_ERROR_RATE):
                 verdict = verdict._replace(stage=TRADE_OFF)
             self.verdicts[fix] = verdict
-            if not base:
-                self._tested_alone[fix] = paired
+            self._note_against_unpatched(fix, paired, base)
             if not base and len(fix) == 1 and gain.episodes:
                 self.gains_alone[fix[0]] = gain.mean
+
+    def _note_against_unpatched(self, fix: Fix, paired: TrialResult, base: Sequence[Fix]) -> None:
+        """All finalists play the same seeds, so the first one's baseline serves them all."""
+        if not base:
+            self._unpatched = paired.before
+        elif self._rollouts.system.copies.is_plain_loop:  # Those were other episodes.
+            return
+        count = min(len(paired), len(self._unpatched))
+        self._tested[fix] = base, replace(paired.first(count), before=self._unpatched.first(count))
 
     def measure_alone(self) -> None:
         patches = [p for fix in self.verdicts for p in fix if p not in self.gains_alone]
@@ -124,9 +134,8 @@ class Confirmation:
         trial = fixes.trial(self._rollouts, self._measuring, self._guard)
         *_, whole = found = trial.compare((), chain, MAX_MEASURED, allowance)
         for fix, before, after, so_far in zip(confirmed, chain, chain[1:], found[1:], strict=False):
-            self.guarded[fix] = so_far
-            if not before and fix in self._tested_alone:
-                self.guarded[fix] = self._tested_alone[fix].joined(so_far)
+            base, tested = self._tested.get(fix, (None, so_far))
+            self.guarded[fix] = tested.joined(so_far) if base == before else so_far
             self.verdicts[fix] = self._borne_out(fix, trial.result(before, after))
         self.measured = trial.without_copies(whole)
         if not self.confirmed:
