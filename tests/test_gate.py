@@ -159,7 +159,7 @@ def test_a_repeated_action_needs_the_policy_only_when_that_changes():
     def policy(observation):
         return int(observation["traffic"] > 0.85)
 
-    found = regularize(Switch, policy, budget=5000, default_action="repeat", eval_episodes=60)
+    found = regularize(Switch, policy, budget=15_000, default_action="repeat", eval_episodes=60)
     assert steps_for_90(found)["gate"] < 0.45
 
 
@@ -302,8 +302,8 @@ def test_rules_weigh_the_policys_own_few_steps_like_the_gates_many():
 
 def test_rules_are_frozen_resumed_and_reused(rules_log, tmp_path):
     folder = shutil.copytree(rules_log.path, tmp_path / "log")
-    longer = ct.collect(Crossing, cross, episodes=820, abstraction="rules:4", out=folder)
-    other = ct.collect(Crossing, cross, episodes=820, abstraction_from=rules_log)
+    longer = ct.collect(Crossing, cross, episodes=2020, abstraction="rules:4", out=folder)
+    other = ct.collect(Crossing, cross, episodes=2020, abstraction_from=rules_log)
     pd.testing.assert_frame_equal(longer.steps, other.steps)
     assert other.settings["rules"] == longer.settings["rules"] == rules_log.settings["rules"]
     curves = ct.prune(other, Crossing, cross, rankings=[ct.rank(longer)], eval_episodes=30)

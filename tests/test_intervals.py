@@ -10,6 +10,8 @@ from benchmarks.intervals import KINDS, RETURNS, coverage
 from causaltraj.stats import intervals
 from tests.helpers import LAKE_POLICY
 
+LAVA = "MiniGrid-LavaCrossingS9N1-v0"
+
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_covers_at_its_smallest_sample(kind):
@@ -58,3 +60,13 @@ def test_a_handful_of_episodes_gets_no_range_and_says_so():
     for found in (alone, both):
         assert found.to_frame().query("measure == 'return'")["ci_low"].isna().all()
     assert both.verdict == "undecided"
+
+
+def test_a_state_with_few_episodes_gets_no_impossible_figure(tmp_path):
+    log = ct.collect(LAVA, "causaltraj.agents:lava", episodes=150, progress=False)
+    effects = ct.estimate(log, estimator="aipw", resamples=100, progress=False)
+    table = effects.to_frame().query("status == 'ok'")
+    assert table[["mean_policy", "mean_default"]].stack().between(0, 1).all()
+    assert table[["effect", "ci_low", "ci_high"]].stack().between(-1, 1).all()
+    page = ct.report(log, effects=effects, out=tmp_path / "page.html", progress=False).read_text()
+    assert "too few episodes to say what it returns here (1 and 1 episodes)" in page

@@ -91,6 +91,8 @@ def listed(parts: Sequence[str]) -> str:
 
 
 def likely(low: float, high: float) -> str:
+    if math.isnan(low):
+        return "from too few episodes for a range"
     return "in every episode" if low == high else f"likely {interval(low, high)}"
 
 

@@ -1,6 +1,6 @@
 """The verb `estimate`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 
@@ -25,6 +25,7 @@ from causaltraj.logs.log import log_caveats
 from causaltraj.logs.tables.read import LogSource, read_log
 from causaltraj.states.catalogue import logged_abstraction
 from causaltraj.states.rules import Rules
+from causaltraj.stats.intervals import MIN_EPISODES
 from causaltraj.stats.multiplicity import q_values
 
 
@@ -79,6 +80,9 @@ def estimate(
     glimpse = log.pilot if isinstance(log, LargeLog) else log
     columns = {"effect": fit.effect, **fit.uncertainty}
     columns["mean_policy"], columns["mean_default"] = fit.means
+    is_thin = np.minimum(fit.n_policy, fit.n_default) < MIN_EPISODES
+    if estimator != "markov":  # It looks past the end of an episode that timed out.
+        columns |= _possible(columns, is_thin, log.sample.rows.returns_onward(fit.discount))
     if fit.coins is not None and fit.uncertainty:
         columns["p_value"] = np.fmax(columns["p_value"], randomization_p_values(fit.coins))
 
@@ -119,3 +123,14 @@ def estimate(
     }
     asked |= {"covariates": [*options.covariates], "states": [*options.states], "seed": int(seed)}
     return Effects(table, log.provenance.of_result(asked, notes), log, fit.details, fit.coins)
+
+
+def _possible(columns: Mapping[str, Array], is_thin: Array, returns: Array) -> dict[str, Array]:
+    """A model's correction of a few episodes can leave the range of all the log's returns."""
+    span = np.ptp(returns)
+    bounds = dict.fromkeys(("effect", "ci_low", "ci_high"), (-span, span))
+    bounds |= dict.fromkeys(("mean_policy", "mean_default"), (returns.min(), returns.max()))
+    return {
+        name: np.where(is_thin, np.clip(columns[name], *bounds[name]), columns[name])
+        for name in bounds.keys() & columns.keys()
+    }

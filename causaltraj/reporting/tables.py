@@ -14,6 +14,7 @@ from causaltraj.deploy.stored_gate import GATE, RANDOM, SPREAD
 from causaltraj.effects.result import is_clear
 from causaltraj.states.catalogue import built_in
 from causaltraj.states.rules import Rules
+from causaltraj.stats.intervals import MIN_EPISODES
 from causaltraj.stats.performance import estimate_text, rate_text
 from causaltraj.verbs.prune.curves import AREAS, Curves, whole_and_pruned
 
@@ -179,7 +180,7 @@ def sizes_table(program: Program) -> Table:
             estimate_text(row.mean_return, row.return_low, row.return_high),
             rate_text(row.recovered, row.ci_low, row.ci_high),
             rate_text(row.failed, row.failed_low, row.failed_high),
-            f"{row.episodes:,}",
+            f"{row.episodes:,}" + " (too few episodes)" * (row.episodes < MIN_EPISODES),
         ]
         for row in program.to_frame().itertuples()
     ]

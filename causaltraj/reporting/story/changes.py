@@ -12,7 +12,8 @@ from causaltraj.reporting.drawing.figures import changes_figure
 from causaltraj.reporting.drawing.style import png
 from causaltraj.reporting.story.blocks import Bullets, Picture, Pictures, Section, Text
 from causaltraj.reporting.tables import Table
-from causaltraj.stats.performance import estimate_text
+from causaltraj.stats.intervals import MIN_EPISODES
+from causaltraj.stats.performance import TOO_FEW, estimate_text
 from causaltraj.verbs.compare.comparison import ACTION, LATER_PLAY, Comparison
 
 MAX_SENTENCES = 5
@@ -109,6 +110,7 @@ def _return_verdict(row: pd.Series) -> tuple[str, str]:
         verdict = f"B is {'worse' if row['difference'] < 0 else 'better'} than A"
     before, after = told_apart(row["effect_a"], row["effect_b"])
     change = estimate_text(row["difference"], row["ci_low"], row["ci_high"])
+    change += f" ({TOO_FEW})" * bool(row["n"] < MIN_EPISODES)
     return verdict, (
         f"The logs' mean return goes from {before} to {after}, a change of {change}. That includes "
         "their mutated steps: evaluate --baseline tests the policies as they are."

@@ -30,6 +30,7 @@ from causaltraj.reporting.tables import Table
 from causaltraj.states.rules import Rules
 from causaltraj.states.vocabulary import Vocabulary
 
+MIN_EPISODES_TO_TELL = 10  # in each arm
 MAX_ALIKE = 6
 FURTHER_ROWS = 12
 CHART_ROWS = 20
@@ -67,6 +68,8 @@ def evidence_of(row: Any, default: str, has_counts: bool = True) -> str:
     if row.status != "ok":
         return f"It has no estimate ({row.status.replace('_', ' ')})."
     counts = f" ({row.n_policy:,} and {row.n_default:,} episodes)" * has_counts
+    if min(row.n_policy, row.n_default) < MIN_EPISODES_TO_TELL and not row.clear:
+        return f"There are too few episodes to say what it returns here{counts}."
     if math.isnan(row.mean_policy):
         return f"The return differs by {signed(row.effect)} from that with {default} here{counts}."
     own, other = told_apart(row.mean_policy, row.mean_default)
