@@ -153,7 +153,7 @@ class Pilot:
 
 
 class Reproducible(NamedTuple):
-    """Did the same seed give the same episode, in a trial before the log was collected?"""
+    """Did the same seed give the same episode, in a probe before the log was collected?"""
 
     env: bool
     policy: bool
@@ -163,7 +163,7 @@ class Reproducible(NamedTuple):
 class LogProvenance:
     observation_layout: Layout = ()
     step_feature_layout: Layout | None = None
-    reproducible: Reproducible | None = None  # None where no trial could be run
+    reproducible: Reproducible | None = None  # None where no probe could be run
     format_version: int = FORMAT_VERSION
     pilot: Pilot | None = None
     rules: Mapping[str, Any] | None = None  # learned from a table, which has no system to hold them
@@ -233,10 +233,10 @@ class Setup:
         experiment = Experiment(
             design, *(rest.pop(n, None) for n in ("seed", "fork_plan", "actions"))
         )
-        trial = rest.pop("reproducible", None)
+        probe = rest.pop("reproducible", None)
         layouts = rest.pop("features", []), rest.pop("step_feature_layout", None)
         pilot = Pilot(**rest.pop("pilot")) if "pilot" in rest else None
-        provenance = LogProvenance(*layouts, trial and Reproducible(**trial), format_version, pilot)
+        provenance = LogProvenance(*layouts, probe and Reproducible(**probe), format_version, pilot)
         if "action_space" not in rest:
             return cls(None, experiment, replace(provenance, rules=rest.get("rules")))
         rest.pop("recorder", None)

@@ -121,7 +121,7 @@ class Rollouts:
         return Rollouts(self.simulator, None, self.budget, self.reproducible)
 
     def reusing_only_if_pure(self) -> "Rollouts":
-        """For results that must equal those of playing every episode, whatever the trial missed."""
+        """For results that must equal those of playing every episode, whatever the probe missed."""
         view = copy.copy(self)
         view._reuses = self._reuses and self.simulator.is_pure
         return view

@@ -81,7 +81,7 @@ class System(Interface):
     seeds_globally: bool = False  # its reset seeds NumPy's or Python's global generator
     has_meter: bool = False  # a monitor sits under wrappers that may change the rewards
     reads_monitors: bool = True
-    copies: Copies = field(default_factory=Copies)  # one at a time, until a trial allows more
+    copies: Copies = field(default_factory=Copies)  # one at a time, until a probe allows more
     caches: SharedCaches = field(default_factory=SharedCaches)
 
     @property
