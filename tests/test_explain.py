@@ -325,3 +325,40 @@ def test_a_snapshot_that_holds_only_in_its_own_copy_is_not_used():
 
     found = ct.explain(make, balance_pole, episode_seed=3, budget=3000, **QUIET)
     assert "replays" in str(found.notes)
+
+
+def test_the_outlooks_ranges_on_slippery_ice_hold_the_exact_values():
+    model = gym.make("FrozenLake-v1").unwrapped.P
+
+    def backed_up(values):
+        def worth(outcomes):
+            return sum(p * (r + values[s] * (not end)) for p, s, r, end in outcomes)
+
+        return np.array([list(map(worth, model[state].values())) for state in model])
+
+    best = [np.zeros(16)]
+    for _ in range(100):
+        best.append(backed_up(best[-1]).max(axis=1))
+    actions = backed_up(best[-1]).argmax(axis=1)
+    own = [np.zeros(16)]
+    for _ in range(100):
+        own.append(backed_up(own[-1])[np.arange(16), actions])
+    tables = (
+        ct.explain("FrozenLake-v1", actions, budget=30_000, seed=seed, **QUIET).to_frame()
+        for seed in range(3)
+    )
+    table = pd.concat(tables).dropna(subset="outlook")
+    where = 100 - table["step"], table["observation"].astype(int)
+    misses = (table["outlook_high"] < np.array(own)[where]) | (
+        table["outlook_low"] > np.array(best)[where]
+    )
+    assert len(table) > 20 and misses.mean() <= 0.05
+    assert table[["outlook_low", "outlook_high"]].stack().between(0, 1).all()
+
+
+def test_no_loss_is_dated_by_the_luck_of_a_few_forks():
+    """Nothing is settled before the last step, where a coin decides."""
+    env = partial(Chain, 12, lambda env, step, action: step == 11 and env.np_random.random() < 0.5)
+    runs = [ct.explain(env, zero, budget=6000, seed=seed, **QUIET) for seed in range(8)]
+    assert {found.lost[1] for found in runs if found.lost} == {11}
+    assert not any("already lost" in found.notes[1] for found in runs)
