@@ -329,29 +329,18 @@ def test_a_snapshot_that_holds_only_in_its_own_copy_is_not_used():
 
 def test_the_outlooks_ranges_on_slippery_ice_hold_the_exact_values():
     model = gym.make("FrozenLake-v1").unwrapped.P
-
-    def backed_up(values):
-        def worth(outcomes):
-            return sum(p * (r + values[s] * (not end)) for p, s, r, end in outcomes)
-
-        return np.array([list(map(worth, model[state].values())) for state in model])
-
     best = [np.zeros(16)]
     for _ in range(100):
-        best.append(backed_up(best[-1]).max(axis=1))
-    actions = backed_up(best[-1]).argmax(axis=1)
-    own = [np.zeros(16)]
-    for _ in range(100):
-        own.append(backed_up(own[-1])[np.arange(16), actions])
+        best.append(backed_up(model, best[-1]).max(axis=1))
+    actions = backed_up(model, best[-1]).argmax(axis=1)
+    own = action_values("FrozenLake-v1", actions, 100)[0][:, np.arange(16), actions]
     tables = (
         ct.explain("FrozenLake-v1", actions, budget=30_000, seed=seed, **QUIET).to_frame()
         for seed in range(3)
     )
     table = pd.concat(tables).dropna(subset="outlook")
     where = 100 - table["step"], table["observation"].astype(int)
-    misses = (table["outlook_high"] < np.array(own)[where]) | (
-        table["outlook_low"] > np.array(best)[where]
-    )
+    misses = (table["outlook_high"] < own[where]) | (table["outlook_low"] > np.array(best)[where])
     assert len(table) > 20 and misses.mean() <= 0.05
     assert table[["outlook_low", "outlook_high"]].stack().between(0, 1).all()
 

@@ -20,6 +20,7 @@ from benchmarks.guard import (
 )
 from causaltraj.rollout.envs.endings import Ending
 from causaltraj.rollout.outcomes import Outcome, Outcomes
+from causaltraj.rollout.service import Unfinished
 from causaltraj.trials.result import TrialResult
 from tests.helpers import Chain, Counter, zero
 
@@ -147,6 +148,7 @@ def test_a_trial_of_fixed_size_seldom_clears_six_more_points(pairs, discordant):
     assert np.mean([result.clears_guard for result in results]) <= 0.05
     equal = with_failures(np.zeros(pairs))
     assert TrialResult(equal, equal).clears_guard == (pairs > 51)
+    assert not TrialResult(equal, equal, unfinished=Unfinished(0, 1000)).clears_guard
 
 
 def test_a_patch_that_gains_waits_for_enough_episodes_to_clear_the_guard():

@@ -1,5 +1,6 @@
 """Environments whose episodes do not follow from their seeds, and forks of those that do."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import gymnasium as gym
@@ -62,7 +63,9 @@ def plain_loop(env, episodes):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_rates_are_those_of_a_plain_loop_and_no_seed_is_offered(schedule):
     env = partial(Jobs, SCHEDULES[schedule])
-    found = evaluate(env, Hasty(), episodes=4000, workers=2)
+    with ThreadPoolExecutor(2) as workers:
+        workers.shutdown()  # It must not be used.
+        found = evaluate(env, Hasty(), episodes=4000, executor=workers)
     rate = plain_loop(env(), 4000)
     assert found.performance().failed == pytest.approx(rate, abs=6 * (rate / 4000) ** 0.5)
     assert "made once and reset again and again" in str(found.notes)

@@ -26,7 +26,6 @@ MEASURING, CONFIRMING = 10_000, 20_000
 EDGE, AT_ONCE = 0.15, 0.7
 # The ends of a fall are measured again, with up to this many replicates, so many times.
 SHARP_REPLICATES, SHARPENINGS = 40, 3
-FALL_ERROR_RATE = 0.01
 NO_TOLERANCE = 1e-9  # where all known returns are equal, any loss counts
 
 
@@ -290,15 +289,10 @@ class Outlook:
         return first, min(step for step, height in heights.items() if height <= bottom) - 1
 
     def _clearly_falls(self, start: int, stop: int, by_policy: bool) -> bool:
-        """From above the final return, and by a test of the two points' forks."""
-        if self.points[start].of(by_policy).low <= self.final:
-            return False
+        """From above the final return, and by more than the two points' ranges allow."""
+        top = self.points[start].of(by_policy)
         if stop == len(self._trajectory):
-            return True
-        before, after = (
-            self._totals(
-                t, self._measured[t][1][:, int(not by_policy and self.points[t].run is not None)]
-            )
-            for t in (start, stop)
-        )
-        return Gain.by_welch(after, before).is_positive(FALL_ERROR_RATE)
+            return top.low > self.final
+        bottom = self.points[stop].of(by_policy)
+        slack = math.hypot(top.value - top.low, bottom.high - bottom.value)
+        return top.low > self.final and top.value - bottom.value > slack
