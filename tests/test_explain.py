@@ -351,3 +351,47 @@ def test_no_loss_is_dated_by_the_luck_of_a_few_forks():
     runs = [ct.explain(env, zero, budget=6000, seed=seed, **QUIET) for seed in range(8)]
     assert {found.lost[1] for found in runs if found.lost} == {11}
     assert not any("already lost" in found.notes[1] for found in runs)
+
+
+class Gamble(Chain):
+    """Action 1 at the first step pays 1, or costs 9 once in five. `drawer(seed)` gives its luck."""
+
+    def __init__(self, drawer):
+        super().__init__(2, lambda env, step, action: action * (not step) * env.win())
+        self.drawer = drawer
+
+    def reset(self, *, seed=None, options=None):
+        self.draw = self.drawer(seed)
+        return super().reset(seed=seed)
+
+    def win(self):
+        return -9 if self.draw() < 0.2 else 1
+
+
+def in_a_closure(seed):
+    rng = np.random.default_rng(seed)
+    return lambda: rng.random()
+
+
+def by_torch(seed):
+    torch = pytest.importorskip("torch")
+    return partial(torch.rand, 1, generator=torch.Generator().manual_seed(seed))
+
+
+@pytest.mark.parametrize(
+    "drawer",
+    [
+        in_a_closure,
+        lambda seed: np.random.default_rng(seed).random,
+        pytest.param(by_torch, marks=pytest.mark.sb3),
+    ],
+)
+def test_noise_is_renewed_wherever_its_generator_is_held(drawer):
+    found = ct.explain(partial(Gamble, drawer), zero, episode_seed=0, budget=4000, **QUIET)
+    first = found.to_frame().iloc[0]
+    assert first["ci_low"] < 0.5 < first["ci_high"] and found.rescue is None
+
+
+def test_a_simulator_that_we_do_not_know_is_not_called_exact():
+    found = ct.explain(partial(Gamble, lambda seed: lambda: seed % 5), zero, budget=2000, **QUIET)
+    assert "out of our sight" in str(found.notes) and "are exact" not in str(found.notes)

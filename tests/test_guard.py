@@ -9,8 +9,10 @@ import pytest
 import causaltraj as ct
 from benchmarks.guard import (
     MENDS,
+    SHAPINGS,
     Corridor,
     Course,
+    ShapedCourse,
     bold,
     careful,
     confirms,
@@ -46,6 +48,18 @@ def test_six_points_of_unnamed_crashes_pass_neither_as_a_checkpoint_nor_as_a_pat
     assert passes(env, careful, careful, 0)
 
 
+@pytest.mark.parametrize("shaping", SHAPINGS)
+def test_a_crash_is_told_from_the_goal_amid_shaped_rewards(shaping):
+    assert not passes(partial(ShapedCourse, shaping), bold, careful, 0)
+    assert passes(partial(ShapedCourse, shaping), careful, careful, 0)
+
+
+@pytest.mark.parametrize("cost", ["effort", "braking"])
+def test_a_slightly_dearer_last_step_is_no_crash(cost):
+    options, policy = MENDS[f"slow, with a cost of {cost}"]
+    assert passes(partial(Corridor, **options), quick, policy, 0)
+
+
 @pytest.mark.parametrize(
     "name",
     [
@@ -76,7 +90,7 @@ def test_the_result_says_what_it_took_for_a_failure_and_naming_changes_that():
     found = evaluate(env, bold, baseline=careful)
     assert "ends as “terminated with a penalty” in " in found.notes[0]
     assert "Taken for failures: “terminated with a penalty”" in str(found.notes)
-    assert "--failure" in str(found.notes)
+    assert "--failure" in str(found.notes) and "Nobody said that this is" in found.notes[0]
     rise = found.to_frame().set_index(["policy", "measure"]).loc["difference"]
     assert rise["ci_low"]["terminated with a penalty"] > 0.02
     assert evaluate(env, bold, baseline=careful, failures=["timed out"]).verdict == "better"
@@ -84,11 +98,13 @@ def test_the_result_says_what_it_took_for_a_failure_and_naming_changes_that():
     assert door.verdict == "better"
 
 
-def test_a_misspelled_failure_does_not_switch_the_guard_off():
+@pytest.mark.parametrize("failures", [["crash"], ["crash", "late"]])
+def test_a_misspelled_failure_does_not_switch_the_guard_off(failures):
     def ending(observation, reward, terminated, truncated, info):
-        return "crashed" if terminated else "fine"
+        return "crashed" if terminated else "late" if reward > 2.3 else "fine"
 
-    found = evaluate(Course, bold, baseline=careful, ending=ending, failures=["crash"])
+    env = partial(Course, noise=1.5)
+    found = evaluate(env, bold, baseline=careful, ending=ending, failures=failures)
     assert found.verdict == "worse" and "Check the spelling" in str(found.notes)
 
 

@@ -155,3 +155,25 @@ def test_a_fork_is_of_the_episode_that_it_claims_to_be(seed, effect):
 def test_a_counter_that_changes_nothing_costs_no_pairing():
     found = evaluate(partial(Jobs, lambda env: env.np_random.random() < 0.3), Hasty())
     assert found.failed_seeds and "made once" not in str(found.notes)
+
+
+class Curriculum(Jobs):
+    """After 1,500 episodes a third of the jobs are hard, which no attribute shows."""
+
+    def step(self, action):
+        is_done = self.resets <= 1500 or self.np_random.random() > 1 / 3 or action != 1
+        return 0, 0.0, True, False, {"is_success": is_done}
+
+
+@pytest.mark.parametrize("baseline", [None, zero])
+def test_an_environment_that_counts_is_played_in_one_copy(baseline):
+    env = partial(Curriculum, bool)
+    with ThreadPoolExecutor(2) as workers:
+        workers.shutdown()  # It must not be used.
+        options = {"baseline": baseline, "failure_tolerance": baseline and 0, "executor": workers}
+        found = evaluate(env, Hasty(), episodes=3000, **options)
+    assert "goes on counting" in str(found.notes) and not found.failed_seeds
+    if baseline:
+        assert found.verdict == "worse"
+    else:
+        assert found.performance().failed == pytest.approx(plain_loop(env(), 3000), abs=0.02)

@@ -95,3 +95,19 @@ def test_a_file_that_exits_when_it_is_imported_is_refused(tmp_path):
     (tmp_path / "train.py").write_text("import sys\nact = int\nsys.exit(0)")
     with pytest.raises(ct.InputError, match=r"calls sys\.exit when it is imported"):
         ct.evaluate(Counter, f"{tmp_path}/train.py:act", **QUIET)
+
+
+@pytest.mark.parametrize("folder", ["agent", "scripts"])
+def test_a_file_deep_in_a_checkout_gets_that_checkouts_package(tmp_path, folder):
+    name = f"{folder}_lib"
+    folder = name if folder == "agent" else folder
+    files = {
+        f"{name}/__init__.py": "",
+        f"{name}/knobs.py": "ACTION = VALUE",
+        f"{folder}/policy.py": f"from {name} import knobs\nact = lambda o: knobs.ACTION",
+    }
+    for action in (0, 1):
+        written(tmp_path / str(action), files, action)
+    sys.path.insert(0, str(tmp_path / "1"))  # as when one is installed, or is the working folder
+    new, old = (f"{tmp_path / str(action) / folder / 'policy.py'}:act" for action in (0, 1))
+    assert returns(new, old) == [0, 2]

@@ -33,22 +33,22 @@ def search_also(folder: Path | str) -> None:
 
 @contextmanager
 def own_modules(file: Path, is_policy: bool) -> Iterator[None]:
-    """While the file runs, its folder comes first, and modules that it must not share are hidden.
+    """While the file runs, its folders come first, and modules that it must not share are hidden.
 
     Those are namesakes of its neighbours, and for a policy all that other policies brought. What it
     imports in their place stays its own.
     """
-    folder = file.parent
-    hidden = {name for name in map(_package, list(sys.modules)) if _is_namesake(name, folder)}
+    folders = _folders(file)
+    hidden = {name for name in map(_package, list(sys.modules)) if _is_namesake(name, folders)}
     hidden |= _policy_packages if is_policy else set()
     aside = {name: sys.modules.pop(name) for name in list(sys.modules) if _package(name) in hidden}
     known = set(sys.modules)
     usual = list(sys.path)
-    sys.path[:] = [str(folder), *(p for p in usual if not (is_policy and p in _policy_folders))]
+    sys.path[:] = [*folders, *(p for p in usual if not (is_policy and p in _policy_folders))]
     try:
         yield
     finally:
-        added = [str(folder), *(entry for entry in sys.path if entry not in usual)]
+        added = [*folders, *(entry for entry in sys.path if entry not in usual)]
         new = {name: sys.modules[name] for name in sys.modules.keys() - known}
         files = {name: m.__file__ for name, m in new.items() if is_users_module(name, m)}
         if is_policy:
@@ -62,7 +62,25 @@ def own_modules(file: Path, is_policy: bool) -> Iterator[None]:
         for entry in added:
             search_also(entry)
     for source in (file, *(Path(str(other)) for other in files.values())):
-        _refuse_late_imports(source, folder)
+        _refuse_late_imports(source, folders)
+
+
+def _folders(file: Path) -> list[str]:
+    """Its own, and the root of its checkout if it would else import from another checkout."""
+    folders = [str(file.parent)]
+    for name in _imports(ast.parse(file.read_bytes())):
+        nearest = next((str(up) for up in file.parents if _place(name, [str(up)])), None)
+        if nearest and nearest not in folders and _is_namesake(name, [nearest]):
+            folders.append(nearest)
+    return folders
+
+
+def _imports(code: ast.AST) -> Iterator[str]:
+    for node in ast.walk(code):
+        if isinstance(node, ast.Import):
+            yield from (_package(alias.name) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            yield _package(node.module)
 
 
 def _package(name: str) -> str:
@@ -86,22 +104,20 @@ def _lies_in(name: str, folders: list[str]) -> bool:
     return _place(name, folders) == (_place(name) or "")
 
 
-def _is_namesake(name: str, folder: Path) -> bool:
-    """Does `import name` give another of the user's modules than the one in this folder?"""
-    own = _place(name, [str(folder)]) if name.isidentifier() and name != "__main__" else None
+def _is_namesake(name: str, folders: list[str]) -> bool:
+    """Does `import name` give another of the user's modules than the one in these folders?"""
+    own = _place(name, folders) if name.isidentifier() and name != "__main__" else None
     if own is None or (found := _place(name)) in (None, own):
         return False
     members = (item for item in list(sys.modules.items()) if _package(item[0]) == name)
     return any(is_users_module(*m) for m in members) or (bool(found) and name not in sys.modules)
 
 
-def _refuse_late_imports(source: Path, folder: Path) -> None:
+def _refuse_late_imports(source: Path, folders: list[str]) -> None:
     """An import inside a function runs when nothing is hidden any more."""
     for function in ast.walk(ast.parse(source.read_bytes())):
-        for node in ast.walk(function) if isinstance(function, ast.FunctionDef) else ():
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            names += [node.module] if isinstance(node, ast.ImportFrom) and node.module else []
-            for name in (name for name in map(_package, names) if _is_namesake(name, folder)):
+        for name in _imports(function) if isinstance(function, ast.FunctionDef) else ():
+            if _is_namesake(name, folders):
                 raise InputError(
                     f"{source} imports {name!r} inside a function, where it would get "
                     f"{_place(name)} and not its own. Import it at the top of the file."

@@ -55,6 +55,8 @@ def percent(value: Any) -> str:
         return "\N{EN DASH}"
     if 0.99 < value < 1 - 1e-9:  # 100% would say that there is no exception.
         return f"{min(value, 0.999):.1%}"
+    if 0 < abs(value) < 0.0005:  # 0.0% would say that it never happens.
+        return f"{100 * value:.1g}%" if abs(value) >= 1e-6 else "0%"
     return f"{value:.1%}" if 0 < abs(value) < 0.0995 else f"{value + 0.0:.0%}"
 
 

@@ -100,10 +100,10 @@ def probe(system: System, first: EpisodeSeed, budget: Budget, has_threads: bool)
         return AS_PLAIN_LOOP
     if any(t.episode.stopped and len(t.views) < MIN_STOPPED_STEPS for t in traces):
         is_independent = False
-    # Many copies would each wear too little for the audit to show what a counter does.
-    max_open = max_open if is_independent and not has_counters else 1
+    copies = Copies(max_open if is_independent else 1, has_threads and not is_independent)
     return Probe(
-        Copies(max_open, has_threads and not is_independent),
+        # A counter may change the task in ways that no probe meets, and each copy has its own.
+        AS_PLAIN_LOOP.copies if has_counters else copies,
         Reproducible(True, nearly_equal(*map(_policy_actions, (traces, again)))),
         traces[0] if is_users else None,
     )

@@ -49,6 +49,10 @@ PLAIN_LOOP = (
     "do not repeat from their seeds: it ignores the seed, or keeps something across resets. So "
     "policies take turns in random order and are compared without pairing, and no seed is offered."
 )
+KEEPS_COUNT = (
+    "A number in the environment goes on counting across resets, and may change the task. So one "
+    "copy played all episodes, in one process. To use workers, clear that number in reset()."
+)
 OWN_NOISE = (
     "The policy has randomness or memory of its own, so its episodes do not repeat from their "
     "seeds, and no seed is offered."
@@ -132,7 +136,9 @@ class Rollouts:
     def caveats(self) -> list[str]:
         """A result's notes on how its episodes were played."""
         tally = self.budget.tally
-        notes = [PLAIN_LOOP] * self.system.copies.is_plain_loop
+        notes = []
+        if self.system.copies.is_plain_loop:
+            notes.append(KEEPS_COUNT if self.reproducible.env else PLAIN_LOOP)
         notes += [OWN_NOISE] * (self.reproducible == Reproducible(env=True, policy=False))
         notes += [MONITORED] * bool(tally[METERED] or tally[REPORTED])
         if tally[CUT]:

@@ -18,7 +18,7 @@ from causaltraj.rollout.service import Rollouts
 from causaltraj.trials.unnamed import UnnamedEndings
 
 FAILED = "failed"
-ANY_GUARDED = "any guarded ending"
+ANY_GUARDED = "taken for failures"
 RANDOM_EPISODES = 64
 RANDOM_SHARE = 0.02  # of the budget
 
@@ -51,13 +51,12 @@ class Watch(NamedTuple):
         if not self.good and set(self.guarded) <= {CUT_SHORT}:  # That has a sentence of its own.
             return []
         said = [
-            "No failure was named for these episodes' endings, so each counts as one unless it was "
-            "shown to be good.",
+            "An ending that nobody has judged counts as a failure, unless it was shown to be good.",
             *[f"Taken for failures: {quoted(self.guarded)}."] * bool(self.guarded),
             *[f"Shown to be good: {quoted(self.good)}."] * bool(self.good),
-            "Endings that differ only in the observation or the info look alike here. To change "
-            "this, name the failures (--failure), if need be with a function that tells the "
-            "endings apart (--ending).",
+            "A crash with the same end flags as the goal and a like last reward is not told from "
+            "it. To change any of this, name the failures (--failure), if need be with a function "
+            "that tells the endings apart (--ending).",
         ]
         return [" ".join(said)]
 
@@ -71,7 +70,7 @@ class Guard:
     """Random play shows which endings come about by chance."""
 
     random: Outcomes = field(default_factory=Outcomes)
-    may_be_misspelled: bool = False  # the names of the failures
+    unchecked: Sequence[str] = ()  # names of failures that may be misspelled
 
     @classmethod
     def of(cls, rollouts: Rollouts, first: EpisodeSeed, default: Outcomes | None = None) -> Self:
@@ -79,7 +78,7 @@ class Guard:
         endings = rollouts.system.endings
         if default is None or rollouts.system.default.rule != "random":
             default = _random_play(rollouts, first) if endings.may_be_unnamed else Outcomes()
-        return cls(default, endings.may_be_misspelled)
+        return cls(default, endings.unchecked_failures)
 
     def watch(self, baseline: Outcomes, candidate: Outcomes) -> Watch:
         """The two need not have played the same episodes."""
@@ -89,8 +88,8 @@ class Guard:
             for side in (baseline, candidate, self.random)
         ]
         failed = np.concatenate([side.failed for side in sides])
-        if self.may_be_misspelled and not (failed == 1).any():
-            failed[:] = np.nan
+        if set(self.unchecked).difference(*(side.labels for side in sides)):
+            failed[failed == 0] = np.nan
         ends = len(baseline), len(baseline) + len(candidate)
 
         def rate(name: str, episodes: Array) -> Guarded:

@@ -17,15 +17,20 @@ from causaltraj.stats.paired import Gain
 CLEAR = 0.01  # the error rate of each one-sided test
 SELDOM = 0.25  # a bound on the share of random play's episodes
 MIN_TO_COMPARE = 5
+MARGIN = 0.25  # Last rewards differ only by more than this share of their usual size.
+FAR = 3  # in median absolute deviations
 
 
 class Payoff(IntEnum):
-    """The last reward. A penalty lies below that of every earlier step, and a bonus above."""
+    """The last reward. A penalty lies below that of every earlier step, and a bonus above.
+
+    One that is low or high lies far from what its ending usually pays.
+    """
 
     PENALTY = -2
-    NEGATIVE = -1
+    LOW = -1
     ORDINARY = 0
-    POSITIVE = 1
+    HIGH = 1
     BONUS = 2
 
 
@@ -69,18 +74,44 @@ class UnnamedEndings:
         return self._all.steps == self._all.steps.max()
 
     @cached_property
+    def _earlier_rewards(self) -> Array:
+        """Each episode's mean before its last step."""
+        return (self._all.returns - self._last_rewards) / np.maximum(self._all.steps - 1, 1)
+
+    @cached_property
     def _payoffs(self) -> Array:
-        """Where all episodes of a label are equally long, the last step is one like any other."""
         is_policy = ~self._sides[2]
         last = self._last_rewards
         lowest = self._all.column("lowest_reward")[is_policy].min()
         highest = self._all.column("highest_reward")[is_policy].max()
         if lowest > highest:  # Episodes of one step.
             lowest = highest = 0.0
+        margin = MARGIN * np.median(np.abs(self._earlier_rewards[is_policy]))
         labels = self._all.labels
-        varies = np.isin(labels, list(set(labels[is_policy & ~self._is_full])))
-        signs = np.sign(last) * (varies & (np.sign(lowest) != np.sign(highest)))
-        return np.select([last < lowest, last > highest], [Payoff.PENALTY, Payoff.BONUS], signs)
+        outliers = np.zeros(len(last), int)
+        # Where all episodes of a label are equally long, the last step is one like any other.
+        for label in set(labels[is_policy & ~self._is_full]):
+            outliers += (labels == label) * self._outliers(labels == label)
+        return np.select(
+            [last < lowest - margin, outliers < 0, last > highest + margin],
+            [Payoff.PENALTY, Payoff.LOW, Payoff.BONUS],
+            outliers,
+        )
+
+    def _outliers(self, has_label: Array) -> Array:
+        """-1 or 1 where the last reward lies far below or above what is usual for the label.
+
+        It must do so beside its episode's earlier rewards too, or all steps may have changed alike.
+        """
+        usual = has_label & self._sides[0]
+        usual = usual if usual.sum() >= MIN_TO_COMPARE else has_label & ~self._sides[2]
+        last = self._last_rewards
+        earlier = self._earlier_rewards
+        alone, beside = (v - np.median(v[usual]) for v in (last, last - earlier))
+        size = max(abs(np.median(last[usual])), np.median(np.abs(earlier[usual])))
+        far = max(MARGIN * size, FAR * np.median(np.abs(alone[usual])))
+        is_far = (np.abs(alone) > far) & (np.sign(alone) * beside > MARGIN * size)
+        return np.asarray(np.sign(alone) * is_far, int)
 
     @cached_property
     def kinds(self) -> dict[Kind, Array]:
@@ -178,9 +209,9 @@ class UnnamedEndings:
 
 PAYOFF_WORDS = {
     Payoff.PENALTY: "with a penalty",
-    Payoff.NEGATIVE: "with a negative reward",
+    Payoff.LOW: "with a low reward",
     Payoff.ORDINARY: "with an ordinary reward",
-    Payoff.POSITIVE: "with a positive reward",
+    Payoff.HIGH: "with a high reward",
     Payoff.BONUS: "with a bonus",
 }
 

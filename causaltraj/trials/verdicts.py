@@ -18,7 +18,7 @@ from causaltraj.trials.result import TrialResult
 
 LEAD_SHARE, RETURN_SHARE, SPREAD_SHARE = 0.05, 0.05, 0.25
 # A plain loop may go through its tasks in blocks, so its first few episodes can mislead.
-FIRST_LOOK_IN_PLAIN_LOOP = 1024
+FIRST_UNPAIRED_LOOK = 1024
 
 
 class Tolerances(NamedTuple):
@@ -33,12 +33,13 @@ def default_tolerances(
 ) -> Tolerances:
     """Where random play does very badly, a share of the lead would hide a large loss."""
     own = baseline.returns
-    lead = abs(own.mean() - default.returns.mean())
+    lead = own.mean() - default.returns.mean()
     cap = max(
         (RETURN_SHARE * abs(own.mean()), f"{RETURN_SHARE:.0%} of the baseline's return"),
         (SPREAD_SHARE * own.std(), "a quarter of the standard deviation of the baseline's returns"),
     )
-    of_lead = LEAD_SHARE * lead, f"{LEAD_SHARE:.0%} of the baseline's lead over {default_words}"
+    gap = "lead over" if lead >= 0 else "lag behind"
+    of_lead = LEAD_SHARE * abs(lead), f"{LEAD_SHARE:.0%} of the baseline's {gap} {default_words}"
     size, origin = min(of_lead, cap)
     return Tolerances(float(f"{size:.3g}"), failures, origin, float(default.returns.mean()))
 
@@ -112,8 +113,6 @@ def sequential_test(
         is_open = not is_last and tested(results[policy]).measured_verdict == UNDECIDED
         return [policy] * is_open
 
-    is_plain_loop = trial.rollouts.system.copies.is_plain_loop
-    looks = sequential.looks(
-        pairs, FIRST_LOOK_IN_PLAIN_LOOP if is_plain_loop else sequential.FIRST_LOOK
-    )
+    is_paired = trial.rollouts.reproducible.env
+    looks = sequential.looks(pairs, sequential.FIRST_LOOK if is_paired else FIRST_UNPAIRED_LOOK)
     return tested(race(trial, baseline, [policy], looks, in_doubt)[policy])

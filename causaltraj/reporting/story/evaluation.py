@@ -20,7 +20,11 @@ def evaluation_sections(evaluation: Evaluation) -> list[Section]:
         Section("endings", "Returns and endings", [measures_table(evaluation)]),
     ]
     if details.lost_episodes:
-        sections.append(Section("seeds", "The seeds that lost most", [_seeds_table(evaluation)]))
+        sections.append(
+            Section(
+                "seeds", "The seeds that lost most, or newly failed", [_seeds_table(evaluation)]
+            )
+        )
     if details.losses:
         sections.append(Section("losses", "Where the two act differently", _losses(evaluation)))
     return sections

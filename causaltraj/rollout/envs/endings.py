@@ -49,14 +49,14 @@ class Endings:
     failures: Sequence[str] | None = None  # the user's
 
     @property
-    def may_be_misspelled(self) -> bool:
-        """Nothing lists the names that the user's function can give."""
-        return self.function is not None and bool(self.failures)
+    def unchecked_failures(self) -> Sequence[str]:
+        """Nothing lists the names that the user's function can give, so these may be misspelled."""
+        return (self.failures or ()) if self.function is not None else ()
 
     @property
     def may_be_unnamed(self) -> bool:
         if self.failures is not None:
-            return self.may_be_misspelled
+            return bool(self.unchecked_failures)
         return self.function is not None or self.is_wrapped or not self.task_name
 
     def witness(self, env: Any) -> Witness | None:

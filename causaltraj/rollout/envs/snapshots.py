@@ -1,11 +1,14 @@
 """Saving an environment's state in mid-episode, restoring it in a copy, and renewing its noise."""
 
+import gc
 import io
 import pickle
 import random
+import sys
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from types import FunctionType, ModuleType
+from functools import partial
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -25,6 +28,7 @@ FIXED = {
     *("spec", "_cached_spec", "metadata", "_saved_kwargs", "screen", "window", "clock"),
 }
 
+GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 GENERATOR_DEPTH = 4
 LONGEST_CONTAINER = 64
 _ONE_OUTCOME: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
@@ -99,6 +103,8 @@ def renew_noise(env: Any, seed: int, emulator_noise: Any = None) -> None:
     for number, generator in enumerate(_held_generators(env)):
         if isinstance(generator, np.random.Generator):
             generator.bit_generator.state = type(generator.bit_generator)([seed, number]).state
+        elif _is_torchs(generator):
+            generator.manual_seed(seed + number)
         else:
             generator.seed(seed + number)
     if emulator_noise is not None:
@@ -120,15 +126,18 @@ def noise_mark(env: Any) -> Hashable:
 def generator_states(env: Any, but: Any = None) -> Hashable:
     """Of the generators that the environment holds, and of the global ones."""
     generators = [g for g in _held_generators(env) if g is not but]
-    states = [
-        g.bit_generator.state if isinstance(g, np.random.Generator) else _legacy_state(g)
-        for g in (*generators, np.random, random)
-    ]
-    return hash(pickle.dumps(states))
+    return hash(pickle.dumps(list(map(_state, (*generators, np.random, random)))))
 
 
-def _legacy_state(generator: Any) -> Any:
-    return generator.get_state() if hasattr(generator, "get_state") else generator.getstate()
+def _state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    state = generator.get_state() if hasattr(generator, "get_state") else generator.getstate()
+    return state.numpy() if _is_torchs(generator) else state
+
+
+def _is_torchs(thing: Any) -> bool:
+    return isinstance(thing, getattr(sys.modules.get("torch"), "Generator", ()))
 
 
 def has_transition_table(env: Any) -> bool:
@@ -157,16 +166,26 @@ def _held_generators(env: Any) -> list[Any]:
 
 
 def _generators(thing: Any, depth: int) -> Iterator[Any]:
-    """Also those inside spaces, short containers and further objects."""
+    """Also those inside spaces, closures, short containers and further objects."""
     if isinstance(thing, random.SystemRandom):  # It has no state.
         return
-    if isinstance(thing, np.random.Generator | np.random.RandomState | random.Random):
+    if isinstance(thing, GENERATORS) or _is_torchs(thing):
         yield thing
-    elif depth and not isinstance(thing, type | ModuleType | FunctionType):
-        parts = thing if isinstance(thing, list | tuple | dict) else getattr(thing, "__dict__", ())
+    elif depth and not isinstance(thing, type | ModuleType):
+        parts = _parts(thing)
         if len(parts) <= LONGEST_CONTAINER or isinstance(thing, gym.Env):
             for part in parts.values() if isinstance(parts, dict) else parts:
                 yield from _generators(part, depth - 1) if not isinstance(part, gym.Env) else ()
+
+
+def _parts(thing: Any) -> Any:
+    if isinstance(thing, FunctionType):
+        return [*gc.get_referents(*thing.__closure__ or ()), *(thing.__defaults__ or ())]
+    if isinstance(thing, partial):
+        return [thing.func, *thing.args, *thing.keywords.values()]
+    if isinstance(thing, MethodType | BuiltinMethodType):
+        return [thing.__self__]
+    return thing if isinstance(thing, list | tuple | dict) else getattr(thing, "__dict__", ())
 
 
 def emulator_noise(env: Any, seed: int) -> Any:

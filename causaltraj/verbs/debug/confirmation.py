@@ -106,7 +106,7 @@ class Confirmation:
         """All finalists play the same seeds, so the first one's baseline serves them all."""
         if not base:
             self._unpatched = paired.before
-        elif self._rollouts.system.copies.is_plain_loop:  # Those were other episodes.
+        elif not self._rollouts.reproducible.env:  # Those were other episodes.
             return
         count = min(len(paired), len(self._unpatched))
         self._tested[fix] = base, replace(paired.first(count), before=self._unpatched.first(count))

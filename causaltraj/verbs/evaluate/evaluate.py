@@ -52,6 +52,7 @@ LOSS_MULTIPLE, MIN_LOSS_STEPS, LOSS_STEPS, LOSS_SHARE = 4, 100_000, 400_000, 0.2
 MIN_EPISODES_IN_BUDGET = 20
 PILOT_PAIRS, PILOT_SHARE = 32, 0.1
 REPLAYS, REPLAY_SHARE = 3, 0.02  # of episodes whose seeds are offered
+FIRST_REPLAYS = 32
 TOO_SMALL = "The budget did not allow one whole episode of each policy. Raise --budget."
 
 
@@ -202,6 +203,8 @@ def _sample(
     rollouts: Rollouts, first: EpisodeSeed, outcomes: Outcomes, shown: Sequence[int]
 ) -> Sample:
     """With the seeds only if the episodes that are `shown` repeat from them."""
+    if rollouts.system.copies.is_plain_loop:  # A copy that has worn no longer plays its first ones.
+        shown = [*shown, *range(min(FIRST_REPLAYS, len(outcomes)))]
     replays = [(Request(first.replayable(n)), outcomes.episodes[n]) for n in shown]
     count = len(outcomes) * rollouts.plays_again(replays)
     return Sample(outcomes, rollouts.system.reset_seeds(islice(first.replayables(), count)))

@@ -18,7 +18,7 @@ from causaltraj.verbs.evaluate.sample import Sample
 
 NO_SEEDS = (
     "Episodes that were played again did not repeat: something has randomness that the seed does "
-    "not set. So no seed is offered."
+    "not set, or changes with use. So no seed is offered."
 )
 ALL_ALIKE = (
     "All episodes went alike, whatever their seeds, so they may be copies of one. They say nothing "
@@ -29,6 +29,7 @@ ONE_EPISODE = (
     "This says nothing of other seeds."
 )
 MAX_LOSS_SENTENCES = 3
+FEW_RETURNS = 10  # whose 5% and 95% quantiles are their ends
 ALIASES = (TERMINATED, UNSUCCESSFUL)
 
 
@@ -55,7 +56,8 @@ def spread_sentence(sample: Sample) -> list[str]:
     if not np.ptp(returns):
         return ["Every episode had the same return."]
     low, high = told_apart(*np.quantile(returns, [0.05, 0.95], method="nearest"))
-    middle = f"Nine in ten lie between {low} and {high}" if low != high else f"Most are {low}"
+    most = "Nine in ten" if len(returns) > FEW_RETURNS else "All"
+    middle = f"{most} lie between {low} and {high}" if low != high else f"Most are {low}"
     seed = f" (seed {sample.seeds[int(returns.argmin())]})" if sample.seeds else ""
     return [
         f"Returns have a standard deviation of {number(returns.std(ddof=1))}. {middle}, and the "
@@ -112,7 +114,7 @@ def verdict_sentences(test: SequentialTest, steps: int, has_seeds: bool) -> list
     origin = f", which is {test.tolerances.origin}" * bool(test.tolerances.origin)
     lines = [
         _headline(test),
-        f"Return: {test.returns.verdict}. The difference is {_difference(*test.returns[:3])}, and "
+        f"Return: {_return_verdict(test)}. The difference is {_difference(*test.returns[:3])}, and "
         f"the tolerance is {number_text(test.tolerances.returns)}{origin}.",
     ]
     for name, rate in test.rates.items():
@@ -129,6 +131,13 @@ def verdict_sentences(test: SequentialTest, steps: int, has_seeds: bool) -> list
     if test.verdict not in (WORSE, UNDECIDED) and not result.is_one_episode:
         lines.append(result.unseen_sentence())
     return lines
+
+
+def _return_verdict(test: SequentialTest) -> str:
+    _, low, _, tolerance, verdict = test.returns
+    if verdict == UNDECIDED and low > -tolerance:
+        return f"{verdict}, only because a pass takes {MIN_PAIRS_TO_PASS} pairs"
+    return verdict
 
 
 def _difference(mean: float, low: float, high: float) -> str:
@@ -148,6 +157,8 @@ def _headline(test: SequentialTest) -> str:
     headline += f", on {counted(len(result), 'pair')} of episodes."
     if test.verdict == NO_WORSE and own < other:
         headline += f" Any loss is within the tolerance of {number_text(test.tolerances.returns)}."
+    if test.verdict == WORSE and own > other and result.steepest.name != FAILED:
+        headline += " Nobody said that this is a failure. If it is none, name those that are."
     if test.verdict == UNDECIDED and not result.is_whole:
         headline += " It cannot pass, since not every episode came to an end."
     return headline
@@ -204,5 +215,5 @@ def loss_sentences(losses: Sequence[Loss], measure: str) -> list[str]:
 def interval_sentence(level: float, has_baseline: bool) -> str:
     sentence = f"Ranges are {100 * level:g}% confidence intervals."
     if has_baseline:
-        sentence += " Those of differences are wider, since they must hold whenever the test stops."
+        sentence += " Those of differences are the test's own, and hold whenever it stops."
     return sentence

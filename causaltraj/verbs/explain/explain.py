@@ -126,8 +126,7 @@ def explain(
         is_hidden = not at_first_step(
             rollouts, start, lambda _, env, info: has_transition_table(env)
         )
-        others = [*own.returns, *default.returns] if discount == 1 else []
-        forker = Forker(rollouts, trajectory, other, others)
+        forker = Forker(rollouts, trajectory, other, own.returns if discount == 1 else [])
         use_snapshots_if_faithful(forker, rollouts)
         analysis = Analysis(rollouts, forker, level, tolerance, stake)
         interruption = [] if episode.stopped else analysis.run()

@@ -94,7 +94,7 @@ class Forker:
     def __init__(
         self, rollouts: Rollouts, trajectory: Trajectory, reference: Any, returns: Sequence[float]
     ) -> None:
-        """`returns` are those of other episodes, discounted as the trajectory is."""
+        """`returns` are those of the policy's other episodes, discounted as the trajectory is."""
         self.trajectory = trajectory
         self.default = rollouts.system.default
         self.with_reference = replace(self.default, policy=reference)
@@ -121,7 +121,7 @@ class Forker:
         )
 
     def known_range(self, totals: Any = ()) -> tuple[float, float]:
-        """Of these and all other whole returns that have come up. A few forks seldom show it."""
+        """Of these whole returns and the others that came up. A few forks seldom show it."""
         known = [*self._range, *totals]
         return min(known), max(known)
 
@@ -149,13 +149,15 @@ class Forker:
         return found
 
     def _note_returns(self, plans: Sequence[ForkPlan], results: Sequence[ForkResult]) -> None:
-        by_step: dict[int, list[float]] = {}
+        """The worst of many wild runs says nothing of how low the policy or a rescue can fall."""
+        lowest, highest = self._range
         for plan, result in zip(plans, results, strict=True):
             if not plan.peeks:
-                by_step.setdefault(plan.step, []).append(result.value)
-        for step, values in by_step.items():
-            ends = min(values), max(values)
-            self._range = self.known_range(self.trajectory.total(step, end) for end in ends)
+                total = self.trajectory.total(plan.step, result.value)
+                is_policys = not (plan.prefix or plan.default_steps or plan.run)
+                lowest = min(lowest, total) if is_policys else lowest
+                highest = max(highest, total)
+        self._range = lowest, highest
 
     def gain_interval(self, gains: Array, level: float) -> tuple[float, float]:
         """Of paired forks. None where no return has differed from any other."""

@@ -9,6 +9,7 @@ from itertools import pairwise, product
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from causaltraj.core.types import Array
 from causaltraj.stats.intervals import NO_INTERVAL, bounded_interval
@@ -289,10 +290,22 @@ class Outlook:
         return first, min(step for step, height in heights.items() if height <= bottom) - 1
 
     def _clearly_falls(self, start: int, stop: int, by_policy: bool) -> bool:
-        """From above the final return, and by more than the two points' ranges allow."""
+        """From above the final return, and by more than the two points' ranges allow.
+
+        The two were picked for their difference, so Bonferroni's correction counts all pairs.
+        """
         top = self.points[start].of(by_policy)
         if stop == len(self._trajectory):
             return top.low > self.final
         bottom = self.points[stop].of(by_policy)
-        slack = math.hypot(top.value - top.low, bottom.high - bottom.value)
-        return top.low > self.final and top.value - bottom.value > slack
+        ends = [self._forks_at(step, by_policy) for step in (start, stop)]
+        # The pooled spread, since a few forks that agree have none of their own.
+        error = np.concatenate(ends).std() * math.sqrt(sum(1 / len(end) for end in ends))
+        by_choice = -special.ndtri((1 - self._level) / math.comb(len(self.points), 2)) * error
+        by_ranges = math.hypot(top.value - top.low, bottom.high - bottom.value)
+        return top.low > self.final and top.value - bottom.value > max(by_ranges, by_choice)
+
+    def _forks_at(self, step: int, by_policy: bool) -> Array:
+        """The whole returns behind a point's estimate."""
+        is_runs = not by_policy and self.points[step].run is not None
+        return self._totals(step, self._measured[step][1][:, int(is_runs)])

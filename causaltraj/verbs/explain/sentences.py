@@ -127,8 +127,14 @@ def method_sentences(analysis: Analysis, budget: int) -> list[str]:
         f"The outlook was measured at {points}. It is the better of the policy and the best run "
         "of other actions that was tried there, so more may have been within reach."
     ]
-    if analysis.steps.is_exact:
+    if analysis.steps.is_exact and forker.snapshots:  # Those are only of tasks that we know.
         notes.append("No fork drew a random number that could matter, so the effects are exact.")
+    elif analysis.steps.is_exact:
+        notes.append(
+            "No fork was seen to draw a random number, so each effect is from one pair of forks. "
+            "Noise that the environment draws out of our sight, as in compiled code, stayed this "
+            "episode's own."
+        )
     elif effects:
         least = min(effect.replicates for effect in effects.values())
         notes.append(
