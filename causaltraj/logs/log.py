@@ -178,8 +178,8 @@ def mean_return(log: Log) -> float:
 
 def cut_note(steps: int) -> str:
     return (
-        f"The environment declares no time limit, so episodes were cut short after {steps:,} steps, "
-        "and any later reward is missing. Choose the limit with --max-steps."
+        "The environment declares no time limit, so episodes were cut short after "
+        f"{steps:,} steps, and any later reward is missing. Choose the limit with --max-steps."
     )
 
 
