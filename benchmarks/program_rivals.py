@@ -16,8 +16,8 @@ import causaltraj as ct
 from benchmarks.agents import AGENTS, arguments, plain_loop
 from benchmarks.programs import ends
 from causaltraj.policies.actors import actor_for
-from causaltraj.rollout.envs.names import task_features
 from causaltraj.states.features import Features
+from causaltraj.tasks.names import task_features
 
 BUDGET = 400_000
 SIZES = (2, 3, 4, 8, 16, 32, 64, 128, 256)
@@ -79,7 +79,7 @@ class Student:
 
 def dagger(method, env, teacher, seed):
     """By size, the student of the round in which it returned most."""
-    features = task_features(env) or Features("observation")
+    features = Features(task_features(env) or "observation")
     actor = actor_for(teacher, None, False)
     rng = np.random.default_rng(seed)
     rows, actions, weights = [], [], []

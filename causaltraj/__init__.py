@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from causaltraj.policies.protocols import Abstraction, Policy
     from causaltraj.ranking.rank import rank
     from causaltraj.ranking.result import Ranking
+    from causaltraj.recording.recorder import Recorder
+    from causaltraj.recording.vector_recorder import VectorRecorder
     from causaltraj.reporting.report import report
-    from causaltraj.rollout.recorder import Recorder
-    from causaltraj.rollout.vector.recorder import VectorRecorder
     from causaltraj.study.demo import demo
     from causaltraj.study.run import Study, run
     from causaltraj.verbs.collect.collect import collect
@@ -92,12 +92,12 @@ _EXPORTS = {
     "core.errors": ("CausalTrajWarning", "EpisodeError", "InputError"),
     "logs.tables.read": ("read_log",),
     "verbs.convert.convert": ("convert",),
-    "rollout.vector.recorder": ("VectorRecorder",),
+    "recording.vector_recorder": ("VectorRecorder",),
     "logs.log": ("Log",),
     "verbs.collect.collect": ("collect",),
     "policies.load": ("load_policy",),
     "policies.protocols": ("Abstraction", "Policy"),
-    "rollout.recorder": ("Recorder",),
+    "recording.recorder": ("Recorder",),
     "effects.estimate": ("estimate",),
     "effects.result": ("Effects",),
     "ranking.rank": ("rank",),

@@ -13,8 +13,11 @@ from causaltraj import cli as command_line
 from tests.helpers import LAKE, ROOT, cli
 
 LOG = ROOT / "data" / "frozen-lake"
-LAYERS = ["core", "stats", "logs", "models", "states", "policies", "rollout", "trials", "effects"]
-LAYERS += ["ranking", "deploy", "verbs", "reporting", "study", "cli"]
+LAYERS = [
+    *("core", "stats", "logs", "models", "tasks", "states", "policies", "edits", "simulators"),
+    *("rollout", "recording", "trials", "effects", "ranking", "deploy", "verbs", "reporting"),
+    *("study", "cli"),
+]
 
 
 @pytest.mark.slow

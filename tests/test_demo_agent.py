@@ -5,7 +5,7 @@ import causaltraj as ct
 from benchmarks.cases import LAVA
 from causaltraj.agents.__init__ import lava
 from causaltraj.core.caches import BoundedCache
-from causaltraj.rollout.envs.minigrid_cache import install_view_cache
+from causaltraj.tasks.minigrid_cache import install_view_cache
 
 
 def test_the_packaged_agent_is_small_and_competent():

@@ -12,7 +12,7 @@ from minigrid.minigrid_env import MiniGridEnv
 import causaltraj as ct
 from benchmarks.cases import LAVA, OWN_AGENT
 from causaltraj.core import caches
-from causaltraj.rollout.envs.minigrid_cache import install_view_cache
+from causaltraj.tasks.minigrid_cache import install_view_cache
 
 
 def one_id_per_family():

@@ -20,9 +20,9 @@ from benchmarks.guard import (
     quick,
     stuck_at,
 )
-from causaltraj.rollout.envs.endings import Ending
 from causaltraj.rollout.outcomes import Outcome, Outcomes
 from causaltraj.rollout.service import Unfinished
+from causaltraj.simulators.endings import Ending
 from causaltraj.trials.result import TrialResult
 from tests.helpers import Chain, Counter, zero
 
@@ -223,7 +223,7 @@ def test_regularized_and_pruned_policies_are_guarded_too():
 
 
 def test_nothing_passes_where_our_own_limit_ended_the_episodes(monkeypatch):
-    monkeypatch.setattr("causaltraj.rollout.envs.environments.FALLBACK_STEP_LIMIT", 5)
+    monkeypatch.setattr("causaltraj.simulators.environments.FALLBACK_STEP_LIMIT", 5)
     env = partial(Chain, 8, lambda env, step, action: action * (step == 1) + (step == 0))
     for limit, is_passed in (({}, False), ({"max_steps": 5}, True)):
         verdict = evaluate(env, lambda _: 1, baseline=zero, **limit)

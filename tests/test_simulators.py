@@ -9,7 +9,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import causaltraj as ct
-from causaltraj.rollout.envs.names import observation_names
+from causaltraj.tasks.names import observation_names
 
 for module in ("Box2D", "mujoco", "ale_py", "cv2"):
     pytest.importorskip(module, reason="needs the simulators extra")

@@ -16,7 +16,7 @@ from benchmarks.cases import LAVA, OWN_AGENT
 from causaltraj import cli
 from causaltraj.effects.by_action import effects_by_action
 from causaltraj.reporting.story.methods import method_verdicts
-from causaltraj.states.words import view_words
+from causaltraj.tasks.words import view_words
 from tests.helpers import LAKE, Counter
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from causaltraj.core.types import Array
-from causaltraj.deploy.edits import mask_offsets
+from causaltraj.edits.edits import mask_offsets
 from causaltraj.models.trees import Tree, leaf_at
 from causaltraj.policies.actions import ActionSpace
 

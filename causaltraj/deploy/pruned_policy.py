@@ -20,8 +20,8 @@ from causaltraj.logs.tables.read import LogSource, read_log
 from causaltraj.policies.load import load_policy
 from causaltraj.policies.protocols import AbstractionLike
 from causaltraj.ranking.result import Ranking
-from causaltraj.rollout.envs.environments import env_maker
 from causaltraj.rollout.system import inspect_env
+from causaltraj.simulators.environments import env_maker
 from causaltraj.states.catalogue import is_auto, load_abstraction
 
 FORMAT_VERSION = 2

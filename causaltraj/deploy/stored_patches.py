@@ -13,7 +13,7 @@ import pandas as pd
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.results import Result
-from causaltraj.deploy.edits import (
+from causaltraj.edits.edits import (
     ACTION_EDITS,
     INPUT_EDITS,
     SHIFT_ACTION,
@@ -21,13 +21,13 @@ from causaltraj.deploy.edits import (
     Edit,
     action_targets,
 )
-from causaltraj.deploy.patches import Patch, Patches
+from causaltraj.edits.patches import Patch, Patches
 from causaltraj.logs.observations import Place
 from causaltraj.models.rules import Condition, Rule
 from causaltraj.policies.actions import ActionSpace
-from causaltraj.states.units import meaning_of
 from causaltraj.states.vocabulary import Vocabulary
 from causaltraj.stats.performance import Performance
+from causaltraj.tasks.units import meaning_of
 
 REFERENCE = "reference"
 ACTION_COLUMNS = ("policy_action", "better_action")

@@ -164,7 +164,7 @@ def gather(
     findings = replace(findings, diagnostics=list(checks.values()))
     if env is None:
         return findings
-    from causaltraj.rollout.envs.frames import render_states
+    from causaltraj.simulators.frames import render_states
 
     try:
         return replace(

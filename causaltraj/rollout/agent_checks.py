@@ -10,7 +10,7 @@ from causaltraj.core.text import number
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.actors import Network
 from causaltraj.policies.sb3_policy import Sb3Policy
-from causaltraj.rollout.envs.environments import layers
+from causaltraj.tasks.recognition import layers
 
 LAST_EPISODES = 30
 MIN_EPISODES = 5

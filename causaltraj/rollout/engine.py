@@ -20,13 +20,13 @@ from causaltraj.logs.streams import COIN, POLICY_DRAW, EpisodeSeed
 from causaltraj.policies.actors import Context, Network, actor_for
 from causaltraj.policies.masks import with_mask
 from causaltraj.rollout.choosing import action_chooser
-from causaltraj.rollout.envs.endings import CUT_SHORT, Ending
-from causaltraj.rollout.envs.monitors import is_same_amount, monitored_layer, reported_return
-from causaltraj.rollout.envs.pool import EnvPool
-from causaltraj.rollout.envs.probes import refuse_old_api
-from causaltraj.rollout.envs.signals import as_flag, as_number, nan_test, nan_warning, reward_error
-from causaltraj.rollout.envs.witness import Witness
+from causaltraj.rollout.pool import EnvPool
 from causaltraj.rollout.system import System
+from causaltraj.simulators.endings import CUT_SHORT, Ending
+from causaltraj.simulators.monitors import is_same_amount, monitored_layer, reported_return
+from causaltraj.simulators.probes import refuse_old_api
+from causaltraj.simulators.signals import as_flag, as_number, nan_test, nan_warning, reward_error
+from causaltraj.simulators.witness import Witness
 from causaltraj.states.abstractions import KeyFunction
 from causaltraj.states.features import POLICY_OUTPUT, PolicyOutput
 

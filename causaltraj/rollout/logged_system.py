@@ -17,10 +17,10 @@ from causaltraj.logs.settings import (
     names_a_policy,
 )
 from causaltraj.rollout.checks import replay_difference
-from causaltraj.rollout.envs.environments import NOT_PLAIN, registered_id, takes_logged_kwargs
 from causaltraj.rollout.opening import open_rollouts
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import build_system
+from causaltraj.simulators.environments import NOT_PLAIN, registered_id, takes_logged_kwargs
 from causaltraj.states.catalogue import built_in, logged_abstraction
 
 

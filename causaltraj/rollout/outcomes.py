@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from causaltraj.core.types import Array
-from causaltraj.rollout.envs.endings import Ending
+from causaltraj.simulators.endings import Ending
 from causaltraj.stats.performance import Performance
 
 

@@ -15,9 +15,9 @@ from causaltraj.logs.parts import Part, seed_columns
 from causaltraj.logs.schema import POSE_COLUMNS, REQUIRED, STEP_FEATURES
 from causaltraj.logs.settings import LogProvenance
 from causaltraj.rollout.engine import Episode, Observer, Step
-from causaltraj.rollout.envs.grids import grid_world
 from causaltraj.rollout.requests import Fork, Reader, Request
 from causaltraj.rollout.system import Interface
+from causaltraj.tasks.grids import grid_world
 
 EPISODES_PER_PART = 100
 

@@ -17,13 +17,14 @@ from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.policies.actors import BATCH_SIZE
 from causaltraj.rollout.budgets import Budget
 from causaltraj.rollout.engine import Episode, Simulator
-from causaltraj.rollout.envs.environments import is_library_code, layers
-from causaltraj.rollout.envs.pool import Copies, EnvPool
-from causaltraj.rollout.envs.signals import as_number
-from causaltraj.rollout.envs.snapshots import generator_states
+from causaltraj.rollout.pool import Copies, EnvPool
 from causaltraj.rollout.requests import Reader, Request
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import System
+from causaltraj.simulators.environments import is_library_code
+from causaltraj.simulators.signals import as_number
+from causaltraj.simulators.snapshots import generator_states
+from causaltraj.tasks.recognition import layers
 
 EPISODES = 2
 MUTATION_RATE = 0.2

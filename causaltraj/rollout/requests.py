@@ -13,8 +13,8 @@ from causaltraj.logs.designs import Controller
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.rollout.controllers import POLICY_ALONE, Switched
 from causaltraj.rollout.engine import Episode, Observer, Playing, Simulator
-from causaltraj.rollout.envs.snapshots import Resumed, Snapshot, emulator_noise, renew_noise
 from causaltraj.rollout.outcomes import Outcome
+from causaltraj.simulators.snapshots import Resumed, Snapshot, emulator_noise, renew_noise
 
 NOT_REPRODUCIBLE = (
     "The environment cannot be reproduced from its seed and actions, as forks need. Make it draw "

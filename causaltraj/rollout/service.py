@@ -29,13 +29,13 @@ from causaltraj.policies.actors import BATCH_SIZE
 from causaltraj.rollout.budgets import HORIZON_GROWTH, Budget
 from causaltraj.rollout.controllers import Switched
 from causaltraj.rollout.engine import CUT, METERED, REPORTED, STEPS, UNREPORTED, Playing, Simulator
-from causaltraj.rollout.envs.monitors import MONITORED, PARTLY_MONITORED
 from causaltraj.rollout.lanes import lanes_for, play_lane
 from causaltraj.rollout.outcomes import Outcome, Outcomes
 from causaltraj.rollout.requests import OutcomeReader, Read, Reader, Request
 from causaltraj.rollout.reuse import Known, play_in_turn, recall
 from causaltraj.rollout.system import System
 from causaltraj.rollout.workers import Runner, Task
+from causaltraj.simulators.monitors import MONITORED, PARTLY_MONITORED
 from causaltraj.states.abstractions import StateAbstraction
 
 # With fewer seeds than this, their controllers play side by side, which forgoes some reuse.

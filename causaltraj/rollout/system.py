@@ -19,33 +19,32 @@ from causaltraj.policies.load import load_policy
 from causaltraj.policies.sb3_policy import Sb3Policy
 from causaltraj.rollout.agent_checks import warn_of_doubts, warn_of_running_statistics
 from causaltraj.rollout.defaults import DefaultAction, default_policy_source
-from causaltraj.rollout.envs.endings import Endings, load_endings
-from causaltraj.rollout.envs.environments import (
+from causaltraj.rollout.pool import Copies
+from causaltraj.simulators.endings import Endings, load_endings
+from causaltraj.simulators.environments import (
     EnvMaker,
     action_space_of,
     env_maker,
-    is_atari,
-    is_minigrid,
     plain_kwargs,
     step_cap,
 )
-from causaltraj.rollout.envs.flat_actions import with_flat_actions
-from causaltraj.rollout.envs.grids import grid_world
-from causaltraj.rollout.envs.monitors import monitored_layer
-from causaltraj.rollout.envs.names import (
-    action_names,
-    observation_names,
-    observed_task,
-    task_features,
-)
-from causaltraj.rollout.envs.pool import Copies
-from causaltraj.rollout.envs.probes import mission_varies, refuse_old_api, seeds_globally
-from causaltraj.rollout.envs.sb3_envs import StackedFrames, frames_to_stack
+from causaltraj.simulators.flat_actions import with_flat_actions
+from causaltraj.simulators.monitors import monitored_layer
+from causaltraj.simulators.probes import mission_varies, refuse_old_api, seeds_globally
+from causaltraj.simulators.sb3_envs import StackedFrames, frames_to_stack
 from causaltraj.states.abstractions import ONE_STATE, StateAbstraction
 from causaltraj.states.catalogue import is_auto, load_abstraction
 from causaltraj.states.choice import choose_abstraction, has_images
 from causaltraj.states.features import Features, load_features
 from causaltraj.states.vocabulary import Vocabulary
+from causaltraj.tasks.grids import grid_world
+from causaltraj.tasks.names import (
+    action_names,
+    observation_names,
+    observed_task,
+    task_features,
+)
+from causaltraj.tasks.recognition import is_atari, is_minigrid
 
 MAX_STEP_LIMIT = 10_000_000
 MAX_COPIES = 1_000_000
@@ -222,7 +221,7 @@ def env_facts(env: Any, max_steps: int | None, shows_scores: bool) -> dict[str, 
         "default_features": Features(source),
         "observation_names": observation_names(env),
         "step_limit": max_steps or step_cap(env),
-        "task_features": task_features(env),
+        "task_features": Features(coded) if (coded := task_features(env)) else None,
         "task": observed_task(env),
     }
 

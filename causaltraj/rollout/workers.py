@@ -17,7 +17,7 @@ from causaltraj.core.errors import EpisodeError, InputError
 from causaltraj.core.executors import sealed, worker_count
 from causaltraj.core.modules import is_users_module
 from causaltraj.rollout.engine import Simulator
-from causaltraj.rollout.envs.registry import packed_registry, restore_registry
+from causaltraj.simulators.registry import packed_registry, restore_registry
 
 Task = Callable[[Simulator], Any]
 MAX_DEFAULT_WORKERS = 4

@@ -11,7 +11,7 @@ from causaltraj.core.caches import BoundedCache, fingerprint
 from causaltraj.core.errors import InputError
 from causaltraj.logs.keys import key_of
 from causaltraj.states.features import Features
-from causaltraj.states.words import COMPASS
+from causaltraj.tasks.words import COMPASS
 
 KeyFunction = Callable[[Any, Any, Any], str]  # of the observation, the environment and the info
 

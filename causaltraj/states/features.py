@@ -11,7 +11,7 @@ from causaltraj.core.errors import InputError
 from causaltraj.core.specs import load_spec, name_of
 from causaltraj.core.types import Array
 from causaltraj.logs.observations import flatten, leaves
-from causaltraj.states.coded_features import CODES, Digit, decoded, digits_of
+from causaltraj.tasks.coded_features import CODES, Digit, decoded, digits_of
 
 # Where features need it, the policy is asked first, and its answer stands in the info.
 POLICY_OUTPUT = "causaltraj.policy_output"

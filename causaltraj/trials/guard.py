@@ -11,10 +11,10 @@ from causaltraj.core.text import listed
 from causaltraj.core.types import Array
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.rollout.controllers import DEFAULT_ALONE
-from causaltraj.rollout.envs.endings import CUT_SHORT
 from causaltraj.rollout.outcomes import Outcomes
 from causaltraj.rollout.requests import Request
 from causaltraj.rollout.service import Rollouts
+from causaltraj.simulators.endings import CUT_SHORT
 from causaltraj.trials.unnamed import UnnamedEndings
 
 FAILED = "failed"

@@ -12,9 +12,9 @@ from scipy import special
 from causaltraj.core.text import counted, percent
 from causaltraj.core.types import Array
 from causaltraj.logs.streams import EpisodeSeed
-from causaltraj.rollout.envs.endings import CUT_SHORT
 from causaltraj.rollout.outcomes import Outcomes
 from causaltraj.rollout.service import Unfinished
+from causaltraj.simulators.endings import CUT_SHORT
 from causaltraj.stats.intervals import rise_score
 from causaltraj.stats.performance import Performance, failure_cost
 from causaltraj.trials.guard import ANY_GUARDED, FAILED, Guard, Guarded, Watch

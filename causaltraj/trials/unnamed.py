@@ -9,8 +9,8 @@ import numpy as np
 from scipy import special
 
 from causaltraj.core.types import Array
-from causaltraj.rollout.envs.endings import CUT_SHORT
 from causaltraj.rollout.outcomes import Outcomes
+from causaltraj.simulators.endings import CUT_SHORT
 from causaltraj.stats.intervals import rate_interval
 from causaltraj.stats.paired import Gain
 

@@ -7,18 +7,18 @@ from contextlib import suppress
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.provenance import Provenance
-from causaltraj.deploy.edits import HOLD_INPUT, SCALE_ACTION, WHOLE_ACTION, Edit, mask_offsets
 from causaltraj.deploy.exports.source_text import (
     comment_text,
     identifiers,
     python_feature,
     python_place,
 )
-from causaltraj.deploy.patches import Patch, Patches
 from causaltraj.deploy.stored_patches import StoredPatches
+from causaltraj.edits.edits import HOLD_INPUT, SCALE_ACTION, WHOLE_ACTION, Edit, mask_offsets
+from causaltraj.edits.patches import Patch, Patches
 from causaltraj.states.catalogue import built_in
-from causaltraj.states.coded_features import CODES
 from causaltraj.states.features import SOURCES, Features
+from causaltraj.tasks.coded_features import CODES
 
 HEADER = '''"""Edits from causaltraj's debug. `patch(policy)` gives the mended policy."""'''
 VIEW_STATE = [

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from causaltraj.deploy.edits import mask_offsets
 from causaltraj.deploy.exports.program_plan import TITLE, Plan
+from causaltraj.edits.edits import mask_offsets
 from causaltraj.logs.observations import Place
 from causaltraj.models.tree_leaves import Choice, Formulas
 from causaltraj.models.trees import Split, Terms, Tree

@@ -9,9 +9,9 @@ from causaltraj.logs.observations import Place
 from causaltraj.models.tree_leaves import Choice
 from causaltraj.models.trees import Split, Tree, nodes
 from causaltraj.policies.actions import ActionSpace
-from causaltraj.states.coded_features import Digit
 from causaltraj.states.features import Features
 from causaltraj.states.stored_program import StoredProgram
+from causaltraj.tasks.coded_features import Digit
 
 TITLE = "A program from causaltraj's simplify."
 

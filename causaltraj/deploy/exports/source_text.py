@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from causaltraj.logs.observations import Place
-from causaltraj.states.coded_features import WHOLE, Digit
+from causaltraj.tasks.coded_features import WHOLE, Digit
 
 TAKEN = {"act", "action", "np", "observation", "policy", "patch", "features", "seen", "values"}
 TAKEN |= {"info", "mask", "own", "int", "float", "next", "reference", "state", "copy", "legal"}

@@ -23,7 +23,7 @@ from causaltraj.reporting.story.views import view_sketch
 from causaltraj.states.abstractions import Exact, MiniGridPose, MiniGridView, StateAbstraction
 from causaltraj.states.catalogue import logged_abstraction
 from causaltraj.states.rules import Rules
-from causaltraj.states.words import is_view, key_words, view_words
+from causaltraj.tasks.words import is_view, key_words, view_words
 
 MAX_FEATURES = 8
 MINIGRID_VERBS = {

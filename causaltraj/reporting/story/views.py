@@ -4,7 +4,7 @@ import numpy as np
 
 from causaltraj.core.types import Array
 from causaltraj.reporting.drawing.maps import Sketch
-from causaltraj.states.words import AGENT, OBJECTS
+from causaltraj.tasks.words import AGENT, OBJECTS
 
 SYMBOLS = np.array(list("?.#.DKOOGLA"))  # of `OBJECTS`
 UP = 3

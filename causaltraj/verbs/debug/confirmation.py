@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from causaltraj.deploy.patches import Fix, Patch
+from causaltraj.edits.patches import Fix, Patch
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.rollout.outcomes import Outcomes
 from causaltraj.rollout.service import Rollouts

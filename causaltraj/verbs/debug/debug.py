@@ -15,8 +15,8 @@ from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.provenance import Provenance
 from causaltraj.core.results import table_of
 from causaltraj.core.types import AnyPath
-from causaltraj.deploy.patches import Fix, Patch
 from causaltraj.deploy.stored_patches import REFERENCE, FaultSearch, patches_digest
+from causaltraj.edits.patches import Fix, Patch
 from causaltraj.logs.log import Log
 from causaltraj.logs.settings import POLICY_PREFIX, code_of, system_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose

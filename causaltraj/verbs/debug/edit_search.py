@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from causaltraj.core.errors import EpisodeError, InputError
-from causaltraj.deploy.patches import Fix, Patch
 from causaltraj.deploy.stored_patches import FaultSearch
+from causaltraj.edits.patches import Fix, Patch
 from causaltraj.logs.observations import Place, feature_layout, feature_names, places_of
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.rollout.budgets import HORIZON_GROWTH

@@ -7,7 +7,7 @@ from itertools import islice
 import numpy as np
 
 from causaltraj.core.types import Array
-from causaltraj.deploy.edits import (
+from causaltraj.edits.edits import (
     HOLD_INPUT,
     SCALE_ACTION,
     SHIFT_ACTION,
@@ -16,7 +16,7 @@ from causaltraj.deploy.edits import (
     Edit,
     action_targets,
 )
-from causaltraj.deploy.patches import Fix, Patch
+from causaltraj.edits.patches import Fix, Patch
 from causaltraj.logs.observations import Place
 from causaltraj.models.rules import Condition, Rule, round_threshold
 from causaltraj.policies.actions import ActionSpace

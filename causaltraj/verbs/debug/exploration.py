@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from causaltraj.deploy.patches import Fix, Patches
+from causaltraj.edits.patches import Fix, Patches
 from causaltraj.logs.designs import FOLLOW, Coin, Override, Toss
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.rollout.service import Rollouts

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from causaltraj.core.types import Array
-from causaltraj.deploy.patches import Fix, Patches
+from causaltraj.edits.patches import Fix, Patches
 from causaltraj.logs.designs import Toss
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.rollout.controllers import Switched

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from causaltraj.core.types import Array
-from causaltraj.deploy.patches import Fix
+from causaltraj.edits.patches import Fix
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.rollout.service import Rollouts
 from causaltraj.stats.paired import Gain

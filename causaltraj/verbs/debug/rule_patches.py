@@ -9,7 +9,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from causaltraj.core.types import Array
-from causaltraj.deploy.patches import Fix, Patch, Patches
+from causaltraj.edits.patches import Fix, Patch, Patches
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.models.advantages import Scaling, ValueModel
 from causaltraj.models.batch import Batch

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from causaltraj.deploy.patches import Fix
+from causaltraj.edits.patches import Fix
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.rollout.budgets import Budget
 from causaltraj.stats.paired import Gain

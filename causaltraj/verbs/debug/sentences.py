@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable, Sequence
 
 from causaltraj.core.text import counted, listed, number, rough
-from causaltraj.deploy.edits import INPUT_EDITS
-from causaltraj.deploy.patches import Patch
 from causaltraj.deploy.stored_patches import FaultSearch
+from causaltraj.edits.edits import INPUT_EDITS
+from causaltraj.edits.patches import Patch
 from causaltraj.stats.performance import change_text
 from causaltraj.trials.result import TrialResult
 from causaltraj.verbs.debug.confirmation import (

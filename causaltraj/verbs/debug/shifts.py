@@ -11,7 +11,7 @@ from itertools import islice
 import numpy as np
 
 from causaltraj.core.types import Array
-from causaltraj.deploy.edits import (
+from causaltraj.edits.edits import (
     SCALE_ACTION,
     SHIFT_ACTION,
     SHIFT_INPUT,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from causaltraj.core.types import Array
-from causaltraj.deploy.patches import Patches
+from causaltraj.edits.patches import Patches
 from causaltraj.logs.observations import flatten
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.models.rules import Rule

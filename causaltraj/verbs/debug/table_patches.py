@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from causaltraj.core.types import Array
-from causaltraj.deploy.patches import Fix, Patch, Patches
+from causaltraj.edits.patches import Fix, Patch, Patches
 from causaltraj.effects.markov_model import DECAYS_PER_HORIZON, MIN_HORIZON
 from causaltraj.logs.log import Log, column
 from causaltraj.logs.streams import EpisodeSeed

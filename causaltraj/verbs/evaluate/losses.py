@@ -28,8 +28,8 @@ from causaltraj.states.abstractions import Exact, KeyFunction, MiniGridView, Sta
 from causaltraj.states.features import POLICY_OUTPUT, Features
 from causaltraj.states.gate_models import ActionCode
 from causaltraj.states.rules import Rules
-from causaltraj.states.words import key_words
 from causaltraj.stats.multiplicity import q_values
+from causaltraj.tasks.words import key_words
 from causaltraj.verbs.evaluate.evaluation import Loss
 
 RATE = 0.5

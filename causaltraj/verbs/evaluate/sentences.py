@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from causaltraj.core.text import counted, number, number_text, percent, rough, told_apart
-from causaltraj.rollout.envs.endings import TERMINATED
-from causaltraj.rollout.envs.stock_endings import UNSUCCESSFUL
 from causaltraj.rollout.outcomes import Outcomes
+from causaltraj.simulators.endings import TERMINATED
 from causaltraj.stats.performance import TOO_FEW, Performance, estimate_text
 from causaltraj.stats.sequential import MAX_PAIRS, MIN_PAIRS_TO_PASS, NO_WORSE, UNDECIDED, WORSE
+from causaltraj.tasks.endings import UNSUCCESSFUL
 from causaltraj.trials.guard import ANY_GUARDED, quoted
 from causaltraj.trials.verdicts import SequentialTest
 from causaltraj.verbs.evaluate.evaluation import FAILED, Loss, WarningSign

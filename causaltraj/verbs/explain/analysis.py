@@ -4,9 +4,9 @@ from contextlib import suppress
 
 from causaltraj.core.errors import until_interrupted
 from causaltraj.rollout.engine import Episode
-from causaltraj.rollout.envs.snapshots import situation
 from causaltraj.rollout.first_step import at_first_step
 from causaltraj.rollout.service import Rollouts
+from causaltraj.simulators.snapshots import situation
 from causaltraj.verbs.explain.forks import Forker, NoiseFound
 from causaltraj.verbs.explain.margins import Margins
 from causaltraj.verbs.explain.outlook import Outlook

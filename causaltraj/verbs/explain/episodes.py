@@ -15,12 +15,12 @@ from causaltraj.logs.keys import key_of
 from causaltraj.logs.observations import feature_layout, feature_names, flatten
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.rollout.engine import Episode
-from causaltraj.rollout.envs.snapshots import may_snapshot
 from causaltraj.rollout.first_step import at_first_step
 from causaltraj.rollout.requests import Reader, Request
 from causaltraj.rollout.service import Rollouts, Unfinished
 from causaltraj.rollout.system import System
-from causaltraj.states.words import is_view, key_words, view_words
+from causaltraj.simulators.snapshots import may_snapshot
+from causaltraj.tasks.words import is_view, key_words, view_words
 from causaltraj.verbs.explain.forks import Forker, ForkPlan, Trajectory
 
 MAX_SHOWN_NUMBERS = 12

@@ -29,14 +29,14 @@ from causaltraj.policies.protocols import PolicyLike
 from causaltraj.rollout.agent_checks import warn_if_below_training
 from causaltraj.rollout.controllers import DEFAULT_ALONE, POLICY_ALONE
 from causaltraj.rollout.engine import Episode
-from causaltraj.rollout.envs.environments import EnvMaker
-from causaltraj.rollout.envs.frames import film
-from causaltraj.rollout.envs.snapshots import has_transition_table
 from causaltraj.rollout.first_step import at_first_step
 from causaltraj.rollout.opening import open_rollouts
 from causaltraj.rollout.requests import NOT_REPRODUCIBLE
 from causaltraj.rollout.system import System, build_system
 from causaltraj.rollout.workers import default_workers
+from causaltraj.simulators.environments import EnvMaker
+from causaltraj.simulators.frames import film
+from causaltraj.simulators.snapshots import has_transition_table
 from causaltraj.verbs.explain import sentences
 from causaltraj.verbs.explain.analysis import Analysis
 from causaltraj.verbs.explain.episodes import Moment, record, survey, use_snapshots_if_faithful

@@ -14,13 +14,13 @@ from causaltraj.logs.designs import Controller
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.rollout.controllers import Mutating
 from causaltraj.rollout.engine import Episode
-from causaltraj.rollout.envs.snapshots import (
+from causaltraj.rollout.requests import Fork, Reader, Request
+from causaltraj.rollout.service import Rollouts
+from causaltraj.simulators.snapshots import (
     Snapshot,
     noise_mark,
     situation,
 )
-from causaltraj.rollout.requests import Fork, Reader, Request
-from causaltraj.rollout.service import Rollouts
 from causaltraj.stats.intervals import NO_INTERVAL, bounded_interval
 from causaltraj.verbs.explain.runs import REFERENCE, Run, RunController
 

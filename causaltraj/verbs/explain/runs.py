@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from causaltraj.deploy.edits import (
+from causaltraj.edits.edits import (
     SCALE_ACTION,
     SHIFT_ACTION,
     WHOLE_ACTION,

@@ -10,11 +10,11 @@ from causaltraj.logs.log import Log
 from causaltraj.logs.streams import Purpose
 from causaltraj.rollout.controllers import EVERYWHERE, NOWHERE, KeptStates, StateBits
 from causaltraj.rollout.engine import Episode
-from causaltraj.rollout.envs.grids import GridWorld, grid_world
 from causaltraj.rollout.outcomes import Outcomes
 from causaltraj.rollout.requests import Reader, Request
 from causaltraj.rollout.service import Rollouts
 from causaltraj.stats.recovery import Recovery
+from causaltraj.tasks.grids import GridWorld, grid_world
 from causaltraj.trials.guard import Guard
 from causaltraj.trials.result import TrialResult
 

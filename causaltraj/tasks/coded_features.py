@@ -10,7 +10,7 @@ import numpy as np
 
 from causaltraj.core.types import Array
 from causaltraj.logs.observations import flatten
-from causaltraj.states.words import COMPASS, OBJECTS, TAXI_STOPS, place_words
+from causaltraj.tasks.words import COMPASS, OBJECTS, TAXI_STOPS, place_words
 
 # A grid is named by its width, and a view by its side.
 CODES = re.compile(r"taxi|blackjack|grid:[1-9]\d{0,3}|view:[1-9]\d?")

@@ -15,17 +15,12 @@ from causaltraj.core.types import Array
 from causaltraj.logs.log import Log, parent_steps
 from causaltraj.logs.observations import leaves
 from causaltraj.policies.actions import ActionSpace
-from causaltraj.rollout.envs.environments import (
-    EnvMaker,
-    env_maker,
-    is_atari,
-    is_minigrid,
-    takes_logged_kwargs,
-)
+from causaltraj.simulators.environments import EnvMaker, env_maker, takes_logged_kwargs
 from causaltraj.states.catalogue import logged_abstraction
 from causaltraj.states.choice import has_images
 from causaltraj.states.features import is_image
 from causaltraj.states.rules import Rules
+from causaltraj.tasks.recognition import is_atari, is_minigrid
 
 EXAMPLES = 3  # for a state that holds many different situations
 LONGEST_FILM_SIDE = 360

@@ -7,7 +7,7 @@ import gymnasium as gym
 
 from causaltraj.core.errors import InputError
 from causaltraj.policies.actions import ActionSpace
-from causaltraj.rollout.envs.environments import action_space_of
+from causaltraj.simulators.environments import action_space_of
 
 
 def with_flat_actions(env: Any) -> Any:

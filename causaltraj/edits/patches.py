@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from causaltraj.deploy.edits import Edit, edited_action, input_editor
+from causaltraj.edits.edits import Edit, edited_action, input_editor
 from causaltraj.logs.designs import FOLLOW, MUTATE, Coin, Override
 from causaltraj.models.rules import Rule
 from causaltraj.policies.actions import ActionSpace

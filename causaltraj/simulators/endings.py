@@ -9,16 +9,17 @@ import numpy as np
 from causaltraj.core.checks import names
 from causaltraj.core.errors import InputError
 from causaltraj.core.specs import load_spec
-from causaltraj.rollout.envs.environments import is_transparent, layers
-from causaltraj.rollout.envs.signals import as_flag, as_number, last_info
-from causaltraj.rollout.envs.stock_endings import (
+from causaltraj.simulators.environments import is_transparent
+from causaltraj.simulators.signals import as_flag, as_number, last_info
+from causaltraj.simulators.witness import Witness
+from causaltraj.tasks.endings import (
     SUCCEEDED,
     TASKS,
     TIMED_OUT,
     UNSUCCESSFUL,
     task_name,
 )
-from causaltraj.rollout.envs.witness import Witness
+from causaltraj.tasks.recognition import layers
 
 TERMINATED, TRUNCATED = "terminated", "truncated"
 CUT_SHORT = "cut short"  # by the limit that we impose on environments without one

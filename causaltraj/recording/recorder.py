@@ -32,9 +32,6 @@ from causaltraj.policies.protocols import AbstractionLike
 from causaltraj.rollout.checks import refuse_other_setup
 from causaltraj.rollout.choosing import action_chooser
 from causaltraj.rollout.engine import Episode, Simulator, Step
-from causaltraj.rollout.envs.environments import NOT_PLAIN, EnvMaker, own_kwargs, own_max_steps
-from causaltraj.rollout.envs.probes import OLD_API, refuse_old_api
-from causaltraj.rollout.envs.signals import as_flag, as_number, nan_test, nan_warning, reward_error
 from causaltraj.rollout.parts import (
     EPISODES_PER_PART,
     LoggedEpisode,
@@ -44,6 +41,9 @@ from causaltraj.rollout.parts import (
 from causaltraj.rollout.pilots.bins import with_fitted_bins
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import Interface, System, env_facts, inspect_env
+from causaltraj.simulators.environments import NOT_PLAIN, EnvMaker, own_kwargs, own_max_steps
+from causaltraj.simulators.probes import OLD_API, refuse_old_api
+from causaltraj.simulators.signals import as_flag, as_number, nan_test, nan_warning, reward_error
 from causaltraj.states.choice import has_floats, has_images
 
 # A process that is killed loses at most the episodes that ended in this time.

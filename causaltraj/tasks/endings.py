@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from causaltraj.rollout.envs.environments import is_minigrid, step_owner, stock_task
+from causaltraj.tasks.recognition import is_minigrid, step_owner, stock_task
 
 TIMED_OUT, SURVIVED = "timed out", "survived"
 GOAL, SUCCEEDED, UNSUCCESSFUL = "reached the goal", "succeeded", "did not succeed"

@@ -15,7 +15,8 @@ from weakref import WeakKeyDictionary
 import gymnasium as gym
 import numpy as np
 
-from causaltraj.rollout.envs.environments import is_atari, is_library_code, is_minigrid, layers
+from causaltraj.simulators.environments import is_library_code
+from causaltraj.tasks.recognition import is_atari, is_minigrid, layers
 
 # These keep all their state in attributes. Box2D does not, and a user's own code may not.
 FAMILIES = (

@@ -6,8 +6,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from causaltraj.rollout.envs.environments import is_minigrid, layers, stock_task
-from causaltraj.states.features import Features
+from causaltraj.tasks.recognition import is_minigrid, layers, stock_task
 
 ACTION_NAMES = {
     "FrozenLakeEnv": ["left", "down", "right", "up"],
@@ -107,17 +106,17 @@ def observed_task(env: Any) -> str:
     return stock_task(env) if is_own and not _changes_observations(env) else ""
 
 
-def task_features(env: Any) -> Features | None:
-    """Named features, for a known task whose observations are codes."""
+def task_features(env: Any) -> str | None:
+    """The source of named features, for a known task whose observations are codes."""
     core = env.unwrapped
     task = observed_task(env)
     if task in ("TaxiEnv", "BlackjackEnv"):
-        return Features(task.removesuffix("Env").lower())
+        return task.removesuffix("Env").lower()
     if task in ("FrozenLakeEnv", "CliffWalkingEnv"):
-        return Features(f"grid:{core.ncol if task == 'FrozenLakeEnv' else core.shape[1]}")
+        return f"grid:{core.ncol if task == 'FrozenLakeEnv' else core.shape[1]}"
     has_own_view = env.observation_space is core.observation_space
     if is_minigrid(env) and has_own_view and not _changes_observations(env):
-        return Features(f"view:{core.agent_view_size}")
+        return f"view:{core.agent_view_size}"
     return None
 
 

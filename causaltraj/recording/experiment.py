@@ -26,20 +26,20 @@ from causaltraj.logs.schema import STEP_FEATURES
 from causaltraj.logs.settings import Setup, SystemOptions, checked_experiment
 from causaltraj.logs.store import LogWriter
 from causaltraj.policies.masks import observed_mask
-from causaltraj.rollout.checks import refuse_other_setup
-from causaltraj.rollout.envs.names import observation_names
-from causaltraj.rollout.parts import observation_layouts
-from causaltraj.rollout.recorder import SECONDS_BETWEEN_PARTS, with_float_features
-from causaltraj.rollout.system import inspect_env
-from causaltraj.rollout.vector.batches import (
+from causaltraj.recording.batches import (
     StateNumbers,
     default_actions,
     entry,
     feature_rows,
     mixed,
 )
-from causaltraj.rollout.vector.episodes import NONE, Columns, RunningEpisodes
+from causaltraj.recording.episodes import NONE, Columns, RunningEpisodes
+from causaltraj.recording.recorder import SECONDS_BETWEEN_PARTS, with_float_features
+from causaltraj.rollout.checks import refuse_other_setup
+from causaltraj.rollout.parts import observation_layouts
+from causaltraj.rollout.system import inspect_env
 from causaltraj.states.bins import Bins, continuous_names, split_continuous
+from causaltraj.tasks.names import observation_names
 
 MAX_PILOT_ROWS = 5000
 LEFT_OVER = "left-over"

@@ -4,7 +4,7 @@ import copy
 import inspect
 import json
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -23,9 +23,10 @@ from gymnasium.envs.registration import (
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.specs import load_spec, name_of
-from causaltraj.rollout.envs.one_copy import one_copy
-from causaltraj.rollout.envs.probes import OLD_API, own_global_noise
-from causaltraj.rollout.envs.sb3_envs import WholeResets, single_env
+from causaltraj.simulators.one_copy import one_copy
+from causaltraj.simulators.probes import OLD_API, own_global_noise
+from causaltraj.simulators.sb3_envs import WholeResets, single_env
+from causaltraj.tasks.recognition import is_atari, layers, step_owner, stock_task
 
 FALLBACK_STEP_LIMIT = 1000
 TRIAL_STEPS = 8
@@ -237,14 +238,6 @@ def _with_entry_point(spec: EnvSpec) -> EnvSpec:
     return replace(spec, entry_point=creator)
 
 
-def layers(env: Any) -> Iterator[Any]:
-    """The wrappers from the outside in, then the environment itself."""
-    while isinstance(env, gym.Wrapper):
-        yield env
-        env = env.env
-    yield env
-
-
 def step_cap(env: Any) -> int:
     """A number of steps by which the environment should have ended the episode itself."""
     timed = (layer for layer in layers(env) if isinstance(layer, gym.wrappers.TimeLimit))
@@ -256,29 +249,9 @@ def step_cap(env: Any) -> int:
     return int(next((layer._max_episode_steps for layer in timed), fallback))
 
 
-def is_atari(env: Any) -> bool:
-    return hasattr(env.unwrapped, "ale")
-
-
-def is_minigrid(env: Any) -> bool:
-    module = sys.modules.get("minigrid.minigrid_env")
-    return module is not None and isinstance(env.unwrapped, module.MiniGridEnv)
-
-
-def step_owner(layer: Any) -> type:
-    """The class whose `step` this wrapper or environment has."""
-    return next(kind for kind in type(layer).__mro__ if "step" in vars(kind))
-
-
 def is_transparent(wrapper: Any) -> bool:
     return step_owner(wrapper) in TRANSPARENT
 
 
 def is_library_code(layer: Any) -> bool:
     return type(layer).__module__.startswith(LIBRARIES)
-
-
-def stock_task(env: Any) -> str:
-    """The name of Gymnasium's class whose own `step` this environment has. Empty if none."""
-    owner = step_owner(env.unwrapped)
-    return owner.__name__ if owner.__module__.startswith("gymnasium.envs.") else ""

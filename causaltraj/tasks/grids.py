@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from causaltraj.rollout.envs.environments import is_minigrid
+from causaltraj.tasks.recognition import is_minigrid
 
 # "#" wall, "L" deadly, "G" goal, "D" door, "K" key, "O" other object, "." floor
 MINIGRID_SYMBOLS = {"wall": "#", "lava": "L", "goal": "G", "door": "D", "key": "K", "floor": "."}

@@ -17,8 +17,8 @@ from causaltraj.core.specs import name_of
 from causaltraj.core.types import AnyPath, Array
 from causaltraj.logs.settings import SystemOptions, given_options
 from causaltraj.policies.protocols import AbstractionLike
-from causaltraj.rollout.envs.environments import own_kwargs, own_max_steps
-from causaltraj.rollout.vector.experiment import VectorExperiment
+from causaltraj.recording.experiment import VectorExperiment
+from causaltraj.simulators.environments import own_kwargs, own_max_steps
 
 PILOT_STEPS = 200
 VECTOR_KWARGS = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers", "max_episode_steps")
@@ -84,7 +84,7 @@ class VectorRecorder(gym.vector.VectorWrapper):
     @wraps(__init__, assigned=())  # type: ignore[misc]
     def __new__(cls, envs: Any = None, *arguments: Any, **options: Any) -> Any:
         if hasattr(envs, "env_method"):
-            from causaltraj.rollout.vector.sb3_recorder import VecEnvRecorder
+            from causaltraj.recording.sb3_recorder import VecEnvRecorder
 
             return VecEnvRecorder(envs, *arguments, **options)
         return super().__new__(cls)

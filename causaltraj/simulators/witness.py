@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from causaltraj.rollout.envs.signals import as_flag, as_number
+from causaltraj.simulators.signals import as_flag, as_number
 
 
 class Witness:

@@ -13,7 +13,7 @@ from minigrid.core.grid import Grid
 from minigrid.minigrid_env import MiniGridEnv
 
 from causaltraj.core.caches import BoundedCache
-from causaltraj.rollout.envs.environments import layers
+from causaltraj.tasks.recognition import layers
 
 DRAWING_METHODS = ("gen_obs", "gen_obs_grid", "get_view_exts")
 # Kinds whose look, and whether they block the view, follow from colour and a door's state.

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from causaltraj.rollout.envs.environments import is_minigrid
+from causaltraj.tasks.recognition import is_minigrid
 
 if TYPE_CHECKING:
     from causaltraj.rollout.system import System
@@ -29,7 +29,7 @@ class EnvPool:
         env = self._system.make_env()
         self._open.append(env)
         if self._system.settings.fast_path and is_minigrid(env):
-            from causaltraj.rollout.envs.minigrid_cache import install_view_cache
+            from causaltraj.tasks.minigrid_cache import install_view_cache
 
             install_view_cache(env, self._system.caches["views"])
         return env

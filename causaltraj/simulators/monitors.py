@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from causaltraj.rollout.envs.environments import is_transparent, layers
-from causaltraj.rollout.envs.signals import as_number, last_info
+from causaltraj.simulators.environments import is_transparent
+from causaltraj.simulators.signals import as_number, last_info
+from causaltraj.tasks.recognition import layers
 
 MONITORS = {"RecordEpisodeStatistics", "Monitor"}
 MONITORED = (

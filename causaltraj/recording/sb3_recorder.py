@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecEnvWrapper
 from causaltraj.core.errors import InputError
 from causaltraj.core.specs import name_of
 from causaltraj.logs.settings import given_options
-from causaltraj.rollout.vector.recorder import PILOT_STEPS, VectorRecorder, open_experiment
+from causaltraj.recording.vector_recorder import PILOT_STEPS, VectorRecorder, open_experiment
 
 
 class VecEnvRecorder(VecEnvWrapper):

@@ -1,0 +1,1 @@
+"""Changes to what a policy sees or does, and where they apply."""

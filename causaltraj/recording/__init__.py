@@ -1,0 +1,1 @@
+"""Wrappers that randomize and log inside the user's own loop."""

@@ -1,1 +1,0 @@
-"""Making Gymnasium environments, and what is known about particular ones."""

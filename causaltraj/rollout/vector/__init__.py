@@ -1,1 +1,0 @@
-"""Recording a loop over many copies of an environment, on whole arrays."""

@@ -1,0 +1,1 @@
+"""Making, stepping and forking users' simulators, and reading their signals."""

@@ -1,0 +1,1 @@
+"""What is known of stock tasks: names, units and endings."""
