@@ -2,19 +2,20 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from causaltraj.core.batches import as_array, batch_size, infos_of, map_leaves, rows_of, stacked
 from causaltraj.core.checks import check_seed
 from causaltraj.core.errors import InputError
 from causaltraj.core.provenance import Provenance
 from causaltraj.logs.designs import FOLLOW, Coin, Override
 from causaltraj.logs.settings import names_a_policy
 from causaltraj.policies.actions import ActionSpace
-from causaltraj.policies.actors import Actor, Context, Network, actor_for
+from causaltraj.policies.actors import Actor, Context, Network, actor_for, no_reset
 from causaltraj.policies.load import load_policy
 from causaltraj.policies.masks import with_mask
 from causaltraj.rollout.choosing import action_chooser
@@ -68,15 +69,20 @@ class MixedPolicy(ABC):
         """Did the policy choose the last action? None before an episode's first."""
         return self._followed
 
+    @property
+    def batched(self) -> bool:
+        """It takes a row for each lane if the policy is a function that does."""
+        return self._inner.takes_arrays
+
     def _bind(self) -> None:
         samples = self._origin.stochastic or getattr(self._policy, "stochastic", False)
         self._inner = actor_for(self._policy, self._default.space, bool(samples))
         self._other = self._default.actor(bool(samples))
         self._key = self._abstraction.key_function()
-        self._context = Context(lambda: self._rng, self._env)
+        self._contexts: list[Context] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        bound = ("_inner", "_other", "_key", "_context")
+        bound = ("_inner", "_other", "_key", "_contexts")
         return {name: value for name, value in vars(self).items() if name not in bound}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -85,25 +91,43 @@ class MixedPolicy(ABC):
 
     def reset(self) -> None:
         """Start an episode: forget the last action, and reset a stateful policy."""
-        self._context.memory = {}
+        self._contexts = []
         self._followed = None
         for actor in filter(None, (self._inner, self._other)):
             actor.reset()
 
     def __call__(self, observation: Any, *, info: dict[str, Any] | None = None) -> Any:
         """`info` is needed for an action mask, or by an abstraction that reads it."""
-        self._context.info = info or {}
-        return self._act(observation, self._context)
+        observations, infos = [observation], [info or {}]
+        if self.batched:
+            lanes = np.arange(batch_size(observation))
+            observations = rows_of(map_leaves(as_array, observation), lanes)
+            infos = infos_of(info or {}, lanes, len(lanes))
+        if len(self._contexts) != len(observations):
+            self._contexts = [Context(lambda: self._rng, self._env) for _ in observations]
+        for context, own in zip(self._contexts, infos, strict=True):
+            context.info = own
+        actions = self._act_all(observations, self._contexts)
+        return stacked(actions) if self.batched else actions[0]
 
-    def _act(self, observation: Any, context: Context) -> Any:
+    def _act_all(self, observations: Sequence[Any], contexts: Sequence[Context]) -> list[Any]:
+        if not self.batched:
+            return list(map(self._act, observations, contexts))
+        is_shown = self._abstraction.needs_policy
+        shown = list(map(self._perceive, observations)) if is_shown else observations
+        return list(map(self._act, observations, contexts, self._inner.outputs(shown, contexts)))
+
+    def _act(self, observation: Any, context: Context, own: Any = None) -> Any:
+        """`own` is the policy's action, if it was asked already."""
         if self._default.masked:
             context.info = with_mask(context.info, context.env, observation)
         space = self._default.space
         info = context.info
         last = context.memory.get(self._memory_key)
-        own = None
         if self._abstraction.needs_policy:
-            own, scores = self._inner.act_with_scores(self._perceive(observation), context)
+            scores = None
+            if own is None:
+                own, scores = self._inner.act_with_scores(self._perceive(observation), context)
             info = {**info, POLICY_OUTPUT: PolicyOutput(space.coerce(own), scores, last)}
         decision = self._decide(self._key(observation, context.env, info), context.rng)
         self._followed = decision is FOLLOW
@@ -117,7 +141,10 @@ class MixedPolicy(ABC):
         return copy.copy(action)
 
     def _actor(self, space: ActionSpace | None, stochastic: bool) -> Actor:
-        return Actor(lambda seen, contexts: list(map(self._act, seen, contexts)), reset=self.reset)
+        remembers = any(one and one.reset is not no_reset for one in (self._inner, self._other))
+        takes_arrays = self.batched and (self._other is None or self._other.reset is no_reset)
+        reset = self.reset if remembers else no_reset
+        return Actor(self._act_all, reset=reset, takes_arrays=takes_arrays)
 
 
 def recorded_abstraction(origin: Provenance, given: Any, features: Any) -> StateAbstraction:

@@ -100,7 +100,8 @@ def check_content(part: Part, path: Path, setup: Setup) -> None:
         if not (setup.is_recorded or setup.is_joined):
             seed = part.episodes["seed"][0].as_py()
             fixed = setup.system.env_seed
-            fits &= seed == (setup.episode_seed(span[0]).reset_seed() if fixed is None else fixed)
+            own = setup.episode_seed(span[0]).reset_seed() if fixed is None else fixed
+            fits &= seed == own or (seed is None and not setup.reproducible.env)  # as in a lane
     if not fits:
         raise damaged(f"The log part {path}", "it holds other episodes than this log has there")
 

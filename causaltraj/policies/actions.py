@@ -96,6 +96,10 @@ class ActionSpace:
             "It must be one action of this environment."
         )
 
+    def unflatten(self, action: Any) -> Any:
+        """As the simulator's own space has it."""
+        return action
+
     def _holds(self, flat: Sequence[float]) -> bool:
         bounded = zip(self.low, flat, self.high, strict=True)
         return all(low <= value <= high and value % 1 == 0 for low, value, high in bounded)
@@ -124,6 +128,11 @@ class FlatActions(ActionSpace):
                     f"{source} {str(action)[:80]} does not fit the action space {self.unflattened}."
                 ) from error
         return super().coerce(action, source)
+
+    def unflatten(self, action: Any) -> Any:
+        from gymnasium import spaces
+
+        return spaces.unflatten(self.unflattened, action)
 
     def uniform(self, draws: Sequence[float]) -> Any:
         """No draw is uniform here, so this is the space's own sample."""

@@ -4,11 +4,12 @@ from abc import ABC, abstractmethod
 from bisect import bisect
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from causaltraj.core.batches import as_array, map_leaves, rows_of, stacked
 from causaltraj.core.caches import fingerprint
 from causaltraj.core.errors import InputError
 from causaltraj.core.types import Array
@@ -18,8 +19,15 @@ from causaltraj.policies.masks import with_mask
 BATCH_SIZE = 32
 
 
+class Lane(NamedTuple):
+    lanes: Any  # of a vector simulator
+    number: int
+
+
 class Context:
     """One episode's generator, memory, environment and latest info."""
+
+    lane: Lane | None = None
 
     def __init__(self, make_rng: Callable[[], np.random.Generator], env: Any = None) -> None:
         self._make_rng = make_rng
@@ -31,12 +39,20 @@ class Context:
     def rng(self) -> np.random.Generator:
         return self._make_rng()
 
+    def call(self, function: Callable[[Any], Any], observation: Any) -> Any:
+        """A user's function, on the observation in the form that the simulator gives."""
+        return self.lane.lanes.call(function, observation) if self.lane else function(observation)
+
     def nested(self, name: str) -> "Context":
         """For a second policy in the same episode, which needs a memory of its own."""
         inner = Context(lambda: self.rng, self.env)
         inner.memory = self.memory.setdefault(name, {})
         inner.info = self.info
         return inner
+
+
+def no_reset() -> None:
+    """Of a policy that keeps no memory but in its episodes' contexts."""
 
 
 @dataclass(frozen=True)
@@ -49,10 +65,16 @@ class Actor:
     sampled: bool = False
     first_action: int = 0
     function: Callable[[Any], Any] | None = None  # the same as `outputs`, without the wrapping
-    reset: Callable[[], Any] = lambda: None
+    reset: Callable[[], Any] = no_reset
     identify: Callable[[Any], Hashable] = fingerprint
     # The outputs together with [batch, actions] logits or Q-values, if the policy shows those.
     scored: Callable[[Sequence[Any], Sequence[Context]], tuple[Sequence[Any], Array]] | None = None
+    takes_arrays: bool = False  # with a row for each lane
+
+    @property
+    def can_play_lanes(self) -> bool:
+        """Lanes are reset together, so a memory with a row for each can be cleared too."""
+        return self.takes_arrays or self.reset is no_reset
 
     @property
     def is_stateless(self) -> bool:
@@ -133,12 +155,38 @@ def actor_for(policy: Any, space: ActionSpace | None, stochastic: bool) -> Actor
         return Actor(lambda *batch: _ask_batch(policy, *batch), pure, batched=True)
     if getattr(policy, "takes_mask", False) is True:
         return Actor(lambda *batch: _ask_with_masks(policy, *batch))
-    return Actor(
-        lambda observations, contexts: list(map(policy, observations)),
-        pure,
-        function=None if pure else policy,
-        reset=getattr(policy, "reset", lambda: None),
-    )
+    reset = getattr(policy, "reset", no_reset)
+    if getattr(policy, "batched", False) is True:
+        ask = partial(_ask_arrays, policy)
+        return Actor(ask, pure, batched=reset is no_reset, reset=reset, takes_arrays=True)
+    return Actor(partial(_ask_each, policy), pure, function=None if pure else policy, reset=reset)
+
+
+def _ask_each(policy: Any, observations: Sequence[Any], contexts: Sequence[Context]) -> list[Any]:
+    return [c.call(policy, seen) for c, seen in zip(contexts, observations, strict=True)]
+
+
+def _ask_arrays(policy: Any, observations: Sequence[Any], contexts: Sequence[Context]) -> list[Any]:
+    """A vector simulator's lanes keep their rows, also the idle ones."""
+    seated = [context.lane for context in contexts if context.lane]
+    if seated:
+        rows = np.array([lane.number for lane in seated])
+        count = seated[0].lanes.count
+        batch = seated[0].lanes.whole_batch(rows, observations)
+    else:
+        count = len(observations)
+        rows = np.arange(count)
+        batch = stacked(observations)
+
+    def checked(part: Any) -> Array:
+        if (actions := as_array(part)).shape[:1] != (count,):
+            raise InputError(
+                f"A batched policy must return a row for each of its {count:,} observations, but "
+                f"returned the shape {actions.shape}."
+            )
+        return actions
+
+    return rows_of(map_leaves(checked, contexts[0].call(policy, batch)), rows)
 
 
 def _ask_batch(policy: Any, observations: Sequence[Any], contexts: Sequence[Context]) -> list[Any]:

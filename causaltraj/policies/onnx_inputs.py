@@ -119,6 +119,8 @@ def observation_batch(
     first = observations[0]
     if isinstance(first, Mapping) and port.name in first:
         observations = [observation[port.name] for observation in observations]
+    elif key := only_fitting_key(port, names, first):
+        observations = [observation[key] for observation in observations]
     elif isinstance(first, tuple) and len(first) == len(names) > 1:
         observations = [observation[names.index(port.name)] for observation in observations]
     elif isinstance(first, Mapping) or len(names) > 1:
@@ -141,6 +143,17 @@ def observation_batch(
             f"observation has the shape {given}. {remedy}"
         )
     return batch
+
+
+def only_fitting_key(port: Port, names: Sequence[str], observation: Any) -> str | None:
+    """For a model with one input, the key of a dict that alone has that input's fixed shape."""
+    if not isinstance(observation, Mapping) or len(names) != 1:
+        return None
+    shapes = list(port.shape[1:]), list(port.shape)
+    fitting = [
+        key for key, part in observation.items() if np.ndim(part) and [*np.shape(part)] in shapes
+    ]
+    return fitting[0] if len(fitting) == 1 else None
 
 
 def _unfilled(model: str, names: Sequence[str], observation: Any) -> str:

@@ -69,7 +69,6 @@ class OnnxPolicy(Network):
             inputs, outputs, {name for *_, used in facts.values() for name in used}
         )
         self._observed = [n for n, role in self._roles.of_input.items() if role == OBSERVATION]
-        self._only_input = next(iter(self._inputs)) if len(self._inputs) == 1 else None
         self._outputs = [
             Output(
                 p.name,
@@ -174,8 +173,8 @@ class OnnxPolicy(Network):
         """Only what the model reads tells two observations apart."""
         if not isinstance(observation, dict):
             return fingerprint(observation)
-        if self._only_input:
-            return fingerprint(observation.get(self._only_input))
+        if not observation.keys() >= set(self._observed):  # It reads a key of another name.
+            return fingerprint(observation)
         return tuple(map(fingerprint, map(observation.get, self._inputs)))
 
     def _run(self, names: Sequence[Any], observations: Sequence[Any], contexts: Any) -> list[Array]:

@@ -13,6 +13,9 @@ class Policy(Protocol):
     observation alone. It is then asked once per observation. Otherwise it sees every
     observation, also where its action is not used. A callable with a `reset()` method has that
     called before each episode, and plays one episode at a time.
+
+    A function with `batched = True` takes an array with a row for each lane, or a dict of such
+    arrays, and returns a row for each.
     """
 
     def act_batch(

@@ -1,14 +1,15 @@
 """The one loop that steps environments. Verbs reach it only through `Rollouts`.
 
 An episode is a generator that pauses whenever it needs an answer from a policy that takes
-batches. `Simulator.run` keeps several such episodes going and answers them together.
+batches, or a step of a vector simulator. `Simulator.run` keeps several such episodes going and
+serves them together.
 """
 
 import math
 import traceback
 from collections import Counter
 from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -17,10 +18,11 @@ import numpy as np
 from causaltraj.core.errors import EpisodeError, InputError, warn
 from causaltraj.logs.designs import Override, Toss, always_follow
 from causaltraj.logs.streams import COIN, POLICY_DRAW, EpisodeSeed
-from causaltraj.policies.actors import Context, Network, actor_for
+from causaltraj.policies.actors import Context, Network, actor_for, no_reset
 from causaltraj.policies.masks import with_mask
 from causaltraj.rollout.choosing import action_chooser
-from causaltraj.rollout.pool import EnvPool
+from causaltraj.rollout.pool import CopyPool
+from causaltraj.rollout.rounds import Move, Rounds, Start
 from causaltraj.rollout.system import System
 from causaltraj.simulators.endings import CUT_SHORT, Ending
 from causaltraj.simulators.monitors import is_same_amount, monitored_layer, reported_return
@@ -62,17 +64,17 @@ class Question(NamedTuple):
     origin: str
 
 
-Playing = Generator[Question, Any, Any]
+Playing = Generator[Any, Any, Any]
 Observer = Callable[[str, Any, dict[str, Any], list[float]], None]  # state, obs, info, draws
 
 
 class Simulator:
     def __init__(
-        self, system: System, tell: Callable[[str], None] = warn, pool: EnvPool | None = None
+        self, system: System, tell: Callable[[str], None] = warn, pool: CopyPool | None = None
     ) -> None:
         """`tell` takes warnings, which a worker must hand to its parent."""
         self.system = system
-        self.pool = pool or EnvPool(system)
+        self.pool = pool or CopyPool(system)
         self.actor = actor_for(system.policy, system.default.space, system.settings.stochastic)
         self.default_actor = system.default.actor(system.settings.stochastic)
         self.tally = Counter[int]()
@@ -89,6 +91,8 @@ class Simulator:
     def can_interleave(self) -> bool:
         """Episodes that share a memory or a generator cannot take turns."""
         other = self.default_actor
+        if self.system.lanes is not None:
+            return self.actor.can_play_lanes and (other is None or other.reset is no_reset)
         has_memory = other is not None and not (other.pure or other.batched)
         return self.actor.batched and not (has_memory or self.system.seeds_globally)
 
@@ -130,7 +134,11 @@ class Simulator:
         key_of = self._key
         answers = self._answers
         asks_first = self._asks_first
+        lanes = system.lanes
         function = actor.function
+        if function is not None and lanes is not None:
+            function = partial(lanes.call, function)
+        unflatten = system.default.space.unflatten
         coerce = system.default.space.coerce
         is_discrete = system.default.space.is_discrete
         is_masked = system.default.masked
@@ -142,6 +150,8 @@ class Simulator:
         env_seed = system.settings.env_seed
         reset_seed = seed.reset_seed() if env_seed is None else env_seed
         origin = f"{seed.purpose.name.lower()} episode {seed.episode} (reset seed {reset_seed})"
+        if lanes is not None:  # No seed of its own repeats a lane's episode.
+            origin = f"a lane's {seed.purpose.name.lower()} episode"
         context = Context(seed.policy_rng, env)
         choose = action_chooser(system.default, self.default_actor, Context(seed.policy_rng, env))
         has_nan = nan_test(env.observation_space)
@@ -154,7 +164,10 @@ class Simulator:
         terminated = truncated = is_metered = False
         meter = Witness.of(monitored_layer(env)) if system.has_meter else None
         try:
-            observation, info = env.reset(seed=reset_seed)
+            if lanes is None:
+                observation, info = env.reset(seed=reset_seed)
+            else:
+                context.lane, observation, info = yield Start(reset_seed)
             for one in filter(None, (actor, self.default_actor)):
                 one.reset()
             for witness in filter(None, (meter, system.endings.witness(env))):
@@ -194,7 +207,9 @@ class Simulator:
                     action = prefix[step]
 
                 sent = action if is_discrete else action.copy()
-                observation, reward, terminated, truncated, info = env.step(sent)
+                observation, reward, terminated, truncated, info = (
+                    env.step(sent) if lanes is None else (yield Move(unflatten(sent)))
+                )
                 reward = float(reward) if isinstance(reward, NUMBERS) else as_number(reward)
                 if meter is not None:
                     given, reward = reward, meter.take_reward()
@@ -220,14 +235,15 @@ class Simulator:
         except InputError as error:
             raise InputError(f"{error} Found in {origin}, step {start + len(steps)}.") from error
         except (Exception, SystemExit) as error:
-            if not steps and isinstance(error, Exception):
+            if not steps and isinstance(error, Exception) and lanes is None:
                 refuse_old_api(env, reset_seed, stepping=True)
             raise _failure(f"{origin}, step {start + len(steps)}") from error
         finally:
             self.tally[STEPS] += len(steps)
         self.tally[CUT] += cut_short
         self.tally[METERED] += is_metered
-        return Episode(steps, bool(terminated), truncated, reset_seed, cut_short, stopped, ending)
+        own_seed = reset_seed if lanes is None else None
+        return Episode(steps, bool(terminated), truncated, own_seed, cut_short, stopped, ending)
 
     def _settle_return(self, steps: list[Step], info: Any) -> None:
         """Where the info has another return than the rewards add up to, the last makes it up."""
@@ -243,7 +259,7 @@ class Simulator:
         """The policy's action, and its scores if it shows any."""
         actor = self.actor
         if actor.function is not None:
-            return self.system.default.space.coerce(actor.function(observation)), None
+            return self.system.default.space.coerce(context.call(actor.function, observation)), None
         identity = actor.identify(observation) if actor.pure else None
         answer = self._answers.get(identity) if actor.pure else None
         output, scores = answer or (yield Question(observation, identity, context, origin))
@@ -252,6 +268,9 @@ class Simulator:
     def run(self, jobs: Iterable[Playing]) -> list[Any]:
         """Each job's result, in order. A job holds at most one copy of the pool at a time."""
         max_running = self.system.copies.max_open if self.can_interleave else 1
+        if (lanes := self.system.lanes) is not None:
+            options = self.system.settings.reset_options
+            return Rounds(lanes, self.pool.seating, max_running, options, self._answer).run(jobs)
         results: list[Any] = []
         waiting: list[tuple[Question, int, Playing]] = []
 
@@ -295,7 +314,7 @@ class Simulator:
             policy = self.system.policy
             if isinstance(policy, Network) and not policy.is_users_code:
                 raise InputError(f"{policy.name} cannot take the observation: {error}") from error
-            raise _failure(" or ".join(origins)) from error
+            raise _failure(" or ".join(dict.fromkeys(origins))) from error
         coerce = self.system.default.space.coerce
         if self.actor.sampled:
             return list(outputs)

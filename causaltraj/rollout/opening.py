@@ -10,6 +10,7 @@ from causaltraj.core.errors import InputError, exits_as_errors
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.rollout.budgets import Budget
 from causaltraj.rollout.engine import Simulator
+from causaltraj.rollout.lane_probe import probed_lanes
 from causaltraj.rollout.repeatability import Trace, TraceReader, probe
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import System
@@ -28,6 +29,12 @@ def open_rollouts(
 ) -> Iterator[Rollouts]:
     """The probe plays the stream that starts at `first`, and counts toward the `steps`."""
     budget = Budget(steps)
+    if system.lanes is not None:
+        with exits_as_errors(), probed_lanes(system, system.lanes, first) as copies:
+            simulator = Simulator(replace(system, copies=copies))
+            with closing(Rollouts(simulator, budget=budget)) as rollouts:
+                yield rollouts
+        return
     with exits_as_errors():
         found = probe(system.without_states(), first, budget, may_use_threads(executor))
         simulator = Simulator(replace(system, copies=found.copies))

@@ -20,6 +20,7 @@ from causaltraj.rollout.system import Interface
 from causaltraj.tasks.grids import grid_world
 
 EPISODES_PER_PART = 100
+MAX_LANES_PER_PART = 1000  # whose steps are all in memory
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from causaltraj.rollout.rounds import Seating
 from causaltraj.tasks.recognition import is_minigrid
 
 if TYPE_CHECKING:
@@ -11,21 +12,25 @@ if TYPE_CHECKING:
 class Copies(NamedTuple):
     """How an environment's copies may be used."""
 
-    max_open: int = 1  # in one worker
+    max_open: int = 1  # in one worker; or the lanes that play in one round
     is_exclusive: bool = False  # workers that share a process must take turns
     is_plain_loop: bool = False  # one copy in one process plays all episodes, one after another
+    reason: str = ""  # how a vector simulator was played, for a result's notes
 
 
-class EnvPool:
+class CopyPool:
     def __init__(self, system: "System") -> None:
         self._system = system
         self._open: list[Any] = []
         self._idle: list[Any] = []
-        self._others: dict[str, EnvPool] = {}
+        self._others: dict[str, CopyPool] = {}
+        self.seating = Seating()
 
     def take(self) -> Any:
         if self._idle:
             return self._idle.pop()
+        if self._open and self._system.lanes is not None:  # It only shows their spaces.
+            return self._open[0]
         env = self._system.make_env()
         self._open.append(env)
         if self._system.settings.fast_path and is_minigrid(env):
@@ -35,14 +40,15 @@ class EnvPool:
         return env
 
     def give_back(self, env: Any) -> None:
-        self._idle.append(env)
+        if self._system.lanes is None:
+            self._idle.append(env)
 
-    def beside(self, system: "System") -> "EnvPool":
+    def beside(self, system: "System") -> "CopyPool":
         """The pool for a system that may wrap the environment otherwise. It closes with this."""
         name = system.make_env.name
         if name == self._system.make_env.name:
             return self
-        return self._others.setdefault(name, EnvPool(system))
+        return self._others.setdefault(name, CopyPool(system))
 
     def close(self) -> None:
         self._idle.clear()

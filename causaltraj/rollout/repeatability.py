@@ -17,7 +17,7 @@ from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.policies.actors import BATCH_SIZE
 from causaltraj.rollout.budgets import Budget
 from causaltraj.rollout.engine import Episode, Simulator
-from causaltraj.rollout.pool import Copies, EnvPool
+from causaltraj.rollout.pool import Copies, CopyPool
 from causaltraj.rollout.requests import Reader, Request
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import System
@@ -160,7 +160,7 @@ def _own_numbers(env: Any) -> list[float]:
 
 def _repeat_in_new_copies(system: System, traces: Sequence[Trace], budget: Budget) -> bool:
     """Replay the episodes side by side, a step of each in turn."""
-    with closing(EnvPool(system)) as pool, suppress(Exception):  # as when a second cannot open
+    with closing(CopyPool(system)) as pool, suppress(Exception):  # as when a second cannot open
         envs = [pool.take() for _ in traces]
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             return False

@@ -29,7 +29,7 @@ from causaltraj.policies.actors import BATCH_SIZE
 from causaltraj.rollout.budgets import HORIZON_GROWTH, Budget
 from causaltraj.rollout.controllers import Switched
 from causaltraj.rollout.engine import CUT, METERED, REPORTED, STEPS, UNREPORTED, Playing, Simulator
-from causaltraj.rollout.lanes import lanes_for, play_lane
+from causaltraj.rollout.fixed_steps import play_span, spans_for
 from causaltraj.rollout.outcomes import Outcome, Outcomes
 from causaltraj.rollout.requests import OutcomeReader, Read, Reader, Request
 from causaltraj.rollout.reuse import Known, play_in_turn, recall
@@ -43,6 +43,7 @@ MIN_SEEDS_TO_SPREAD = 16
 # A round of fewer requests would leave workers idle and a network's batches small.
 MIN_REQUESTS_PER_ROUND = 32
 MAX_REQUESTS_PER_TASK = 256
+ROUNDS_PER_TASK = 4  # of a vector simulator
 TASKS_PER_WORKER = 3  # to even out their lengths, unless a policy needs large batches
 PLAIN_LOOP = (
     "The environment was made once and reset again and again, in one process, since its episodes "
@@ -100,7 +101,8 @@ class Rollouts:
         self.system = simulator.system
         self.budget = budget or Budget()
         self.reproducible = reproducible or Reproducible(False, False)
-        self._runner = Runner(simulator, None if self.system.copies.is_plain_loop else executor)
+        stays_here = self.system.copies.is_plain_loop or self.system.lanes is not None
+        self._runner = Runner(simulator, None if stays_here else executor)
         self._reuses = self.reproducible.policy
         self._known: WeakKeyDictionary[Any, dict[EpisodeSeed, Known]] = WeakKeyDictionary()
 
@@ -137,7 +139,9 @@ class Rollouts:
         """A result's notes on how its episodes were played."""
         tally = self.budget.tally
         notes = []
-        if self.system.copies.is_plain_loop:
+        if self.system.copies.reason:
+            notes.append(self.system.copies.reason)
+        elif self.system.copies.is_plain_loop:
             notes.append(KEEPS_COUNT if self.reproducible.env else PLAIN_LOOP)
         notes += [OWN_NOISE] * (self.reproducible == Reproducible(env=True, policy=False))
         notes += [MONITORED] * bool(tally[METERED] or tally[REPORTED])
@@ -256,9 +260,9 @@ class Rollouts:
     ) -> Batch:
         """Exactly `steps` steps, in episodes that no earlier call under this budget has played."""
         self._require(steps)
-        lanes = lanes_for(self.budget.spent, steps, episode_length)
-        job = partial(play_lane, controller=controller, stream=stream)
-        return Batch.joined(self._run_jobs(job, lanes, 1))
+        spans = spans_for(self.budget.spent, steps, episode_length, self.system.copies.max_open)
+        job = partial(play_span, controller=controller, stream=stream)
+        return Batch.joined(self._run_jobs(job, spans, 1))
 
     def map_spans(
         self,
@@ -398,6 +402,8 @@ class Rollouts:
         """Each item's result, from tasks of about equal size for all workers."""
         n_workers = self._runner.n_workers
         max_size = max(BATCH_SIZE, MAX_REQUESTS_PER_TASK // requests_per_item)
+        if self.system.lanes is not None:
+            max_size = max(max_size, ROUNDS_PER_TASK * self.system.copies.max_open)
         n_rounds = -(-len(items) // (n_workers * max_size))
         if n_workers > 1 and not self.simulator.can_interleave:
             n_rounds = max(n_rounds, TASKS_PER_WORKER)

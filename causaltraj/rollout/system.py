@@ -29,6 +29,7 @@ from causaltraj.simulators.environments import (
     step_cap,
 )
 from causaltraj.simulators.flat_actions import with_flat_actions
+from causaltraj.simulators.lanes import Lanes
 from causaltraj.simulators.monitors import monitored_layer
 from causaltraj.simulators.probes import mission_varies, refuse_old_api, seeds_globally
 from causaltraj.simulators.sb3_envs import StackedFrames, frames_to_stack
@@ -50,6 +51,10 @@ MAX_STEP_LIMIT = 10_000_000
 MAX_COPIES = 1_000_000
 BUDGET = 600_000
 IMAGE_BUDGET = 100_000
+ONE_RESET = (
+    "env_seed would start every episode alike, but a vector simulator's seed gives each lane "
+    "another start. Leave it out, or make the environment with one lane."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +87,11 @@ class System(Interface):
     reads_monitors: bool = True
     copies: Copies = field(default_factory=Copies)  # one at a time, until a probe allows more
     caches: SharedCaches = field(default_factory=SharedCaches)
+
+    @property
+    def lanes(self) -> Lanes | None:
+        """Of a vector simulator."""
+        return self.make_env.opened.lanes
 
     @property
     def default_budget(self) -> int:
@@ -160,19 +170,23 @@ def build_system(
         env, options.env_kwargs, options.wrappers, options.max_steps, options.reset_options
     )
     if any_actions:
-        make_env = replace(make_env, wrappers=[*make_env.wrappers, with_flat_actions])
+        make_env = replace(make_env, own_wrappers=[*make_env.own_wrappers, with_flat_actions])
     loaded = load_policy(policy, stochastic=options.stochastic, vec_normalize=options.vec_normalize)
     network = loaded if isinstance(loaded, Network) else None
     stochastic = network is not None and (options.stochastic or network.stochastic)
     make_env, options = _as_trained(make_env, options, loaded)
     with closing(make_env()) as sample:
-        refuse_old_api(sample, trial_seed, stepping=False)
+        has_lanes = make_env.opened.lanes is not None
+        if not has_lanes:
+            refuse_old_api(sample, trial_seed, stepping=False)
+        elif options.env_seed is not None:
+            raise InputError(ONE_RESET)
         interface, settings = inspect_env(sample, name_of(env), options, has_policy=True)
         # This also refuses a policy of another action space.
         actor = actor_for(loaded, interface.default.space, stochastic)
         interface.default.actor(stochastic)
         facts = env_facts(sample, options.max_steps, shows_scores=actor.scored is not None)
-        facts["seeds_globally"] = seeds_globally(sample, trial_seed)
+        facts["seeds_globally"] = not has_lanes and seeds_globally(sample, trial_seed)
         facts["has_meter"] = monitored_layer(sample) is not None
         facts["endings"] = load_endings(sample, options.ending, options.failures)
         warn_of_running_statistics(sample)
@@ -201,6 +215,11 @@ def _as_trained(
         return make_env, options
     with closing(make_env()) as env:
         count = frames_to_stack(env.observation_space, policy.observation_space)
+        if count > 1 and make_env.opened.lanes is not None:
+            raise InputError(
+                f"{policy.name} takes {count} observations at once. Wrap the vector simulator in "
+                "VecFrameStack, as it was for training."
+            )
         if count > 1 and not has_images(env.observation_space):
             warn(
                 f"{policy.name} takes {count} observations, which are stacked as by VecFrameStack."
@@ -208,7 +227,7 @@ def _as_trained(
         if policy.needs_mask and ActionSpace.of(action_space_of(env)).takes_mask:
             options = replace(options, action_mask=True)
     stack = [partial(StackedFrames, count=count)] * (count > 1)
-    return replace(make_env, wrappers=[*make_env.wrappers, *stack]), options
+    return replace(make_env, own_wrappers=[*make_env.own_wrappers, *stack]), options
 
 
 def env_facts(env: Any, max_steps: int | None, shows_scores: bool) -> dict[str, Any]:

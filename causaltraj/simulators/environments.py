@@ -23,9 +23,11 @@ from gymnasium.envs.registration import (
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.specs import load_spec, name_of
-from causaltraj.simulators.one_copy import one_copy
+from causaltraj.simulators.copies import one_copy
+from causaltraj.simulators.lanes import Lanes, LanesAsEnv
 from causaltraj.simulators.probes import OLD_API, own_global_noise
-from causaltraj.simulators.sb3_envs import WholeResets, single_env
+from causaltraj.simulators.sb3_envs import WholeResets
+from causaltraj.simulators.vectors import ENVPOOL_PREFIX, EnvPoolLanes, adapted, is_vector
 from causaltraj.tasks.recognition import is_atari, layers, step_owner, stock_task
 
 FALLBACK_STEP_LIMIT = 1000
@@ -35,6 +37,7 @@ SEVERAL_AGENTS = (
     "environment for one agent, in which the others' policies play their own turns. The how-to "
     "has a recipe."
 )
+VECTOR_NEEDS = "A vector simulator needs single_observation_space and single_action_space."
 NOT_PLAIN = "<not plain data>"
 LIBRARIES = ("gymnasium.", "minigrid.", "ale_py.", "stable_baselines3.", "causaltraj.")
 # Their steps hand on the rewards as they are, and end an episode only at its time limit.
@@ -44,11 +47,21 @@ TRANSPARENT = (
 )
 
 
+@dataclass
+class Opened:
+    """What a maker's first call found out about a vector simulator."""
+
+    lanes: Lanes | None = None  # which then serve every call
+    has_like_copies: bool = False
+
+
 @dataclass(frozen=True)
 class EnvMaker:
     source: EnvSpec | Callable[..., Any]
     kwargs: Mapping[str, Any]
     wrappers: Sequence[Callable[[Any], Any]]
+    own_wrappers: Sequence[Callable[[Any], Any]] = ()  # ours, which go around the user's
+    opened: Opened = field(default_factory=Opened)
     lifts_limit: bool = False  # the id's own, where it counts other steps than the policy's
     name: str = field(default_factory=lambda: uuid4().hex)  # by which a worker knows its copies
 
@@ -62,15 +75,10 @@ class EnvMaker:
     def __call__(self, **extra: Any) -> Any:
         options = {**self.kwargs, **extra}
         try:
-            if isinstance(self.source, EnvSpec):
-                env = gym.make(self.source, **{"disable_env_checker": True, **options})
-            else:
-                env = self.source(**options)
-                env = single_env(env) if hasattr(env, "env_method") else env
-                env = one_copy(env) if isinstance(env, gym.vector.VectorEnv) else env
+            env = self._made(options)
             if self.lifts_limit:
                 limit = next(w for w in layers(env) if isinstance(w, gym.wrappers.TimeLimit))
-            for wrap in self.wrappers:
+            for wrap in [*(() if self.opened.lanes else self.wrappers), *self.own_wrappers]:
                 env = wrap(env)
             if self.lifts_limit:  # Only now, since a wrapper may have read it.
                 limit._max_episode_steps = sys.maxsize
@@ -85,11 +93,50 @@ class EnvMaker:
             is_old = any(kind.__module__.startswith("gym.") for kind in type(env).__mro__)
             raise InputError(
                 f"Expected one Gymnasium environment, but got {type(env).__name__}."
+                + f" {VECTOR_NEEDS}" * hasattr(env, "num_envs")
                 + f" {OLD_API}" * is_old
             )
         if stock_task(env) == "BipedalWalker":
             env.unwrapped._destroy = partial(_renew_world, env.unwrapped)  # type: ignore[attr-defined]
         return WholeResets(env) if env.has_wrapper_attr("was_real_done") else env
+
+    def _made(self, options: Mapping[str, Any]) -> Any:
+        if self.opened.lanes is not None:
+            return LanesAsEnv(self.opened.lanes, is_alone=False)
+        made: Any
+        if not isinstance(self.source, EnvSpec):
+            made = self.source(**options)
+        elif self.source.entry_point is None:
+            made = gym.make_vec(self.source, **options)
+        else:
+            made = gym.make(self.source, **{"disable_env_checker": True, **options})
+        if isinstance(made, Lanes):
+            self.opened.lanes = made
+            return self._made(options)
+        if not is_vector(made):
+            return made
+        if (copy := one_copy(made, self.opened.has_like_copies)) is not None:
+            self.opened.has_like_copies = True
+            return copy
+        lanes = adapted(made)
+        if lanes.count == 1 and not lanes.are_independent:  # EnvPool's cannot be seeded again.
+            lanes.close_with(made.close)
+            return LanesAsEnv(lanes, is_alone=True)
+        self.opened.lanes = _wrapped_lanes(made, self.wrappers)
+        self.opened.lanes.close_with(made.close)
+        return self._made(options)
+
+
+def _wrapped_lanes(envs: Any, wrappers: Sequence[Callable[[Any], Any]]) -> Lanes:
+    for wrap in wrappers:
+        try:
+            envs = wrap(envs)
+        except (AssertionError, TypeError) as error:
+            raise InputError(
+                f"The wrapper {name_of(wrap)} does not take a vector simulator ({error}). Use one "
+                "that does, as those in gymnasium.wrappers.vector."
+            ) from error
+    return adapted(envs)
 
 
 def _renew_world(walker: Any) -> None:
@@ -115,11 +162,10 @@ def env_maker(
     max_steps: int | None,
     reset_options: Mapping[str, Any] | None = None,
 ) -> EnvMaker:
-    source = _env_source(env)
     loaded = [load_spec(wrap) if isinstance(wrap, str) else wrap for wrap in wrappers]
-    if reset_options:
-        loaded.append(partial(WithResetOptions, options=reset_options))
-    make = EnvMaker(source, kwargs, loaded)
+    source = _env_source(env, loaded, kwargs)
+    resetting = [partial(WithResetOptions, options=reset_options)] if reset_options else []
+    make = EnvMaker(source, kwargs, loaded, resetting)
     if not (isinstance(source, EnvSpec) and source.max_episode_steps and max_steps):
         return make
     is_skipping = bool(wrappers) and _skips_frames(make)
@@ -183,6 +229,8 @@ def own_max_steps(env: Any) -> int | None:
 
 def registered_id(name: str) -> str | None:
     """The Gymnasium id in `id` or `module:id`; None if the name is that of code."""
+    if name.startswith(ENVPOOL_PREFIX):
+        return name
     module, _, rest = name.rpartition(":")
     is_code = module and all(
         part.isidentifier() or part.startswith("<") for part in rest.split(".")
@@ -195,12 +243,24 @@ def takes_logged_kwargs(env: Any, logged: str) -> bool:
     return registered_id(logged) is None or registered_id(name_of(env)) is not None
 
 
-def _env_source(env: Any) -> EnvSpec | Callable[..., Any]:
+def _env_source(
+    env: Any, wrappers: Sequence[Any], kwargs: Mapping[str, Any]
+) -> EnvSpec | Callable[..., Any]:
+    if isinstance(env, Lanes):
+        return lambda **_: env
+    if is_vector(env):
+        if kwargs:
+            raise InputError("env_kwargs are for making a simulator, and this one is made already.")
+        return lambda: _wrapped_lanes(env, wrappers)  # It stays open, being the user's.
+    if isinstance(env, str) and env.startswith(ENVPOOL_PREFIX):
+        if wrappers:
+            raise InputError("EnvPool's tasks take no wrappers. Set them up with --env-kwargs.")
+        return partial(EnvPoolLanes.of_task, env.removeprefix(ENVPOOL_PREFIX))
     if isinstance(env, str):
         module = env.rpartition(":")[0]
         name = registered_id(env)
         if name is None:
-            return _env_source(load_spec(env))
+            return _env_source(load_spec(env), wrappers, kwargs)
         if module:
             load_spec(f"{module}:__name__")  # Gymnasium's form: import a module, then use its id.
         return _registered(name)
@@ -208,8 +268,8 @@ def _env_source(env: Any) -> EnvSpec | Callable[..., Any]:
         return _with_entry_point(env)
     if not callable(env):
         raise InputError(
-            f"env must be an id or a function that makes the environment, not "
-            f"{type(env).__name__}: episodes need fresh copies. Try lambda: gym.make(...)."
+            f"env must be an id, a vector simulator or a function that makes the environment, "
+            f"not {type(env).__name__}: episodes need fresh copies. Try lambda: gym.make(...)."
         )
     return env
 
@@ -240,13 +300,15 @@ def _with_entry_point(spec: EnvSpec) -> EnvSpec:
 
 def step_cap(env: Any) -> int:
     """A number of steps by which the environment should have ended the episode itself."""
+    core = env.unwrapped
+    own_limit = core.simulator_lanes.time_limit if isinstance(core, LanesAsEnv) else None
     timed = (layer for layer in layers(env) if isinstance(layer, gym.wrappers.TimeLimit))
     # An attribute named max_steps is only a hint: what it counts is the environment's business.
     hint = getattr(env.unwrapped, "max_steps", 0)
     fallback = max(FALLBACK_STEP_LIMIT, 2 * hint if isinstance(hint, int) else 0)
     if is_atari(env):  # The emulator has a limit of its own, in frames.
         fallback = env.unwrapped.ale.getInt("max_num_frames_per_episode") or fallback
-    return int(next((layer._max_episode_steps for layer in timed), fallback))
+    return int(next((layer._max_episode_steps for layer in timed), own_limit or fallback))
 
 
 def is_transparent(wrapper: Any) -> bool:

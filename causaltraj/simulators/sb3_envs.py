@@ -1,4 +1,4 @@
-"""Environments as Stable-Baselines3 sets them up: vectorized, stacked, and ended by a lost life."""
+"""Environments as Stable-Baselines3 sets them up: stacked, and ended by a lost life."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,11 +6,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from causaltraj.core.errors import InputError, import_extra
+from causaltraj.core.errors import import_extra
 from causaltraj.core.types import Array
 from causaltraj.states.features import is_image
-
-PLAIN_VEC_WRAPPERS = ("VecMonitor", "VecTransposeImage", "VecCheckNan", "VecVideoRecorder")
 
 
 class StackedFrames(gym.Wrapper[Any, Any, Any, Any]):
@@ -61,26 +59,6 @@ def frames_to_stack(given: Any, wanted: Any) -> int:
     if is_image(given.shape):  # SB3 moves an image's channels itself.
         return count if sorted(stacked.shape) == sorted(wanted.shape) else 1
     return count if np.array_equal(stacked, wanted.low) else 1
-
-
-def single_env(vectorized: Any) -> Any:
-    """The first environment of a `DummyVecEnv`, with what its vector wrappers did to it."""
-    kind = type(vectorized).__name__
-    if kind == "DummyVecEnv":
-        for other in vectorized.envs[1:]:
-            other.close()
-        return vectorized.envs[0]
-    if kind in PLAIN_VEC_WRAPPERS:
-        return single_env(vectorized.venv)
-    if kind == "VecFrameStack":
-        return StackedFrames(single_env(vectorized.venv), vectorized.stacked_obs.n_stack)
-    vectorized.close()
-    remedy = (
-        "Leave it out, and pass its statistics with --vec-normalize."
-        if kind == "VecNormalize"
-        else "Return one Gymnasium environment, or a DummyVecEnv."
-    )
-    raise InputError(f"Episodes cannot be played one by one through a {kind}. {remedy}")
 
 
 class WholeResets(gym.Wrapper[Any, Any, Any, Any]):

@@ -6,7 +6,7 @@ from causaltraj.core.errors import InputError
 from causaltraj.logs.designs import StepDesign
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.rollout.engine import Episode
-from causaltraj.rollout.lanes import UNEVEN
+from causaltraj.rollout.fixed_steps import UNEVEN
 from causaltraj.rollout.requests import Reader, Request
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import System

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from causaltraj.core.errors import warn
+from causaltraj.core.errors import InputError, warn
 from causaltraj.core.files import mark_study_stale
 from causaltraj.core.progress import progress_bar
 from causaltraj.logs.log import Log
@@ -17,8 +17,10 @@ from causaltraj.logs.store import LogWriter
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.rollout.checks import other_settings, replay_difference
 from causaltraj.rollout.first_step import at_first_step
+from causaltraj.rollout.lane_probe import NO_FORKS
 from causaltraj.rollout.parts import (
     EPISODES_PER_PART,
+    MAX_LANES_PER_PART,
     PartBuilder,
     PartReader,
     joined_parts,
@@ -64,11 +66,13 @@ def _new_setup(
     provenance = replace(layouts, reproducible=rollouts.reproducible, pilot=pilot)
     setup = Setup(rollouts.system.settings, experiment, provenance)
     if experiment.design.has_forks:
+        if rollouts.system.lanes is not None:
+            raise InputError(NO_FORKS)
         if not setup.reproducible.env:
             raise branches.irreproducible("a trial episode went another way the second time")
         plan = branches.plan_forks(rollouts, seed, experiment.design.rate, episodes)
         setup = replace(setup, experiment=replace(experiment, fork_plan=plan))
-    if not setup.reproducible.policy:
+    if not setup.reproducible.policy and rollouts.system.lanes is None:
         source, remedy = (
             ("policy", "draw from the generators that act_batch receives, and forget at reset()")
             if setup.reproducible.env
@@ -85,6 +89,8 @@ def _fill(
     writer: LogWriter, rollouts: Rollouts, setup: Setup, episodes: int, progress: bool
 ) -> None:
     size = branches.FORKED_EPISODES_PER_PART if setup.experiment.fork_plan else EPISODES_PER_PART
+    if rollouts.system.lanes is not None:
+        size = max(size, min(rollouts.system.copies.max_open, MAX_LANES_PER_PART))
     done = writer.n_episodes
     starts = range(done - done % size, episodes, size) if done < episodes else ()
     spans = [range(max(start, done), min(start + size, episodes)) for start in starts]

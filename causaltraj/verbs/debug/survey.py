@@ -14,7 +14,7 @@ from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.models.rules import Rule
 from causaltraj.models.signs import early_steps, find_signs, thinned
 from causaltraj.rollout.engine import Episode
-from causaltraj.rollout.lanes import checked_rows
+from causaltraj.rollout.fixed_steps import checked_rows
 from causaltraj.rollout.outcomes import Outcome, Outcomes
 from causaltraj.rollout.requests import OutcomeReader, Request
 from causaltraj.rollout.service import Rollouts

@@ -22,7 +22,7 @@ def baseline_system(
         _refuse_doubtful_statistics(loaded, system.policy)
     stochastic = options.stochastic and isinstance(loaded, Network)
     own = replace(options, stochastic=stochastic, vec_normalize=None)
-    built = build_system(env, loaded, own, any_actions=True)
+    built = build_system(system.lanes or env, loaded, own, any_actions=True)
     if _frame_stacks(built) == _frame_stacks(system):
         return replace(built, make_env=system.make_env)
     return built
@@ -30,7 +30,7 @@ def baseline_system(
 
 def _frame_stacks(system: System) -> list[Any]:
     """The two have the same wrappers, but for the stack that a model may need."""
-    return [getattr(wrap, "keywords", None) for wrap in system.make_env.wrappers]
+    return [getattr(wrap, "keywords", None) for wrap in system.make_env.own_wrappers]
 
 
 def _refuse_doubtful_statistics(baseline: Sb3Policy, policy: Any) -> None:

@@ -128,7 +128,8 @@ def evaluate(
         rollouts.budget.shown("Evaluating", progress, is_open_ended=True),
     ):
         if other is None:
-            result = evaluate_alone(rollouts, first, episodes or EPISODES, level)
+            wanted = episodes or max(EPISODES, rollouts.system.copies.max_open)
+            result = evaluate_alone(rollouts, first, wanted, level)
         else:
             failures = FAILURE_TOLERANCE if failure_tolerance is None else failure_tolerance
             pairs = episodes or MAX_PAIRS
@@ -150,7 +151,9 @@ def evaluate(
 
 def _default_budget(system: System, has_baseline: bool) -> int:
     if system.default_features.is_readable:
-        return DUEL_BUDGET if has_baseline else BUDGET
+        every_lane = system.lanes.count * system.step_limit if system.lanes else 0
+        least = DUEL_BUDGET if has_baseline else BUDGET
+        return min(max(least, math.ceil(every_lane / (1 - REPLAY_SHARE))), MAX_BUDGET)
     return IMAGE_DUEL_BUDGET if has_baseline else IMAGE_BUDGET
 
 

@@ -30,6 +30,7 @@ from causaltraj.rollout.agent_checks import warn_if_below_training
 from causaltraj.rollout.controllers import DEFAULT_ALONE, POLICY_ALONE
 from causaltraj.rollout.engine import Episode
 from causaltraj.rollout.first_step import at_first_step
+from causaltraj.rollout.lane_probe import NO_FORKS
 from causaltraj.rollout.opening import open_rollouts
 from causaltraj.rollout.requests import NOT_REPRODUCIBLE
 from causaltraj.rollout.system import System, build_system
@@ -97,6 +98,8 @@ def explain(
         options = replace(options, max_copies=1)  # Episodes side by side would share its memory.
     built = build_system(env, policy, options)
     built = replace(built.without_states(), features=built.features)
+    if built.lanes is not None:
+        raise InputError(NO_FORKS)
     budget = int(budget or built.default_budget)
     n_workers = default_workers([env, policy, reference, *code_of(options)], budget)
     first = EpisodeSeed(seed, Purpose.EVALUATION, 0)

@@ -19,7 +19,7 @@ from causaltraj.models.trees import Tree, nodes, replaced
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.outputs import odds
 from causaltraj.rollout.engine import Episode
-from causaltraj.rollout.lanes import checked_rows
+from causaltraj.rollout.fixed_steps import checked_rows
 from causaltraj.rollout.outcomes import Outcome, Outcomes
 from causaltraj.rollout.requests import OutcomeReader, Request
 from causaltraj.rollout.service import Rollouts

@@ -1,4 +1,4 @@
-"""Playing an exact number of steps, in lanes that each play episodes until their share is spent."""
+"""Playing an exact number of steps, in spans that each play episodes until their share is spent."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -17,27 +17,27 @@ UNEVEN = (
     "The features must be equally many at every step. If the observation's size changes, name a "
     "function that gives a fixed set of numbers (--features), or the state (--abstraction)."
 )
-MAX_LANES = 32
-# A lane's last episode is stopped early, so a lane should hold several. But workers need lanes.
-EPISODES_PER_LANE = 4
-WANTED_LANES = 16
+MAX_SPANS = 32
+# A span's last episode is stopped early, so a span should hold several. But workers need spans.
+EPISODES_PER_SPAN = 4
+WANTED_SPANS = 16
 
 
-def lanes_for(first: int, steps: int, episode_length: float) -> list[range]:
-    """A lane numbers its episodes from the steps before it, so no two share a number."""
+def spans_for(first: int, steps: int, episode_length: float, n_lanes: int) -> list[range]:
+    """A span numbers its episodes from the steps before it, so no two share a number."""
     n_episodes = steps / episode_length
-    n_lanes = max(n_episodes // EPISODES_PER_LANE, min(n_episodes // 1.25, WANTED_LANES))
-    n_lanes = int(np.clip(n_lanes, 1, MAX_LANES))
-    starts = first + np.arange(n_lanes + 1) * steps // n_lanes
+    n_spans = max(n_episodes // EPISODES_PER_SPAN, min(n_episodes // 1.25, WANTED_SPANS))
+    n_spans = int(np.clip(n_spans, 1, max(MAX_SPANS, n_lanes)))
+    starts = first + np.arange(n_spans + 1) * steps // n_spans
     return [range(*span) for span in pairwise(starts.tolist())]
 
 
-def play_lane(
-    simulator: Simulator, lane: range, controller: Controller, stream: EpisodeSeed
+def play_span(
+    simulator: Simulator, span: range, controller: Controller, stream: EpisodeSeed
 ) -> Playing:
     episodes = []
-    left = len(lane)
-    numbers = iter(lane)
+    left = len(span)
+    numbers = iter(span)
     while left:
         request = Request(stream.numbered(next(numbers)), controller, horizon=left)
         episodes.append((yield from play_request(simulator, request, _BatchReader)))

@@ -1,0 +1,76 @@
+"""Batches of nested values: arrays with a row for each lane, in dicts and tuples."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from causaltraj.core.types import Array
+
+
+def map_leaves(change: Callable[..., Any], value: Any, *others: Any) -> Any:
+    """`change` takes a leaf of `value`, and the same leaf of each of the others."""
+    if isinstance(value, Mapping):
+        return {key: map_leaves(change, value[key], *(o[key] for o in others)) for key in value}
+    if isinstance(value, tuple):
+        return tuple(map_leaves(change, *parts) for parts in zip(value, *others, strict=True))
+    return change(value, *others)
+
+
+def as_array(value: Any) -> Array:
+    """Also of a tensor, wherever it lives."""
+    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+
+
+def stacked(rows: Sequence[Any]) -> Any:
+    return map_leaves(lambda *leaves: np.array(leaves), *rows)
+
+
+def rows_of(batch: Any, lanes: Array) -> list[Any]:
+    """Copies, since a simulator may write over its arrays. Lone numbers become Python's."""
+    if isinstance(batch, Mapping):
+        return [dict(zip(batch, row, strict=True)) for row in rows_of((*batch.values(),), lanes)]
+    if isinstance(batch, tuple):
+        return list(zip(*(rows_of(part, lanes) for part in batch), strict=True))
+    chosen = as_array(batch)[lanes]
+    return chosen.tolist() if chosen.ndim == 1 else list(chosen)
+
+
+def with_rows(batch: Any, lanes: Array, rows: Any) -> Any:
+    """A copy of the batch, in which these lanes have the rows of a smaller one."""
+
+    def changed(whole: Array, part: Array) -> Array:
+        whole = whole.copy()
+        whole[lanes] = part
+        return whole
+
+    return map_leaves(changed, batch, rows)
+
+
+def infos_of(infos: Any, lanes: Array, count: int) -> list[dict[str, Any]]:
+    """A figure that is not per lane, such as a mean over all, says nothing of one episode."""
+    if not isinstance(infos, Mapping):
+        return [dict(infos[lane]) if infos else {} for lane in lanes]
+    rows: list[dict[str, Any]] = [{} for _ in lanes]
+    for key, batch in infos.items():
+        if str(key).startswith("_") and key[1:] in infos:
+            continue
+        if isinstance(batch, Mapping):
+            values = infos_of(batch, lanes, count)
+        elif isinstance(batch, list) and len(batch) == count:
+            values = [batch[lane] for lane in lanes]
+        elif tuple(getattr(batch, "shape", ()))[:1] == (count,):
+            values = rows_of(batch, lanes)
+        else:
+            continue
+        has_key = infos.get(f"_{key}")
+        having = range(len(rows)) if has_key is None else np.flatnonzero(as_array(has_key)[lanes])
+        for row in having:
+            rows[row][key] = values[row]
+    return rows
+
+
+def batch_size(batch: Any) -> int:
+    while isinstance(batch, Mapping | tuple):
+        batch = next(iter(batch.values() if isinstance(batch, Mapping) else batch))
+    return len(batch)

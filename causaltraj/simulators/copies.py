@@ -1,0 +1,70 @@
+"""Taking one environment out of a vector of like copies, where it can be replayed and forked."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
+
+from causaltraj.core.caches import fingerprint
+from causaltraj.simulators.probes import own_global_noise
+from causaltraj.simulators.sb3_envs import StackedFrames
+from causaltraj.tasks.recognition import layers
+
+# They change nothing that a policy sees, or nothing that it is not given anyway.
+PLAIN_WRAPPERS = (
+    *("RecordEpisodeStatistics", "DictInfoToList", "RecordVideo", "HumanRendering"),
+    *("VecMonitor", "VecTransposeImage", "VecCheckNan", "VecVideoRecorder"),
+)
+# An episode monitor holds the time and the file at which it began.
+MONITOR_STATE = {"t_start", "episode_start_time"}
+
+
+def one_copy(envs: Any, are_known_alike: bool) -> Any:
+    """The rest is closed. None, with nothing closed, if no one copy can stand for all lanes."""
+    kind = type(envs).__name__
+    if kind in PLAIN_WRAPPERS:
+        return one_copy(envs.env if isinstance(envs, VectorWrapper) else envs.venv, are_known_alike)
+    if kind == "VecFrameStack":
+        env = one_copy(envs.venv, are_known_alike)
+        return env and StackedFrames(env, envs.stacked_obs.n_stack)
+    if isinstance(envs, AsyncVectorEnv):
+        makers = list(dict.fromkeys(envs.env_fns))
+        copies = [make() for make in (makers[:1] if are_known_alike else makers)]
+        is_alike = _are_alike(copies)
+        unused: list[Any] = [*copies[1:], envs] if is_alike else copies
+        for other in unused:
+            other.close()
+        return copies[0] if is_alike else None
+    has_copies = isinstance(envs, SyncVectorEnv) or kind == "DummyVecEnv"
+    if not (has_copies and (are_known_alike or _are_alike(envs.envs))):
+        return None
+    for other in envs.envs[1:]:
+        other.close()
+    return envs.envs[0]
+
+
+def _are_alike(copies: Sequence[Any]) -> bool:
+    with own_global_noise(), suppress(Exception):
+        return len(copies) == 1 or len(set(map(_description, copies))) == 1
+    return False
+
+
+def _description(env: Any) -> Any:
+    """Its first observation from a fixed seed, and what its layers then hold."""
+    observation, _ = env.reset(seed=0)
+    return fingerprint(observation), json.dumps(list(layers(env)), default=_plain, skipkeys=True)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if hasattr(value, "unwrapped") or dataclasses.is_dataclass(value):
+        held = {name: own for name, own in vars(value).items() if name not in MONITOR_STATE}
+        return type(value).__name__, {**held, "env": None}
+    cells = getattr(value, "__closure__", None) or ()
+    numbers = [cell.cell_contents for cell in cells if np.isscalar(cell.cell_contents)]
+    return type(value).__name__, numbers

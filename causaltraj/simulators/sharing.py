@@ -1,0 +1,54 @@
+"""Do a simulator's lanes share their luck, so that its episodes are not independent?"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector.utils import batch_space
+
+from causaltraj.core.types import Array
+from causaltraj.logs.observations import leaves
+from causaltraj.simulators.lanes import Lanes
+from causaltraj.simulators.probes import own_global_noise
+
+MAX_STEPS = 200
+MAX_COLUMNS = 64  # of each part of an observation
+FALSE_ALARMS = 1e-6
+
+
+def random_round(lanes: Lanes, seed: int, options: Any, steps: int) -> Array:
+    """[lanes, figures] of an episode of random actions in each: its start, course and end."""
+    space = batch_space(lanes.action_space, lanes.count)
+    space.seed(seed)
+    nobody = np.arange(0)  # So every lane's action is made legal.
+    totals = np.zeros((lanes.count, 3))
+    is_playing = np.ones(lanes.count, bool)
+    with own_global_noise():
+        first = last = _numbers(lanes.reset(seed, options, nobody).observations)
+        for _ in range(min(steps, MAX_STEPS)):
+            observations, rewards, terminated, truncated, _ = lanes.step(space.sample(), nobody)
+            signals = np.column_stack([rewards, terminated, is_playing])
+            totals += np.where(is_playing[:, None], signals, 0)
+            is_playing &= ~(terminated | truncated)
+            last = np.where(is_playing[:, None], _numbers(observations), last)
+            if not is_playing.any():
+                break
+    return np.nan_to_num(np.hstack([first, last, totals]))
+
+
+def _numbers(observations: Any) -> Array:
+    parts = [leaf.reshape(len(leaf), -1) for _, leaf in leaves(observations)]
+    thinned = [part[:, :: 1 + part.shape[1] // MAX_COLUMNS] for part in parts]
+    return np.hstack([part for part in thinned if part.dtype.kind in "biuf"], dtype=float)
+
+
+def groups_differ(groups: Sequence[Array]) -> bool:
+    """In any column, by a one-way analysis of variance on ranks with Bonferroni's correction."""
+    from scipy import stats
+
+    ranks = stats.rankdata(np.concatenate(groups), axis=0)
+    ranks = ranks[:, np.ptp(ranks, axis=0) > 0]
+    if not ranks.size or len(ranks) == len(groups):
+        return False
+    parts = np.split(ranks, np.cumsum([len(group) for group in groups[:-1]]))
+    return bool((stats.f_oneway(*parts).pvalue < FALSE_ALARMS / ranks.shape[1]).any())

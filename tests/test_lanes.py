@@ -1,0 +1,356 @@
+"""Vector simulators: every lane plays, and the figures are those of independent episodes."""
+
+import gc
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import onnx
+import pytest
+from gymnasium.vector import AutoresetMode
+from onnx import TensorProto, helper, numpy_helper
+
+import causaltraj as ct
+from tests.lane_worlds import LONG, MEAN_LENGTH, MODES, SHORT, Cues, batched, flawed, follow
+
+evaluate = partial(ct.evaluate, progress=False)
+
+
+def values(found, side="policy"):
+    table = found.to_frame()
+    return table[table["policy"] == side].set_index("measure")["value"]
+
+
+def covers(found, truth):
+    own = found.performance()
+    return own.return_low <= truth <= own.return_high
+
+
+def last_step(observation, *_):
+    return f"after {observation[1]:.0f}"
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("policy", [follow, lambda seen: int(seen[0] > 0)])
+def test_short_episodes_and_reset_steps_distort_nothing(mode, policy):
+    found = evaluate(partial(Cues, mode=mode), policy, episodes=600, level=0.999)
+    failed = values(found)["failed"]
+    assert covers(found, MEAN_LENGTH) and failed == pytest.approx(0.5, abs=0.07)
+    assert values(found)["return"] == pytest.approx(failed * SHORT + (1 - failed) * LONG)
+    assert not found.failed_seeds and "cannot be replayed alone" in " ".join(found.notes)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_an_ending_is_read_from_the_last_observation(mode):
+    found = evaluate(Cues(mode=mode), follow, episodes=100, ending=last_step, failures=["after 2"])
+    assert values(found)["after 2"] + values(found)["after 20"] == pytest.approx(1)
+
+
+def test_a_lost_last_observation_is_not_replaced_by_the_next_start():
+    envs = Cues(mode=AutoresetMode.SAME_STEP, keeps_final=False)
+    with pytest.raises(ct.InputError, match="does not keep the last observation"):
+        evaluate(envs, follow, episodes=10, ending=last_step)
+
+
+def test_a_reset_that_ignores_its_mask_is_refused():
+    class ResetsAll(Cues):
+        def reset(self, *, seed=None, options=None):
+            return super().reset(seed=seed)
+
+    with pytest.raises(ct.InputError, match="changed lanes that the mask leaves out"):
+        evaluate(ResetsAll(mode=AutoresetMode.DISABLED), follow, episodes=50)
+
+
+def test_a_simulator_is_made_once_and_closed_unless_it_is_the_users():
+    made = []
+
+    def make():
+        made.append(Cues())
+        return made[-1]
+
+    first = evaluate(make, flawed, baseline=follow)
+    own = Cues()
+    assert evaluate(own, flawed, baseline=follow).to_frame().equals(first.to_frame())
+    gc.collect()
+    assert [envs.is_closed for envs in (*made, own)] == [True, False]
+
+
+def test_every_lane_plays_by_default():
+    assert evaluate(partial(Cues, 2500), follow).performance().episodes == 2500
+
+
+def test_lanes_with_tasks_of_their_own_are_drawn_at_random():
+    class Terrains(Cues):
+        def pay(self, actions):
+            return 1.0 * (np.arange(self.num_envs) >= self.num_envs / 2)
+
+    found = evaluate(Terrains(1000), follow, episodes=200, level=0.999)
+    assert covers(found, MEAN_LENGTH / 2)
+
+
+@pytest.mark.parametrize("vector", [gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv])
+def test_copies_that_differ_all_play_and_like_ones_keep_their_seeds(vector):
+    def make(limits):
+        return vector([partial(gym.make, "CartPole-v1", max_episode_steps=n) for n in limits])
+
+    mixed = evaluate(partial(make, [2, 4]), lambda _: 0, episodes=40)
+    assert values(mixed)["return"] == pytest.approx(3, abs=0.2)
+    assert evaluate(partial(make, [50, 50]), lambda _: 0, episodes=10).failed_seeds
+
+
+def test_the_same_lane_under_the_same_seed_pairs_two_policies():
+    class Steady(Cues):
+        """Its draws do not depend on the actions, so a policy ties with its twin in every pair."""
+
+    found = evaluate(Steady, follow, baseline=lambda seen: int(seen[0] > 0))
+    assert found.verdict == "no worse"
+    assert values(found)["return"] == values(found, "baseline")["return"]
+    assert evaluate(Steady, flawed, baseline=follow).verdict == "worse"
+
+
+class Weather(Cues):
+    def draw_lengths(self, count):
+        return np.full(count, self.np_random.choice([SHORT, LONG]))
+
+
+def test_lanes_that_share_their_luck_are_not_counted_as_many_episodes():
+    found = evaluate(Weather, follow, episodes=60, level=0.999)
+    assert covers(found, MEAN_LENGTH) and 0.25 < values(found)["failed"] < 0.75
+    assert "would not be independent" in " ".join(found.notes)
+
+
+def test_a_simulator_that_changes_with_use_is_refused():
+    class Curriculum(Cues):
+        resets = 0
+
+        def reset(self, **options):
+            self.resets += 1
+            return super().reset(**options)
+
+        def pay(self, actions):
+            return super().pay(actions) - (self.resets > 15)
+
+    with pytest.raises(ct.InputError, match="changes as it is used"):
+        evaluate(Curriculum, follow, episodes=500)
+
+
+class Counting:
+    """Right only while its count of the steps is."""
+
+    def reset(self):
+        self.steps = 0
+
+    def __call__(self, seen):
+        self.steps += 1
+        return int(seen[0] > 0) if seen[1] == self.steps - 1 else int(seen[0] < 0)
+
+
+class CountingRows:
+    batched = True
+
+    def reset(self):
+        self.last = None
+
+    def __call__(self, seen):
+        is_next = seen[:, 1] == (0 if self.last is None else self.last + 1)
+        self.last = seen[:, 1].copy()
+        return 1 * ((seen[:, 0] > 0) == is_next)
+
+
+@pytest.mark.parametrize(("policy", "note"), [(Counting, "one memory"), (CountingRows, "lanes of")])
+@pytest.mark.parametrize("lanes", [1, 16])
+def test_a_memory_holds_one_episode(policy, note, lanes):
+    found = evaluate(partial(Cues, lanes), policy(), episodes=50)
+    failed = values(found)["failed"]
+    assert values(found)["return"] == pytest.approx(failed * SHORT + (1 - failed) * LONG)
+    assert (note in " ".join(found.notes)) == (lanes > 1)
+
+
+class Strict(Cues):
+    """Only the cue's own action is legal."""
+
+    def masked(self, *signals):
+        cues = self.seen[:, 0] > 0
+        return *signals[:-1], {**signals[-1], "action_mask": np.column_stack([~cues, cues])}
+
+    def reset(self, **options):
+        return self.masked(*super().reset(**options))
+
+    def step(self, actions):
+        assert self.pay(actions).all()
+        return self.masked(*super().step(actions))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_idle_lanes_take_legal_actions(mode):
+    found = evaluate(partial(Strict, mode=mode), follow, episodes=30)
+    assert "lanes of a vector simulator" in " ".join(found.notes)
+
+
+def test_a_batched_function_plays_a_scalar_environment_as_a_plain_one_does():
+    plain = evaluate("CartPole-v1", lambda seen: int(seen[2] > 0), episodes=40)
+    rows = evaluate("CartPole-v1", batched(lambda seen: seen[:, 2] > 0), episodes=40)
+    assert rows.to_frame().equals(plain.to_frame())
+
+
+def test_native_cartpole_agrees_with_the_scalar_one():
+    policy = batched(lambda seen: 1 * (seen[:, 2] > 0))
+    scalar = evaluate("CartPole-v1", policy, episodes=500).performance()
+    native = evaluate(gym.make_vec("CartPole-v1", 256), policy, episodes=500).performance()
+    assert native.mean_return == pytest.approx(scalar.mean_return, abs=2)
+
+
+def test_a_log_of_lanes_is_whole_extends_and_gives_the_true_effect(tmp_path):
+    options = {"design": "step", "abstraction": lambda seen: "any", "progress": False}
+    ct.collect(Cues, follow, episodes=300, out=tmp_path / "log", **options)
+    log = ct.collect(Cues, follow, episodes=600, out=tmp_path / "log", **options)
+    lengths = log.steps.groupby("episode").size()
+    assert len(lengths) == 600 and set(lengths) == {SHORT, LONG}
+    assert (lengths == SHORT).mean() == pytest.approx(0.5, abs=0.07)
+    assert log.episodes["seed"].isna().all()
+    row = ct.estimate(tmp_path / "log", discount=0, level=0.999).to_frame().iloc[0]
+    assert row["ci_low"] < 0.5 < row["ci_high"] < 0.6
+
+
+def plain_loop(policy):
+    envs = Cues(4000)
+    seen, _ = envs.reset(seed=5)
+    return envs.step(policy(seen.copy()))[1].mean()
+
+
+def test_debug_mends_a_batched_policy_which_stays_batched():
+    faults = ct.debug(partial(Cues, 256), flawed, budget=60_000, progress=False)
+    assert plain_loop(flawed) < 0.8 and plain_loop(ct.PatchedPolicy(flawed, faults)) > 0.95
+    patched = evaluate(Cues, ct.PatchedPolicy(flawed, faults), baseline=flawed)
+    assert patched.verdict == "better" and "One lane" not in " ".join(patched.notes)
+
+
+@pytest.mark.slow
+def test_simplify_regularize_and_run_take_lanes(tmp_path):
+    make = partial(Cues, 256)
+    program = ct.simplify(make, follow, budget=150_000, progress=False)
+    assert plain_loop(lambda seen: np.array(list(map(program, seen)))) > 0.95
+    assert len(ct.regularize(make, follow, budget=40_000, progress=False).to_frame())
+    ct.run(make, follow, episodes=200, eval_episodes=20, out=tmp_path / "study", progress=False)
+    assert "lanes of a vector simulator" in (tmp_path / "study" / "report.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: ct.explain(Cues, follow), "cannot be replayed or forked"),
+        (lambda: ct.collect(Cues, follow, design="branch", abstraction="bins:2"), "or forked"),
+        (lambda: evaluate(Cues, follow, env_seed=1), "each lane another start"),
+        (lambda: evaluate(Cues, batched(lambda seen: 0)), "a row for each of its 64"),
+        (lambda: evaluate(Cues, follow, wrappers=[gym.Wrapper]), "does not take a vector"),
+        (lambda: evaluate(Cues(), follow, env_kwargs={"num_envs": 2}), "made already"),
+    ],
+)
+def test_refusals_name_their_cause(call, message):
+    with pytest.raises(ct.InputError, match=message):
+        call()
+
+
+def test_an_error_in_the_simulator_is_shown_with_its_traceback():
+    class Broken(Cues):
+        def pay(self, actions):
+            raise ZeroDivisionError("in the physics")
+
+    with pytest.raises(ct.EpisodeError, match=r"(?s)step 0.*in the physics"):
+        evaluate(Broken, follow)
+
+
+def test_a_monitor_under_scaled_rewards_gives_the_return():
+    wrappers = [
+        gym.wrappers.vector.RecordEpisodeStatistics,
+        lambda envs: gym.wrappers.vector.TransformReward(envs, lambda rewards: rewards / 100),
+    ]
+    assert covers(evaluate(Cues, follow, wrappers=wrappers, episodes=300, level=0.999), MEAN_LENGTH)
+
+
+def in_a_dict(other_size):
+    envs = Cues()
+    other = gym.spaces.Box(0, 1, (other_size,))
+    space = gym.spaces.Dict(state=envs.single_observation_space, other=other)
+    envs.observation_space = gym.vector.utils.batch_space(envs.single_observation_space, 64)
+    return gym.wrappers.vector.TransformObservation(
+        envs,
+        lambda seen: {"other": np.zeros((64, other_size), np.float32), "state": seen},
+        single_observation_space=space,
+    )
+
+
+def test_a_graph_for_one_row_gets_the_only_key_that_fits(tmp_path):
+    weights = numpy_helper.from_array(np.float32([[-1, 1], [0, 0]]), "weights")
+    ports = [[helper.make_tensor_value_info(n, TensorProto.FLOAT, [1, 2])] for n in ("obs", "q")]
+    node = helper.make_node("MatMul", ["obs", "weights"], ["q"])
+    graph = helper.make_graph([node], "policy", *ports, [weights])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+    onnx.save(model, tmp_path / "policy.onnx")
+    found = evaluate(in_a_dict(3), tmp_path / "policy.onnx", episodes=100)
+    assert values(found).equals(values(evaluate(Cues, follow, episodes=100)))
+    with pytest.raises(ct.InputError, match="Name the inputs after those keys"):
+        evaluate(in_a_dict(2), tmp_path / "policy.onnx")
+
+
+@pytest.mark.sb3
+@pytest.mark.parametrize("takes", ["tensors", "arrays"])
+def test_a_simulator_of_tensors_needs_no_wrapper(takes):
+    torch = pytest.importorskip("torch")
+
+    class Tensors(gym.Env):
+        """As Isaac Lab's: no VectorEnv, a dict, unbounded actions, and resets in the last step."""
+
+        num_envs = 64
+        single_action_space = gym.spaces.Box(-np.inf, np.inf, (1,))
+
+        def __init__(self):
+            self.inner = Cues(mode=AutoresetMode.SAME_STEP)
+            self.single_observation_space = gym.spaces.Dict(
+                policy=self.inner.single_observation_space
+            )
+
+        def reset(self, seed=None, options=None):
+            return {"policy": torch.from_numpy(self.inner.reset(seed=seed)[0])}, {}
+
+        def step(self, actions):
+            *signals, _ = self.inner.step(actions[:, 0].gt(0).numpy())
+            seen, *rest = map(torch.from_numpy, signals)
+            return {"policy": seen}, *rest, {"success": torch.tensor(1.0), "log": {"mean": 0.0}}
+
+    def act(seen):
+        cues = seen["policy"][:, :1]
+        return cues.sign() if takes == "tensors" else cues.astype(float)
+
+    found = evaluate(Tensors, batched(act), episodes=500, level=0.999)
+    assert covers(found, MEAN_LENGTH) and "succeeded" not in values(found)
+
+
+@pytest.mark.sb3
+def test_a_vec_env_plays_all_its_copies_to_their_last_observations():
+    vec_env = pytest.importorskip("stable_baselines3.common.vec_env")
+    makers = [partial(gym.make, "CartPole-v1", max_episode_steps=limit) for limit in (3, 500)]
+    envs = vec_env.VecMonitor(vec_env.DummyVecEnv(makers))
+
+    def ending(seen, reward, terminated, truncated, info):
+        return "fell" if terminated and abs(seen[2]) > 0.2 else "out of time" * truncated
+
+    found = evaluate(envs, lambda _: 0, episodes=60, ending=ending, failures=["fell"])
+    assert values(found)[["fell", "out of time"]].tolist() == pytest.approx([0.5, 0.5], abs=0.05)
+    with pytest.raises(ct.InputError, match="--vec-normalize"):
+        evaluate(vec_env.VecNormalize(envs), lambda _: 0)
+
+
+@pytest.mark.simulators
+def test_envpool_agrees_with_gymnasium_and_follows_the_seed():
+    pytest.importorskip("envpool")
+    policy = batched(lambda seen: 1 * (seen[:, 2] > 0))
+    first, again, other = (
+        evaluate("envpool:CartPole-v1", policy, episodes=500, seed=seed).performance()
+        for seed in (0, 0, 1)
+    )
+    scalar = evaluate("CartPole-v1", policy, episodes=500).performance()
+    assert first.mean_return == again.mean_return != other.mean_return
+    assert first.mean_return == pytest.approx(scalar.mean_return, abs=2)
+    with pytest.raises(ct.InputError, match="no task"):
+        evaluate("envpool:Nothing-v0", policy)
