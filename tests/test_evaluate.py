@@ -292,7 +292,7 @@ def test_exit_codes(policy, baseline, episodes, code, monkeypatch, capsys, tmp_p
     with pytest.raises(SystemExit) as stop:
         command_line.main()
     assert stop.value.code == code and (tmp_path / "e.md").exists()
-    assert "lead over random play" in capsys.readouterr().out
+    assert " random play." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

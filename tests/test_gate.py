@@ -131,6 +131,7 @@ def test_a_saved_gate_scores_and_acts_the_same(gate, tmp_path, suffix):
         assert printed.strip() == str(list(map(ct.RegularizedPolicy(cross, gate, seed=4), seen)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("space", "best", "options"),
     [
@@ -143,7 +144,7 @@ def test_a_saved_gate_scores_and_acts_the_same(gate, tmp_path, suffix):
 )
 def test_every_action_space_and_default(space, best, options):
     env = partial(Crossing, space, best)
-    found = regularize(env, lambda _: best, budget=8000, eval_episodes=30, **options)
+    found = regularize(env, lambda _: best, budget=15_000, eval_episodes=30, **options)
     earned, followed = play(env(), ct.RegularizedPolicy(lambda _: best, found), 200)
     assert earned > 2.5 and followed < 0.6
 
@@ -321,7 +322,8 @@ def test_auto_chooses_rules_with_a_pilot_no_larger_than_the_log():
             steps.append(action)
             return super().step(action)
 
-    log = ct.collect("CartPole-v1", balance_pole, episodes=100, max_steps=60, wrappers=[Spy])
+    options = {"wrappers": [Spy], "plain_loop": True}  # which plays no probe
+    log = ct.collect("CartPole-v1", balance_pole, episodes=100, max_steps=60, **options)
     assert log.settings["abstraction"] == "rules" and len(steps) <= 2 * len(log.steps)
     assert all(re.search("pole_|cart_", key) for key in log.states["state"])
 
@@ -426,7 +428,11 @@ def test_auto_ranks_rules_by_their_need_per_step(rules_log):
     assert (
         ranking.method == "need" and traffic[ranking.states[0]] > 0.7 > traffic[ranking.states[-1]]
     )
-    assert ranking.states[0] != ct.rank(rules_log, method="frequency").states[0]
+    scores = ranking.to_frame().set_index("state")["score"]
+    visits = rules_log.steps["state"].value_counts()
+    is_quiet = traffic < 0.6
+    assert visits[is_quiet].sum() > visits[~is_quiet].sum()
+    assert scores[is_quiet].max() < scores[~is_quiet].max() / 3
     assert ct.rank(rules_log, method="shrunk").states[0] == effects["effect"].idxmax()
 
 

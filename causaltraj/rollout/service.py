@@ -163,7 +163,8 @@ class Rollouts:
         for request, outcome in episodes if self.reproducible.policy else ():
             if outcome.steps <= self.budget.left:
                 (again,) = self.play([request._replace(horizon=outcome.steps)], OutcomeReader)
-                if not np.allclose(again[:2], outcome[:2], rtol=1e-4):
+                is_alike = np.allclose(again[:2], outcome[:2], rtol=1e-4)
+                if not is_alike or again.ending != outcome.ending:
                     return False
         return self.reproducible.policy
 

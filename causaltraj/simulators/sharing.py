@@ -1,5 +1,6 @@
 """Do a simulator's lanes share their luck, so that its episodes are not independent?"""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,4 +52,6 @@ def groups_differ(groups: Sequence[Array]) -> bool:
     if not ranks.size or len(ranks) == len(groups):
         return False
     parts = np.split(ranks, np.cumsum([len(group) for group in groups[:-1]]))
-    return bool((stats.f_oneway(*parts).pvalue < FALSE_ALARMS / ranks.shape[1]).any())
+    with warnings.catch_warnings(action="ignore", category=stats.ConstantInputWarning):
+        p_values = stats.f_oneway(*parts).pvalue  # 0 where the lanes of each group are all alike
+    return bool((p_values < FALSE_ALARMS / ranks.shape[1]).any())

@@ -88,7 +88,7 @@ class Guard:
             for side in (baseline, candidate, self.random)
         ]
         failed = np.concatenate([side.failed for side in sides])
-        if set(self.unchecked).difference(*(side.labels for side in sides)):
+        if self.unchecked and set(self.unchecked).difference(*(side.labels for side in sides)):
             failed[failed == 0] = np.nan
         ends = len(baseline), len(baseline) + len(candidate)
 
