@@ -6,17 +6,18 @@ from itertools import count
 from pathlib import Path
 
 import gymnasium as gym
-import jinja2
 import numpy as np
 import pandas as pd
 from loky import ProcessPoolExecutor
 
 import causaltraj as ct
 from benchmarks.cases import LAVA, OWN_AGENT, lava_case
+from causaltraj.pages.blocks import numbers_table
+from causaltraj.pages.figures import new_figure, png
+from causaltraj.pages.render import environment
 from causaltraj.ranking.catalogue import SBFL_METHODS
-from causaltraj.reporting import pages, tables
-from causaltraj.reporting.drawing.figures import AXES, draw_curves
-from causaltraj.reporting.drawing.style import new_figure, png
+from causaltraj.verbs.compare.view import methods_table
+from causaltraj.verbs.prune.view import AXES, curves_table, draw_curves
 
 RUNS, STEPS, EVAL_EPISODES = 20, 30_000, 30
 THRESHOLDS = (None, 0.8, 0.01)  # the even split, a quick success, any success
@@ -96,21 +97,18 @@ def main():
     pairs = comparison.select("pair").query("method == @OURS and summary.str.endswith('90')")
     shown = ["summary", "other", "difference", "ci_low", "ci_high", "p_holm", "prob_improvement"]
     described = comparison.select("method").query("summary == 'area'")
-    templates = pages.environment(is_html=False)
-    templates.loader = jinja2.ChoiceLoader(
-        [jinja2.FileSystemLoader(Path(__file__).parent), templates.loader]
-    )
+    templates = environment(is_html=False, folder=Path(__file__).parent)
     text = templates.get_template("paper.md.jinja").render(
         layouts=", ".join(map(str, layouts)),
         steps=STEPS,
         eval_episodes=EVAL_EPISODES,
         n_states=int(np.mean(table.groupby("run")["n_states"].first())),
-        summaries=tables.curves_table(curves),
-        areas=tables.numbers_table(
+        summaries=curves_table(curves),
+        areas=numbers_table(
             described[["method", "mean", "std_error", "iqm", "iqm_low", "iqm_high"]]
         ),
-        tests=tables.methods_table(comparison),
-        shares=tables.numbers_table(pairs[shown]),
+        tests=methods_table(comparison),
+        shares=numbers_table(pairs[shown]),
         notes=comparison.notes,
     )
     (REPORTS / "paper.md").write_text(text, encoding="utf-8")

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from causaltraj.ranking.result import Ranking
     from causaltraj.recording.recorder import Recorder
     from causaltraj.recording.vector_recorder import VectorRecorder
-    from causaltraj.reporting.report import report
     from causaltraj.study.demo import demo
+    from causaltraj.study.report import report
     from causaltraj.study.run import Study, run
     from causaltraj.verbs.collect.collect import collect
     from causaltraj.verbs.compare.compare import compare
@@ -121,7 +121,7 @@ _EXPORTS = {
     "verbs.interact.interactions": ("Interactions",),
     "verbs.simplify.program": ("Program",),
     "verbs.simplify.simplify": ("simplify",),
-    "reporting.report": ("report",),
+    "study.report": ("report",),
     "study.run": ("Study", "run"),
     "study.demo": ("demo",),
 }

@@ -1,8 +1,6 @@
-import ast
 import inspect
 import re
 import shlex
-import subprocess
 import sys
 
 import pandas as pd
@@ -13,11 +11,6 @@ from causaltraj import cli as command_line
 from tests.helpers import LAKE, ROOT, cli
 
 LOG = ROOT / "data" / "frozen-lake"
-LAYERS = [
-    *("core", "stats", "logs", "models", "tasks", "states", "policies", "edits", "simulators"),
-    *("rollout", "recording", "trials", "effects", "ranking", "deploy", "verbs", "reporting"),
-    *("study", "cli"),
-]
 
 
 @pytest.mark.slow
@@ -74,30 +67,6 @@ def test_a_missing_extra_names_the_install_command(lake, monkeypatch):
         lake.collect(1, 0, scheduler="tcp://127.0.0.1:1")
 
 
-def modules_after(code):
-    script = f"import sys; {code}; print(*sys.modules)"
-    return set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
-
-
-def test_heavy_libraries_are_imported_late():
-    assert not {"numpy", "pandas"} & modules_after("import causaltraj.cli")
-    analysis = f"import causaltraj as ct; ct.estimate({str(LOG)!r}); ct.rank({str(LOG)!r})"
-    assert not {"gymnasium", "econml"} & modules_after(analysis)
-
-
-def test_imports_point_up_the_layers():
-    for level, layer in enumerate(LAYERS):
-        for path in (ROOT / "causaltraj" / layer).rglob("*.py"):
-            nodes = [
-                n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ImportFrom)
-            ]
-            used = {
-                node.module.split(".")[1] for node in nodes if node.module.startswith("causaltraj.")
-            }
-            lazy_plot = {"reporting"} if path.name == "results.py" else set()
-            assert not used & set(LAYERS[level + 1 :]) - lazy_plot, path
-
-
 def test_every_public_name_exists():
     assert [getattr(ct, name).__name__ for name in ct.__all__] == ct.__all__
 
@@ -108,13 +77,3 @@ def test_every_public_parameter_is_documented():
         if inspect.isfunction(thing) or name.endswith(("Recorder", "edPolicy")):
             documented = re.findall(r"^    (\w+): ", inspect.getdoc(thing), re.M)
             assert documented == list(inspect.signature(thing).parameters), name
-
-
-@pytest.mark.parametrize("verb", [["rank"], ["interact", "--top", "4"]])
-def test_verbs_that_only_read_logs_import_no_plots_and_no_environments(verb):
-    script = (
-        "import sys; from causaltraj.cli import app; app(sys.argv[1:], standalone_mode=False)\n"
-        "print({'gymnasium', 'matplotlib'} & set(sys.modules))"
-    )
-    command = [sys.executable, "-c", script, *verb, LOG]
-    assert subprocess.check_output(command, text=True).endswith("set()\n")

@@ -13,9 +13,9 @@ import pytest
 import causaltraj as ct
 from causaltraj import cli
 from causaltraj.core.text import number, percent
-from causaltraj.reporting.story.methods import _lead_sentence
-from causaltraj.reporting.story.pairs import pair_meaning, pairs_section
-from causaltraj.reporting.story.views import view_sketch
+from causaltraj.study.situations import view_sketch
+from causaltraj.verbs.compare.view import _lead_sentence
+from causaltraj.verbs.interact.view import pair_meaning, pairs_section
 from tests.browsing import column, visit
 from tests.helpers import Counter, one_step_table
 

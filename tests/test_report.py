@@ -7,7 +7,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import causaltraj as ct
-from causaltraj.reporting.explanation_page import margin_sentence
+from causaltraj.verbs.explain.view import margin_sentence
 from tests.browsing import column, visit
 from tests.helpers import one_step_table
 

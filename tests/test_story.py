@@ -15,8 +15,8 @@ import causaltraj as ct
 from benchmarks.cases import LAVA, OWN_AGENT
 from causaltraj import cli
 from causaltraj.effects.by_action import effects_by_action
-from causaltraj.reporting.story.methods import method_verdicts
 from causaltraj.tasks.words import view_words
+from causaltraj.verbs.compare.view import method_verdicts
 from tests.helpers import LAKE, Counter
 
 

@@ -16,11 +16,13 @@ import causaltraj as ct
 from causaltraj.cli import flags as f
 from causaltraj.core.errors import INTERRUPTED, CausalTrajWarning, EpisodeError, InputError
 from causaltraj.core.limits import ALLOCATIONS_BETWEEN_COLLECTIONS
+from causaltraj.core.text import visible
 
 FAILURE = 1
 WRONG_INPUT = 2
 INTERRUPTION = 130
 VERDICT_CODES = {"worse": 3, "undecided": 4}
+CHECK_MARKS = {True: "ok", False: "WARNING", None: "skipped"}
 
 app = typer.Typer(
     help="Find the decisions of a trained RL policy that earn its reward.",
@@ -309,7 +311,6 @@ def _make_table(
 ) -> Any:
     from causaltraj.core.files import output_path, write_atomically
     from causaltraj.core.result_files import TABLE_SUFFIXES
-    from causaltraj.reporting import terminal
 
     options = _given(arguments)
     out = options.pop("out", None)
@@ -332,9 +333,10 @@ def _make_table(
     print(result)
     if export is not None:
         result.export(export)
-        terminal.say(f"Wrote {export}")
+        print(visible(f"Wrote {export}"))
     if diagnostics:
-        terminal.show_diagnostics(result.diagnostics)
+        for check in result.diagnostics:
+            print(visible(f"[{CHECK_MARKS[check.passed]}] {check.name}: {check.verdict}"))
     _exit_if_interrupted(result)
     return result
 
@@ -361,8 +363,6 @@ def _show_study(study: Any) -> None:
 
 
 def _tell(kind: str, message: object) -> None:
-    from causaltraj.core.text import visible
-
     print(f"{kind}: " + "\n".join(map(visible, str(message).split("\n"))), file=sys.stderr)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from causaltraj.core.errors import InputError
-from causaltraj.core.results import Result, refuse_other_rows
+from causaltraj.pages.results import Result, refuse_other_rows
 from causaltraj.states.gate_models import (
     FeatureReader,
     GateModel,

@@ -12,7 +12,6 @@ import msgspec
 import pandas as pd
 
 from causaltraj.core.errors import InputError
-from causaltraj.core.results import Result
 from causaltraj.edits.edits import (
     ACTION_EDITS,
     INPUT_EDITS,
@@ -24,6 +23,7 @@ from causaltraj.edits.edits import (
 from causaltraj.edits.patches import Patch, Patches
 from causaltraj.logs.observations import Place
 from causaltraj.models.rules import Condition, Rule
+from causaltraj.pages.results import Result
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.states.vocabulary import Vocabulary
 from causaltraj.stats.performance import Performance

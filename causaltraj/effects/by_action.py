@@ -7,7 +7,7 @@ from causaltraj.core.types import Array
 from causaltraj.effects.control_variates import control_variates
 from causaltraj.effects.estimators.paired import fork_gains
 from causaltraj.effects.inference.arms import arm_weights
-from causaltraj.effects.result import is_supported
+from causaltraj.effects.inference.testing import is_supported
 from causaltraj.effects.sums.weights import held_out_episodes
 from causaltraj.logs.designs import FORKING
 from causaltraj.logs.log import Log, column

@@ -16,8 +16,8 @@ from causaltraj.effects.catalogue import (
     fit_estimator,
 )
 from causaltraj.effects.diagnostics.coin_check import coin_check
-from causaltraj.effects.inference.testing import randomization_p_values
-from causaltraj.effects.result import Effects, is_supported
+from causaltraj.effects.inference.testing import is_supported, randomization_p_values
+from causaltraj.effects.result import Effects
 from causaltraj.effects.sums.passes import STREAMED, STREAMED_ESTIMATORS, pass_executor, summed_fit
 from causaltraj.effects.suspects import suspect_sentences
 from causaltraj.logs.large import LargeLog
@@ -122,7 +122,8 @@ def estimate(
         "resamples": fit.resamples or resamples,
     }
     asked |= {"covariates": [*options.covariates], "states": [*options.states], "seed": int(seed)}
-    return Effects(table, log.provenance.of_result(asked, notes), log, fit.details, fit.coins)
+    origin = log.provenance.of_result(asked, notes)
+    return Effects(table, origin, log, fit.details, fit.coins, estimate)
 
 
 def _possible(columns: Mapping[str, Array], is_thin: Array, returns: Array) -> dict[str, Array]:

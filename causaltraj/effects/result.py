@@ -1,6 +1,6 @@
 """The result of `estimate`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -8,23 +8,14 @@ from typing import Any, ClassVar, Self
 import pandas as pd
 
 from causaltraj.core.errors import InputError
-from causaltraj.core.results import Result
 from causaltraj.core.types import Array
+from causaltraj.effects import view
 from causaltraj.effects.fit import Diagnostic
+from causaltraj.effects.inference.testing import is_clear
 from causaltraj.logs.log import Log
+from causaltraj.pages.results import Result, View
+from causaltraj.stats.multiplicity import DISCOVERY_LEVEL
 from causaltraj.stats.randomization import Coins
-
-DISCOVERY_LEVEL = 0.05
-
-
-def is_supported(effects: pd.DataFrame) -> pd.Series:
-    """Do both the test and the interval say that the effect is not zero?"""
-    excludes_zero = (effects["ci_low"] > 0) | (effects["ci_high"] < 0)
-    return (effects["q_value"] < DISCOVERY_LEVEL) & excludes_zero
-
-
-def is_clear(effects: pd.DataFrame) -> pd.Series:
-    return effects["clear"] if "clear" in effects else is_supported(effects)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,7 +28,9 @@ class Effects(Result):
     _log: Log | None = None
     _details: Mapping[str, Any] = field(default_factory=dict)
     _coins: Coins | None = None
+    _estimate: Callable[..., "Effects"] | None = None  # the verb, to run on a large log's sample
 
+    _VIEW: ClassVar[View] = view
     _COLUMNS: ClassVar[Mapping[str, type]] = {
         "state": str,
         **dict.fromkeys(("effect", "std_error", "ci_low", "ci_high", "p_value", "q_value"), float),
@@ -52,11 +45,9 @@ class Effects(Result):
     @cached_property
     def _of_sample(self) -> "Effects":
         """DoWhy's model and the diagnostics need rows, so of a large log they get a sample."""
-        if self._log is None or not self._log.is_large:
+        if self._log is None or self._estimate is None or not self._log.is_large:
             return self
-        from causaltraj.effects.estimate import estimate
-
-        return estimate(self._log.sample, **self.provenance.options, progress=False)
+        return self._estimate(self._log.sample, **self.provenance.options, progress=False)
 
     @property
     def model(self) -> Any:
@@ -87,9 +78,9 @@ class Effects(Result):
             raise InputError("Only a result of estimate(log, estimator='forest') can predict.")
         return self._details["predict"](observations)
 
-    def of_log(self, log: Log) -> Self:
+    def of_log(self, log: Log, estimate: Callable[..., "Effects"]) -> Self:
         """For the package's own use: effects from a file need their log for the diagnostics."""
-        return replace(self, _log=log) if self._log is None else self
+        return replace(self, _log=log, _estimate=estimate) if self._log is None else self
 
     @cached_property
     def diagnostics(self) -> tuple[Diagnostic, ...]:
@@ -99,7 +90,8 @@ class Effects(Result):
         from causaltraj.effects.diagnostics.diagnose import diagnose
 
         if not self._log.is_large:
-            return diagnose(self._log, self)
+            decisions = self._details.get("decisions")
+            return diagnose(self._log, self._table, self.provenance.options, self._coins, decisions)
         on_sample = f"On the first {self._log.sample.n_episodes:,} episodes: "
         checks = self._of_sample.diagnostics
         return tuple(check._replace(verdict=on_sample + check.verdict) for check in checks)

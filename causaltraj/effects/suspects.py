@@ -7,11 +7,11 @@ from scipy import special
 from causaltraj.core.text import number
 from causaltraj.core.types import Array
 from causaltraj.effects.inference.arms import Contrast
-from causaltraj.effects.result import DISCOVERY_LEVEL
 from causaltraj.effects.sums.weights import action_keys, row_arm_weights
 from causaltraj.logs.designs import SAMPLED
 from causaltraj.logs.log import Log
 from causaltraj.logs.policy_actions import action_name
+from causaltraj.stats.multiplicity import DISCOVERY_LEVEL
 from causaltraj.stats.paired import Gain
 
 MAX_ACTIONS = 32

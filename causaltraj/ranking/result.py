@@ -10,8 +10,9 @@ import pandas as pd
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.provenance import Provenance
-from causaltraj.core.results import Result
 from causaltraj.effects.fit import Diagnostic
+from causaltraj.pages.results import Result, View
+from causaltraj.ranking import view
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -20,6 +21,7 @@ class Ranking(Result):
 
     _diagnose: Callable[[], tuple[Diagnostic, ...]] = tuple
 
+    _VIEW: ClassVar[View] = view
     _COLUMNS: ClassVar[Mapping[str, type]] = {
         "rank": int,
         "state": str,

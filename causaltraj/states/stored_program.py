@@ -11,11 +11,11 @@ from typing import Any, ClassVar, Self
 import msgspec
 
 from causaltraj.core.errors import InputError
-from causaltraj.core.results import Result
 from causaltraj.logs.observations import Place
 from causaltraj.models.tree_leaves import Choice, Formulas
 from causaltraj.models.tree_numbers import weight_count
 from causaltraj.models.trees import Split, Tree, leaves, nodes, tree_from_data, tree_to_data
+from causaltraj.pages.results import Result
 from causaltraj.states.features import Features
 from causaltraj.states.rules import LINES, Rules
 from causaltraj.states.vocabulary import Vocabulary

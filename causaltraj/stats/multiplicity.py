@@ -4,6 +4,8 @@ import numpy as np
 
 from causaltraj.core.types import Array
 
+DISCOVERY_LEVEL = 0.05
+
 
 def bonferroni(p_value: float, n_tests: int) -> float:
     return min(1.0, n_tests * p_value)

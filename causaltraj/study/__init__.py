@@ -1,1 +1,1 @@
-"""The whole pipeline into one folder: `run` and `demo`."""
+"""The whole pipeline and its pages: `run`, `demo` and `report`."""

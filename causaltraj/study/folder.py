@@ -22,8 +22,8 @@ from causaltraj.core.files import (
     lock_folder,
     write_atomically,
 )
-from causaltraj.core.results import Result
 from causaltraj.core.types import AnyPath
+from causaltraj.pages.results import Result
 
 TABLES = (
     "effects.csv",

@@ -30,22 +30,20 @@ from causaltraj.logs.log import Log
 from causaltraj.logs.settings import code_of, system_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.logs.tables.read import LogSource
+from causaltraj.pages.blocks import Block, Heading
+from causaltraj.pages.render import blocks_html
+from causaltraj.pages.terminal import blocks_text
 from causaltraj.policies.protocols import PolicyLike
 from causaltraj.ranking.catalogue import check_method, default_methods, refuse_unused_rank_options
 from causaltraj.ranking.result import Ranking
-from causaltraj.reporting.command import command, log_options
-from causaltraj.reporting.findings import Results
-from causaltraj.reporting.pages import blocks_html, write_pages
-from causaltraj.reporting.report import gather, log_interactions
-from causaltraj.reporting.story.blocks import Heading
-from causaltraj.reporting.story.story import Story, story_blocks
-from causaltraj.reporting.terminal import blocks_text
 from causaltraj.rollout.opening import open_rollouts
 from causaltraj.rollout.parts import scalar_columns
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import build_system
 from causaltraj.rollout.workers import default_workers
 from causaltraj.states.rules import Rules
+from causaltraj.study.command import command, log_options
+from causaltraj.study.findings import Results
 from causaltraj.study.folder import (
     PAGES,
     TABLES,
@@ -53,6 +51,7 @@ from causaltraj.study.folder import (
     keeping_on_failure,
     replacing_results,
 )
+from causaltraj.study.report import gather, log_interactions
 from causaltraj.study.stages import (
     EVAL_EPISODES,
     as_logged,
@@ -62,6 +61,7 @@ from causaltraj.study.stages import (
     program_search,
     pruning_episodes,
 )
+from causaltraj.study.story import Story, story_blocks, write_pages
 from causaltraj.verbs.collect.collect import checked_request, collect_requested
 from causaltraj.verbs.compare.comparison import Comparison
 from causaltraj.verbs.debug.debug import MIN_BUDGET
@@ -102,7 +102,7 @@ class Study:
     evaluation: Evaluation | None = None
     program: Program | None = None  # unless the search was turned off, or cannot suit the system
 
-    def _blocks(self) -> list[Any]:
+    def _blocks(self) -> list[Block]:
         return [*story_blocks(self._story), Heading(f"Report: {self.report}")]
 
     def __str__(self) -> str:

@@ -1,9 +1,13 @@
 """All checks of a log and its effects, each with a verdict in plain words and a bounded cost."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
+
+import pandas as pd
 
 from causaltraj.effects.catalogue import estimator_named, fit_estimator
-from causaltraj.effects.decisions import decisions_of
+from causaltraj.effects.decisions import Decisions, decisions_of
 from causaltraj.effects.diagnostics.coin_check import coin_check
 from causaltraj.effects.diagnostics.logged_return import logged_return_check
 from causaltraj.effects.diagnostics.markov_check import markov_check
@@ -12,23 +16,26 @@ from causaltraj.effects.diagnostics.refuters import refuter_checks
 from causaltraj.effects.diagnostics.sample_size import data_check
 from causaltraj.effects.fit import Diagnostic, Options
 from causaltraj.effects.markov_model import transitions_of
-from causaltraj.effects.result import Effects
 from causaltraj.logs.designs import MUTATING, SAMPLED
 from causaltraj.logs.log import Log
+from causaltraj.stats.randomization import Coins
 
 
-def diagnose(log: Log, effects: Effects) -> tuple[Diagnostic, ...]:
-    table = effects._table
+def diagnose(
+    log: Log,
+    table: pd.DataFrame,
+    asked: Mapping[str, Any],
+    coins: Coins | None,
+    decisions: Decisions | None,
+) -> tuple[Diagnostic, ...]:
+    """`table` has the effects, and `asked` their options. The rest is what their fit kept."""
     if log.design == SAMPLED:
         return coin_check(log), data_check(log, table)
-    asked = effects.provenance.options
     name = table["estimator"].iloc[0]
     discount = float(table["discount"].iloc[0])
     seed = asked.get("seed", 0)
     options = Options(discount, seed=seed)
     estimator = estimator_named(name)
-    coins = effects._coins
-    decisions = effects._details.get("decisions")
     if coins is None and estimator.has_test:  # The effects were read from a file.
         covariates = tuple(asked.get("covariates", ()))
         fit = fit_estimator(log, name, replace(options, covariates=covariates))

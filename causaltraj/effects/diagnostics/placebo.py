@@ -7,8 +7,7 @@ from causaltraj.core.types import Array
 from causaltraj.effects.diagnostics.coin_check import FALSE_ALARM_RATE
 from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.inference.testing import randomization_p_values
-from causaltraj.effects.result import DISCOVERY_LEVEL
-from causaltraj.stats.multiplicity import q_values
+from causaltraj.stats.multiplicity import DISCOVERY_LEVEL, q_values
 from causaltraj.stats.randomization import Coins
 
 NAME = "Placebo"

@@ -9,9 +9,9 @@ from scipy import stats
 from causaltraj.core.text import number
 from causaltraj.core.types import Array
 from causaltraj.effects.fit import Diagnostic
-from causaltraj.effects.result import DISCOVERY_LEVEL
 from causaltraj.effects.sums.inference import POOR_OVERLAP
 from causaltraj.logs.log import Log
+from causaltraj.stats.multiplicity import DISCOVERY_LEVEL
 
 ENOUGH_EPISODES = 10
 POWER = 0.8

@@ -8,9 +8,11 @@ effect's p-value is the largest of them.
 from collections.abc import Mapping
 
 import numpy as np
+import pandas as pd
 
 from causaltraj.core.types import Array
 from causaltraj.logs.rows import Rows
+from causaltraj.stats.multiplicity import DISCOVERY_LEVEL
 from causaltraj.stats.permutation import permutation_p_values
 from causaltraj.stats.randomization import Coins, arm_coins, normal_p_values, p_values
 
@@ -25,6 +27,16 @@ def with_normal_test(
     """Resamples cannot reach far into the tail, so the normal curve stands in there."""
     normal = normal_p_values(effect, columns["std_error"] if null_error is None else null_error)
     return {**columns, "p_value": np.fmax(columns["p_value"], normal)}
+
+
+def is_supported(effects: pd.DataFrame) -> pd.Series:
+    """Do both the test and the interval say that the effect is not zero?"""
+    excludes_zero = (effects["ci_low"] > 0) | (effects["ci_high"] < 0)
+    return (effects["q_value"] < DISCOVERY_LEVEL) & excludes_zero
+
+
+def is_clear(effects: pd.DataFrame) -> pd.Series:
+    return effects["clear"] if "clear" in effects else is_supported(effects)
 
 
 def row_coins(rows: Rows, outcome: Array) -> Coins:

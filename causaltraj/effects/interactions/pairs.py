@@ -9,8 +9,7 @@ import numpy as np
 from scipy import special
 
 from causaltraj.effects.interactions.factorial import MIN_EPISODES, Factorial, coin_slopes
-from causaltraj.effects.result import DISCOVERY_LEVEL
-from causaltraj.stats.multiplicity import q_values
+from causaltraj.stats.multiplicity import DISCOVERY_LEVEL, q_values
 from causaltraj.stats.paired import t_quantile
 
 # By whether the policy is followed in the first state and in the second.

@@ -8,12 +8,12 @@ from causaltraj.core.checks import as_list, names, refuse_unused
 from causaltraj.core.errors import InputError
 from causaltraj.core.reading.delimited import plain_name
 from causaltraj.core.reading.formats import read_source
-from causaltraj.core.results import Result
 from causaltraj.effects.catalogue import check_estimator, checked_options, estimator_named
 from causaltraj.effects.fit import Options
 from causaltraj.logs.log import Log
 from causaltraj.logs.schema import REQUIRED
 from causaltraj.logs.tables.read import read_log
+from causaltraj.pages.results import Result
 from causaltraj.verbs.compare.compare_estimators import compare_estimators
 from causaltraj.verbs.compare.compare_logs import compare_logs
 from causaltraj.verbs.compare.compare_methods import compare_methods

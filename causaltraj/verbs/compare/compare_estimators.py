@@ -12,11 +12,11 @@ from scipy import stats
 from causaltraj.core.errors import InputError
 from causaltraj.core.limits import MAX_STATE_RESAMPLES, check_size
 from causaltraj.core.progress import progress_bar
-from causaltraj.core.results import table_of
 from causaltraj.core.types import Array
 from causaltraj.effects.catalogue import estimator_named, fit_estimator
 from causaltraj.effects.fit import Fit, Options
 from causaltraj.logs.log import Log
+from causaltraj.pages.results import table_of
 from causaltraj.stats.multiplicity import q_values
 from causaltraj.verbs.compare.comparison import ESTIMATOR_COLUMNS, Comparison
 

@@ -8,21 +8,23 @@ import pandas as pd
 from scipy import stats
 
 from causaltraj.core.errors import InputError, warn
-from causaltraj.core.results import table_of
 from causaltraj.core.types import Array
 from causaltraj.effects.catalogue import study_estimator
 from causaltraj.effects.estimate import estimate
 from causaltraj.effects.fit import Options
-from causaltraj.effects.result import Effects, is_supported
+from causaltraj.effects.inference.testing import is_supported
+from causaltraj.effects.result import Effects
 from causaltraj.logs.designs import MUTATING
 from causaltraj.logs.log import Log, log_caveats, parent_steps
 from causaltraj.logs.policy_actions import action_moments, action_shares, policy_actions
 from causaltraj.logs.settings import DEFAULT_POLICY
+from causaltraj.pages.results import table_of
 from causaltraj.states.catalogue import built_in
 from causaltraj.stats.intervals import difference_interval, unpaired_interval
 from causaltraj.stats.multiplicity import q_values
 from causaltraj.stats.paired import Gain
-from causaltraj.verbs.compare.comparison import ACTION, LATER_PLAY, LOG_COLUMNS, Comparison
+from causaltraj.verbs.compare.comparison import LOG_COLUMNS, Comparison
+from causaltraj.verbs.compare.view import ACTION, LATER_PLAY
 
 # Shifts of the action: from the first on it has changed, and below the second it has not.
 MOVED, UNMOVED = 0.25, 0.05

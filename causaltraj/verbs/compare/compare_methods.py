@@ -12,11 +12,12 @@ from scipy import stats
 from statsmodels.stats.multitest import multipletests
 
 from causaltraj.core.errors import InputError
-from causaltraj.core.results import table_of
 from causaltraj.core.types import Array
+from causaltraj.pages.results import table_of
 from causaltraj.stats.paired import Gain
 from causaltraj.verbs.compare.comparison import METHOD_COLUMNS, Comparison
-from causaltraj.verbs.prune.curves import AREAS, SUMMARIES, Curves, join_runs, steps_area, summarize
+from causaltraj.verbs.prune.curves import Curves, join_runs
+from causaltraj.verbs.prune.summaries import AREAS, SUMMARIES, steps_area, summarize
 
 SINGLE_RUN = (
     "There is one run, so areas are paired by evaluation episode. That leaves out the log's own "

@@ -6,7 +6,8 @@ from typing import ClassVar
 
 import pandas as pd
 
-from causaltraj.core.results import Result, refuse_other_rows
+from causaltraj.pages.results import Result, View, refuse_other_rows
+from causaltraj.verbs.compare import view
 
 METHOD_COLUMNS = {
     **dict.fromkeys(("kind", "summary", "method", "other"), str),
@@ -32,9 +33,6 @@ LOG_COLUMNS = {
     "change": str,
 }
 
-# In the column `change`: why a state's effect differs between two logs.
-ACTION, LATER_PLAY = "action", "later play"
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison(Result):
@@ -44,6 +42,7 @@ class Comparison(Result):
     have a `return` row first, with their mean returns as `effect_a` and `effect_b`.
     """
 
+    _VIEW: ClassVar[View] = view
     _COLUMNS: ClassVar[Mapping[str, type]] = METHOD_COLUMNS | ESTIMATOR_COLUMNS | LOG_COLUMNS
     _NEEDED: ClassVar[tuple[str, ...]] = ("kind", "difference", "p_value")
 

@@ -13,13 +13,13 @@ from causaltraj.core.errors import InputError, until_interrupted
 from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.provenance import Provenance
-from causaltraj.core.results import table_of
 from causaltraj.core.types import AnyPath
 from causaltraj.deploy.stored_patches import REFERENCE, FaultSearch, patches_digest
 from causaltraj.edits.patches import Fix, Patch
 from causaltraj.logs.log import Log
 from causaltraj.logs.settings import POLICY_PREFIX, code_of, system_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose
+from causaltraj.pages.results import table_of
 from causaltraj.policies.protocols import PolicyLike
 from causaltraj.rollout.agent_checks import warn_if_below_training
 from causaltraj.rollout.opening import open_rollouts
@@ -33,7 +33,7 @@ from causaltraj.states.rules import Rules
 from causaltraj.stats.intervals import difference_interval
 from causaltraj.trials.guard import Guard
 from causaltraj.trials.result import TrialResult
-from causaltraj.verbs.debug import sentences
+from causaltraj.verbs.debug import view
 from causaltraj.verbs.debug.confirmation import (
     ERROR_RATE,
     TRADE_OFF,
@@ -193,10 +193,10 @@ def find_faults(
         if v.q_value >= ERROR_RATE and v.stage != VETOED and not v.paired.fails_more()
     ]
     notes = interruption or [
-        sentences.outcome_sentence(found, bool(tests.confirmed), level),
-        sentences.tried_sentence(found, (p for move in races.tried for f in move.added for p in f)),
-        *sentences.caution_sentences(tests, has_seeds),
-        *sentences.open_sentences(
+        view.outcome_sentence(found, bool(tests.confirmed), level),
+        view.tried_sentence(found, (p for move in races.tried for f in move.added for p in f)),
+        *view.caution_sentences(tests, has_seeds),
+        *view.open_sentences(
             [] if tests.confirmed or tests.is_one_episode else unsettled, budget.limit
         ),
     ]

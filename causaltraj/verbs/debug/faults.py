@@ -1,16 +1,16 @@
 """The result of `debug`."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from causaltraj.core.files import output_path, write_atomically
 from causaltraj.core.text import number
 from causaltraj.core.types import AnyPath
 from causaltraj.deploy.exports.patch_source import patch_source
 from causaltraj.deploy.stored_patches import StoredPatches
+from causaltraj.pages.results import View
 from causaltraj.stats.performance import Performance
-
-# Of the note that gives the returns.
-OUTCOME_OPENINGS = PATCHED, NONE_CONFIRMED = "With the confirmed patches", "No fault was confirmed."
+from causaltraj.verbs.debug import view
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -20,6 +20,8 @@ class Faults(StoredPatches):
     A row's gain is on top of the confirmed patches with a lower `patch` number. Rows that share
     that number were tested as one. `gain_alone` is that of the row's edit with no other.
     """
+
+    _VIEW: ClassVar[View] = view
 
     @property
     def return_before(self) -> float:

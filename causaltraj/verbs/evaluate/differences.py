@@ -8,15 +8,18 @@ import numpy as np
 from causaltraj.trials.guard import Guarded
 from causaltraj.trials.result import TrialResult
 from causaltraj.trials.verdicts import SequentialTest
-from causaltraj.verbs.evaluate.evaluation import (
+from causaltraj.verbs.evaluate.evaluation import LostEpisode
+from causaltraj.verbs.evaluate.sample import (
     BASELINE,
     DIFFERENCE,
     FAILED,
     POLICY,
     RETURN,
-    LostEpisode,
+    by_ending,
+    ending_labels,
+    row,
+    side_rows,
 )
-from causaltraj.verbs.evaluate.sample import by_ending, ending_labels, row, side_rows
 
 LOST_EPISODES = 5
 

@@ -15,10 +15,10 @@ from causaltraj.core.errors import EpisodeError, InputError
 from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_BUDGET, MAX_EVAL_EPISODES
 from causaltraj.core.provenance import Provenance
-from causaltraj.core.results import table_of
 from causaltraj.core.types import AnyPath, Array
 from causaltraj.logs.settings import Reproducible, system_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose
+from causaltraj.pages.results import table_of
 from causaltraj.policies.protocols import PolicyLike
 from causaltraj.rollout.agent_checks import warn_if_below_training
 from causaltraj.rollout.controllers import DEFAULT_ALONE, POLICY_ALONE
@@ -36,10 +36,18 @@ from causaltraj.trials.verdicts import (
     default_tolerances,
     sequential_test,
 )
-from causaltraj.verbs.evaluate import differences, sentences
+from causaltraj.verbs.evaluate import differences, view
 from causaltraj.verbs.evaluate.baseline import baseline_system
-from causaltraj.verbs.evaluate.evaluation import FAILED, POLICY, RETURN, Details, Evaluation
-from causaltraj.verbs.evaluate.sample import Sample, by_ending, ending_labels, side_rows
+from causaltraj.verbs.evaluate.evaluation import Details, Evaluation
+from causaltraj.verbs.evaluate.sample import (
+    FAILED,
+    POLICY,
+    RETURN,
+    Sample,
+    by_ending,
+    ending_labels,
+    side_rows,
+)
 from causaltraj.verbs.evaluate.warning_signs import play_with_signs
 
 EPISODES = 2000
@@ -136,12 +144,7 @@ def evaluate(
     own = result.performance()
     warn_if_below_training(built.policy, options.max_steps, own.mean_return, own.episodes)
     notes = list(result.notes)
-    if (
-        episodes
-        and own.episodes < episodes
-        and other is None
-        and sentences.ONE_EPISODE not in notes
-    ):
+    if episodes and own.episodes < episodes and other is None and view.ONE_EPISODE not in notes:
         notes.append(f"The budget allowed only {own.episodes:,} of the {episodes:,} episodes.")
     asked |= {"budget": budget, "level": level, "seed": seed}
     recorded = {**asked, **built.ending_options(), "baseline": other and other.settings.policy}
@@ -181,18 +184,18 @@ def evaluate_alone(
     notes = [
         " ".join(
             [
-                sentences.performance_sentence(outcomes.performance(level), not unfinished),
+                view.performance_sentence(outcomes.performance(level), not unfinished),
                 *unfinished,
             ]
         ),
-        *[sentences.ONE_EPISODE] * is_one_episode,
-        *[sentences.ALL_ALIKE] * is_alike,
-        *sentences.spread_sentence(sample),
-        *sentences.failure_sentences([outcomes], system.endings.failures),
-        *sentences.unnamed_sentences(outcomes),
-        *sentences.sign_sentences(sample, played.signs, system.readable_features is not None),
-        *[sentences.NO_SEEDS] * (has_seeds and not sample.seeds),
-        sentences.interval_sentence(level, False),
+        *[view.ONE_EPISODE] * is_one_episode,
+        *[view.ALL_ALIKE] * is_alike,
+        *view.spread_sentence(sample),
+        *view.failure_sentences([outcomes], system.endings.failures),
+        *view.unnamed_sentences(outcomes),
+        *view.sign_sentences(sample, played.signs, system.readable_features is not None),
+        *[view.NO_SEEDS] * (has_seeds and not sample.seeds),
+        view.interval_sentence(level, False),
     ]
     endings = by_ending(outcomes, ending_labels(outcomes))
     details = replace(_details(system, sample, endings), signs=played.signs)
@@ -239,11 +242,11 @@ def _evaluate_against(
     shown = differences.lost_most(result)[:REPLAYS]
     sample = _sample(_without_states(rollouts, system), first, result.after, shown)
     notes = [
-        *sentences.verdict_sentences(test, steps, bool(sample.seeds)),
-        *[sentences.ONE_EPISODE] * result.is_one_episode,
-        *sentences.failure_sentences([result.after, result.before], system.endings.failures),
+        *view.verdict_sentences(test, steps, bool(sample.seeds)),
+        *[view.ONE_EPISODE] * result.is_one_episode,
+        *view.failure_sentences([result.after, result.before], system.endings.failures),
         *result.watch.sentences(),
-        *[sentences.NO_SEEDS] * (rollouts.reproducible.policy and not sample.seeds),
+        *[view.NO_SEEDS] * (rollouts.reproducible.policy and not sample.seeds),
     ]
     endings = {ending.name: ending.after for ending in differences.endings_of(result)}
     details = replace(
@@ -260,8 +263,8 @@ def _evaluate_against(
         experiment = rollouts.within(steps, testing.budget.horizon)
         losses = find_losses(experiment, baseline.policy, first, measure == FAILED)
         details = replace(details, losses=losses, loss_measure=measure)
-        notes += sentences.loss_sentences(losses, measure)
-    notes.append(sentences.interval_sentence(level, True))
+        notes += view.loss_sentences(losses, measure)
+    notes.append(view.interval_sentence(level, True))
     return _evaluation(rollouts, differences.verdict_rows(test, level), notes, details)
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 import msgspec
@@ -11,17 +12,11 @@ import pandas as pd
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.result_files import TABLE_SUFFIXES
-from causaltraj.core.results import Result, refuse_other_rows
 from causaltraj.core.text import number
+from causaltraj.pages.results import Result, View, refuse_other_rows
 from causaltraj.stats.performance import Performance
-
-POLICY, BASELINE, DIFFERENCE = "policy", "baseline", "difference"
-MEASURES = RETURN, FAILED = "return", "failed"
-
-
-def ending_measure(label: str) -> str:
-    """An ending's name in the table, where two names are taken."""
-    return f"{label} (ending)" if label in MEASURES else label
+from causaltraj.verbs.evaluate import view
+from causaltraj.verbs.evaluate.sample import BASELINE, DIFFERENCE, MEASURES, POLICY, RETURN
 
 
 @dataclass(frozen=True)
@@ -86,6 +81,7 @@ class Evaluation(Result):
 
     details: Details = field(default_factory=Details)
 
+    _VIEW: ClassVar[View] = view
     _COLUMNS: ClassVar[Mapping[str, type]] = {
         **dict.fromkeys(("policy", "measure"), str),
         **dict.fromkeys(("value", "ci_low", "ci_high"), float),
@@ -97,6 +93,9 @@ class Evaluation(Result):
         "details": partial(msgspec.convert, type=Details)
     }
     _SUFFIXES: ClassVar[tuple[str, ...]] = (*TABLE_SUFFIXES, ".html", ".md")
+
+    def _write_page(self, path: Path) -> None:
+        view.save_page(self, path)
 
     def _attached(self) -> dict[str, Any]:
         return {"details": asdict(self.details)}

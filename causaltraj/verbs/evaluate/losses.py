@@ -10,7 +10,6 @@ import numpy as np
 
 from causaltraj.core.text import number
 from causaltraj.effects.episode_effects import effects_in
-from causaltraj.effects.result import DISCOVERY_LEVEL
 from causaltraj.logs.designs import StateDesign, StepDesign
 from causaltraj.logs.settings import POLICY_PREFIX
 from causaltraj.logs.streams import EpisodeSeed, Purpose
@@ -28,7 +27,7 @@ from causaltraj.states.abstractions import Exact, KeyFunction, MiniGridView, Sta
 from causaltraj.states.features import POLICY_OUTPUT, Features
 from causaltraj.states.gate_models import ActionCode
 from causaltraj.states.rules import Rules
-from causaltraj.stats.multiplicity import q_values
+from causaltraj.stats.multiplicity import DISCOVERY_LEVEL, q_values
 from causaltraj.tasks.words import key_words
 from causaltraj.verbs.evaluate.evaluation import Loss
 

@@ -10,8 +10,9 @@ import numpy as np
 from causaltraj.core.types import Array
 from causaltraj.rollout.outcomes import Outcomes
 from causaltraj.stats.intervals import rate_interval
-from causaltraj.verbs.evaluate.evaluation import FAILED, RETURN, ending_measure
 
+POLICY, BASELINE, DIFFERENCE = "policy", "baseline", "difference"
+MEASURES = RETURN, FAILED = "return", "failed"
 EXAMPLE_SEEDS = 3
 
 
@@ -36,6 +37,11 @@ def ending_labels(*sides: Outcomes) -> list[str]:
     """The commonest first."""
     counts = (Counter(side.labels).most_common() for side in sides)
     return list(dict.fromkeys(label for own in counts for label, _ in own))
+
+
+def ending_measure(label: str) -> str:
+    """An ending's name in the table, where two names are taken."""
+    return f"{label} (ending)" if label in MEASURES else label
 
 
 def by_ending(outcomes: Outcomes, labels: Sequence[str]) -> dict[str, Array]:

@@ -15,7 +15,6 @@ from causaltraj.core.errors import InputError
 from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.provenance import Provenance
-from causaltraj.core.results import table_of
 from causaltraj.core.text import number
 from causaltraj.core.types import AnyPath, Array
 from causaltraj.logs.settings import (
@@ -23,6 +22,7 @@ from causaltraj.logs.settings import (
     system_options,
 )
 from causaltraj.logs.streams import EpisodeSeed, Purpose
+from causaltraj.pages.results import table_of
 from causaltraj.policies.actors import actor_for
 from causaltraj.policies.load import load_policy
 from causaltraj.policies.protocols import PolicyLike
@@ -37,7 +37,7 @@ from causaltraj.rollout.workers import default_workers
 from causaltraj.simulators.environments import EnvMaker
 from causaltraj.simulators.frames import film
 from causaltraj.simulators.snapshots import has_transition_table
-from causaltraj.verbs.explain import sentences
+from causaltraj.verbs.explain import view
 from causaltraj.verbs.explain.analysis import Analysis
 from causaltraj.verbs.explain.episodes import Moment, record, survey, use_snapshots_if_faithful
 from causaltraj.verbs.explain.explanation import Explanation, Films, Rescue
@@ -151,11 +151,11 @@ def explain(
         opening += f" The policy's mean return is {number(usual)}, from {count} of its episodes."
     notes = [
         opening,
-        sentences.verdict(analysis, rescue),
-        *[sentences.HINDSIGHT] * bool(is_hidden and (lost or rescue)),
-        *sentences.open_sentences(analysis, budget),
+        view.verdict(analysis, rescue),
+        *[view.HINDSIGHT] * bool(is_hidden and (lost or rescue)),
+        *view.open_sentences(analysis, budget),
         *warnings,
-        *sentences.method_sentences(analysis, budget),
+        *view.method_sentences(analysis, budget),
     ]
     found = {
         "seed": start.reset,

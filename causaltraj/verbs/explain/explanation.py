@@ -3,16 +3,18 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, NotRequired, Self, TypedDict
 
 import msgspec
 import pandas as pd
 
-from causaltraj.core.errors import InputError
+from causaltraj.core.errors import InputError, warn
 from causaltraj.core.result_files import TABLE_SUFFIXES
-from causaltraj.core.results import Result
 from causaltraj.core.text import number
 from causaltraj.core.types import Array
+from causaltraj.pages.results import Result, View
+from causaltraj.verbs.explain import view
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Explanation(Result):
     episode: Mapping[str, Any] = field(default_factory=dict)
     film: Callable[[], Films] = Films
 
+    _VIEW: ClassVar[View] = view
     _COLUMNS: ClassVar[Mapping[str, type]] = {
         "step": int,
         "action": object,
@@ -78,6 +81,14 @@ class Explanation(Result):
         "episode": lambda data: msgspec.convert(data, ExplainedEpisode)
     }
     _SUFFIXES: ClassVar[tuple[str, ...]] = (*TABLE_SUFFIXES, ".html")
+
+    def _write_page(self, path: Path) -> None:
+        try:
+            films = self.film()
+        except Exception as error:  # The numbers are worth having without pictures.
+            warn(f"The page has no frames, since rendering failed: {error!r}")
+            films = Films()
+        view.save_page(self, films, path)
 
     def _attached(self) -> dict[str, Any]:
         return {"episode": msgspec.to_builtins(self.episode)}

@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from causaltraj.core.progress import progress_bar
-from causaltraj.effects.result import DISCOVERY_LEVEL
 from causaltraj.logs.designs import FOLLOW, MUTATE, Coin, Toss
 from causaltraj.logs.log import Log
 from causaltraj.logs.streams import Purpose
 from causaltraj.rollout.service import Rollouts
 from causaltraj.stats.intervals import difference_interval
-from causaltraj.stats.multiplicity import bonferroni
+from causaltraj.stats.multiplicity import DISCOVERY_LEVEL, bonferroni
 from causaltraj.stats.paired import Gain
 
 MAX_PAIRS = 5

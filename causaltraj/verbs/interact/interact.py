@@ -8,7 +8,6 @@ from typing import Any
 from causaltraj.core.checks import check_choice, check_count, check_seed, check_share, refuse_unused
 from causaltraj.core.errors import InputError, warn
 from causaltraj.core.limits import MAX_EVAL_EPISODES
-from causaltraj.core.results import table_of
 from causaltraj.core.text import number
 from causaltraj.core.types import Array
 from causaltraj.effects.diagnostics.coin_check import coin_check
@@ -23,6 +22,7 @@ from causaltraj.logs.settings import (
     system_options,
 )
 from causaltraj.logs.tables.read import LogSource, read_log
+from causaltraj.pages.results import table_of
 from causaltraj.stats.intervals import difference_interval
 from causaltraj.verbs.interact.interactions import SHAPLEY_COLUMNS, Interactions
 

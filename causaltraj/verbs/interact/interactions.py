@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 import msgspec
 import pandas as pd
 
-from causaltraj.core.results import Result
 from causaltraj.effects.interactions.graphs import GRAPH_COLUMNS
 from causaltraj.effects.interactions.pairs import CELLS
+from causaltraj.pages.results import Result, View
+from causaltraj.verbs.interact import view
 
 SHAPLEY_COLUMNS = ["state", "shapley", "ci_low", "ci_high"]
 
@@ -24,6 +25,7 @@ class Interactions(Result):
 
     _further: Mapping[str, Any] = field(default_factory=dict)  # the rows of the other tables
 
+    _VIEW: ClassVar[View] = view
     _COLUMNS: ClassVar[Mapping[str, type]] = {
         **dict.fromkeys(("state", "other"), str),
         **dict.fromkeys(("interaction", "ci_low", "ci_high", "p_value", "q_value"), float),

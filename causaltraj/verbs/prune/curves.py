@@ -1,32 +1,27 @@
-"""The result of `prune`, and the summaries of a pruning curve."""
+"""The result of `prune`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, count
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
-from causaltraj.core.results import Result
-from causaltraj.core.types import Array
-from causaltraj.effects.result import DISCOVERY_LEVEL
-from causaltraj.stats.paired import Gain
+from causaltraj.pages.results import Result, View
 from causaltraj.stats.performance import BOUNDS_AND_FAILURES, Performance
+from causaltraj.verbs.prune import view
+from causaltraj.verbs.prune.summaries import ORIGINAL_COLUMNS, summarize, whole_and_pruned
 
-TARGETS = (50, 90)
-SHARES = tuple(f"{kind}_for_{t}" for t in TARGETS for kind in ("states", "steps"))
-AREAS = ("area", "steps_area")
-SUMMARIES = (AREAS[0], *SHARES, AREAS[1])
 SHAPE = ["states_fraction", "steps_fraction", "recovered"]
 FIGURES = ("states_fraction", "steps_fraction", "mean_return", "recovered", "ci_low", "ci_high")
-ORIGINAL_COLUMNS = tuple(f"original_{name}" for name in BOUNDS_AND_FAILURES)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Curves(Result):
     """Per method, the reward recovered as more states get the policy back."""
 
+    _VIEW: ClassVar[View] = view
     _COLUMNS: ClassVar[Mapping[str, type]] = {
         "run": str,
         "method": str,
@@ -63,22 +58,6 @@ class Curves(Result):
         return f"Curves(methods: {methods}, runs: {runs}, points: {len(self._table):,})"
 
 
-def whole_and_pruned(curve: pd.DataFrame) -> tuple[Performance, Performance]:
-    """The whole policy, and the first point of one curve that keeps 90%, if any does."""
-
-    def performance(row: pd.Series, mean: str, others: Sequence[str]) -> Performance:
-        figures = zip(BOUNDS_AND_FAILURES, map(float, row.reindex(others)), strict=True)
-        episodes = len(row.get("returns", ()))
-        return Performance(row.get(mean, np.nan), **dict(figures), episodes=episodes)
-
-    curve = curve.sort_values("states_fraction")
-    whole = performance(curve.iloc[0], "original_return", ORIGINAL_COLUMNS)
-    reached = curve[curve["recovered"] >= max(TARGETS) / 100]
-    if reached.empty:
-        return whole, Performance()
-    return whole, performance(reached.iloc[0], "mean_return", BOUNDS_AND_FAILURES)
-
-
 def _named(own: Performance, mean: str, prefix: str) -> dict[str, float]:
     others = {prefix + name: value for name, value in own.bounds_and_failures().items()}
     return {mean: own.mean_return, **others}
@@ -104,60 +83,3 @@ def join_runs(parts: Sequence[Curves]) -> Curves:
     first = parts[0].provenance
     table = pd.concat(kept.values(), ignore_index=True)
     return Curves(table, first.of_result(first.options, notes))
-
-
-def summarize(table: pd.DataFrame) -> pd.DataFrame:
-    rows = []
-    for (run, method), curve in table.groupby(["run", "method"], sort=False):
-        curve = curve.sort_values("states_fraction")
-        area = np.trapezoid(curve["recovered"], curve["states_fraction"])
-        rows.append({"run": run, "method": method, "area": area})
-        for target in TARGETS:
-            reached = curve[curve["recovered"] >= target / 100]
-            for kind in ("states", "steps"):
-                shares = reached[f"{kind}_fraction"]
-                rows[-1][f"{kind}_for_{target}"] = shares.iloc[0] if len(shares) else np.nan
-        rows[-1]["steps_area"] = steps_area(curve["steps_fraction"], curve["recovered"], 1.0)
-    return pd.DataFrame(rows)
-
-
-def steps_area(shares: Any, values: Any, whole: Any) -> Any:
-    """Over the share of steps. The curve is carried on to the `whole` policy, so all end alike."""
-    order = np.argsort(np.asarray(shares), kind="stable")
-    points = np.array([*np.asarray(values)[order], whole])
-    return np.trapezoid(points, [*np.asarray(shares)[order], 1], axis=0)
-
-
-def steps_area_shifts(shares: Array, recovered: Array, deviations: Array) -> Array:
-    """[episodes] How each moves that area, given its [points, episodes] pull on the shares."""
-    order = np.argsort(shares, kind="stable")
-    heights = np.r_[0, recovered[order], 1]
-    return np.nan_to_num((heights[:-2] - heights[2:]) / 2) @ deviations[order]
-
-
-class Raised(NamedTuple):
-    original: float
-    pruned: float
-    method: str
-    states_fraction: float
-
-
-def raised_return(table: pd.DataFrame) -> Raised | None:
-    """The best pruned policy that beats the original, by a paired test corrected for all points."""
-    found = []
-    for _, curve in table.groupby(["run", "method"]) if "original_returns" in table else ():
-        original = max(curve["original_returns"], key=len)
-        for point in curve.itertuples():
-            is_higher = (
-                len(point.returns) == len(original) and point.returns.mean() > original.mean()
-            )
-            if (
-                is_higher
-                and Gain.of(point.returns - original).p_value * len(table) < DISCOVERY_LEVEL
-            ):
-                found.append(
-                    Raised(
-                        original.mean(), point.returns.mean(), point.method, point.states_fraction
-                    )
-                )
-    return max(found, key=lambda raised: raised.pruned - raised.original, default=None)

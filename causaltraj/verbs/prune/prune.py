@@ -36,9 +36,10 @@ from causaltraj.rollout.controllers import EVERYWHERE, NOWHERE
 from causaltraj.rollout.logged_system import logged_rollouts
 from causaltraj.rollout.service import Rollouts
 from causaltraj.stats.recovery import NO_BETTER
-from causaltraj.verbs.prune.curves import TARGETS, Curves, steps_area_shifts
+from causaltraj.verbs.prune.curves import Curves
 from causaltraj.verbs.prune.pruning import Pruning, kept_bits
 from causaltraj.verbs.prune.shapley_ranking import shapley_ranking
+from causaltraj.verbs.prune.summaries import TARGETS, steps_area_shifts
 
 FIRST_GRID = (0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.7, 0.85, 1)
 FEW_STATES = 24  # up to here, every count of states is measured

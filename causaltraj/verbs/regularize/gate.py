@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,7 @@ import pandas as pd
 from causaltraj.core.errors import InputError
 from causaltraj.core.types import Array
 from causaltraj.deploy.stored_gate import GATE, TARGET, StoredGate, setting_for
+from causaltraj.pages.results import View
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.actors import Context, actor_for
 from causaltraj.policies.load import load_policy
@@ -20,6 +21,7 @@ from causaltraj.states.features import POLICY_OUTPUT, PolicyOutput
 from causaltraj.states.gate_models import (
     KeyReader,
 )
+from causaltraj.verbs.regularize import view
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,6 +31,8 @@ class Gate(StoredGate):
     The table has the methods `gate`, `random` (the same chance at every step) and, where the policy
     shows logits or Q-values, `spread` (the policy acts where those differ most).
     """
+
+    _VIEW: ClassVar[View] = view
 
     def score(
         self,

@@ -1,20 +1,15 @@
 """Choosing among the finalists on fresh episodes, and measuring every size on further ones."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-from causaltraj.core.text import counted, number, percent
 from causaltraj.models.tree_numbers import weight_count
 from causaltraj.models.trees import Tree
 from causaltraj.rollout.controllers import DEFAULT_ALONE, POLICY_ALONE
 from causaltraj.states.stored_program import tree_text
-from causaltraj.stats.intervals import MIN_EPISODES, NO_INTERVAL
-from causaltraj.stats.performance import change_text, rate_text
+from causaltraj.stats.intervals import NO_INTERVAL
 from causaltraj.stats.recovery import Recovery
-from causaltraj.trials.result import TrialResult
 from causaltraj.verbs.simplify.playing import ProgramTrial
-from causaltraj.verbs.simplify.program import ENOUGH, IN_PLACE
 from causaltraj.verbs.simplify.search import size_of
 
 MAX_EPISODES = 1000
@@ -66,49 +61,3 @@ def size_row(
         "episodes": performance.episodes,
         "tree": tree_text(tree),
     }
-
-
-def verdict_sentences(
-    result: TrialResult, row: dict[str, Any], trial: ProgramTrial, target: float, level: float
-) -> list[str]:
-    has_seeds = trial.rollouts.reproducible.policy
-    size = f"{counted(row['leaves'], 'leaf', 'leaves')} and {counted(row['weights'], 'weight')}"
-    if math.isnan(row["recovered"]):
-        return [
-            f"The program has {size}. The budget left too few episodes to judge it on, so it may "
-            "not work at all. Give the search a larger budget.",
-            *result.blocking_sentences(has_seeds),
-        ]
-    share = rate_text(row["recovered"], row["ci_low"], row["ci_high"])
-    kept = f"keeps {share} of the policy's lead over random play"
-    asked = f"the {percent(target)} asked for"
-    best = f"The best has {size}, and {kept}"
-    if result.fails_more():
-        verdict = f"No program was found that keeps {asked} without more failures. {best}."
-    elif row["ci_high"] < target:
-        verdict = f"No program was found that keeps {asked}. {best}."
-    elif row["recovered"] < target:
-        verdict = f"No program was shown to keep {asked}. {best}."
-    elif not result.clears_guard:
-        verdict = f"No program was shown to keep {asked} without more failures. {best}."
-    else:
-        verdict = f"{ENOUGH} {size} {kept}."
-        verdict += f" The interval still allows less than {asked}." * bool(row["ci_low"] < target)
-    return [
-        f"{verdict} {result.guard_sentence('It', has_seeds)}",
-        f"{IN_PLACE} {change_text(*result.performances(level))}. That is on "
-        f"{counted(len(result), 'new episode')} that had no part in the search. Random play "
-        f"returns {number(trial.outcomes(DEFAULT_ALONE).returns.mean())}.",
-        *result.watch.sentences(),
-    ]
-
-
-def budget_sentences(rows: Sequence[dict[str, Any]]) -> list[str]:
-    """A few lucky episodes can make a size that the search rejected look perfect."""
-    if all(row["episodes"] >= MIN_EPISODES for row in rows):
-        return []
-    return [
-        f"Sizes with fewer than {MIN_EPISODES} episodes have too few for a range, and can look "
-        "better than they are. The search judged them on other episodes. A larger budget "
-        "measures them better, and may find a better program."
-    ]

@@ -4,29 +4,27 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import pandas as pd
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.files import output_path, write_atomically
-from causaltraj.core.results import Result
 from causaltraj.core.text import counted, percent, visible
 from causaltraj.core.types import AnyPath, Array
 from causaltraj.deploy.exports.listing import formula_text, listing
 from causaltraj.deploy.programs import program_function
 from causaltraj.models.tree_leaves import Choice, Formulas
+from causaltraj.pages.results import Result, View
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.actors import Actor, Context
 from causaltraj.policies.masks import with_mask
 from causaltraj.states.features import features_named, load_features
 from causaltraj.states.stored_program import Line, StoredProgram
 from causaltraj.stats.performance import BOUNDS_AND_FAILURES, Performance, estimate_text
+from causaltraj.verbs.simplify import view
 
 EXPORT_SUFFIXES = (".py", ".c", ".onnx")
-# The openings of two notes, by which a report knows them.
-ENOUGH = "A program of"
-IN_PLACE = "With the program in the policy's place,"
 OTHER_CHOICE = (
     "Another program was chosen in the table, or its tree was edited. The notes that follow "
     "describe the program that the search chose."
@@ -40,6 +38,8 @@ class Program(StoredProgram):
     The table has a row for each size, and the program is the one that is `chosen`. It also serves
     as an `abstraction`, whose states are its lines.
     """
+
+    _VIEW: ClassVar[View] = view
 
     @classmethod
     def load(cls, source: "AnyPath | pd.DataFrame | Result", *, features: Any = None) -> Self:

@@ -12,12 +12,12 @@ from causaltraj.core.errors import InputError, until_interrupted
 from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.provenance import Provenance
-from causaltraj.core.results import table_of
 from causaltraj.core.text import counted, number
 from causaltraj.core.types import AnyPath
 from causaltraj.logs.settings import changed_options, code_of, system_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.models.trees import Tree
+from causaltraj.pages.results import table_of
 from causaltraj.policies.protocols import PolicyLike
 from causaltraj.rollout.agent_checks import warn_if_below_training
 from causaltraj.rollout.controllers import DEFAULT_ALONE, POLICY_ALONE
@@ -31,7 +31,7 @@ from causaltraj.states.stored_program import ProgramDetails, tree_text
 from causaltraj.stats.paired import Gain
 from causaltraj.trials.guard import Guard
 from causaltraj.trials.result import TrialResult
-from causaltraj.verbs.simplify import judging
+from causaltraj.verbs.simplify import judging, view
 from causaltraj.verbs.simplify.imitation import TOO_FEW_EPISODES, Dagger, Layout
 from causaltraj.verbs.simplify.lines import measure_lines
 from causaltraj.verbs.simplify.playing import ProgramTrial, RowReader
@@ -172,11 +172,9 @@ def find_program(
     origin = replace(origin, abstraction=None, fitted_abstraction={})
     table = table_of(list(rows.values()), Program._COLUMNS)
     program = Program(table, origin, details, features)
-    notes = interruption or judging.verdict_sentences(
-        result, rows[chosen], measuring, target, level
-    )
+    notes = interruption or view.verdict_sentences(result, rows[chosen], measuring, target, level)
     if not interruption:
-        notes += judging.budget_sentences(list(rows.values()))
+        notes += view.budget_sentences(list(rows.values()))
         with until_interrupted() as interruption:
             lines = measure_lines(program, rollouts, first, FOR_LINES * budget.limit, level)
             details = replace(details, lines=lines)

@@ -1,0 +1,1 @@
+"""Blocks and figures, shown as HTML, Markdown or terminal text. It knows no verb."""

@@ -1,0 +1,170 @@
+"""Result tables: frozen objects that show themselves, and read back from their files unchanged."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+
+import msgspec
+import pandas as pd
+
+from causaltraj.core.errors import InputError
+from causaltraj.core.files import output_path
+from causaltraj.core.provenance import Provenance
+from causaltraj.core.result_files import TABLE_SUFFIXES, read_table, typed_table, write_table
+from causaltraj.core.types import AnyPath
+from causaltraj.pages.blocks import Block, Table, Text
+from causaltraj.pages.render import blocks_html
+from causaltraj.pages.terminal import blocks_text
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+PROVENANCE_COLUMNS = ("notes", "options", "provenance")
+
+
+class View(Protocol):
+    """A module with the words and plots of one class of results."""
+
+    def printed(self, result: Any, /) -> list[Block]:
+        """What the command line, `print` and a notebook show."""
+
+    def plot(self, result: Any, /) -> Figure: ...
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """A table and its provenance, which travels in the first row of its file."""
+
+    _table: pd.DataFrame
+    provenance: Provenance = field(default_factory=Provenance)
+
+    _VIEW: ClassVar[View]
+    _COLUMNS: ClassVar[Mapping[str, type]] = {}
+    _NEEDED: ClassVar[tuple[str, ...]] = ()
+    _ATTACHED: ClassVar[Mapping[str, Callable[[Any], Any]]] = {}  # how to rebuild each
+    _SUFFIXES: ClassVar[tuple[str, ...]] = TABLE_SUFFIXES
+    # A list of findings. Any row may be deleted, so each carries the provenance.
+    _IS_LIST: ClassVar[bool] = False
+    _NEEDS_ACTIONS: ClassVar[bool] = False  # a policy is built from it
+    _WHAT: ClassVar[str] = ""  # the public name, for a class that stands in for it
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What to know when reading the table, in plain words."""
+        return self.provenance.notes
+
+    def to_frame(self) -> pd.DataFrame:
+        """A copy of the table."""
+        return self._table.copy()
+
+    def save(self, out: AnyPath) -> None:
+        """Write the table to `out`, a .csv, .parquet or .json file."""
+        if output_path(out, self._SUFFIXES).suffix.lower() not in TABLE_SUFFIXES:
+            return self._write_page(Path(out))
+        # With nothing to list, one blank row carries the provenance.
+        table = self._table if len(self._table) else pd.DataFrame("", [0], self._table.columns)
+        first = {
+            "notes": "\t".join(self.notes),
+            "options": json.dumps(self.provenance.options),
+            "provenance": json.dumps(self.provenance.origin()),
+            **{name: json.dumps(data) for name, data in self._attached().items()},
+        }
+        columns = {
+            name: [cell] + [cell if self._IS_LIST else ""] * (len(table) - 1)
+            for name, cell in first.items()
+        }
+        return write_table(table.assign(**columns), out)
+
+    def _write_page(self, path: Path) -> None:
+        """For a class whose `_SUFFIXES` go beyond those of tables."""
+        raise NotImplementedError
+
+    def _attached(self) -> dict[str, Any]:
+        """Further plain data for the file's first row, by the names in `_ATTACHED`."""
+        return {}
+
+    @classmethod
+    def load(cls, source: AnyPath | pd.DataFrame | Result) -> Self:
+        """Read `source`: a file that `save` wrote, or any table with the same columns."""
+        what = cls._WHAT or cls.__name__
+        if isinstance(source, cls):
+            return source
+        if isinstance(source, Result):
+            raise InputError(f"Expected {what}, not {type(source).__name__}.")
+        kinds = {**cls._COLUMNS, **dict.fromkeys((*PROVENANCE_COLUMNS, *cls._ATTACHED), str)}
+        table = read_table(source, kinds, cls._NEEDED, what)
+        notes = [note for cell in table.get("notes", []) if cell for note in cell.split("\t")]
+        origin = _parsed(table, "provenance", Provenance.from_origin)
+        provenance = origin.of_result(_parsed(table, "options", dict), notes)
+        attached = [_parsed(table, name, build) for name, build in cls._ATTACHED.items()]
+        table = table.drop(columns=[*PROVENANCE_COLUMNS, *cls._ATTACHED], errors="ignore")
+        if cls._IS_LIST and table[list(cls._NEEDED[:1])].fillna("").eq("").all(axis=None):
+            table = table.iloc[:0]
+        if cls._NEEDS_ACTIONS and provenance.action_space is None:
+            raise InputError(
+                "The column 'provenance' does not say which actions the policy has. Use the file "
+                "as it was saved."
+            )
+        table = table.assign(
+            **{n: _blank_as_false(table[n]) for n in table if kinds.get(n) is bool}
+        )
+        return cls(cls._checked(typed_table(table, kinds)), provenance, *attached)._as_edited()
+
+    def _as_edited(self) -> Self:
+        """Refuse or note edits that set the table against the data beside it."""
+        return self
+
+    @classmethod
+    def _checked(cls, table: pd.DataFrame) -> pd.DataFrame:
+        return table
+
+    def plot(self) -> Figure:
+        """The result as a Matplotlib figure."""
+        return self._VIEW.plot(self)
+
+    def __str__(self) -> str:
+        return blocks_text(self._VIEW.printed(self))
+
+    def _repr_html_(self) -> str:
+        return blocks_html(self._VIEW.printed(self))
+
+
+def _parsed(table: pd.DataFrame, name: str, build: Callable[[Any], Any]) -> Any:
+    """The JSON object in a column, whichever row a sort has moved it to."""
+    cells = list(dict.fromkeys(filter(None, table.get(name, []))))
+    try:
+        return build(dict(json.loads(cells[0] if cells else "{}")))
+    except (ValueError, TypeError, KeyError, RecursionError, msgspec.ValidationError) as error:
+        fault = f"is damaged ({error})" if cells else "is empty, as when the first row is deleted"
+        raise InputError(f"The column {name!r} {fault}. Use the file as it was saved.") from error
+
+
+def _blank_as_false(flags: pd.Series) -> pd.Series:
+    is_blank = flags.isna() | flags.astype(str).str.strip().eq("")
+    return flags.astype(object).mask(is_blank, "False") if is_blank.any() else flags
+
+
+def refuse_other_rows(table: pd.DataFrame, column: str, known: Sequence[str]) -> None:
+    """Such as a row of totals that a spreadsheet has added."""
+    for value in table[column][~table[column].isin(known)].head(1):
+        raise InputError(
+            f"The column {column!r} holds {value!r}, which is none of {', '.join(known)}. Remove "
+            "that row."
+        )
+
+
+def table_of(rows: Sequence[Mapping[str, Any]], kinds: Mapping[str, type]) -> pd.DataFrame:
+    """A result's table, with the types that it will have when read back."""
+    table = pd.DataFrame(list(rows), columns=list(kinds), dtype=object)
+    numbers = {name: float for name, kind in kinds.items() if kind is float}
+    return typed_table(table.astype(numbers), kinds)
+
+
+def framed(result: Result, figures: Sequence[Block]) -> list[Block]:
+    """Between the result's title and its notes. Empty tables are left out."""
+    blocks = [block for block in figures if not isinstance(block, Table) or block.rows]
+    return [Text(repr(result)), *blocks, *map(Text, result.notes)]

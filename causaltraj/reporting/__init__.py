@@ -1,1 +1,0 @@
-"""Figures, pages and terminal output."""

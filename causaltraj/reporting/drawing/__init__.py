@@ -1,1 +1,0 @@
-"""Charts, maps and frames."""

@@ -1,1 +1,0 @@
-"""What a report says, a module for each question. The pages and the terminal only lay it out."""

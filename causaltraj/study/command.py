@@ -1,0 +1,120 @@
+"""The command that reproduces a report, as far as a log's settings tell it."""
+
+import json
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from causaltraj.core.specs import name_of
+from causaltraj.logs.log import Log
+from causaltraj.logs.settings import POLICY_PREFIX, SYSTEM_OPTIONS, names_a_policy
+from causaltraj.ranking.catalogue import SHAPLEY
+from causaltraj.study.findings import Results
+
+REPEATED = {
+    f"{flag}s": flag for flag in ("wrapper", "method", "covariate", "state", "ranking", "estimator")
+}
+REPEATED |= {"curves": "curves", "failures": "failure"}
+
+
+def log_options(log: Log) -> dict[str, Any]:
+    """The options of `collect` that the log records."""
+    system = log.setup.system.known() if log.setup.system else {}
+    options = {n: system[n] for n in ("env", "policy", *SYSTEM_OPTIONS) if n in system}
+    if system.get("feature_names"):
+        options["feature_names"] = ",".join(system["feature_names"])
+    return {n: v for n, v in (options | log.setup.experiment.known()).items() if v is not None}
+
+
+def command(verb: str, options: Mapping[str, Any]) -> str:
+    words = ["causaltraj", *verb.split()]
+    for name, value in options.items():
+        flag = "--" + REPEATED.get(name, name).replace("_", "-")
+        if value is True:
+            words.append(flag)
+        elif name in REPEATED:
+            words += [word for item in value or () for word in (flag, str(item))]
+        elif value is not None and value is not False and value != {}:
+            words += [flag, value if isinstance(value, str) else json.dumps(value, default=float)]
+    return shlex.join(words)
+
+
+def separate_commands(
+    log: Log, results: Results, env: Any, wrappers: Sequence[Any], seed: int
+) -> list[str]:
+    """The verbs that lead to a report that `run` did not write.
+
+    LOG and DIR are folders that they make. Any other word in capitals is yours to fill in.
+    """
+    logged = log_options(log)
+    inputs = dict[str, Any]()
+    system = {"env": "ENV", "policy": "POLICY"} | {
+        n: v for n, v in logged.items() if n in ("env", "policy", *SYSTEM_OPTIONS)
+    }
+    further = (*results.curves, results.evaluation, results.gate, results.faults, results.program)
+    runs = [r.provenance.options["run"] for r in further if r and "run" in r.provenance.options]
+    place = "LOG"
+    lines = list(dict.fromkeys(runs))
+    if runs:
+        place = "DIR/log"
+    elif "policy" in logged:
+        lines.append(command("collect", logged | {"episodes": log.n_episodes, "out": place}))
+
+    def made(name: str, verb: str, options: Mapping[str, Any]) -> str:
+        if "run" in options:
+            return f"DIR/{name.rstrip('0123456789')}.csv"
+        lines.append(command(verb, {**options, "out": f"{name}.csv"}))
+        return f"{name}.csv"
+
+    inputs["effects"] = made("effects", f"estimate {place}", results.effects.provenance.options)
+    own = results.ranking.provenance.options
+    is_ranked = results.ranking.provenance.log_id and own.get("method") != SHAPLEY
+    inputs["ranking"] = (
+        made("ranking", f"rank {place}", own)
+        if is_ranked
+        else "DIR/ranking.csv"
+        if runs
+        else "RANKING"
+    )
+    inputs["curves"] = []
+    for number, part in enumerate(results.curves):
+        options = dict(part.provenance.options)
+        recipes = options.pop("rankings", [None] * options.pop("n_rankings", 0))
+        files = [
+            "RANKING"
+            if recipe is None
+            else inputs["ranking"]
+            if recipe == own
+            else made(f"ranking{number + 1}-{n}", f"rank {place}", recipe)
+            for n, recipe in enumerate([] if "run" in options else recipes, 1)
+        ]
+        inputs["curves"].append(
+            made(f"curves{number or ''}", f"prune {place}", system | options | {"rankings": files})
+        )
+    if results.evaluation:
+        options = system | {"abstraction": None, "default_action": None}
+        options |= results.evaluation.provenance.options
+        inputs["evaluation"] = made("evaluation", "evaluate", options)
+    if results.gate:
+        inputs["gate"] = made("gate", "regularize", system | dict(results.gate.provenance.options))
+    if results.faults:
+        default = results.faults.provenance.default_action
+        reference = default.removeprefix(POLICY_PREFIX) if names_a_policy(default) else None
+        options = system | {"default_action": None, "reference": reference}
+        inputs["faults"] = made(
+            "faults", "debug", options | dict(results.faults.provenance.options)
+        )
+    if results.program:
+        options = system | {"abstraction": None, "default_action": None}
+        options |= results.program.provenance.options
+        inputs["program"] = made("program", "simplify", options)
+    if pairs := results.interactions:
+        options = (system if pairs.shapley is not None else {}) | dict(pairs.provenance.options)
+        inputs["interactions"] = made("interactions", f"interact {place}", options)
+    if results.changes:
+        options = dict(results.changes.provenance.options)
+        sides = [place if i == log.provenance.log_id else "OTHER_LOG" for i in options.pop("logs")]
+        inputs["comparison"] = made("comparison", f"compare {' '.join(sides)}", options)
+    if env is not None:
+        inputs |= {"env": name_of(env), "wrappers": list(map(name_of, wrappers))}
+    return [*lines, command(f"report {place}", inputs | {"seed": seed, "out": "report.html"})]

@@ -1,0 +1,178 @@
+"""A report's first screen: four answers, each with the caveats that weaken it."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from causaltraj.core.text import counted, listed, number, percent
+from causaltraj.effects.suspects import SUSPECT
+from causaltraj.logs.designs import FORKING, SAMPLED
+from causaltraj.logs.log import log_caveats
+from causaltraj.stats.intervals import MIN_EPISODES
+from causaltraj.study.decisions import evidence_of
+from causaltraj.study.faults import fault_title
+from causaltraj.study.findings import Findings
+from causaltraj.study.pruning import pruning_sentence
+from causaltraj.study.trust import effect_caveats, is_unsound
+from causaltraj.verbs.compare.view import changes_summary
+from causaltraj.verbs.debug.view import mended_sentence, missable_sentence
+from causaltraj.verbs.prune.view import raised_sentence
+from causaltraj.verbs.regularize.view import gate_sentence
+from causaltraj.verbs.simplify.view import program_caveats, program_sentence
+
+MAX_CAVEATS = 2
+
+
+class Answer(NamedTuple):
+    section: str  # the anchor of the one with the evidence
+    question: str
+    lead: str
+    detail: str = ""
+    caveats: Sequence[str] = ()
+    is_alert: bool = False
+
+
+def answers_of(findings: Findings) -> list[Answer]:
+    answers = [_how_good(findings), _which(findings), _where_wrong(findings), _how_simple(findings)]
+    if (changes := findings.results.changes) is None:
+        return answers
+    lead, detail = changes_summary(changes)
+    return [
+        Answer("changes", "What changed between the two policies?", f"{lead}.", detail),
+        *answers,
+    ]
+
+
+def _how_good(findings: Findings) -> Answer:
+    evaluation = findings.results.evaluation
+    log = findings.log
+    answer = Answer(
+        "failures" if evaluation else "settings", "How good is it, and how does it fail?", ""
+    )
+    if (own := findings.own) is None:
+        lead = f"The logged episodes return {number(log.rows.episode_returns().mean())} on average."
+        caveats = ["Its failures are not known. The command evaluate measures them."]
+        if log.design not in (*FORKING, SAMPLED):
+            caveats = [
+                "They include replaced actions. The command evaluate tests the policy alone."
+            ]
+        return answer._replace(lead=lead, caveats=[*caveats, *log_caveats(log)][:MAX_CAVEATS])
+    lead = f"It returns {own.return_text} on average"
+    if math.isfinite(findings.default_return):
+        lead += f", against {number(findings.default_return)} with {findings.situations.default}"
+    caveats = log_caveats(log)
+    if own.episodes < MIN_EPISODES:
+        caveats.append(f"This rests on only {counted(own.episodes, 'episode')}.")
+    return answer._replace(
+        lead=f"{lead}.", detail=_failures(findings), caveats=caveats[:MAX_CAVEATS]
+    )
+
+
+def _failures(findings: Findings) -> str:
+    own = findings.own
+    evaluation = findings.results.evaluation
+    if own is None or math.isnan(own.failed):
+        if evaluation is None:
+            return "The command evaluate tells how often it fails."
+        return "Nothing says which of its endings are failures. Name those with --failure."
+    episodes = counted(own.episodes, "episode")
+    if not own.failed:
+        return (
+            f"It failed in none of {episodes}, so its failure rate is likely under "
+            f"{percent(own.failed_high)}."
+        )
+    sentence = f"It fails in {own.failed_text} of {episodes}"
+    if evaluation and evaluation.details.signs:
+        sign = evaluation.details.signs[0]
+        return f"{sentence}, and a warning sign of “{sign.ending}” is {sign.rule}."
+    if evaluation and (endings := evaluation.details.failure_endings):
+        return f"{sentence}, ending as {listed([f'“{name}”' for name in endings[:3]])}."
+    return f"{sentence}."
+
+
+def _which(findings: Findings) -> Answer:
+    states = findings.states
+    total = counted(len(states), "situation")
+    caveats = effect_caveats(findings)[:MAX_CAVEATS]
+    question = "Which decisions earn the reward?"
+    answer = Answer("top", question, "", "", caveats, is_unsound(findings))
+    if (states["status"] == "constant_outcome").any():
+        lead = "Every episode had the same return, so no decision can be told from another."
+        return answer._replace(lead=lead, caveats=(), is_alert=True)
+    if not findings.leading:
+        lead = f"No clear gain in any of {total}."
+        if states["q_value"].isna().all():
+            lead = f"The {total} are ranked, but none was tested."
+        first = findings.situations.decision(states["state"].iloc[0])
+        return answer._replace(lead=lead, detail=f"The ranking's best guess is its #1. {first}")
+    row = next(findings.leading[0].itertuples())
+    return answer._replace(
+        lead=f"The policy clearly gains in {len(findings.gains):,} of {total}.",
+        detail=(
+            f"The one that earns most is ranked #{row.rank}. "
+            f"{findings.situations.decision(row.state)} "
+            f"{evidence_of(row, findings.situations.default, has_counts=False)}"
+        ),
+    )
+
+
+def _where_wrong(findings: Findings) -> Answer:
+    found = findings.results.faults
+    answer = Answer("faults", "Is it wrong anywhere, and what mends it?", "")
+    if found is not None and len(found.confirmed_rows):
+        first = next(found.confirmed_rows.itertuples())
+        count = found.confirmed_rows["patch"].nunique()
+        more = len(found.confirmed_rows) - 1
+        lead = f"Yes: {counted(count, 'fault')} confirmed. {mended_sentence(found, findings.own)}"
+        detail = fault_title(findings, found, first)
+        detail += f" The mend has {counted(more, 'further edit')}." * bool(more)
+        return answer._replace(lead=lead.strip(), detail=detail, is_alert=True)
+    lead = "No search for faults was run. The command debug does that."
+    caveats = []
+    if found is not None:
+        lead = "No fault was confirmed."
+        caveats = [missable_sentence(found)]
+    leads = _leads(findings)
+    return answer._replace(lead=lead, detail=leads, caveats=caveats, is_alert=bool(leads))
+
+
+def _leads(findings: Findings) -> str:
+    """The strongest sign of a fault that no test has confirmed."""
+    found = findings.results.faults
+    if found is not None and found.to_frame()["trade_off"].any():
+        return "An edit raises the return, but also the failure rate, so it is a trade-off."
+    if findings.curves is not None and (raised := raised_sentence(findings.curves, findings.own)):
+        return raised
+    if suspects := [note for note in findings.results.effects.notes if note.startswith(SUSPECT)]:
+        return f"{suspects[0]} Only debug, or a trial, can confirm that."
+    if count := len(findings.losses):
+        return (
+            f"In {counted(count, 'situation')}, episodes did better with "
+            f"{findings.situations.default} than with the policy. That is a lead, and no more."
+        )
+    return ""
+
+
+def _how_simple(findings: Findings) -> Answer:
+    """A program if there is one, and how seldom the policy itself must act."""
+    results = findings.results
+    default = findings.situations.default
+    sentences = []
+    sections = []
+    caveats = []
+    if results.program is not None:
+        sentences.append(program_sentence(results.program))
+        caveats += program_caveats(results.program)
+        sections.append("program")
+    if results.gate is not None and (sentence := gate_sentence(results.gate, default)):
+        sentences.append(sentence)
+        caveats += results.gate.notes
+        sections.append("gate")
+    elif findings.curves is not None:
+        sentences.append(pruning_sentence(findings, findings.curves))
+        sections.append("pruning")
+    if not sentences:
+        sentences = ["That was not measured.", "The commands simplify and regularize find out."]
+    lead, *rest = sentences
+    section = [*sections, "settings"][0]
+    return Answer(section, "How simple can it be?", lead, " ".join(rest), caveats[:MAX_CAVEATS])

@@ -1,0 +1,100 @@
+"""In which situations must the policy act?"""
+
+import math
+
+from causaltraj.core.text import counted, number, percent
+from causaltraj.pages.blocks import Block, Bullets, Pictures, Section, Text
+from causaltraj.pages.figures import chart
+from causaltraj.stats.performance import change_text, failing_words
+from causaltraj.study.findings import Findings
+from causaltraj.verbs.prune.curves import Curves
+from causaltraj.verbs.prune.summaries import whole_and_pruned
+from causaltraj.verbs.prune.view import AXES, curve_figure, example_pictures, raised_sentence
+
+
+def pruning_section(findings: Findings) -> Section | None:
+    if findings.curves is None:
+        return None
+    table = findings.curves.to_frame()
+    default = findings.situations.default
+    floor = number(findings.default_return)
+    n_runs = table["run"].nunique()
+    count = ""
+    if "returns" in table:
+        count = f"{len(table['returns'].iloc[0]):,} "
+    bands = (
+        f"Lines are means of {n_runs} runs, and bands one standard error."
+        if n_runs > 1
+        else "Bands are confidence intervals."
+    )
+    blocks: list[Block] = [
+        Text(
+            f"To prune is to keep the policy in the top of a ranking, with {default} everywhere "
+            f"else. It is tried on {count}new episodes, which the ranking never saw. The curves "
+            f"show how much of the policy's lead it keeps: 0% is the mean return with {default} "
+            f"alone ({floor}), and 100% is the whole policy's."
+        ),
+        Text(" ".join(_pruning_sentences(findings, findings.curves))),
+        Pictures(
+            [
+                chart(s, f"Reward against: {t}", curve_figure, table, s)
+                for s, t in AXES.items()
+                if s == "steps_fraction" or not findings.has_rules
+            ],
+            f"A line for each ranking method: the higher and further left, the better. {bands}",
+        ),
+    ]
+    if example := example_pictures(table):
+        blocks.append(example)
+    notes = [note for note in findings.curves.notes if note not in findings.sbfl_notes]
+    if raised := raised_sentence(findings.curves, findings.own):
+        blocks.insert(2, Text(raised))
+    return Section("pruning", "In which situations must it act?", [*blocks, Bullets(notes, True)])
+
+
+def pruning_sentence(findings: Findings, curves: Curves) -> str:
+    return _pruning_sentences(findings, curves)[0]
+
+
+def _pruning_sentences(findings: Findings, curves: Curves) -> list[str]:
+    """Of the first run of the report's own method. The first sentence is the answer."""
+    table = curves.to_frame()
+    default = findings.situations.default
+    if table["recovered"].isna().all():
+        return [f"The policy has no clear lead over {default}, so there is nothing to prune."]
+    method = findings.results.ranking.method
+    if not (is_own := method in set(table["method"])):
+        method = table["method"].iloc[0]
+    curve = table[table["method"] == method]
+    curve = curve[curve["run"] == curve["run"].iloc[0]]
+    reached = curve[curve["recovered"] >= 0.9].sort_values("states_fraction")
+    if reached.empty:
+        return [
+            f"Pruned policies keep at most {percent(curve['recovered'].max())} of its lead over "
+            f"{default}.",
+            "New episodes meet situations that the log never did.",
+        ]
+    point = reached.iloc[0]
+    if point["states_fraction"] == 1:
+        return [f"With any situation left out, it keeps under 90% of its lead over {default}."]
+    total = len(findings.states)
+    kept = round(point["states_fraction"] * total)
+    whole, pruned = whole_and_pruned(curve)
+    where = (
+        f"If the policy acts only in the top {kept:,} of {counted(total, 'situation')}"
+        f"{'' if is_own else f' by {method}'}, which are {percent(point['steps_fraction'])} of its "
+        f"steps, with {default} in the rest"
+    )
+    if not math.isfinite(pruned.mean_return):
+        return [f"{where}, it keeps 90% of its lead."]
+    sentences = [
+        f"{where}, it returns {pruned.mean_text}{failing_words(pruned)}.",
+        "That is the smallest measured share that keeps 90% of the lead: "
+        f"{change_text(findings.own or whole, pruned)}.",
+    ]
+    if kept > len(findings.gains) > 0:
+        sentences.append(
+            f"It takes more than the {len(findings.gains):,} with a clear gain, since small and "
+            "rare effects add up."
+        )
+    return sentences

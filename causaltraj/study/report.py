@@ -1,0 +1,202 @@
+"""The verb `report`."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from causaltraj.core.checks import as_list, check_seed, refuse_unused
+from causaltraj.core.errors import CausalTrajWarning, InputError, warn
+from causaltraj.core.files import output_path
+from causaltraj.core.types import AnyPath
+from causaltraj.effects.diagnostics.logged_return import logged_return_check
+from causaltraj.effects.diagnostics.rule_fit import rule_fit_check
+from causaltraj.effects.estimate import estimate
+from causaltraj.effects.fit import Diagnostic
+from causaltraj.effects.interactions.factorial import why_not_factorial
+from causaltraj.effects.result import Effects
+from causaltraj.logs.log import Log
+from causaltraj.logs.tables.read import LogSource, read_log
+from causaltraj.pages.render import PAGE_SUFFIXES
+from causaltraj.ranking.rank import rank, ranking_of
+from causaltraj.ranking.result import Ranking
+from causaltraj.ranking.stability import NAME as STABILITY
+from causaltraj.study.command import separate_commands
+from causaltraj.study.findings import Findings, Results
+from causaltraj.study.origins import refuse_foreign_results
+from causaltraj.study.story import write_pages
+from causaltraj.verbs.compare.compare import compare
+from causaltraj.verbs.compare.comparison import Comparison
+from causaltraj.verbs.debug.faults import Faults
+from causaltraj.verbs.evaluate.evaluation import Evaluation
+from causaltraj.verbs.interact.interact import interact
+from causaltraj.verbs.interact.interactions import Interactions
+from causaltraj.verbs.prune.curves import Curves, join_runs
+from causaltraj.verbs.regularize.gate import Gate
+from causaltraj.verbs.simplify.program import Program
+
+
+def report(
+    log: LogSource,
+    *,
+    out: AnyPath,
+    effects: Effects | AnyPath | None = None,
+    ranking: Ranking | AnyPath | None = None,
+    curves: Curves | AnyPath | Sequence[Curves | AnyPath] | None = None,
+    evaluation: Evaluation | AnyPath | None = None,
+    gate: Gate | AnyPath | None = None,
+    faults: Faults | AnyPath | None = None,
+    program: Program | AnyPath | None = None,
+    interactions: Interactions | AnyPath | None = None,
+    comparison: Comparison | AnyPath | None = None,
+    env: Any = None,
+    wrappers: Sequence[Any] = (),
+    seed: int = 0,
+    progress: bool = True,
+) -> Path:
+    """Write one self-contained `.html` file, or a `.md` file with a folder of figures.
+
+    Args:
+        log: A `Log`, or anything that `read_log` opens.
+        out: The file to write.
+        effects: This log's `Effects`, or their file. By default they are estimated.
+        ranking: This log's `Ranking`, or its file. By default it is made.
+        curves: `Curves` or their files, of which some must be of this log.
+        evaluation: An `Evaluation` of the same policy, or its file.
+        gate: A `Gate` of the same policy, or its file.
+        faults: `Faults` of the same policy, or their file.
+        program: A `Program` of the same policy, or its file.
+        interactions: This log's `Interactions`, or their file. By default they are estimated, if
+            the log's design allows it.
+        comparison: The `Comparison` of this log with another policy's, or its file.
+        env: The log's environment, to show the top states as rendered frames.
+        wrappers: The log's wrappers, for those frames.
+        seed: The seed of whatever is computed here.
+        progress: Show progress on standard error, if the work takes long.
+    """
+    path = output_path(out, PAGE_SUFFIXES)
+    if env is None and wrappers:
+        refuse_unused(["wrappers"], "without env, no frame is rendered")
+    check_seed(seed)
+    whole = read_log(log)
+    log = whole.sample
+    further: dict[str, Any] = {
+        "curves": [Curves.load(source) for source in as_list(curves)],
+        "evaluation": None if evaluation is None else Evaluation.load(evaluation),
+        "gate": None if gate is None else Gate.load(gate),
+        "faults": None if faults is None else Faults.load(faults),
+        "program": None if program is None else Program.load(program),
+        "changes": None if comparison is None else Comparison.load(comparison),
+    }
+    results = Results(
+        effects=estimate(whole, **_estimating(further["changes"], seed), progress=progress)
+        if effects is None
+        else Effects.load(effects),
+        ranking=rank(whole, seed=seed, progress=progress)
+        if ranking is None
+        else Ranking.load(ranking),
+        interactions=log_interactions(log, 0.95, seed)
+        if interactions is None
+        else Interactions.load(interactions),
+        **further,
+    )
+    if whole.is_large:
+        effects, ranking = (
+            _of_sample(result, log) for result in (results.effects, results.ranking)
+        )
+        results = replace(results, effects=effects, ranking=ranking)
+    refuse_foreign_results(log, results)
+    commands = separate_commands(log, results, env, as_list(wrappers), seed)
+    write_pages(gather(log, results, commands, env, as_list(wrappers), seed), path)
+    return path
+
+
+def _estimating(changes: Comparison | None, seed: int) -> dict[str, Any]:
+    """As a comparison estimated its effects, so that the page has one figure for each."""
+    asked = changes.provenance.options if changes and changes.is_of_logs else {}
+    if not asked.get("estimators"):
+        return {"seed": seed}
+    names = ("covariates", "discount", "level", "resamples", "seed")
+    return {"estimator": asked["estimators"][0], **{name: asked[name] for name in names}}
+
+
+def _of_sample(result: Any, sample: Log) -> Any:
+    """A large log's figures are the whole log's, but only the sample's states can be described."""
+    table = result.to_frame()
+    is_met = table["state"].isin(sample.rows.keys)
+    note = (
+        f"The figures are of the whole log. The descriptions and checks rest on its first "
+        f"{sample.n_episodes:,} episodes, and {(~is_met).sum():,} states that those lack are "
+        "left out."
+    )
+    origin = result.provenance
+    notes = [*origin.notes, note]
+    return replace(result, _table=table[is_met], provenance=origin.of_result(origin.options, notes))
+
+
+def log_interactions(log: Log, level: float, seed: int) -> Interactions | None:
+    if why_not_factorial(log):
+        return None
+    with warnings.catch_warnings(
+        action="ignore", category=CausalTrajWarning
+    ):  # estimate has warned
+        return interact(log, level=level, seed=seed, progress=False)
+
+
+def gather(
+    log: Log,
+    results: Results,
+    commands: Sequence[str],
+    env: Any,
+    wrappers: Sequence[Any],
+    seed: int,
+) -> Findings:
+    effects = results.effects.of_log(log.whole or log, estimate)
+    checks = {
+        c.name: c for c in (*effects.diagnostics, *_ranking_checks(log, results.ranking, seed))
+    }
+    joined = join_runs(results.curves) if results.curves else None
+    findings = Findings(log, results, joined, _tests(joined, seed), (), commands)
+    own = findings.own.mean_return if findings.own else math.nan
+    further = logged_return_check(log, own, findings.default_return), rule_fit_check(log)
+    checks |= {check.name: check for check in further if check}
+    findings = replace(findings, diagnostics=list(checks.values()))
+    if env is None:
+        return findings
+    from causaltraj.simulators.frames import render_states
+
+    try:
+        return replace(
+            findings, frames=render_states(log, findings.states_to_render(), env, wrappers)
+        )
+    except InputError:
+        raise
+    except Exception as error:  # Pictures are not worth losing a study over.
+        warn(f"The report has no frames, since rendering failed: {error!r}")
+        return findings
+
+
+def _tests(curves: Curves | None, seed: int) -> Comparison | None:
+    if curves is None or curves.to_frame()["recovered"].isna().any():
+        return None
+    return compare(curves, level=curves.provenance.options.get("level", 0.95), seed=seed)
+
+
+def _ranking_checks(log: Log, ranking: Ranking, seed: int) -> tuple[Diagnostic, ...]:
+    if ranking.diagnostics:
+        return ranking.diagnostics
+    try:  # A ranking from a file: its method is run again.
+        asked = {
+            name: ranking.provenance.options.get(name) for name in ("discount", "pass_threshold")
+        }
+        return ranking_of(
+            log,
+            method=ranking.method,
+            seed=ranking.provenance.options.get("seed", seed),
+            progress=False,
+            **asked,
+        ).diagnostics
+    except InputError:
+        return (Diagnostic(STABILITY, None, "The ranking's method cannot be run again."),)

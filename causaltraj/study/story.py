@@ -1,0 +1,131 @@
+"""A report's sections in their order, under its opening, and its pages."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Self
+from urllib.parse import quote
+
+from causaltraj.core.files import write_atomically
+from causaltraj.core.text import counted, percent
+from causaltraj.logs.designs import FORKING, SAMPLED
+from causaltraj.pages.blocks import Block, Bullets, Heading, Picture, Section, Text
+from causaltraj.pages.figures import least_width
+from causaltraj.pages.pictures import data_url
+from causaltraj.pages.render import Verbatim, write_page
+from causaltraj.study.all_states import all_states
+from causaltraj.study.decisions import decisions_section
+from causaltraj.study.faults import faults_section
+from causaltraj.study.findings import Findings
+from causaltraj.study.opening import Answer, answers_of
+from causaltraj.study.pruning import pruning_section
+from causaltraj.study.trust import method_section, trust_section
+from causaltraj.verbs.compare.view import changes_section, methods_section
+from causaltraj.verbs.evaluate.view import failures_section
+from causaltraj.verbs.interact.view import pairs_section
+from causaltraj.verbs.regularize.view import gate_section
+from causaltraj.verbs.simplify.view import program_section
+
+TEMPLATES = Path(__file__).with_name("templates")
+
+
+@dataclass(frozen=True)
+class Story:
+    title: str
+    experiment: str
+    answers: Sequence[Answer]
+    sections: Sequence[Section]
+
+    def summary(self) -> Self:
+        """The first screen alone, which is plain data."""
+        return replace(self, sections=())
+
+
+def story_of(findings: Findings) -> Story:
+    results = findings.results
+    system = findings.log.setup.system
+    estimator = findings.states["estimator"].iloc[0]
+    sections = [
+        changes_section(results.changes, findings.label, estimator) if results.changes else None,
+        failures_section(results.evaluation) if results.evaluation else None,
+        decisions_section(findings),
+        faults_section(findings),
+        program_section(results.program, results.why_no_program, findings.own),
+        gate_section(results.gate, findings.own, findings.default_return) if results.gate else None,
+        pruning_section(findings),
+        pairs_section(results.interactions, findings.short_label) if results.interactions else None,
+        trust_section(findings),
+        _methods_section(findings),
+        method_section(findings),
+    ]
+    title = system.env if system else "Recorded episodes"
+    return Story(title, _experiment(findings), answers_of(findings), list(filter(None, sections)))
+
+
+def _methods_section(findings: Findings) -> Section | None:
+    if findings.curves is None or findings.comparison is None:
+        return None
+    ordered_by = findings.results.ranking.method
+    return methods_section(findings.comparison, findings.curves, findings.log, ordered_by)
+
+
+def _experiment(findings: Findings) -> str:
+    log = findings.log
+    default = findings.situations.default
+    episodes = counted(log.n_episodes, "episode")
+    if log.design in FORKING:
+        return (
+            f"The policy played {episodes}. At some steps each was played again with {default} in "
+            "its place, to see what its own decision was worth."
+        )
+    if log.design == SAMPLED:
+        return (
+            f"The log has {episodes} of a policy that samples its actions. Its own draws show "
+            "what each decision is worth, against a uniformly random action."
+        )
+    rate = log.setup.experiment.design.mutation_rate
+    share = percent(rate) if rate else "some"
+    where = "the situations of each episode" if log.design == "state" else "its steps"
+    return (
+        f"The policy played {episodes}. In {share} of {where}, picked by chance, it was overruled "
+        f"with {default}, to see what its own decision was worth."
+    )
+
+
+def story_blocks(story: Story) -> list[Block]:
+    """What a report's first screen says."""
+    blocks: list[Block] = [Text(story.experiment)]
+    for answer in story.answers:
+        blocks += [Heading(answer.question), Text(f"{answer.lead} {answer.detail}".strip())]
+        blocks.append(Bullets([f"Caveat: {caveat}" for caveat in answer.caveats]))
+    return blocks
+
+
+def write_pages(findings: Findings, *paths: Path) -> Story:
+    """Each picture is drawn once, for all the pages."""
+    story = story_of(findings)
+    drawn = dict[str, bytes]()
+
+    def content_of(picture: Picture) -> bytes:
+        return drawn.get(picture.name) or drawn.setdefault(picture.name, picture.draw())
+
+    def source(path: Path, picture: Picture) -> str:
+        content = content_of(picture)
+        if path.suffix.lower() == ".html":
+            return data_url(content)
+        image = path.with_name(f"{path.stem}_figures") / f"{picture.name}.png"
+        write_atomically(image, content)
+        return Verbatim(quote(image.relative_to(path.parent).as_posix()))
+
+    for path in paths:
+        suffix = path.suffix.lower()
+        write_page(
+            path,
+            TEMPLATES / f"report{suffix}",
+            story=story,
+            source=partial(source, path),
+            least_width=lambda picture: least_width(content_of(picture)),
+            all_states=all_states(findings) if suffix == ".html" else None,
+        )
+    return story

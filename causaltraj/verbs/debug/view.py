@@ -1,0 +1,191 @@
+"""`Faults` in words, a table and a plot."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from causaltraj.core.text import counted, likely, listed, number, rough
+from causaltraj.deploy.stored_patches import FaultSearch
+from causaltraj.edits.edits import INPUT_EDITS
+from causaltraj.edits.patches import Patch
+from causaltraj.pages.blocks import Block, Table
+from causaltraj.pages.figures import MAX_BARS, intervals_figure
+from causaltraj.pages.results import framed
+from causaltraj.stats.performance import Performance, change_text, estimate_text
+from causaltraj.trials.result import TrialResult
+from causaltraj.verbs.debug.confirmation import (
+    TRADE_OFF,
+    UNCLEARED,
+    VETOED,
+    Confirmation,
+    episodes_to_show,
+)
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from causaltraj.verbs.debug.faults import Faults
+
+# Of the note that gives the returns.
+OUTCOME_OPENINGS = PATCHED, NONE_CONFIRMED = "With the confirmed patches", "No fault was confirmed."
+ERRORS_TO_SETTLE = 4
+MIN_EPISODES_TO_SETTLE = 16
+TESTING_SHARE = 0.08  # of a budget, about what one finalist's test gets
+ONE_EPISODE = (
+    "The policy plays the same episode again and again, and it counts once. With no other episode "
+    "to test on, nothing can be confirmed. Leave out --env-seed, or, if only that episode matters, "
+    "set `confirmed` in the table yourself."
+)
+
+
+def printed(faults: Faults) -> list[Block]:
+    return framed(faults, [faults_table(faults)])
+
+
+def plot(faults: Faults) -> Figure:
+    shown = faults.to_frame().head(MAX_BARS)
+    label = "Gain from the edit\n(filled where confirmed)"
+    return intervals_figure(shown.assign(clear=shown["confirmed"]), "change", "gain", label)
+
+
+def faults_table(faults: Faults) -> Table:
+    """The confirmed edits and the trade-offs."""
+    table = faults.to_frame()
+    rows = [
+        [
+            str(row.patch),
+            row.change,
+            "confirmed" if row.confirmed else "trade-off",
+            estimate_text(row.gain, row.ci_low, row.ci_high),
+            number(row.gain_alone),
+            f"{100 * row.failed_change:+.1f} points"
+            if pd.notna(row.failed_change)
+            else number(None),
+            "" if pd.isna(row.episode_seed) else str(row.episode_seed),
+        ]
+        for row in table[table["confirmed"] | table["trade_off"]].itertuples()
+    ]
+    header = ["No.", "Edit", "Verdict", "Gain", "Gain alone", "Failures", "Seed that shows it"]
+    return Table(header, rows, 3)
+
+
+def gain_words(row: Any) -> str:
+    return (
+        f"the mend gains {number(row.gain)} ({likely(row.ci_low, row.ci_high)}), averaged over all "
+        "episodes"
+    )
+
+
+def mended_sentence(faults: Faults, own: Performance | None) -> str:
+    """`own` is the page's one figure for the return before the edits."""
+    if not faults.search.episodes:
+        return ""
+    before, after = faults.before_and_after()
+    own = own or before
+    if after.mean_return > own.mean_return:
+        return f"With the edits, {change_text(own, after, has_ranges=False)}."
+    # The two returns come from different episodes, whose luck can hide a small gain.
+    return f"The edits add {number(after.mean_return - before.mean_return)} to the mean return."
+
+
+def missable_sentence(faults: Faults) -> str:
+    if math.isfinite(faults.missable) and faults.search.tried:
+        return f"An action that gains up to {number(faults.missable, 2)} could have been missed."
+    return "That does not rule one out. The command debug can search for longer."
+
+
+def outcome_sentence(found: FaultSearch, is_patched: bool, level: float) -> str:
+    if not is_patched:
+        own = (
+            f" The mean return is {found.before.return_text} in "
+            f"{counted(found.episodes, 'episode')}."
+        )
+        return NONE_CONFIRMED + own * bool(found.episodes)
+    if not found.episodes:
+        return "The budget left no episode to measure the patched policy's return on."
+    low, high = found.gain_interval
+    gain = f"between {number(low)} and {number(high)} ({level:.0%} interval)"
+    if not low < high:
+        gain = number(found.return_after - found.return_before)
+    return (
+        f"{PATCHED} {change_text(found.before, found.after)}. That is a gain of {gain}, on "
+        f"{found.episodes:,} new episodes that were not used to pick them."
+    )
+
+
+def tried_sentence(found: FaultSearch, patches: Iterable[Patch]) -> str:
+    kinds = sorted(set(map(_kind, patches)))
+    tried = "The search had no change to try."
+    if kinds:
+        tried = f"The search tried {counted(found.tried, 'change')}: {listed(kinds)}."
+    if math.isfinite(found.missable):
+        return (
+            f"{tried} Every other action was then tested in each state that it met, and none gains "
+            f"more than {number(found.missable, 2)}. A fault could have been missed if it is "
+            "smaller, or takes several changes at once to mend."
+        )
+    return f"{tried} A fault of any size could have been missed if it takes another change to mend."
+
+
+def _kind(patch: Patch) -> str:
+    if patch.edit is not None:
+        return "edits of an input" if patch.edit.kind in INPUT_EDITS else "edits of the action"
+    where = "in one state" if patch.rule is None else "inside a rule"
+    whose = "the reference's" if patch.needs_reference else "another"
+    return f"{whose} action {where}"
+
+
+def caution_sentences(tests: Confirmation, has_seeds: bool) -> list[str]:
+    stages = [verdict.stage for verdict in tests.verdicts.values()]
+    lines = [ONE_EPISODE] * tests.is_one_episode
+    if any(len(fix) > 1 for fix in tests.confirmed):
+        lines.append(
+            "Edits with the same number were tested together, and share one gain. The gain of each "
+            "alone comes from fewer episodes, and is only a rough guide."
+        )
+    traded = [verdict.paired for verdict in tests.verdicts.values() if verdict.stage == TRADE_OFF]
+    if traded:
+        lines.append(
+            f"Left out as a trade-off: {counted(len(traded), 'patch', 'patches')} with a higher "
+            f"return, but more failures. With {'the first' if len(traded) > 1 else 'it'}, the "
+            f"policy {traded[0].rise_words()}. PatchedPolicy(trade_offs=True) applies it too."
+        )
+    held = [tests.guarded[fix] for fix, v in tests.verdicts.items() if v.stage == UNCLEARED]
+    if held:
+        lines.append(
+            f"Left out though it gains: {counted(len(held), 'patch', 'patches')}. "
+            f"{held[0].guard_sentence('The patched policy', has_seeds)}"
+            + " A larger budget can settle that."
+            * held[0].is_whole
+        )
+    if count := stages.count(VETOED):
+        lines.append(
+            f"Vetoed: {counted(count, 'patch', 'patches')} passed the test, but the last "
+            "measurement did not bear that out."
+        )
+    passed = [tests.guarded[fix] for fix in tests.confirmed[-1:]]
+    lines += (result.guard_sentence("The patched policy", has_seeds) for result in passed)
+    lines += (line for result in [*traded, *passed, *held][:1] for line in result.watch.sentences())
+    if not held and tests.measured.unfinished is not None:
+        lines.append(tests.measured.unfinished.words(has_seeds))
+    return lines
+
+
+def open_sentences(candidates: Sequence[TrialResult], budget: int) -> list[str]:
+    """Of the candidates that gained more than their standard error, and were not confirmed."""
+    hopeful = [one for one in candidates if episodes_to_show(one, 1) < len(one)]
+    if not hopeful:
+        return []
+    best = min(hopeful, key=lambda one: episodes_to_show(one, 1))
+    episodes = max(episodes_to_show(best, ERRORS_TO_SETTLE), MIN_EPISODES_TO_SETTLE)
+    steps = episodes * (best.before.steps.mean() + best.after.steps.mean())
+    return [
+        f"Still open: {counted(len(hopeful), 'candidate')} that gained, but could have by luck. "
+        f"The clearest gained {number(best.gains.mean())} in {len(best):,} episodes. If "
+        f"that is real, a budget of about {rough(max(steps / TESTING_SHARE, 2 * budget))} would "
+        f"settle it."
+    ]

@@ -1,0 +1,145 @@
+"""A `Gate` in words, a table and plots."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from causaltraj.core.text import number, percent
+from causaltraj.deploy.stored_gate import GATE, RANDOM, SPREAD
+from causaltraj.pages.blocks import Block, Bullets, Pictures, Section, Table, Text
+from causaltraj.pages.figures import LINE_COLOURS, LINE_DASHES, chart, new_figure, tidy
+from causaltraj.pages.results import framed
+from causaltraj.stats.performance import Performance, change_text, failing_words
+from causaltraj.verbs.prune.view import AXES, LEAD_KEPT, mark_target
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from causaltraj.verbs.regularize.gate import Gate
+
+GATE_LABELS = {
+    GATE: "where the gate says",
+    RANDOM: "at random steps",
+    SPREAD: "where its outputs differ most",
+}
+GATE_AXES = {"steps_fraction": AXES["steps_fraction"], "policy_steps": "Policy steps an episode"}
+
+
+def printed(gate: Gate) -> list[Block]:
+    return framed(gate, [_gate_table(gate), *map(Text, _regularized_sentences(gate))])
+
+
+def plot(gate: Gate) -> Figure:
+    return _gate_figure(gate.to_frame(), list(GATE_AXES))
+
+
+def _gate_table(gate: Gate) -> Table:
+    rows = [
+        [GATE_LABELS.get(method, method), percent(share), number(count)]
+        for method, share, count in gate.summary().itertuples(index=False)
+    ]
+    return Table(["The policy acts", "Steps for 90%", "Policy steps an episode"], rows)
+
+
+def gate_default_return(gate: Gate) -> float:
+    return float(gate.to_frame().query("setting == 0")["mean_return"].mean())
+
+
+def gate_sentence(gate: Gate, default: str) -> str:
+    """Empty if the gate has no setting to offer."""
+    chosen = gate.chosen
+    if not chosen.after.episodes:
+        return ""
+    return (
+        f"If the policy acts in only {percent(chosen.steps_fraction)} of the steps, picked by a "
+        f"learned gate, with {default} in the rest, it returns "
+        f"{chosen.after.mean_text}{failing_words(chosen.after)}."
+    )
+
+
+def _regularized_sentences(
+    gate: Gate, own: Performance | None = None, default_return: float = math.nan
+) -> list[str]:
+    chosen = gate.chosen
+    if not chosen.after.episodes:
+        return []
+    default = gate_default_return(gate) if math.isnan(default_return) else default_return
+    return [
+        f"The 90% is of the policy's lead over the default, which alone returns {number(default)}.",
+        f"RegularizedPolicy(recovered=0.9) was then tried on {chosen.after.episodes:,} further "
+        f"episodes. The policy acts in {percent(chosen.steps_fraction)} of their steps, and "
+        f"{change_text(own or chosen.before, chosen.after)}.",
+    ]
+
+
+def gate_section(gate: Gate, own: Performance | None, default_return: float) -> Section:
+    """`own` and `default_return` are the page's figures for the policy and for the default."""
+    charts = [
+        chart(name, f"Reward against: {GATE_AXES[share]}", _gate_figure, gate.to_frame(), [share])
+        for name, share in (("gate", "steps_fraction"), ("gate-steps", "policy_steps"))
+    ]
+    blocks: list[Block] = [
+        Text(
+            "A gate is a small model, learned from earlier episodes, that decides at each step "
+            "whether the policy acts. These curves are from new episodes. The second counts the "
+            "policy's steps, because a share can also fall when episodes just get longer."
+        ),
+        Pictures(charts),
+        _gate_table(gate),
+        *map(Text, _regularized_sentences(gate, own, default_return)),
+        Bullets(gate.notes, True),
+    ]
+    return Section("gate", "How often must the policy act?", blocks)
+
+
+def _gate_figure(table: pd.DataFrame, shares: Sequence[str]) -> Figure:
+    from matplotlib.ticker import PercentFormatter
+
+    figure = new_figure(4.6 * len(shares), 4.6)
+    value = "recovered" if table["recovered"].notna().any() else "mean_return"
+    panels = figure.subplots(1, len(shares), sharey=True, squeeze=False)[0]
+    for axes, share in zip(panels, shares, strict=True):
+        for index, (method, curve) in enumerate(table.groupby("method", sort=False)):
+            curve = curve.sort_values("setting")
+            look = index % len(LINE_DASHES)
+            colour = LINE_COLOURS[look]
+            name = GATE_LABELS.get(str(method), "other")
+            axes.plot(
+                curve[share],
+                curve[value],
+                LINE_DASHES[look],
+                color=colour,
+                marker=".",
+                label=name,
+            )
+            if value == "recovered":
+                axes.fill_between(
+                    curve[share],
+                    curve["ci_low"],
+                    curve["ci_high"],
+                    color=colour,
+                    alpha=0.14,
+                    linewidth=0,
+                )
+        if value == "recovered":
+            mark_target(axes)
+        axes.set_xlabel(GATE_AXES[share])
+        if share == "steps_fraction":
+            axes.xaxis.set_major_formatter(PercentFormatter(1))
+        tidy(axes)
+    panels[0].set_ylabel("Mean return" if value == "mean_return" else LEAD_KEPT)
+    if value == "recovered":
+        panels[0].yaxis.set_major_formatter(PercentFormatter(1))
+    figure.legend(
+        *panels[0].get_legend_handles_labels(),
+        loc="outside lower center",
+        ncols=1 + len(shares),
+        fontsize=9,
+        frameon=False,
+        title="The policy acts",
+    )
+    return figure
