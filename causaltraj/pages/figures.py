@@ -1,10 +1,11 @@
-"""Colours and figure plumbing. The palette is Okabe and Ito's, which survives colour blindness."""
+"""Charts and frames as images. The palette is Okabe and Ito's, which survives colour blindness."""
 
 from __future__ import annotations
 
 import io
 import textwrap
 import warnings
+from base64 import b64encode
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from causaltraj.core.text import short
+from causaltraj.core.types import Array
 from causaltraj.pages.blocks import Picture
 from causaltraj.stats.multiplicity import DISCOVERY_LEVEL
 
@@ -28,6 +30,8 @@ LEAST_PIXELS_AN_INCH = 72  # so that a label of 9 points is 9 pixels high
 # For text that users wrote: a dollar sign must not start a formula.
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 MAX_BARS = 20
+LONGEST_SIDE = 720  # of a frame
+FRAME_COLOURS = 64
 
 
 def new_figure(width: float, height: float) -> Figure:
@@ -91,3 +95,25 @@ def intervals_figure(table: pd.DataFrame, names: str, values: str, label: str) -
     axes.set(xlabel=label, ylim=(max(len(table), 1) - 0.4, -0.6))
     tidy(axes)
     return figure
+
+
+def frame_file(pixels: Array, longest_side: int = LONGEST_SIDE) -> bytes:
+    """A PNG with few colours, which is a tenth of the size and suits drawn scenes."""
+    from PIL import Image
+
+    if pixels.ndim == 3 and pixels.shape[2] != 3:
+        pixels = pixels.mean(axis=int(np.argmin(pixels.shape)))
+    if pixels.dtype != np.uint8 or pixels.max() < FRAME_COLOURS:
+        pixels = np.nan_to_num(pixels.astype(float))
+        pixels = (255 * (pixels - pixels.min()) / (np.ptp(pixels) or 1)).astype(np.uint8)
+    image = Image.fromarray(pixels)
+    buffer = io.BytesIO()
+    image.thumbnail((longest_side, longest_side))
+    image.quantize(FRAME_COLOURS, Image.Quantize.FASTOCTREE if pixels.ndim == 3 else None).save(
+        buffer, "png"
+    )
+    return buffer.getvalue()
+
+
+def data_url(png: bytes) -> str:
+    return "data:image/png;base64," + b64encode(png).decode()

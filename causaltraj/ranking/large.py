@@ -8,8 +8,8 @@ import pandas as pd
 from causaltraj.effects.fit import Options
 from causaltraj.effects.markov_model import transitions_of
 from causaltraj.effects.missed_effects import missed_effects
-from causaltraj.effects.sums.markov import model_from_sums
 from causaltraj.effects.sums.passes import Outcome, sum_log, summed_fit
+from causaltraj.effects.sums.state_sums import model_from_sums
 from causaltraj.logs.designs import FORKING, SAMPLED
 from causaltraj.logs.large import LargeLog
 from causaltraj.logs.log import Log

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
+from causaltraj.pages.figures import data_url, frame_file
 from causaltraj.pages.maps import CELLS
-from causaltraj.pages.pictures import data_url, frame_file
 from causaltraj.study.decisions import VERDICTS, evidence_of, tone_of
 from causaltraj.study.findings import Findings
 from causaltraj.verbs.debug.view import gain_words

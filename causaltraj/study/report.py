@@ -7,6 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
 from causaltraj.core.checks import as_list, check_seed, refuse_unused
 from causaltraj.core.errors import CausalTrajWarning, InputError, warn
 from causaltraj.core.files import output_path
@@ -17,7 +20,8 @@ from causaltraj.effects.estimate import estimate
 from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.interactions.factorial import why_not_factorial
 from causaltraj.effects.result import Effects
-from causaltraj.logs.log import Log
+from causaltraj.logs.designs import FORKING
+from causaltraj.logs.log import Log, column
 from causaltraj.logs.tables.read import LogSource, read_log
 from causaltraj.pages.render import PAGE_SUFFIXES
 from causaltraj.ranking.rank import rank, ranking_of
@@ -25,7 +29,6 @@ from causaltraj.ranking.result import Ranking
 from causaltraj.ranking.stability import NAME as STABILITY
 from causaltraj.study.command import separate_commands
 from causaltraj.study.findings import Findings, Results
-from causaltraj.study.origins import refuse_foreign_results
 from causaltraj.study.story import write_pages
 from causaltraj.verbs.compare.compare import compare
 from causaltraj.verbs.compare.comparison import Comparison
@@ -107,7 +110,7 @@ def report(
             _of_sample(result, log) for result in (results.effects, results.ranking)
         )
         results = replace(results, effects=effects, ranking=ranking)
-    refuse_foreign_results(log, results)
+    _refuse_foreign_results(log, results)
     commands = separate_commands(log, results, env, as_list(wrappers), seed)
     write_pages(gather(log, results, commands, env, as_list(wrappers), seed), path)
     return path
@@ -200,3 +203,65 @@ def _ranking_checks(log: Log, ranking: Ranking, seed: int) -> tuple[Diagnostic, 
         ).diagnostics
     except InputError:
         return (Diagnostic(STABILITY, None, "The ranking's method cannot be run again."),)
+
+
+def _refuse_foreign_results(log: Log, results: Results) -> None:
+    """Those that belong to another log than the report's."""
+    effects = results.effects
+    ranking = results.ranking
+    curves = results.curves
+    ours = log.provenance
+    further: dict[str, Any] = {"gate": results.gate, "search for faults": results.faults}
+    further |= {"evaluation": results.evaluation, "program": results.program}
+    for name, found in further.items():
+        if found is None or log.setup.system is None:
+            continue
+        theirs = found.provenance
+        weights = {side.sha256["policy"] for side in (ours, theirs) if "policy" in side.sha256}
+        is_alike = found is not results.gate or ours.default_action == theirs.default_action
+        if len(weights) > 1 or not is_alike or ours.action_space != theirs.action_space:
+            raise InputError(f"The {name} is of another policy or default action than this log.")
+        if found is results.faults and ours.keys_clash_with(theirs):
+            raise InputError("The faults were found under other bin edges than this log's.")
+    if results.interactions and results.interactions.provenance.log_id not in (None, ours.log_id):
+        raise InputError("The interactions came from another log. Give this log's own.")
+    if results.changes and ours.log_id not in results.changes.provenance.options.get("logs", ()):
+        raise InputError("The comparison must be of this log with another: compare LOG_A LOG_B.")
+    log_id = log.provenance.log_id
+    for name, result in (("effects", effects), ("ranking", ranking)):
+        remedy = f"Give the {name} that came from this log."
+        states = result.to_frame()["state"]
+        for state in states[~states.isin(log.rows.keys) | states.duplicated()].head(1):
+            raise InputError(
+                f"The state {state!r} of the {name} is listed twice or is not in the log. {remedy}"
+            )
+        if result.provenance.log_id not in (None, log_id):
+            raise InputError(
+                f"The {name} came from another log, or from this one before it grew. {remedy}"
+            )
+    if effects.provenance.log_id is None and not _counts_match(log, effects.to_frame()):
+        raise InputError(
+            "The effects count other episodes than this log has, so they came from another log. "
+            "Give the effects that came from this log."
+        )
+    origins = {
+        i for part in curves for i in (part.provenance.log_id, *part.to_frame().get("log_id", ()))
+    }
+    if origins - {None} and log_id not in origins:
+        raise InputError(
+            "None of the curves was measured on this log. Give the log that prune had."
+        )
+
+
+def _counts_match(log: Log, effects: pd.DataFrame) -> bool:
+    """A table that names no log still shows it, in each state's episodes per arm."""
+    rows = log.rows
+    forked = column(log, "forked") if log.design in FORKING else np.zeros(len(rows.step), bool)
+    state = pd.Index(rows.keys).get_indexer(effects["state"])
+    arms = {"n_policy": rows.followed, "n_default": ~rows.followed}
+    return all(
+        np.array_equal(
+            effects[name], rows.episodes_per_state(rows.randomized & arm | forked)[state]
+        )
+        for name, arm in arms.items()
+    )

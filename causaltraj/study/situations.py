@@ -18,9 +18,8 @@ from causaltraj.logs.schema import POSE_COLUMNS
 from causaltraj.logs.settings import names_a_policy
 from causaltraj.models.rules import ONLY_RULE
 from causaltraj.pages.blocks import Picture
-from causaltraj.pages.figures import chart
+from causaltraj.pages.figures import chart, frame_file
 from causaltraj.pages.maps import Sketch, sketch_figure
-from causaltraj.pages.pictures import frame_file
 from causaltraj.states.abstractions import Exact, MiniGridPose, MiniGridView, StateAbstraction
 from causaltraj.states.catalogue import logged_abstraction
 from causaltraj.states.rules import Rules

@@ -11,8 +11,7 @@ from causaltraj.core.files import write_atomically
 from causaltraj.core.text import counted, percent
 from causaltraj.logs.designs import FORKING, SAMPLED
 from causaltraj.pages.blocks import Block, Bullets, Heading, Picture, Section, Text
-from causaltraj.pages.figures import least_width
-from causaltraj.pages.pictures import data_url
+from causaltraj.pages.figures import data_url, least_width
 from causaltraj.pages.render import Verbatim, write_page
 from causaltraj.study.all_states import all_states
 from causaltraj.study.decisions import decisions_section

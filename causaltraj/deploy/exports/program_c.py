@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from causaltraj.deploy.exports.listing import INDENT, formula_text
 from causaltraj.deploy.exports.program_plan import TITLE, Plan
-from causaltraj.deploy.exports.source_text import decoding
+from causaltraj.deploy.exports.source_text import INDENT, decoding, formula_text
 from causaltraj.edits.edits import mask_offsets
 from causaltraj.models.tree_leaves import Choice, Formulas
 from causaltraj.models.trees import Split, Tree, sum_text

@@ -1,19 +1,26 @@
 """A program as a file of Python, C or ONNX. All three compute in single precision."""
 
+import ast
+import inspect
+import textwrap
+from types import FunctionType, ModuleType
+from typing import Any
+
 from causaltraj.core.errors import warn
-from causaltraj.deploy.exports.function_source import function_source
 from causaltraj.deploy.exports.program_c import c_source
 from causaltraj.deploy.exports.program_onnx import onnx_model
 from causaltraj.deploy.exports.program_plan import Plan
 from causaltraj.deploy.exports.program_python import python_source
 from causaltraj.states.stored_program import StoredProgram
 
+LITERALS = (bool, int, float, str)
+
 
 def program_file(program: StoredProgram, suffix: str) -> bytes:
     plan = Plan.of(program)
     function = None
     if plan.has_own_features and suffix == ".py" and program._features is not None:
-        function = function_source(program._features.function, "features")
+        function = _function_source(program._features.function, "features")
     if plan.has_own_features and function is None:
         warn(
             f"The features {program.details.source} are code that this file cannot hold, so it "
@@ -22,3 +29,34 @@ def program_file(program: StoredProgram, suffix: str) -> bytes:
     if suffix == ".onnx":
         return onnx_model(plan)
     return (c_source(plan) if suffix == ".c" else python_source(plan, function)).encode()
+
+
+def _function_source(function: Any, name: str) -> str | None:
+    """A user's, under a new name. None unless it refers only to modules and plain constants."""
+    if not isinstance(function, FunctionType) or function.__defaults__ or function.__kwdefaults__:
+        return None
+    try:
+        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(function))).body
+    except (OSError, SyntaxError, ValueError):
+        return None
+    if not isinstance(definition, ast.FunctionDef) or definition.decorator_list:
+        return None
+    definition.name = name
+    definition.returns = None
+    for argument in ast.walk(definition.args):
+        if isinstance(argument, ast.arg):
+            argument.annotation = None
+    outer = function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
+    own = {*function.__code__.co_varnames, *function.__code__.co_cellvars}
+    mentioned = {node.id for node in ast.walk(definition) if isinstance(node, ast.Name)}
+    lines = []
+    for variable in sorted((mentioned - own) & outer.keys()):
+        value = outer[variable]
+        if isinstance(value, ModuleType):
+            lines.append(f"import {value.__name__} as {variable}")
+        elif type(value) in LITERALS:
+            lines.append(f"{variable} = {value!r}")
+        else:
+            return None
+    definition.body[:0] = ast.parse("\n".join(lines)).body
+    return ast.unparse(definition)

@@ -1,9 +1,8 @@
 """A program as Python that needs only NumPy."""
 
 from causaltraj.core.text import number_text
-from causaltraj.deploy.exports.listing import INDENT, formula_text, listing
 from causaltraj.deploy.exports.program_plan import TITLE, Plan
-from causaltraj.deploy.exports.source_text import python_feature
+from causaltraj.deploy.exports.source_text import INDENT, formula_text, listing, python_feature
 from causaltraj.edits.edits import mask_offsets
 from causaltraj.models.tree_leaves import Choice, Formulas
 from causaltraj.models.trees import sum_text

@@ -2,9 +2,13 @@
 
 import keyword
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
+from causaltraj.core.text import number_text
 from causaltraj.logs.observations import Place
+from causaltraj.models.tree_leaves import Formulas
+from causaltraj.models.trees import Split, Tree, sum_text
 from causaltraj.tasks.coded_features import WHOLE, Digit
 
 TAKEN = {"act", "action", "np", "observation", "policy", "patch", "features", "seen", "values"}
@@ -13,6 +17,7 @@ TAKEN |= {"action_mask", "first_legal", "clip", "deepcopy", "hasattr", "linux", 
 C_KEYWORDS = """alignas alignof auto bool case char const constexpr default do double enum extern
 false goto inline long nullptr register restrict short signed sizeof static static_assert struct
 switch thread_local true typedef typeof union unsigned void volatile"""
+INDENT = "    "
 
 
 def identifiers(names: Iterable[str]) -> list[str]:
@@ -56,3 +61,31 @@ def python_feature(
         return f"np.float32({python_place(root, places[feature])})"
     digit = digits[feature]
     return f"np.float32({decoding(f'int({python_place(root, places[digit.index])})', digit)})"
+
+
+def listing(
+    tree: Tree, condition: Callable[[Split], str], leaf: Callable[[Any], Sequence[str]]
+) -> Iterator[str]:
+    """A program's tree as nested lines, for people and for Python."""
+    if type(tree) is not Split:
+        yield from leaf(tree)
+        return
+    keyword = "if"
+    while type(tree) is Split:
+        yield f"{keyword} {condition(tree)}:"
+        yield from (INDENT + line for line in listing(tree.above, condition, leaf))
+        keyword = "elif"
+        tree = tree.below
+    yield "else:"
+    yield from (INDENT + line for line in leaf(tree))
+
+
+def formula_text(
+    leaf: Formulas, part: int, names: Sequence[str], number: Callable[[float], str] = number_text
+) -> str:
+    terms = leaf.terms[part]
+    constant = leaf.constants[part]
+    if not terms:
+        return number(constant)
+    last = f" {'-' if constant < 0 else '+'} {number(abs(constant))}"
+    return sum_text(terms, names, number) + last * bool(constant)

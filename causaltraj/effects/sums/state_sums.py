@@ -11,7 +11,7 @@ from scipy import sparse
 from causaltraj.core.limits import MAX_STATES, check_size
 from causaltraj.core.types import Array
 from causaltraj.effects.inference.bootstrap import own_ranges
-from causaltraj.effects.markov_model import Transitions, row_weights
+from causaltraj.effects.markov_model import Transitions, TwoArmModel, row_weights
 from causaltraj.effects.sums.weights import action_keys, is_held_out, row_arm_weights
 from causaltraj.logs.designs import SAMPLED
 from causaltraj.logs.log import Log
@@ -147,3 +147,23 @@ def _add_moves(
     return tuple(
         sparse.csr_array((weight[own], (rows.state[own], next_state[own])), shape) for own in links
     )
+
+
+def model_from_sums(found: StateSums, discount: float) -> TwoArmModel:
+    """A large log's Markov model. An arm that has no row in a state borrows the other arm's."""
+    sums = found.sums
+    weight = sums["weight"]
+
+    def mean(name: str) -> Array:
+        own = sums[name] / np.maximum(weight, 1e-300)
+        return np.where(weight > 0, own, own[:, ::-1])
+
+    goes_on = mean("goes_on")
+    moves = []
+    for arm in (1, 0):  # The model has the default first.
+        links = found.moves[arm]
+        links = links + sparse.diags_array(1.0 * (links.sum(axis=1) == 0)) @ found.moves[1 - arm]
+        scale = goes_on[:, arm] / np.maximum(links.sum(axis=1), 1e-300)
+        moves.append(sparse.csr_array(sparse.diags_array(scale) @ links))
+    start = sums["starts"] / sums["starts"].sum()
+    return TwoArmModel(tuple(moves), mean("reward").T[::-1], start, weight.T[::-1], discount)

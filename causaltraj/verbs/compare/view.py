@@ -43,7 +43,6 @@ if TYPE_CHECKING:
 # In the column `change`: why a state's effect differs between two logs.
 ACTION, LATER_PLAY = "action", "later play"
 MAX_SENTENCES = 5
-MAX_ROWS = 15
 MOVED = 0.5
 METHOD_WORDS = {
     "elimination": "drops the least useful situations from a model of the task, round by round",
@@ -133,7 +132,7 @@ def changes_section(
     noted = [states[states["change"] == ACTION], states[states["clear"]]]
     told = pd.concat(noted).drop_duplicates("state").head(MAX_SENTENCES)
     lines = [_sentence(row, label) for row in told.itertuples()]
-    shown = states.head(MAX_ROWS).assign(state=lambda rows: rows["state"].map(label))
+    shown = states.head(TOP_ROWS).assign(state=lambda rows: rows["state"].map(label))
     rows = [
         [
             row.state,

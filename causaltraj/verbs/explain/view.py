@@ -16,8 +16,16 @@ from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.text import counted, listed, number, number_text, rough, signed, visible
 from causaltraj.core.types import Array
 from causaltraj.pages.blocks import TOP_ROWS, Block, Table
-from causaltraj.pages.figures import BLUE, GREY, INK, VERMILION, new_figure, tidy
-from causaltraj.pages.pictures import data_url, frame_file
+from causaltraj.pages.figures import (
+    BLUE,
+    GREY,
+    INK,
+    VERMILION,
+    data_url,
+    frame_file,
+    new_figure,
+    tidy,
+)
 from causaltraj.pages.render import write_page
 from causaltraj.pages.results import framed
 from causaltraj.stats.performance import estimate_text

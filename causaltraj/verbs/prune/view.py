@@ -159,7 +159,7 @@ def draw_curves(axes: Any, table: pd.DataFrame, share: str) -> None:
     """One run gets its intervals as bands; several get the mean and its standard error."""
     from matplotlib.ticker import PercentFormatter
 
-    value = "recovered" if table["recovered"].notna().any() else "mean_return"
+    value = reward_column(table)
     areas = summarize(table).groupby("method", sort=False)[list(AREAS)].mean().fillna(0)
     sbfl = areas[areas.index.isin(SBFL_METHODS)]
     # Eight near-twins would drown the chart, so only the best by either area stand out. Both
@@ -192,14 +192,23 @@ def draw_curves(axes: Any, table: pd.DataFrame, share: str) -> None:
         text.set(text=name, **LITERAL)
     axes.set(xlabel=AXES[share], xlim=(0, 1))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
-    axes.set_ylabel("Mean return" if value == "mean_return" else LEAD_KEPT)
-    if value != "mean_return":
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
-        mark_target(axes)
+    draw_reward_axis(axes, value)
+
+
+def reward_column(table: pd.DataFrame) -> str:
+    """Where the policy has no lead, no share of it can be drawn."""
+    return "recovered" if table["recovered"].notna().any() else "mean_return"
+
+
+def draw_reward_axis(axes: Any, column: str, is_labelled: bool = True) -> None:
+    from matplotlib.ticker import PercentFormatter
+
     tidy(axes)
-
-
-def mark_target(axes: Any) -> None:
+    if is_labelled:
+        axes.set_ylabel("Mean return" if column == "mean_return" else LEAD_KEPT)
+    if column == "mean_return":
+        return
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.axhline(TARGET, color=INK, linewidth=0.7, linestyle=":")
     place = axes.get_yaxis_transform()
     axes.text(0.01, TARGET, f"{TARGET:.0%}", transform=place, va="bottom", fontsize=9)

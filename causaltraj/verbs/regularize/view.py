@@ -11,10 +11,10 @@ import pandas as pd
 from causaltraj.core.text import number, percent
 from causaltraj.deploy.stored_gate import GATE, RANDOM, SPREAD
 from causaltraj.pages.blocks import Block, Bullets, Pictures, Section, Table, Text
-from causaltraj.pages.figures import LINE_COLOURS, LINE_DASHES, chart, new_figure, tidy
+from causaltraj.pages.figures import LINE_COLOURS, LINE_DASHES, chart, new_figure
 from causaltraj.pages.results import framed
 from causaltraj.stats.performance import Performance, change_text, failing_words
-from causaltraj.verbs.prune.view import AXES, LEAD_KEPT, mark_target
+from causaltraj.verbs.prune.view import AXES, draw_reward_axis, reward_column
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -100,7 +100,7 @@ def _gate_figure(table: pd.DataFrame, shares: Sequence[str]) -> Figure:
     from matplotlib.ticker import PercentFormatter
 
     figure = new_figure(4.6 * len(shares), 4.6)
-    value = "recovered" if table["recovered"].notna().any() else "mean_return"
+    value = reward_column(table)
     panels = figure.subplots(1, len(shares), sharey=True, squeeze=False)[0]
     for axes, share in zip(panels, shares, strict=True):
         for index, (method, curve) in enumerate(table.groupby("method", sort=False)):
@@ -125,15 +125,10 @@ def _gate_figure(table: pd.DataFrame, shares: Sequence[str]) -> Figure:
                     alpha=0.14,
                     linewidth=0,
                 )
-        if value == "recovered":
-            mark_target(axes)
         axes.set_xlabel(GATE_AXES[share])
         if share == "steps_fraction":
             axes.xaxis.set_major_formatter(PercentFormatter(1))
-        tidy(axes)
-    panels[0].set_ylabel("Mean return" if value == "mean_return" else LEAD_KEPT)
-    if value == "recovered":
-        panels[0].yaxis.set_major_formatter(PercentFormatter(1))
+        draw_reward_axis(axes, value, is_labelled=axes is panels[0])
     figure.legend(
         *panels[0].get_legend_handles_labels(),
         loc="outside lower center",

@@ -12,7 +12,7 @@ from causaltraj.core.errors import InputError
 from causaltraj.core.files import output_path, write_atomically
 from causaltraj.core.text import counted, percent, visible
 from causaltraj.core.types import AnyPath, Array
-from causaltraj.deploy.exports.listing import formula_text, listing
+from causaltraj.deploy.exports.source_text import formula_text, listing
 from causaltraj.deploy.programs import program_function
 from causaltraj.models.tree_leaves import Choice, Formulas
 from causaltraj.pages.results import Result, View
