@@ -84,6 +84,7 @@ def test_a_policy_as_the_default_shows_gains_and_regressions():
     assert gate.score([6])[0] > gate.score([3])[0]
 
 
+@pytest.mark.slow
 def test_the_return_is_tested_first_and_later_play_is_labelled(tmp_path):
     """The first action opens a door. The new policy then fails to walk through it."""
 

@@ -163,6 +163,7 @@ def test_a_fault_in_a_region_becomes_a_rule(is_box):
     assert np.mean([(np.sum(mended(p)) > 0) != (p[0] > 0) for p in points]) < 0.04  # It was 0.15.
 
 
+@pytest.mark.slow
 def test_weaker_evidence_makes_only_a_suspect(tmp_path):
     log = ct.collect(Counter, lambda o: 2 * (o != 3), episodes=300)
     page = ct.report(log, out=tmp_path / "report.md").read_text()

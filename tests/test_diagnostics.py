@@ -21,6 +21,7 @@ def sound_table(rng):
     return one_step_table(state, followed, followed * (state < 3) + rng.normal(size=N) / 4)
 
 
+@pytest.mark.slow
 def test_sound_logs_pass(rng, branch_log):
     table = sound_table(rng)
     assert len(ct.estimate(table).diagnostics) == 5
@@ -62,6 +63,7 @@ def test_a_ranking_of_noise_is_unstable(rng):
     assert failed(ct.rank(table, method="effect")) == {"Ranking stability"}
 
 
+@pytest.mark.slow
 def test_the_global_generator_is_left_alone(lake_log):
     before = np.random.get_state()[1].copy(), np.random.get_state()[2]  # noqa: NPY002
     assert ct.estimate(lake_log).diagnostics == ct.estimate(lake_log).diagnostics

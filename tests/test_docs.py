@@ -26,6 +26,7 @@ def examples():
             yield pytest.param(language, code, id=f"{page.stem}-{number}", marks=marks)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("language", "code"), list(examples()))
 def test_example_runs(language, code, tmp_path, monkeypatch):

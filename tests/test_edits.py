@@ -87,6 +87,7 @@ def test_a_fault_is_mended_said_saved_and_exported(name, tmp_path):
     assert DAYS[0]["level"][0] == -1  # The caller's observation is never edited.
 
 
+@pytest.mark.slow
 def test_an_amount_in_the_table_takes_effect_or_is_refused(tmp_path):
     space, wanted, policy, _ = FAULTS["order"]
     ct.debug(partial(Week, space, wanted), policy, budget=30_000, **QUIET).save(tmp_path / "f.csv")

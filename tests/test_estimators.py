@@ -132,6 +132,7 @@ class Slope(gym.Env):
         return self.place, 2.0 * action * (self.place[1] > 0), True, False, {}
 
 
+@pytest.mark.slow
 def test_forest_finds_the_driving_feature_and_scores_new_states(lake_log):
     log = ct.collect(Slope, lambda _: 1, episodes=3000, abstraction="exact", mutation_rate=0.4)
     result = ct.estimate(log, estimator="forest")
@@ -149,6 +150,7 @@ def test_forest_finds_the_driving_feature_and_scores_new_states(lake_log):
         ct.estimate(lake_log.steps[list(REQUIRED)], estimator="forest")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "tolerance"),
     [

@@ -341,6 +341,7 @@ def test_a_gate_and_patches_report_their_failures():
     assert "the failure rate from 100% (" in faults.notes[0] and ") to 0% (" in faults.notes[0]
 
 
+@pytest.mark.slow
 def test_a_study_has_one_figure_for_the_policys_return(tmp_path):
     env = noisy((0, 40, 0), 30)
     study = ct.run(env, zero, episodes=400, methods=["auto"], out=tmp_path, **QUIET)

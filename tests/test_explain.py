@@ -122,6 +122,7 @@ def test_snapshots_give_what_replays_do(env, policy, monkeypatch):
     assert quick.to_frame()["effect"].equals(slow.to_frame()["effect"])
 
 
+@pytest.mark.slow
 def test_workers_change_nothing(lake):
     one, two = (ct.explain(lake.env, lake.policy, budget=8000, workers=n, **QUIET) for n in (1, 2))
     pd.testing.assert_frame_equal(one.to_frame(), two.to_frame())
@@ -327,6 +328,7 @@ def test_a_snapshot_that_holds_only_in_its_own_copy_is_not_used():
     assert "replays" in str(found.notes)
 
 
+@pytest.mark.slow
 def test_the_outlooks_ranges_on_slippery_ice_hold_the_exact_values():
     model = gym.make("FrozenLake-v1").unwrapped.P
     best = [np.zeros(16)]
@@ -345,6 +347,7 @@ def test_the_outlooks_ranges_on_slippery_ice_hold_the_exact_values():
     assert table[["outlook_low", "outlook_high"]].stack().between(0, 1).all()
 
 
+@pytest.mark.slow
 def test_no_loss_is_dated_by_the_luck_of_a_few_forks():
     """Nothing is settled before the last step, where a coin decides."""
     env = partial(Chain, 12, lambda env, step, action: step == 11 and env.np_random.random() < 0.5)

@@ -107,6 +107,7 @@ def test_a_regularized_policy_keeps_what_it_was_asked_to(gate):
     assert followed == pytest.approx(0.5, abs=0.04)
 
 
+@pytest.mark.slow
 def test_an_uncertain_curve_makes_the_policy_act_more():
     unsure = regularize(Crossing, cross, budget=15_000, eval_episodes=8)
     earned, followed = play(Crossing(), ct.RegularizedPolicy(cross, unsure, recovered=0.9), 600)
@@ -204,6 +205,7 @@ def test_workers_and_dask_give_the_same_gate():
         assert other._model.to_data() == alone._model.to_data()
 
 
+@pytest.mark.slow
 def test_it_says_when_nothing_was_learned():
     def noise_only(observation):
         return observation["noise"]
@@ -301,6 +303,7 @@ def test_rules_weigh_the_policys_own_few_steps_like_the_gates_many():
     assert leading_feature(steps(500, [0, 1, 0])) == 1
 
 
+@pytest.mark.slow
 def test_rules_are_frozen_resumed_and_reused(rules_log, tmp_path):
     folder = shutil.copytree(rules_log.path, tmp_path / "log")
     longer = ct.collect(Crossing, cross, episodes=2020, abstraction="rules:4", out=folder)
@@ -322,7 +325,8 @@ def test_auto_chooses_rules_with_a_pilot_no_larger_than_the_log():
             steps.append(action)
             return super().step(action)
 
-    options = {"wrappers": [Spy], "plain_loop": True}  # which plays no probe
+    # No probe is played, and no rate is sought: how many rates are tried is a matter of luck.
+    options = {"wrappers": [Spy], "plain_loop": True, "mutation_rate": 0.3}
     log = ct.collect("CartPole-v1", balance_pole, episodes=100, max_steps=60, **options)
     assert log.settings["abstraction"] == "rules" and len(steps) <= 2 * len(log.steps)
     assert all(re.search("pole_|cart_", key) for key in log.states["state"])
@@ -344,6 +348,7 @@ def test_own_features_and_names(tmp_path):
         ct.collect(Crossing, cross, feature_names=["cars"], **options)
 
 
+@pytest.mark.slow
 def test_a_log_with_bins_resumes_at_its_own_rate(tmp_path):
     options = {"out": tmp_path, "max_steps": 20, "abstraction": "bins:6"}
     ct.collect("CartPole-v1", balance_pole, episodes=3, mutation_rate=0.3, **options)
@@ -436,6 +441,7 @@ def test_auto_ranks_rules_by_their_need_per_step(rules_log):
     assert ct.rank(rules_log, method="shrunk").states[0] == effects["effect"].idxmax()
 
 
+@pytest.mark.slow
 def test_a_report_on_rules_has_a_map_and_judges_by_steps_alone(rules_log, tmp_path):
     curves = ct.prune(rules_log, Crossing, cross, methods=["auto", "frequency"], eval_episodes=20)
     page = ct.report(rules_log, curves=[curves], out=tmp_path / "report.md").read_text()

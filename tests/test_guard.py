@@ -222,6 +222,7 @@ def test_regularized_and_pruned_policies_are_guarded_too():
         assert "clearly fails more often: it ends as “slip”" in str(result.notes)
 
 
+@pytest.mark.slow
 def test_nothing_passes_where_our_own_limit_ended_the_episodes(monkeypatch):
     monkeypatch.setattr("causaltraj.simulators.environments.FALLBACK_STEP_LIMIT", 5)
     env = partial(Chain, 8, lambda env, step, action: action * (step == 1) + (step == 0))

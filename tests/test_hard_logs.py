@@ -124,6 +124,7 @@ def taxi_log():
     return toy_case("Taxi-v4").collect(1500, 0)
 
 
+@pytest.mark.slow
 def test_nothing_is_clear_when_an_assumption_fails(lake):
     merged = lake.collect(1500, 0, abstraction=lambda state: state % 3)
     wrong = lake.collect(1500, 0, design="step").steps.assign(propensity=0.7)
@@ -138,6 +139,7 @@ def test_the_arms_means_are_their_mean_returns(branch_log):
     assert paired[["mean_policy", "mean_default"]].stack().between(-1e-9, 1 + 1e-9).all()
 
 
+@pytest.mark.slow
 def test_few_long_episodes_get_intervals_near_the_cluster_robust_ones():
     covered, widths = np.transpose([hard_logs.few_long_episodes(s, s % 2 * 2) for s in range(30)])
     assert widths.mean() <= 1.3 and stats.binom.cdf(covered.sum(), 30, 0.95) > 0.001

@@ -36,6 +36,7 @@ def collected(world, episodes=600):
     return env, ct.collect(env, act, episodes=episodes, default_action=0, mutation_rate=0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world", PAYOFFS)
 def test_estimates_match_enumeration_and_intervals_cover(world):
     table = pd.concat(scored_pairs(world, 1000, seed) for seed in range(30))
@@ -123,6 +124,7 @@ def test_the_graph_shows_through_which_state_a_decision_acts(method):
     assert found.plot()._repr_png_().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("episodes", [5, 600])
 def test_results_read_back_and_reach_the_report(tmp_path, episodes):
     env, log = collected("gated", episodes)

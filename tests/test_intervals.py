@@ -62,6 +62,7 @@ def test_a_handful_of_episodes_gets_no_range_and_says_so():
     assert both.verdict == "undecided"
 
 
+@pytest.mark.slow
 def test_a_state_with_few_episodes_gets_no_impossible_figure(tmp_path):
     log = ct.collect(LAVA, "causaltraj.agents:lava", episodes=150, progress=False)
     effects = ct.estimate(log, estimator="aipw", resamples=100, progress=False)

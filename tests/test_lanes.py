@@ -68,9 +68,9 @@ def test_a_simulator_is_made_once_and_closed_unless_it_is_the_users():
         made.append(Cues())
         return made[-1]
 
-    first = evaluate(make, flawed, baseline=follow)
+    first = evaluate(make, flawed, baseline=follow, budget=10_000)
     own = Cues()
-    assert evaluate(own, flawed, baseline=follow).to_frame().equals(first.to_frame())
+    assert evaluate(own, flawed, baseline=follow, budget=10_000).to_frame().equals(first.to_frame())
     gc.collect()
     assert [envs.is_closed for envs in (*made, own)] == [True, False]
 
@@ -99,13 +99,11 @@ def test_copies_that_differ_all_play_and_like_ones_keep_their_seeds(vector):
 
 
 def test_the_same_lane_under_the_same_seed_pairs_two_policies():
-    class Steady(Cues):
-        """Its draws do not depend on the actions, so a policy ties with its twin in every pair."""
-
-    found = evaluate(Steady, follow, baseline=lambda seen: int(seen[0] > 0))
+    """The draws do not depend on the actions, so a policy ties with its twin in every pair."""
+    found = evaluate(Cues, follow, baseline=lambda seen: int(seen[0] > 0))
     assert found.verdict == "no worse"
     assert values(found)["return"] == values(found, "baseline")["return"]
-    assert evaluate(Steady, flawed, baseline=follow).verdict == "worse"
+    assert evaluate(Cues, flawed, baseline=follow, budget=10_000).verdict == "worse"
 
 
 class Weather(Cues):
@@ -218,6 +216,7 @@ def plain_loop(policy):
     return envs.step(policy(seen.copy()))[1].mean()
 
 
+@pytest.mark.slow
 def test_debug_mends_a_batched_policy_which_stays_batched():
     faults = ct.debug(partial(Cues, 256), flawed, budget=60_000, progress=False)
     assert plain_loop(flawed) < 0.8 and plain_loop(ct.PatchedPolicy(flawed, faults)) > 0.95

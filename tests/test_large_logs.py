@@ -82,6 +82,7 @@ def test_aipw_from_sums_takes_out_noise(tmp_path):
     assert errors["aipw"] < 0.8 * errors["ipw"]
 
 
+@pytest.mark.slow
 def test_all_else_states_its_sample_or_refuses(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "MAX_ROWS", 12_000)
     for result in (ct.estimate(folder, estimator="markov"), ct.rank(folder, method="ochiai")):

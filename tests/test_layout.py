@@ -80,11 +80,8 @@ def test_imports_point_up_the_folders():
 
 
 @pytest.mark.parametrize("folder", FOLDERS)
-def test_no_modules_import_each_other_in_a_circle(folder, request):
+def test_no_modules_import_each_other_in_a_circle(folder):
     """The order of the folders leaves no room for a circle through two of them."""
-    if folder == "recording":
-        reason = "sb3_recorder and vector_recorder import each other"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     own = [module for module in MODULES if FOLDERS[place_of(module)] == folder]
     graph = {module: imported_by(module, with_type_checking=False) for module in own}
     TopologicalSorter(graph).prepare()  # It raises an error that lists the circle.

@@ -45,6 +45,7 @@ def test_wrong_action_probabilities_are_noticed_or_refused():
             ct.convert(changed, **options)
 
 
+@pytest.mark.slow
 def test_rules_from_a_table_separate_help_from_nothing_from_harm():
     _, right, notes = region_results(0, 1)
     assert right > 0.85 and "action 2 did better" in str(notes) and "Only debug" in str(notes)

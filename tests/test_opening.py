@@ -75,6 +75,7 @@ def test_the_page_the_terminal_and_a_notebook_give_the_same_answers(study):
     assert markdown.index("Can you trust this?") < markdown.index("which ranking is best?")
 
 
+@pytest.mark.slow
 def test_the_searches_can_be_turned_off(tmp_path):
     options = {"episodes": 20, "methods": ["auto"], "eval_episodes": 10}
     off = {"debug_budget": 0, "simplify_budget": 0}
@@ -83,6 +84,7 @@ def test_the_searches_can_be_turned_off(tmp_path):
     assert "No search for faults was run" in str(study)
 
 
+@pytest.mark.slow
 def test_a_system_that_can_have_no_program_still_gets_its_report(tmp_path):
     options = {"episodes": 20, "methods": ["auto"], "eval_episodes": 10, "debug_budget": 0}
     study = ct.run(Counter, lambda _: 0, out=tmp_path, **options)

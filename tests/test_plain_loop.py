@@ -72,6 +72,7 @@ def test_rates_are_those_of_a_plain_loop_and_no_seed_is_offered(schedule):
     assert not found.failed_seeds and "(seed" not in str(found.notes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["in turn", "every other", "in blocks", "seeded once"])
 def test_no_cycle_of_starts_favours_one_policy(schedule):
     env = partial(Jobs, SCHEDULES[schedule])
@@ -165,6 +166,7 @@ class Curriculum(Jobs):
         return 0, 0.0, True, False, {"is_success": is_done}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("baseline", [None, zero])
 def test_an_environment_that_counts_is_played_in_one_copy(baseline):
     env = partial(Curriculum, bool)

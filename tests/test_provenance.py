@@ -49,6 +49,7 @@ def test_provenance_is_saved(tmp_path, suffix):
     assert found.fitted_abstraction["bin_edges"] == log.settings["bin_edges"]
 
 
+@pytest.mark.slow
 def test_long_cells_survive_a_spreadsheet(tmp_path):
     env, policy = partial(Counter, gym.spaces.Box(-1, 1, (1,)), 1), lambda _: [1.0]
     log = ct.collect(env, policy, episodes=20)
@@ -85,6 +86,7 @@ def test_results_pickle(tmp_path, lake):
     assert forest.predict([4]) == others[0].predict([4])
 
 
+@pytest.mark.slow
 def test_report_refuses_another_logs_results_though_the_keys_agree(tmp_path, lake, lake_log):
     other, out = lake.collect(600, 1), tmp_path / "report.md"
     assert set(other.states["state"]) == set(lake_log.states["state"])

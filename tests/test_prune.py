@@ -75,6 +75,7 @@ def test_unseen_states_stay_pruned_and_the_grid_is_dense_where_curves_rise():
     assert len(table) > 12 and table["states_fraction"].is_monotonic_increasing
 
 
+@pytest.mark.slow
 def test_a_policy_no_better_than_the_default_gets_a_message(tmp_path):
     log = ct.collect(Counter, lambda _: 0, episodes=50)
     with pytest.warns(ct.CausalTrajWarning, match="not clearly better"):

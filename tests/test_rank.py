@@ -58,6 +58,7 @@ def test_ties_break_by_seed(method):
     assert orders[0] == orders[1] and len(set(orders)) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env_id", ["Taxi-v4", "FrozenLake8x8-v1"])
 def test_auto_beats_every_baseline_by_exact_value(env_id):
     case, shares = toy_case(env_id), np.linspace(0, 1, 11)

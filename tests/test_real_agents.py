@@ -113,6 +113,7 @@ def test_a_graph_that_samples_is_asked_every_time(tmp_path):
     assert set(actions) == {0, 1, 2}
 
 
+@pytest.mark.slow
 def test_external_weights_are_found_hashed_and_sent_to_workers(tmp_path):
     saving, hashes = (
         {"save_as_external_data": True, "location": "w.data", "size_threshold": 0},
@@ -309,6 +310,7 @@ def test_workers_know_the_registered_environments(tmp_path):
     assert done.stdout.strip().endswith("120") and "Overriding" not in done.stderr, done.stderr
 
 
+@pytest.mark.slow
 def test_a_killed_worker_gets_a_plain_message():
     parent = os.getpid()
     with pytest.raises(ct.EpisodeError, match=r"^A worker process died.*fewer workers"):

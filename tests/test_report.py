@@ -97,6 +97,7 @@ def test_the_table_sorts_and_searches_50000_states(browser, tmp_path):
     assert page.text_content("#count") == "No match"
 
 
+@pytest.mark.slow
 def test_users_text_stays_text_in_the_browser(browser, hostile, tmp_path):
     page = visit(browser, ct.report(hostile, out=tmp_path / "report.html"))
     assert page.evaluate("window.ran") is None

@@ -291,6 +291,7 @@ def test_an_unwritable_out_is_refused_before_the_work(verb, monkeypatch, capsys)
     assert "Cannot write to /proc" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_late_error_in_run_loses_no_finished_result(tmp_path, monkeypatch):
     def fail(*arguments):
         raise ct.EpisodeError("Your code raised.")

@@ -192,6 +192,7 @@ def test_the_table_decides_which_program_acts(programs, tmp_path):
             ct.Program.load(table.assign(**{column: value}))
 
 
+@pytest.mark.slow
 def test_a_programs_lines_are_the_states_of_a_study(programs, tmp_path):
     program = programs["masked"]
     program.save(tmp_path / "program.json")
@@ -210,6 +211,7 @@ def diagonal(seen):
     return {"sum": float(np.sum(seen["place"][:2]))}
 
 
+@pytest.mark.slow
 def test_own_features_travel_in_the_python_file(tmp_path):
     program = simplified("discrete", features=diagonal, budget=10_000)
     assert "\nif sum > 0.2:\n" in str(program)
@@ -232,6 +234,7 @@ def test_the_budget_holds_and_too_few_leaves_are_admitted():
     assert program.leaves == 1 and program.notes[0].startswith("No program was found")
 
 
+@pytest.mark.slow
 def test_tuning_ends_where_the_budget_allows_no_generation(monkeypatch):
     tuned = CrossEntropy.tuned
     calls = count()
@@ -263,6 +266,7 @@ def test_the_verdict_comes_from_episodes_that_chose_nothing():
     assert program.to_frame()["mean_return"].min() > 490
 
 
+@pytest.mark.slow
 def test_a_program_that_fails_more_often_does_not_pass():
     """One leaf loses almost nothing, but misses the rare second action, which counts as failure."""
 

@@ -74,6 +74,7 @@ def test_both_curves_get_a_verdict():
     assert re.search("(quick|twin) scores highest.*Next is (quick|twin).*could be chance", by_steps)
 
 
+@pytest.mark.slow
 def test_the_example_episode_is_typical():
     log = ct.collect(LAVA, OWN_AGENT, episodes=300, stochastic=True)
     table = ct.prune(log, LAVA, OWN_AGENT, methods=["auto"], eval_episodes=60).to_frame()

@@ -63,6 +63,7 @@ def test_wrong_options_are_refused_before_collecting(tmp_path, options):
     assert not (tmp_path / "study").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["measure_curves", "write_pages"])
 def test_an_interrupted_rerun_keeps_the_old_results_and_calls_them_stale(
     folder, monkeypatch, stage
@@ -81,6 +82,7 @@ def test_an_interrupted_rerun_keeps_the_old_results_and_calls_them_stale(
     assert b"stale" in after.pop(folder / "STALE.txt") and after == before
 
 
+@pytest.mark.slow
 def test_a_rerun_leaves_nothing_of_the_old_results(folder, monkeypatch):
     (folder / "STALE.txt").write_bytes(STALE_NOTE)
     (folder / "notes.txt").write_text("mine")

@@ -46,6 +46,7 @@ def returns(policy, baseline, **options):
     return [found.performance(side).mean_return for side in ("policy", "baseline")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", CHECKOUTS)
 def test_each_checkout_has_its_own_modules(tmp_path, layout):
     new, old = (written(tmp_path / str(n), CHECKOUTS[layout], n) for n in (0, 1))
@@ -75,6 +76,7 @@ def leave(*arguments):
     sys.exit()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "system",
     [

@@ -68,6 +68,7 @@ def test_dask_needs_no_shared_disk_and_survives_a_killed_worker(tmp_path, lake, 
         assert_same(running.result(timeout=120), lake_log)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 def test_an_exception_arrives_with_its_traceback_and_seed(tmp_path, workers):
     bad_seed = int(ct.collect(Counter, lambda _: 0, episodes=300).episodes["seed"][250])

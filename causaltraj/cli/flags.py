@@ -35,7 +35,9 @@ OutTable = Annotated[Path | None, Option(metavar="FILE", help="A .csv, .parquet 
 OutPage = Annotated[Path, Option(metavar="FILE", help="An .html or .md file.")]
 Seed = Annotated[int, Option(help="The seed of every random draw.")]
 
-Env = Annotated[str, Option(metavar="ID|SPEC", help="A Gymnasium id, or file.py:make_env.")]
+Env = Annotated[
+    str, Option(metavar="ID|SPEC", help="A Gymnasium id, file.py:make_env, or envpool:TASK.")
+]
 Policy = Annotated[
     str,
     Option(
@@ -67,7 +69,8 @@ VecNormalize = Annotated[
 FastPath = Annotated[bool, Option(help="Remember MiniGrid's views. No result depends on it.")]
 
 MaxCopies = Annotated[
-    int | None, Option(help="The most copies of the environment that a worker may have open.")
+    int | None,
+    Option(help="The most copies that a worker may have open, or lanes that play at once."),
 ]
 PlainLoop = Annotated[
     bool,

@@ -1,7 +1,6 @@
 """The vector recorder as a Stable-Baselines3 wrapper."""
 
 import copy
-import inspect
 from multiprocessing.util import Finalize
 from typing import Any
 
@@ -11,16 +10,14 @@ from stable_baselines3.common.vec_env import VecEnvWrapper
 from causaltraj.core.errors import InputError
 from causaltraj.core.specs import name_of
 from causaltraj.logs.settings import given_options
-from causaltraj.recording.vector_recorder import PILOT_STEPS, VectorRecorder, open_experiment
+from causaltraj.recording.opening import PILOT_STEPS, open_experiment
 
 
 class VecEnvRecorder(VecEnvWrapper):
     """A `VecEnv` resets a copy in the step that ends its episode."""
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        bound = inspect.signature(VectorRecorder.__init__).bind(self, *arguments, **keywords)
-        bound.apply_defaults()
-        given = bound.arguments
+    def __init__(self, given: dict[str, Any]) -> None:
+        """`given` holds the arguments of `VectorRecorder` by name."""
         envs = given["envs"]
         super().__init__(envs)
         self._infos: Any = ()

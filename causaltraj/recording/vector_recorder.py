@@ -1,11 +1,9 @@
 """Wrappers that randomize and log inside the user's own loop over a vector environment."""
 
 import copy
-from collections.abc import Callable
-from contextlib import closing
+import inspect
 from functools import wraps
 from multiprocessing.util import Finalize
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -15,13 +13,11 @@ from gymnasium.vector import AutoresetMode
 from causaltraj.core.errors import InputError
 from causaltraj.core.specs import name_of
 from causaltraj.core.types import AnyPath, Array
-from causaltraj.logs.settings import SystemOptions, given_options
+from causaltraj.logs.settings import given_options
 from causaltraj.policies.protocols import AbstractionLike
-from causaltraj.recording.experiment import VectorExperiment
-from causaltraj.simulators.environments import own_kwargs, own_max_steps
+from causaltraj.recording.opening import PILOT_STEPS, open_experiment
+from causaltraj.simulators.vectors import autoreset_mode
 
-PILOT_STEPS = 200
-VECTOR_KWARGS = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers", "max_episode_steps")
 CHANGING_WRAPPERS = gym.vector.VectorObservationWrapper, gym.vector.VectorActionWrapper
 
 
@@ -63,7 +59,7 @@ class VectorRecorder(gym.vector.VectorWrapper):
                 "use Recorder."
             )
         super().__init__(envs)
-        self._mode = AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._mode = autoreset_mode(envs) or AutoresetMode.NEXT_STEP
         self._has_ended = np.zeros(envs.num_envs, bool)
         self._info: dict[str, Any] = {}
         spaces = envs.single_observation_space, envs.single_action_space
@@ -86,7 +82,9 @@ class VectorRecorder(gym.vector.VectorWrapper):
         if hasattr(envs, "env_method"):
             from causaltraj.recording.sb3_recorder import VecEnvRecorder
 
-            return VecEnvRecorder(envs, *arguments, **options)
+            bound = inspect.signature(cls.__init__).bind(None, envs, *arguments, **options)
+            bound.apply_defaults()
+            return VecEnvRecorder(bound.arguments)
         return super().__new__(cls)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
@@ -159,41 +157,3 @@ def _is_changed(envs: Any) -> bool:
             return True
         envs = envs.env
     return bool(envs.spec and envs.spec.kwargs.get("wrappers"))
-
-
-class _Spaces(gym.Env[Any, Any]):
-    """Stands for one copy where only its spaces are known."""
-
-    def __init__(self, spaces: tuple[Any, Any]) -> None:
-        self.observation_space, self.action_space = spaces
-
-
-def open_experiment(
-    spec: Any,
-    is_changed: bool,
-    name: str,
-    spaces: tuple[Any, Any],
-    size: int,
-    out: AnyPath,
-    options: dict[str, Any],
-    pilot: Callable[[int], list[Any]],
-) -> VectorExperiment:
-    """One of Gymnasium's own tasks is made once more, for the names of its numbers and actions."""
-    experiment = [options.pop(key) for key in ("design", "mutation_rate", "seed")]
-    single: Any = _Spaces(spaces)
-    if spec is not None:
-        name = spec.id
-        single.spec = copy.copy(spec)
-        single.spec.kwargs = {k: v for k, v in spec.kwargs.items() if k not in VECTOR_KWARGS}
-        single.spec.max_episode_steps = spec.kwargs.get("max_episode_steps", spec.max_episode_steps)
-    system = SystemOptions(
-        **options, env_kwargs=own_kwargs(single), max_steps=own_max_steps(single)
-    )
-    if spec is not None and not is_changed and str(spec.entry_point).startswith("gymnasium.envs."):
-        stock = gym.make(spec.id, **system.env_kwargs)
-        single = stock if (stock.observation_space, stock.action_space) == spaces else single
-    with closing(single):
-        design, mutation_rate, seed = experiment
-        return VectorExperiment(
-            single, name, size, Path(out), system, design, mutation_rate, seed, pilot
-        )

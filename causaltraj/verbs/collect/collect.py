@@ -83,6 +83,7 @@ def collect(
 
     Args:
         env: A Gymnasium id, `module:id`, a function that makes the environment, or its spec.
+            Also a vector simulator, a function that makes one, or `envpool:TASK`.
         policy: A function, an object with `act_batch`, or anything that `load_policy` takes.
         out: The folder to write the log to, in parts. The same call resumes or extends it.
         episodes: How many episodes the log should hold.
@@ -106,7 +107,7 @@ def collect(
         abstraction_from: A log whose fitted abstraction is used, so that keys mean the same. Its
             mutation rate is used too, unless you give one.
         fast_path: Remember MiniGrid's views. No result depends on it.
-        max_copies: The most copies of the environment that a worker may have open at once.
+        max_copies: The most copies that a worker may have open, or lanes that play at once.
         plain_loop: Make the environment once, and reset it again and again in one process.
         ending: As in `evaluate`. A log does not record endings, so it has no effect here.
         failures: The same.

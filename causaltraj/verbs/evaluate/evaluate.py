@@ -87,8 +87,8 @@ def evaluate(
     Args:
         env: The environment, as in `collect`. Its actions may also be unbounded, Dict or Tuple.
         policy: The policy, as in `collect`.
-        episodes: How many to play: by default 2,000, if the budget allows. With a baseline, the
-            most pairs, since the test stops when its verdict is clear.
+        episodes: How many to play: by default 2,000, or one in every lane, if the budget allows.
+            With a baseline, the most pairs, since the test stops when its verdict is clear.
         baseline: The policy to compare with, such as an earlier checkpoint.
         baseline_vec_normalize: Its `VecNormalize` statistics, unless they lie beside it.
         tolerance: The loss in mean return that still counts as no worse. By default 5% of the
@@ -96,7 +96,8 @@ def evaluate(
             quarter of its standard deviation.
         failure_tolerance: The same for a rise in the failure rate. By default 0.02.
         budget: The most environment steps to play. Unless `episodes` is given, by default 300,000,
-            or 3,000,000 with a baseline; on pixels 100,000 and 400,000.
+            or 3,000,000 with a baseline; on pixels 100,000 and 400,000. Off pixels it is at least
+            a whole episode for every lane.
         level: The confidence level of the intervals. The verdict's error rate does not follow it.
         seed: The seed of every random draw.
         workers: The number of local processes.
