@@ -15,7 +15,8 @@ class Cues(VectorEnv):
 
     def __init__(self, num_envs=64, mode=AutoresetMode.NEXT_STEP, keeps_final=True):
         self.num_envs = num_envs
-        self.metadata = {"autoreset_mode": AutoresetMode(mode)}
+        self.mode = mode
+        self.metadata = {"autoreset_mode": mode}
         self.keeps_final = keeps_final
         self.single_observation_space = gym.spaces.Box(-1, LONG, (2,))
         self.single_action_space = gym.spaces.Discrete(2)
@@ -42,7 +43,7 @@ class Cues(VectorEnv):
         return 1.0 * (actions == (self.seen[:, 0] > 0))
 
     def step(self, actions):
-        mode = self.metadata["autoreset_mode"]
+        mode = self.mode
         stale = self.ended.copy()
         assert mode is AutoresetMode.NEXT_STEP or not stale.any()
         rewards = np.where(stale, 1000, self.pay(actions))

@@ -274,3 +274,48 @@ def test_the_default_tolerance_is_small_beside_the_baselines_own_return():
 def test_every_pass_says_how_rare_a_loss_it_could_have_missed():
     found = evaluate(Course, careful, baseline=careful)
     assert found.verdict == "no worse" and "once in 85 episodes" in str(found.notes)
+
+
+class Road(gym.Env):
+    """A drive to a goal at a cost of 1 a step. Action 1 is twice as fast, and each has its risk."""
+
+    observation_space = gym.spaces.Discrete(21)
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, risks):
+        self.risks = risks
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = int(self.np_random.integers(3))
+        return self.place, {}
+
+    def step(self, action):
+        self.place += 1 + int(action)
+        has_crashed = self.np_random.random() < self.risks[action]
+        has_arrived = self.place >= 12 and not has_crashed
+        return self.place, -1 + 3 * has_arrived, has_crashed or has_arrived, False, {}
+
+
+@pytest.mark.parametrize(("risk", "verdict"), [(0.25, "worse"), (0.045, "better")])
+def test_a_weak_baselines_usual_crash_is_not_taken_for_the_goal(risk, verdict):
+    """It crashes in 65% of episodes, and the fast policy in 81% or in 23%."""
+    road = partial(Road, (0.09, risk))
+    found = ct.evaluate(road, lambda _: 1, baseline=lambda _: 0, budget=60_000, progress=False)
+    assert found.verdict == verdict
+
+
+class Run(Road):
+    """Paid for its speed, and terminated after 15 steps or by a crash."""
+
+    def step(self, action):
+        self.place += 1
+        has_ended = self.place >= 15 or self.np_random.random() < self.risks[action]
+        return self.place, (1 + action) * self.np_random.uniform(0.7, 1.3), has_ended, False, {}
+
+
+@pytest.mark.parametrize(("risk", "verdict"), [(0.025, "worse"), (0.001, "better")])
+def test_steps_that_all_pay_more_make_no_new_ending(risk, verdict):
+    run = partial(Run, (0.002, risk))
+    found = ct.evaluate(run, lambda _: 1, baseline=lambda _: 0, budget=100_000, progress=False)
+    assert found.verdict == verdict

@@ -46,10 +46,16 @@ def test_an_ending_is_read_from_the_last_observation(mode):
     assert values(found)["after 2"] + values(found)["after 20"] == pytest.approx(1)
 
 
-def test_a_lost_last_observation_is_not_replaced_by_the_next_start():
-    envs = Cues(mode=AutoresetMode.SAME_STEP, keeps_final=False)
-    with pytest.raises(ct.InputError, match="does not keep the last observation"):
-        evaluate(envs, follow, episodes=10, ending=last_step)
+@pytest.mark.parametrize("lanes", [1, 64])
+@pytest.mark.parametrize("is_declared", [True, False])
+def test_a_lost_last_observation_is_not_replaced_by_the_next_start(is_declared, lanes):
+    def make():
+        envs = Cues(lanes, AutoresetMode.SAME_STEP, keeps_final=False)
+        envs.metadata = envs.metadata if is_declared else {}
+        return envs
+
+    with pytest.raises(ct.InputError, match="may have replaced"):
+        evaluate(make, follow, episodes=10, ending=last_step)
 
 
 def test_a_reset_that_ignores_its_mask_is_refused():
@@ -88,14 +94,38 @@ def test_lanes_with_tasks_of_their_own_are_drawn_at_random():
     assert covers(found, MEAN_LENGTH / 2)
 
 
-@pytest.mark.parametrize("vector", [gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv])
-def test_copies_that_differ_all_play_and_like_ones_keep_their_seeds(vector):
-    def make(limits):
-        return vector([partial(gym.make, "CartPole-v1", max_episode_steps=n) for n in limits])
+def poles(limits, vector=gym.vector.SyncVectorEnv):
+    return vector([partial(gym.make, "CartPole-v1", max_episode_steps=n) for n in limits])
 
-    mixed = evaluate(partial(make, [2, 4]), lambda _: 0, episodes=40)
+
+def test_copies_that_differ_all_play_and_like_ones_keep_their_seeds():
+    mixed = evaluate(partial(poles, [2, 4]), lambda _: 0, episodes=40)
     assert values(mixed)["return"] == pytest.approx(3, abs=0.2)
-    assert evaluate(partial(make, [50, 50]), lambda _: 0, episodes=10).failed_seeds
+    assert evaluate(partial(poles, [50, 50]), lambda _: 0, episodes=10).failed_seeds
+
+
+class Doubled(gym.vector.SyncVectorEnv):
+    def step(self, actions):
+        seen, rewards, *rest = super().step(actions)
+        return seen, 2 * rewards, *rest
+
+
+def lengthened():
+    envs = poles([2, 2], gym.vector.AsyncVectorEnv)
+    envs.set_attr("_max_episode_steps", 4)
+    return envs
+
+
+@pytest.mark.parametrize(
+    ("make", "wrappers"),
+    [
+        (partial(poles, [2, 2], Doubled), []),
+        (lengthened, []),
+        (partial(poles, [2, 2]), [partial(gym.wrappers.vector.ClipReward, min_reward=2)]),
+    ],
+)
+def test_what_was_done_to_a_vector_of_like_copies_counts(make, wrappers):
+    assert values(evaluate(make, lambda _: 0, episodes=4, wrappers=wrappers))["return"] == 4
 
 
 def test_the_same_lane_under_the_same_seed_pairs_two_policies():
@@ -115,6 +145,31 @@ def test_lanes_that_share_their_luck_are_not_counted_as_many_episodes():
     found = evaluate(Weather, follow, episodes=60, level=0.999)
     assert covers(found, MEAN_LENGTH) and 0.25 < values(found)["failed"] < 0.75
     assert "would not be independent" in " ".join(found.notes)
+
+
+def test_a_shared_draw_is_found_also_where_it_cancels_over_random_actions():
+    class Motor(Cues):
+        def reset(self, **options):
+            start = super().reset(**options)
+            self.strength = self.np_random.uniform(0.8, 1.2)
+            return start
+
+        def pay(self, actions):
+            return (2 * actions - 1) * self.strength
+
+        def draw_lengths(self, count):
+            return np.full(count, 3)
+
+    assert "would not be independent" in " ".join(evaluate(Motor, follow, episodes=5).notes)
+
+
+def test_a_simulator_that_seeds_itself_alike_at_every_reset_is_refused():
+    class Reseeded(Cues):
+        def reset(self, *, seed=None, options=None):
+            return super().reset(seed=42)
+
+    with pytest.raises(ct.InputError, match="not from a constant"):
+        evaluate(Reseeded, follow)
 
 
 def test_a_simulator_that_changes_with_use_is_refused():
@@ -323,6 +378,25 @@ def test_a_simulator_of_tensors_needs_no_wrapper(takes):
 
     found = evaluate(Tensors, batched(act), episodes=500, level=0.999)
     assert covers(found, MEAN_LENGTH) and "succeeded" not in values(found)
+    # Tracing the loss asks the baseline at single steps.
+    other = batched(lambda seen: -act(seen))
+    assert evaluate(Tensors, other, baseline=batched(act), budget=20_000).verdict == "worse"
+
+
+@pytest.mark.sb3
+def test_a_pruned_policy_takes_and_gives_batches_of_tensors():
+    torch = pytest.importorskip("torch")
+    options = {"abstraction": "bins:2", "episodes": 40, "progress": False}
+    ranking = ct.rank(ct.collect(Cues, follow, **options), method="frequency")
+    seen = torch.tensor([[0.5, 3], [-0.5, 3]])
+    module = torch.nn.Linear(2, 2, bias=False).requires_grad_(False)
+    module.weight[:] = torch.tensor([[-1.0, 0], [1, 0]])
+    for policy in (batched(lambda rows: rows[:, 0].gt(0).long()), module):
+        whole = ct.PrunedPolicy(policy, ranking, states_fraction=1)
+        whole.batched = True
+        assert whole(seen).equal(torch.tensor([1, 0]))
+    with pytest.raises(ct.InputError, match="one memory"):
+        ct.PrunedPolicy(Counting(), ranking, states_fraction=1).batched = True
 
 
 @pytest.mark.sb3

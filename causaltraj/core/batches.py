@@ -70,7 +70,7 @@ def infos_of(infos: Any, lanes: Array, count: int) -> list[dict[str, Any]]:
     return rows
 
 
-def batch_size(batch: Any) -> int:
-    while isinstance(batch, Mapping | tuple):
-        batch = next(iter(batch.values() if isinstance(batch, Mapping) else batch))
-    return len(batch)
+def first_leaf(value: Any) -> Any:
+    while isinstance(value, Mapping | tuple):
+        value = next(iter(value.values() if isinstance(value, Mapping) else value), None)
+    return value

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from causaltraj.core.batches import as_array, batch_size, infos_of, map_leaves, rows_of, stacked
+from causaltraj.core.batches import as_array, first_leaf, infos_of, map_leaves, rows_of, stacked
 from causaltraj.core.checks import check_seed
 from causaltraj.core.errors import InputError
 from causaltraj.core.provenance import Provenance
+from causaltraj.core.tensors import Tensors
 from causaltraj.logs.designs import FOLLOW, Coin, Override
 from causaltraj.logs.settings import names_a_policy
 from causaltraj.policies.actions import ActionSpace
@@ -27,6 +28,8 @@ from causaltraj.states.gate_models import ActionCode, FeatureReader, KeyReader
 
 
 class MixedPolicy(ABC):
+    _is_batched = False
+
     def _set_up(
         self,
         policy: Any,
@@ -71,8 +74,18 @@ class MixedPolicy(ABC):
 
     @property
     def batched(self) -> bool:
-        """It takes a row for each lane if the policy is a function that does."""
-        return self._inner.takes_arrays
+        """Does a call take a row for each lane? By default, if the policy is a batched function."""
+        return self._inner.takes_arrays or self._is_batched
+
+    @batched.setter
+    def batched(self, value: bool) -> None:
+        if value and (self._default_remembers or not self._inner.can_play_lanes):
+            raise InputError("A policy with one memory, which reset() clears, cannot play lanes.")
+        self._is_batched = value
+
+    @property
+    def _default_remembers(self) -> bool:
+        return self._other is not None and self._other.reset is not no_reset
 
     def _bind(self) -> None:
         samples = self._origin.stochastic or getattr(self._policy, "stochastic", False)
@@ -80,9 +93,10 @@ class MixedPolicy(ABC):
         self._other = self._default.actor(bool(samples))
         self._key = self._abstraction.key_function()
         self._contexts: list[Context] = []
+        self._tensors = Tensors()
 
     def __getstate__(self) -> dict[str, Any]:
-        bound = ("_inner", "_other", "_key", "_contexts")
+        bound = ("_inner", "_other", "_key", "_contexts", "_tensors")
         return {name: value for name, value in vars(self).items() if name not in bound}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -98,20 +112,23 @@ class MixedPolicy(ABC):
 
     def __call__(self, observation: Any, *, info: dict[str, Any] | None = None) -> Any:
         """`info` is needed for an action mask, or by an abstraction that reads it."""
+        if self._tensors.note(observation):
+            observation = map_leaves(as_array, observation)
         observations, infos = [observation], [info or {}]
         if self.batched:
-            lanes = np.arange(batch_size(observation))
-            observations = rows_of(map_leaves(as_array, observation), lanes)
+            lanes = np.arange(len(first_leaf(observation)))
+            observations = rows_of(observation, lanes)
             infos = infos_of(info or {}, lanes, len(lanes))
         if len(self._contexts) != len(observations):
             self._contexts = [Context(lambda: self._rng, self._env) for _ in observations]
         for context, own in zip(self._contexts, infos, strict=True):
             context.info = own
+            context.tensors = self._tensors
         actions = self._act_all(observations, self._contexts)
-        return stacked(actions) if self.batched else actions[0]
+        return self._tensors.restored(stacked(actions)) if self.batched else actions[0]
 
     def _act_all(self, observations: Sequence[Any], contexts: Sequence[Context]) -> list[Any]:
-        if not self.batched:
+        if not self._inner.takes_arrays:
             return list(map(self._act, observations, contexts))
         is_shown = self._abstraction.needs_policy
         shown = list(map(self._perceive, observations)) if is_shown else observations
@@ -141,8 +158,8 @@ class MixedPolicy(ABC):
         return copy.copy(action)
 
     def _actor(self, space: ActionSpace | None, stochastic: bool) -> Actor:
-        remembers = any(one and one.reset is not no_reset for one in (self._inner, self._other))
-        takes_arrays = self.batched and (self._other is None or self._other.reset is no_reset)
+        remembers = self._inner.reset is not no_reset or self._default_remembers
+        takes_arrays = self._inner.takes_arrays and not self._default_remembers
         reset = self.reset if remembers else no_reset
         return Actor(self._act_all, reset=reset, takes_arrays=takes_arrays)
 

@@ -12,6 +12,7 @@ import numpy as np
 from causaltraj.core.batches import as_array, map_leaves, rows_of, stacked
 from causaltraj.core.caches import fingerprint
 from causaltraj.core.errors import InputError
+from causaltraj.core.tensors import Tensors
 from causaltraj.core.types import Array
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.masks import with_mask
@@ -34,6 +35,8 @@ class Context:
         self.memory: dict[str, Any] = {}
         self.env = env
         self.info: dict[str, Any] = {}
+        core = getattr(env, "unwrapped", None)
+        self.tensors: Tensors | None = getattr(core, "__dict__", {}).get("simulator_tensors")
 
     @cached_property
     def rng(self) -> np.random.Generator:
@@ -41,13 +44,14 @@ class Context:
 
     def call(self, function: Callable[[Any], Any], observation: Any) -> Any:
         """A user's function, on the observation in the form that the simulator gives."""
-        return self.lane.lanes.call(function, observation) if self.lane else function(observation)
+        return self.tensors.call(function, observation) if self.tensors else function(observation)
 
     def nested(self, name: str) -> "Context":
         """For a second policy in the same episode, which needs a memory of its own."""
         inner = Context(lambda: self.rng, self.env)
         inner.memory = self.memory.setdefault(name, {})
         inner.info = self.info
+        inner.tensors = self.tensors
         return inner
 
 

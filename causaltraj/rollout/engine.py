@@ -136,8 +136,6 @@ class Simulator:
         asks_first = self._asks_first
         lanes = system.lanes
         function = actor.function
-        if function is not None and lanes is not None:
-            function = partial(lanes.call, function)
         unflatten = system.default.space.unflatten
         coerce = system.default.space.coerce
         is_discrete = system.default.space.is_discrete
@@ -153,6 +151,8 @@ class Simulator:
         if lanes is not None:  # No seed of its own repeats a lane's episode.
             origin = f"a lane's {seed.purpose.name.lower()} episode"
         context = Context(seed.policy_rng, env)
+        if function is not None and context.tensors is not None:
+            function = partial(context.tensors.call, function)
         choose = action_chooser(system.default, self.default_actor, Context(seed.policy_rng, env))
         has_nan = nan_test(env.observation_space)
         end = min(system.step_limit, horizon or system.step_limit)

@@ -12,7 +12,7 @@ from causaltraj.rollout.engine import Simulator
 from causaltraj.rollout.pool import Copies
 from causaltraj.rollout.system import System
 from causaltraj.simulators.lanes import Lanes
-from causaltraj.simulators.sharing import groups_differ, random_round
+from causaltraj.simulators.sharing import groups_differ, random_round, repeats_its_luck
 
 PROBE_ROUNDS, AUDIT_ROUNDS = 12, 3
 IN_LANES = (
@@ -36,6 +36,11 @@ DRIFTED = (
     "Random play goes otherwise after the work than before it. The simulator changes as it is "
     "used, as under a curriculum, so early and late episodes are of different tasks. Fix the task, "
     "or pass --plain-loop (plain_loop=True) to let policies take turns in one lane."
+)
+SAME_LUCK = (
+    "Every reset gives each lane the same episode again, whatever the seed, so more rounds would "
+    "show nothing new. Seed the simulator from reset's seed, and not from a constant. If its lanes "
+    "are a fixed list of cases to draw from, pass --plain-loop (plain_loop=True)."
 )
 NO_FORKS = (
     "A lane of a vector simulator cannot be replayed or forked by itself, as this needs. Give a "
@@ -61,6 +66,8 @@ def probed_lanes(system: System, lanes: Lanes, first: EpisodeSeed) -> Iterator[C
     elif not lanes.are_independent:
         try:
             before = rounds(0, PROBE_ROUNDS)
+            if repeats_its_luck(before):
+                raise InputError(SAME_LUCK)
             reason = SHARED_DRAWS * groups_differ(before)
         except InputError:
             raise

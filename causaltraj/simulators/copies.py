@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
+from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
 from causaltraj.core.caches import fingerprint
 from causaltraj.simulators.probes import own_global_noise
@@ -31,15 +31,9 @@ def one_copy(envs: Any, are_known_alike: bool) -> Any:
     if kind == "VecFrameStack":
         env = one_copy(envs.venv, are_known_alike)
         return env and StackedFrames(env, envs.stacked_obs.n_stack)
-    if isinstance(envs, AsyncVectorEnv):
-        makers = list(dict.fromkeys(envs.env_fns))
-        copies = [make() for make in (makers[:1] if are_known_alike else makers)]
-        is_alike = _are_alike(copies)
-        unused: list[Any] = [*copies[1:], envs] if is_alike else copies
-        for other in unused:
-            other.close()
-        return copies[0] if is_alike else None
-    has_copies = isinstance(envs, SyncVectorEnv) or kind == "DummyVecEnv"
+    # A subclass may do more than step its copies, and options may be waiting for their reset.
+    is_plain_dummy = kind == "DummyVecEnv" and not any(envs._options)
+    has_copies = type(envs) is SyncVectorEnv or is_plain_dummy
     if not (has_copies and (are_known_alike or _are_alike(envs.envs))):
         return None
     for other in envs.envs[1:]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from causaltraj.core.checks import names
 from causaltraj.core.errors import InputError
 from causaltraj.core.specs import load_spec
 from causaltraj.simulators.environments import is_transparent
-from causaltraj.simulators.signals import as_flag, as_number, last_info
+from causaltraj.simulators.signals import IS_NEXT_START, as_flag, as_number, last_info
 from causaltraj.simulators.witness import Witness
 from causaltraj.tasks.endings import (
     SUCCEEDED,
@@ -67,7 +67,9 @@ class Endings:
         """`last_step` is what the episode's last `step` returned."""
         _, reward, terminated, _, info = last_step
         if self.function is not None:
-            label = _checked_label(self.function(*last_step))
+            is_lost = IS_NEXT_START in (info or ())
+            seen = _LostObservation() if is_lost else last_step[0]
+            label = _checked_label(self.function(seen, *last_step[1:]))
             failed = None if self.failures is None else label in self.failures
             return Ending(label, failed, terminated)
         stock = self._stock_label(env, reward, terminated, is_at_limit)
@@ -104,6 +106,20 @@ class Endings:
             if not terminated and (witness.has_terminated or not is_time_out):
                 return None
         return task.terminal(env.unwrapped, reward) if terminated else task.time_out
+
+
+class _LostObservation:
+    """Stands for a last observation that the simulator may have replaced, and cannot be read."""
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise InputError(
+            "The ending function reads the last observation, which the simulator may have replaced "
+            "by the next episode's first. If it resets a lane in the same step, put the last one "
+            'in info["final_obs"]. If not, set its metadata["autoreset_mode"] to '
+            "AutoresetMode.NEXT_STEP."
+        )
+
+    __getitem__ = __getattr__ = __array__ = __eq__ = __float__ = __iter__ = _refuse
 
 
 def _is_out_of_time(env: Any) -> bool:

@@ -115,16 +115,25 @@ class EnvMaker:
             return self._made(options)
         if not is_vector(made):
             return made
-        if (copy := one_copy(made, self.opened.has_like_copies)) is not None:
+        is_wanted_whole = any(map(_wraps_vectors, self.wrappers))
+        copy = None if is_wanted_whole else one_copy(made, self.opened.has_like_copies)
+        if copy is not None:
             self.opened.has_like_copies = True
             return copy
         lanes = adapted(made)
-        if lanes.count == 1 and not lanes.are_independent:  # EnvPool's cannot be seeded again.
+        # EnvPool's lane cannot be seeded again.
+        if lanes.count == 1 and not (lanes.are_independent or is_wanted_whole):
             lanes.close_with(made.close)
             return LanesAsEnv(lanes, is_alone=True)
         self.opened.lanes = _wrapped_lanes(made, self.wrappers)
         self.opened.lanes.close_with(made.close)
         return self._made(options)
+
+
+def _wraps_vectors(wrap: Any) -> bool:
+    kind = getattr(wrap, "func", wrap)  # of a partial
+    is_class = isinstance(kind, type)
+    return is_class and (issubclass(kind, gym.vector.VectorEnv) or hasattr(kind, "env_method"))
 
 
 def _wrapped_lanes(envs: Any, wrappers: Sequence[Callable[[Any], Any]]) -> Lanes:

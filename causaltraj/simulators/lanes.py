@@ -3,18 +3,19 @@
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
 from causaltraj.core.batches import as_array, infos_of, map_leaves, rows_of, stacked, with_rows
 from causaltraj.core.errors import InputError
+from causaltraj.core.tensors import Tensors
 from causaltraj.core.types import Array
-from causaltraj.logs.observations import leaves
 from causaltraj.policies.masks import observed_mask
+from causaltraj.simulators.signals import IS_NEXT_START
 
-FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation", "terminal_observation")
+FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation")
 
 
 class Transition(NamedTuple):
@@ -35,14 +36,13 @@ class Lanes(ABC):
     """
 
     are_independent = False  # known to share no random draws
-    resets_in_last_step = False  # so that step shows the next episode's first observation
+    shows_last_observation = True  # in an episode's last step, and not the next one's first
 
     def __init__(self, count: int, spaces: Sequence[Any], time_limit: int | None) -> None:
         self.count = count
         self.observation_space, self.action_space = spaces
         self.time_limit = time_limit
-        self._device: Any = None  # of its tensors, if it has any
-        self._takes_arrays: set[int] = set()
+        self.tensors = Tensors()
 
     @abstractmethod
     def _reset(self, seed: int | None, options: Any, playing: Array) -> tuple[Any, Any]: ...
@@ -57,16 +57,14 @@ class Lanes(ABC):
     def reset(self, seed: int | None, options: Any, playing: Array) -> Transition:
         """`playing` are the lanes whose episodes will be read."""
         observations, infos = self._reset(seed, options, playing)
-        parts = observations.values() if isinstance(observations, Mapping) else [observations]
-        tensors = (leaf for _, leaf in leaves((*parts,)) if hasattr(leaf, "detach"))
-        self._device = next((tensor.device for tensor in tensors), None)
+        self.tensors.note(observations)
         never = np.zeros(self.count, bool)
         return self._arrive(observations, np.zeros(self.count), never, never, infos)
 
     def step(self, actions: Any, playing: Array) -> Transition:
         """`actions` has a row for every lane. Those of idle lanes are made legal."""
         actions = self._legal(actions, playing)
-        return self._arrive(*self._step(self._as_its_own(actions), playing))
+        return self._arrive(*self._step(self.tensors.restored(actions), playing))
 
     def _arrive(self, *signals: Any) -> Transition:
         observations, rewards, terminated, truncated, infos = signals
@@ -112,47 +110,20 @@ class Lanes(ABC):
         infos = infos_of(self.last.infos, lanes, self.count)
         for row in np.flatnonzero((self.last.terminated | self.last.truncated)[lanes]):
             info = infos[row]
-            kept = (info[key] for key in FINAL_OBSERVATION_KEYS if info.get(key) is not None)
-            shown = _LostObservation() if self.resets_in_last_step else observations[row]
-            observations[row] = next(kept, shown)
+            kept = [info[key] for key in FINAL_OBSERVATION_KEYS if info.get(key) is not None]
             if isinstance(info.get("final_info"), Mapping):
                 # A monitor around the whole simulator reports beside the lane's own info.
                 monitored = {key: info[key] for key in ("episode",) if key in info}
                 infos[row] = monitored | info["final_info"]
+            if kept:
+                observations[row] = kept[0]
+            elif not self.shows_last_observation:
+                infos[row][IS_NEXT_START] = True
         return observations, infos
-
-    def call(self, function: Callable[[Any], Any], observation: Any) -> Any:
-        """A user's function gets tensors, as in their own loop, unless it only takes arrays."""
-        if self._device is not None and id(function) not in self._takes_arrays:
-            try:
-                return function(self._as_its_own(observation))
-            except (TypeError, AttributeError):
-                self._takes_arrays.add(id(function))
-                return function(observation)
-        return function(observation)
 
     def whole_batch(self, lanes: Array, observations: Sequence[Any]) -> Any:
         """Every lane's observation in its own row, where these lanes are shown those given."""
         return with_rows(self.last.observations, lanes, stacked(observations))
-
-    def _as_its_own(self, value: Any) -> Any:
-        if self._device is None:
-            return value
-        import torch
-
-        return map_leaves(lambda leaf: torch.as_tensor(leaf, device=self._device), value)
-
-
-class _LostObservation:
-    """Stands for a last observation that the simulator has replaced, and refuses to be read."""
-
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise InputError(
-            "The simulator resets a lane in its episode's last step, and does not keep the last "
-            'observation. Put it in info["final_obs"], or name the ending without it.'
-        )
-
-    __getitem__ = __array__ = __eq__ = __float__ = __iter__ = _refuse
 
 
 class LanesAsEnv(gym.Env[Any, Any]):
@@ -160,6 +131,7 @@ class LanesAsEnv(gym.Env[Any, Any]):
 
     def __init__(self, lanes: Lanes, is_alone: bool) -> None:
         self.simulator_lanes = lanes
+        self.simulator_tensors = lanes.tensors
         self.is_alone = is_alone
         self.observation_space = lanes.observation_space
         self.action_space = lanes.action_space

@@ -10,6 +10,8 @@ from causaltraj.core.errors import InputError
 from causaltraj.logs.observations import leaves
 from causaltraj.states.choice import has_floats
 
+IS_NEXT_START = "_is_next_start"  # in a last info, where the observation may be a new episode's
+
 
 def as_number(value: Any, what: str = "reward") -> float:
     """From a number, or an array, tensor or list that holds one."""

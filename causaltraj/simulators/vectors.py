@@ -1,6 +1,7 @@
 """Adapters from each library's vector simulator to `Lanes`."""
 
 import copy
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -70,12 +71,7 @@ class GymnasiumLanes(Lanes):
         self._envs = envs
         self._mode = autoreset_mode(envs)
         self._action_masks = _attribute(envs, "action_masks")
-
-    @property
-    def resets_in_last_step(self) -> bool:  # type: ignore[override]
-        """Simulators of tensors do, and seldom say so."""
-        is_usual = self._mode is None and self._device is not None
-        return is_usual or self._mode is AutoresetMode.SAME_STEP
+        self.shows_last_observation = self._mode not in (None, AutoresetMode.SAME_STEP)
 
     def _reset(self, seed: int | None, options: Any, playing: Array) -> tuple[Any, Any]:
         self._options = options
@@ -98,7 +94,7 @@ class GymnasiumLanes(Lanes):
             raise InputError(RESETS_ALL)
         self._arrive(observations, *self.last[1:4], self._with_masks(infos))
         others = np.flatnonzero(~ended)
-        return self._as_its_own(self._legal(map_leaves(as_array, actions), others))
+        return self.tensors.restored(self._legal(map_leaves(as_array, actions), others))
 
     def _with_masks(self, infos: Any) -> Any:
         if callable(self._action_masks) and isinstance(infos, Mapping):
@@ -107,7 +103,7 @@ class GymnasiumLanes(Lanes):
 
 
 class Sb3Lanes(Lanes):
-    resets_in_last_step = True
+    shows_last_observation = False
 
     def __init__(self, envs: Any) -> None:
         layer = envs
@@ -137,7 +133,7 @@ class Sb3Lanes(Lanes):
         truncated = dones & [bool(info.get("TimeLimit.truncated")) for info in infos]
         infos = list(infos)
         for lane in np.flatnonzero(dones):  # The next step's mask is that of the new episode.
-            last = {key: infos[lane].get(key) for key in ("terminal_observation",)}
+            last = {"final_obs": infos[lane].get("terminal_observation")}
             infos[lane] = {**self._core.reset_infos[lane], **last, "final_info": infos[lane]}
         return observations, rewards, dones & ~truncated, truncated, self._with_masks(infos)
 
@@ -161,7 +157,8 @@ class EnvPoolLanes(Lanes):
                 "EnvPool must step all lanes together, with one player each. Leave out batch_size "
                 "and max_num_players."
             )
-        spaces = spec.gymnasium_observation_space, spec.gymnasium_action_space
+        with warnings.catch_warnings(action="ignore"):  # of its own bounds' precision
+            spaces = spec.gymnasium_observation_space, spec.gymnasium_action_space
         super().__init__(config.num_envs, spaces, config.max_episode_steps)
         self._pool = pool
 

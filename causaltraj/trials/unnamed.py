@@ -110,8 +110,13 @@ class UnnamedEndings:
         alone, beside = (v - np.median(v[usual]) for v in (last, last - earlier))
         size = max(abs(np.median(last[usual])), np.median(np.abs(earlier[usual])))
         far = max(MARGIN * size, FAR * np.median(np.abs(alone[usual])))
-        is_far = (np.abs(alone) > far) & (np.sign(alone) * beside > MARGIN * size)
-        return np.asarray(np.sign(alone) * is_far, int)
+        is_low = (alone < -far) & (beside < -MARGIN * size)
+        is_high = (alone > far) & (beside > MARGIN * size)
+        # A policy whose steps all pay more has a wider spread too.
+        for side in (side for side in self._sides if (has_label & side).sum() >= MIN_TO_COMPARE):
+            own = beside[has_label & side]
+            is_high &= ~side | (beside > FAR * np.median(np.abs(own - np.median(own))))
+        return np.asarray(1 * is_high - is_low)
 
     @cached_property
     def kinds(self) -> dict[Kind, Array]:
@@ -139,7 +144,7 @@ class UnnamedEndings:
             kind
             for kind in self.kinds
             if kind in shown
-            or (self._is_fixed(kind) and any(_is_at_most(other, kind) for other in shown))
+            or (self._lasts(kind) and any(_is_at_most(other, kind) for other in shown))
         ]
 
     @property
@@ -158,6 +163,14 @@ class UnnamedEndings:
         """Do the two policies always end this way at the full length?"""
         return bool(self._is_full[(self._all.labels == kind.label) & ~self._sides[2]].all())
 
+    def _lasts(self, kind: Kind) -> bool:
+        return self._is_fixed(kind) or bool(self._is_full[self.kinds[kind]].all())
+
+    def _misses_a_bonus(self, kind: Kind) -> bool:
+        """Does the baseline at times end with a bonus, which this ending is not paid?"""
+        is_paid = (self._payoffs == Payoff.BONUS) & self._sides[0]
+        return kind.payoff < Payoff.BONUS and bool(is_paid.sum() >= MIN_TO_COMPARE)
+
     def _is_shown_good(self, kind: Kind) -> bool:
         if kind.label == CUT_SHORT or (kind.payoff == Payoff.PENALTY and not self._is_fixed(kind)):
             return False
@@ -166,14 +179,15 @@ class UnnamedEndings:
         returns = self._all.returns
         own, new = (returns[is_kind & side] for side in self._sides[:2])
         is_other = ~is_kind & self._sides[0]
-        lasts = self._is_fixed(kind) or bool(self._is_full[is_kind].all())
+        lasts = self._lasts(kind)
 
         # The baseline's habit, which chance does not explain or which the rewards ask for.
         is_sought = _is_commoner(baseline, random)
         is_asked = self._step_reward > 0 if lasts else self._step_reward < 0 and not kind.is_early
         rivals = returns[is_other & (self._payoffs != Payoff.PENALTY)]
         if baseline.mean() > 0.5 and (is_sought or is_asked):
-            return not _returns_more(rivals, own)
+            # Where steps cost, a crash can return more than the goal that pays a bonus.
+            return not (_returns_more(rivals, own) or (not lasts and self._misses_a_bonus(kind)))
         if kind.payoff == Payoff.PENALTY:
             return False
         if is_sought:
@@ -201,8 +215,9 @@ class UnnamedEndings:
         others = [other for other in self.kinds if other.label == kind.label and other not in kinds]
         words = kind.label
         if any(other.is_early != kind.is_early for other in others):
-            words += " early" if kind.is_early else " at the full length"
-        if any(other.is_early == kind.is_early for other in others):
+            words += " early" if kind.is_early else " at the full length" * self._lasts(kind)
+        is_told = words != kind.label or not others
+        if not is_told or any(other.is_early == kind.is_early for other in others):
             words += f" {PAYOFF_WORDS[kind.payoff]}{' or less' * (len(kinds) > 1)}"
         return words
 
