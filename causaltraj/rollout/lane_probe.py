@@ -15,6 +15,8 @@ from causaltraj.simulators.lanes import Lanes
 from causaltraj.simulators.sharing import groups_differ, random_round, repeats_its_luck
 
 PROBE_ROUNDS, AUDIT_ROUNDS = 12, 3
+# A false alarm of the probe costs only time. One of the audit costs the work.
+PROBE_ERROR_RATE, AUDIT_ERROR_RATE = 1e-3, 1e-6
 IN_LANES = (
     "Episodes were played in the lanes of a vector simulator, in one process. A lane cannot be "
     "replayed alone, so no seed is offered."
@@ -68,7 +70,7 @@ def probed_lanes(system: System, lanes: Lanes, first: EpisodeSeed) -> Iterator[C
             before = rounds(0, PROBE_ROUNDS)
             if repeats_its_luck(before):
                 raise InputError(SAME_LUCK)
-            reason = SHARED_DRAWS * groups_differ(before)
+            reason = SHARED_DRAWS * groups_differ(before, PROBE_ERROR_RATE)
         except InputError:
             raise
         except Exception:  # If the policy's actions raise too, its episode will say where.
@@ -79,5 +81,5 @@ def probed_lanes(system: System, lanes: Lanes, first: EpisodeSeed) -> Iterator[C
     yield Copies(min(lanes.count, system.settings.max_copies or lanes.count), reason=IN_LANES)
     with suppress(KeyboardInterrupt):  # The work is done, and must not be lost.
         both = [before, rounds(PROBE_ROUNDS, AUDIT_ROUNDS)] if before else []
-        if both and groups_differ([np.concatenate(own) for own in both]):
+        if both and groups_differ([np.concatenate(own) for own in both], AUDIT_ERROR_RATE):
             raise InputError(DRIFTED)

@@ -16,7 +16,6 @@ from causaltraj.simulators.probes import own_global_noise
 MAX_STEPS = 200
 MOVE_STEPS = (0, 3, 15)  # after which the change since the start is read
 MAX_COLUMNS = 64  # of each part of an observation
-FALSE_ALARMS = 1e-6
 
 
 def random_round(lanes: Lanes, seed: int, options: Any, steps: int) -> Array:
@@ -57,7 +56,7 @@ def repeats_its_luck(rounds: Sequence[Array]) -> bool:
     return is_repeated and bool(np.ptp(rounds[0], axis=0).any())
 
 
-def groups_differ(groups: Sequence[Array]) -> bool:
+def groups_differ(groups: Sequence[Array], error_rate: float) -> bool:
     """In any column, by a one-way analysis of variance on ranks with Bonferroni's correction."""
     from scipy import stats
 
@@ -68,4 +67,4 @@ def groups_differ(groups: Sequence[Array]) -> bool:
     parts = np.split(ranks, np.cumsum([len(group) for group in groups[:-1]]))
     with warnings.catch_warnings(action="ignore", category=stats.ConstantInputWarning):
         p_values = stats.f_oneway(*parts).pvalue  # 0 where the lanes of each group are all alike
-    return bool((p_values < FALSE_ALARMS / ranks.shape[1]).any())
+    return bool((p_values < error_rate / ranks.shape[1]).any())

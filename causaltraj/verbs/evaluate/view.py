@@ -113,7 +113,9 @@ def _measures_table(evaluation: Evaluation) -> Table:
         for measure in dict.fromkeys(table["measure"])
     ]
     seeds = "Seeds that show it" if sides == [POLICY] else "The policy's seeds"
-    return Table(["", *map(str.capitalize, sides), seeds], rows)
+    header = ["", *map(str.capitalize, sides), seeds]
+    end = None if any(row[-1] for row in rows) else -1
+    return Table(header[:end], [row[:end] for row in rows])
 
 
 def _cell(row: Any) -> str:
