@@ -12,8 +12,8 @@ MAX_EVAL_EPISODES = 100_000
 MAX_BUDGET = 50_000_000
 MAX_RESAMPLES = 100_000
 MAX_STATE_RESAMPLES = 500_000_000
-# For our own processes. Imports and episodes make many small objects that live on, and searching
-# them for cycles at Python's usual pace takes a tenth of the time.
+# For our own processes, and rounds of lanes. Imports and episodes make many small objects that
+# live on, and searching them for cycles at Python's usual pace takes a tenth of the time.
 ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 
 

@@ -1,12 +1,15 @@
 """Playing episodes in the lanes of a vector simulator, a round for each reset of all lanes."""
 
+import gc
 from collections import defaultdict, deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from causaltraj.core.batches import map_leaves, stacked, with_rows
+from causaltraj.core.limits import ALLOCATIONS_BETWEEN_COLLECTIONS
 from causaltraj.policies.actors import Lane
 from causaltraj.simulators.lanes import Lanes
 
@@ -49,6 +52,17 @@ class Seating:
         self._free = []
 
 
+@contextmanager
+def _seldom_collecting() -> Iterator[None]:
+    """Searching thousands of running episodes for cycles would take half of the time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(usual[0] and max(usual[0], ALLOCATIONS_BETWEEN_COLLECTIONS))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
 class Rounds:
     """Runs jobs to their ends. Whatever else they yield is a question, which `answer` takes."""
 
@@ -68,6 +82,7 @@ class Rounds:
         self._results: dict[Job, Any] = {}
         self._waiting: dict[int, dict[int, deque[Job]]] = defaultdict(lambda: defaultdict(deque))
 
+    @_seldom_collecting()
     def run(self, jobs: Iterable[Job]) -> list[Any]:
         """Each job's result, in order."""
         jobs = list(jobs)
