@@ -11,6 +11,11 @@ from gymnasium.vector import AutoresetMode
 from onnx import TensorProto, helper, numpy_helper
 
 import causaltraj as ct
+from causaltraj.logs.settings import SystemOptions
+from causaltraj.logs.streams import EpisodeSeed, Purpose
+from causaltraj.rollout.controllers import DEFAULT_ALONE, POLICY_ALONE
+from causaltraj.rollout.opening import open_rollouts
+from causaltraj.rollout.system import build_system
 from tests.lane_worlds import LONG, MEAN_LENGTH, MODES, SHORT, Cues, batched, flawed, follow
 
 evaluate = partial(ct.evaluate, progress=False)
@@ -134,6 +139,17 @@ def test_the_same_lane_under_the_same_seed_pairs_two_policies():
     assert found.verdict == "no worse"
     assert values(found)["return"] == values(found, "baseline")["return"]
     assert evaluate(Cues, flawed, baseline=follow, budget=10_000).verdict == "worse"
+
+
+def test_an_episode_keeps_its_lane_and_seed_whatever_is_played_beside_it():
+    first = EpisodeSeed(0, Purpose.SEARCH, 0)
+    seeds = first.episodes(200)
+    system = build_system(Cues, follow, SystemOptions()).without_states()
+    with open_rollouts(system, first, None) as rollouts:
+        own, random = rollouts.outcomes([POLICY_ALONE, DEFAULT_ALONE], seeds)
+        (later,) = rollouts.outcomes([POLICY_ALONE], seeds[:100:-1])
+    assert len(set(own.steps)) == 2 and list(own.steps) == list(random.steps)
+    assert list(later.steps) == list(own.steps[:100:-1])
 
 
 class Weather(Cues):
