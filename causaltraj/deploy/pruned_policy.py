@@ -21,7 +21,7 @@ from causaltraj.policies.load import load_policy
 from causaltraj.policies.protocols import AbstractionLike
 from causaltraj.ranking.result import Ranking
 from causaltraj.rollout.system import inspect_env
-from causaltraj.simulators.environments import env_maker
+from causaltraj.simulators.making import env_maker
 from causaltraj.states.catalogue import is_auto, load_abstraction
 
 FORMAT_VERSION = 2

@@ -41,7 +41,8 @@ from causaltraj.rollout.parts import (
 from causaltraj.rollout.pilots.bins import with_fitted_bins
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import Interface, System, env_facts, inspect_env
-from causaltraj.simulators.environments import NOT_PLAIN, EnvMaker, own_kwargs, own_max_steps
+from causaltraj.simulators.environments import NOT_PLAIN, own_kwargs, own_max_steps
+from causaltraj.simulators.making import EnvMaker
 from causaltraj.simulators.probes import OLD_API, refuse_old_api
 from causaltraj.simulators.signals import as_flag, as_number, nan_test, nan_warning, reward_error
 from causaltraj.states.choice import has_floats, has_images

@@ -20,7 +20,8 @@ from causaltraj.rollout.checks import replay_difference
 from causaltraj.rollout.opening import open_rollouts
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import build_system
-from causaltraj.simulators.environments import NOT_PLAIN, registered_id, takes_logged_kwargs
+from causaltraj.simulators.environments import NOT_PLAIN
+from causaltraj.simulators.making import registered_id, takes_logged_kwargs
 from causaltraj.states.catalogue import built_in, logged_abstraction
 
 

@@ -21,15 +21,10 @@ from causaltraj.rollout.agent_checks import warn_of_doubts, warn_of_running_stat
 from causaltraj.rollout.defaults import DefaultAction, default_policy_source
 from causaltraj.rollout.pool import Copies
 from causaltraj.simulators.endings import Endings, load_endings
-from causaltraj.simulators.environments import (
-    EnvMaker,
-    action_space_of,
-    env_maker,
-    plain_kwargs,
-    step_cap,
-)
+from causaltraj.simulators.environments import action_space_of, plain_kwargs, step_cap
 from causaltraj.simulators.flat_actions import with_flat_actions
 from causaltraj.simulators.lanes import Lanes
+from causaltraj.simulators.making import EnvMaker, env_maker
 from causaltraj.simulators.monitors import monitored_layer
 from causaltraj.simulators.probes import mission_varies, refuse_old_api, seeds_globally
 from causaltraj.simulators.sb3_envs import StackedFrames, frames_to_stack

@@ -15,7 +15,7 @@ from causaltraj.core.types import Array
 from causaltraj.logs.log import Log, parent_steps
 from causaltraj.logs.observations import leaves
 from causaltraj.policies.actions import ActionSpace
-from causaltraj.simulators.environments import EnvMaker, env_maker, takes_logged_kwargs
+from causaltraj.simulators.making import EnvMaker, env_maker, takes_logged_kwargs
 from causaltraj.states.catalogue import logged_abstraction
 from causaltraj.states.choice import has_images
 from causaltraj.states.features import is_image

@@ -35,8 +35,8 @@ from causaltraj.rollout.opening import open_rollouts
 from causaltraj.rollout.requests import NOT_REPRODUCIBLE
 from causaltraj.rollout.system import System, build_system
 from causaltraj.rollout.workers import default_workers
-from causaltraj.simulators.environments import EnvMaker
 from causaltraj.simulators.frames import film
+from causaltraj.simulators.making import EnvMaker
 from causaltraj.simulators.snapshots import has_transition_table
 from causaltraj.verbs.explain import view
 from causaltraj.verbs.explain.analysis import Analysis
