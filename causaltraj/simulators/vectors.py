@@ -179,7 +179,9 @@ class EnvPoolLanes(Lanes):
         if options:
             raise InputError("EnvPool takes no reset options. Leave out --reset-options.")
         if callable(self._pool):
-            self._pool = self._pool(seed)
+            with warnings.catch_warnings(action="ignore"):  # the same, of spaces that it caches
+                self._pool = self._pool(seed)
+                _ = self._pool.observation_space, self._pool.action_space
         return self._pool.reset()
 
     def _step(self, actions: Any, playing: Array) -> Sequence[Any]:
