@@ -343,8 +343,7 @@ def test_a_factory_may_give_a_vector_environment():
     plain = steps("CartPole-v1")
     assert steps(lambda: gym.make_vec("CartPole-v1", 3, "sync")) == plain
     assert steps(doubled) == [[state, action, 2, ended] for state, action, _, ended in plain]
-    with pytest.raises(ct.InputError, match="VectorRecorder"):
-        steps(lambda: gym.make_vec("CartPole-v1", 8))
+    assert sum(ended for *_, ended in steps(lambda: gym.make_vec("CartPole-v1", 8))) == 5
 
 
 def test_a_game_for_several_agents_is_refused_with_a_way_on():

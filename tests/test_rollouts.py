@@ -44,11 +44,16 @@ def test_streams_of_one_seed_are_different_episodes():
     assert all(a != b for a, b in combinations(firsts, 2))
 
 
-def test_only_rollout_steps_an_environment():
+def test_only_the_engine_and_the_recorders_step_an_environment():
+    allowed = {"simulators", "rollout", "recording"}
     for path in (ROOT / "causaltraj").rglob("*.py"):
         calls = [n.func for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.Call)]
         names = {getattr(call, "attr", getattr(call, "id", "")) for call in calls}
-        assert "rollout" in path.parts or not names & {"step", "make_env", "Simulator"}, path
+        assert path.relative_to(ROOT).parts[1] in allowed or not names & {
+            "step",
+            "make_env",
+            "Simulator",
+        }, path
 
 
 class Tally(gym.Wrapper):
