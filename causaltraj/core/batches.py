@@ -17,9 +17,9 @@ def map_leaves(change: Callable[..., Any], value: Any, *others: Any) -> Any:
     return change(value, *others)
 
 
-def as_array(value: Any) -> Array:
+def as_array(value: Any, dtype: Any = None) -> Array:
     """Also of a tensor, wherever it lives."""
-    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value, dtype)
 
 
 def stacked(rows: Sequence[Any]) -> Any:

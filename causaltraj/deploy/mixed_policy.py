@@ -16,7 +16,7 @@ from causaltraj.core.tensors import Tensors
 from causaltraj.logs.designs import FOLLOW, Coin, Override
 from causaltraj.logs.settings import names_a_policy
 from causaltraj.policies.actions import ActionSpace
-from causaltraj.policies.actors import Actor, Context, Network, actor_for, no_reset
+from causaltraj.policies.actors import Actor, Context, Network, actor_for
 from causaltraj.policies.load import load_policy
 from causaltraj.policies.masks import with_mask
 from causaltraj.rollout.choosing import action_chooser
@@ -85,7 +85,7 @@ class MixedPolicy(ABC):
 
     @property
     def _default_remembers(self) -> bool:
-        return self._other is not None and self._other.reset is not no_reset
+        return self._other is not None and self._other.has_own_memory
 
     def _bind(self) -> None:
         samples = self._origin.stochastic or getattr(self._policy, "stochastic", False)
@@ -158,10 +158,10 @@ class MixedPolicy(ABC):
         return copy.copy(action)
 
     def _actor(self, space: ActionSpace | None, stochastic: bool) -> Actor:
-        remembers = self._inner.reset is not no_reset or self._default_remembers
         takes_arrays = self._inner.takes_arrays and not self._default_remembers
-        reset = self.reset if remembers else no_reset
-        return Actor(self._act_all, reset=reset, takes_arrays=takes_arrays)
+        actor = Actor(self._act_all, takes_arrays=takes_arrays)
+        remembers = self._inner.has_own_memory or self._default_remembers
+        return replace(actor, reset=self.reset) if remembers else actor
 
 
 def recorded_abstraction(origin: Provenance, given: Any, features: Any) -> StateAbstraction:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from causaltraj.core.batches import as_array
 from causaltraj.core.errors import InputError
 
 
@@ -83,8 +84,7 @@ class ActionSpace:
         if type(action) is int and self.low[0] <= action <= self.high[0] and self.is_discrete:
             return action
         try:
-            plain = action.detach().cpu() if hasattr(action, "detach") else action  # a tensor
-            values = np.asarray(plain, dtype=float).reshape(self.shape)
+            values = as_array(action, float).reshape(self.shape)
         except (TypeError, ValueError, RuntimeError, OverflowError):
             values = np.array(np.nan)
         flat = values.ravel().tolist()

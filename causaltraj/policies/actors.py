@@ -55,7 +55,7 @@ class Context:
         return inner
 
 
-def no_reset() -> None:
+def _no_reset() -> None:
     """Of a policy that keeps no memory but in its episodes' contexts."""
 
 
@@ -69,16 +69,21 @@ class Actor:
     sampled: bool = False
     first_action: int = 0
     function: Callable[[Any], Any] | None = None  # the same as `outputs`, without the wrapping
-    reset: Callable[[], Any] = no_reset
+    reset: Callable[[], Any] = _no_reset
     identify: Callable[[Any], Hashable] = fingerprint
     # The outputs together with [batch, actions] logits or Q-values, if the policy shows those.
     scored: Callable[[Sequence[Any], Sequence[Context]], tuple[Sequence[Any], Array]] | None = None
     takes_arrays: bool = False  # with a row for each lane
 
     @property
+    def has_own_memory(self) -> bool:
+        """Outside its episodes' contexts, so that `reset` must clear it."""
+        return self.reset is not _no_reset
+
+    @property
     def can_play_lanes(self) -> bool:
         """Lanes are reset together, so a memory with a row for each can be cleared too."""
-        return self.takes_arrays or self.reset is no_reset
+        return self.takes_arrays or not self.has_own_memory
 
     @property
     def is_stateless(self) -> bool:
@@ -159,10 +164,10 @@ def actor_for(policy: Any, space: ActionSpace | None, stochastic: bool) -> Actor
         return Actor(lambda *batch: _ask_batch(policy, *batch), pure, batched=True)
     if getattr(policy, "takes_mask", False) is True:
         return Actor(lambda *batch: _ask_with_masks(policy, *batch))
-    reset = getattr(policy, "reset", no_reset)
+    reset = getattr(policy, "reset", _no_reset)
     if getattr(policy, "batched", False) is True:
         ask = partial(_ask_arrays, policy)
-        return Actor(ask, pure, batched=reset is no_reset, reset=reset, takes_arrays=True)
+        return Actor(ask, pure, batched=reset is _no_reset, reset=reset, takes_arrays=True)
     return Actor(partial(_ask_each, policy), pure, function=None if pure else policy, reset=reset)
 
 

@@ -119,7 +119,7 @@ def observation_batch(
     first = observations[0]
     if isinstance(first, Mapping) and port.name in first:
         observations = [observation[port.name] for observation in observations]
-    elif key := only_fitting_key(port, names, first):
+    elif key := _only_fitting_key(port, names, first):
         observations = [observation[key] for observation in observations]
     elif isinstance(first, tuple) and len(first) == len(names) > 1:
         observations = [observation[names.index(port.name)] for observation in observations]
@@ -145,7 +145,7 @@ def observation_batch(
     return batch
 
 
-def only_fitting_key(port: Port, names: Sequence[str], observation: Any) -> str | None:
+def _only_fitting_key(port: Port, names: Sequence[str], observation: Any) -> str | None:
     """For a model with one input, the key of a dict that alone has that input's fixed shape."""
     if not isinstance(observation, Mapping) or len(names) != 1:
         return None

@@ -18,7 +18,7 @@ import numpy as np
 from causaltraj.core.errors import EpisodeError, InputError, warn
 from causaltraj.logs.designs import Override, Toss, always_follow
 from causaltraj.logs.streams import COIN, POLICY_DRAW, EpisodeSeed
-from causaltraj.policies.actors import Context, Network, actor_for, no_reset
+from causaltraj.policies.actors import Context, Network, actor_for
 from causaltraj.policies.masks import with_mask
 from causaltraj.rollout.choosing import action_chooser
 from causaltraj.rollout.pool import CopyPool
@@ -92,7 +92,7 @@ class Simulator:
         """Episodes that share a memory or a generator cannot take turns."""
         other = self.default_actor
         if self.system.lanes is not None:
-            return self.actor.can_play_lanes and (other is None or other.reset is no_reset)
+            return self.actor.can_play_lanes and not (other and other.has_own_memory)
         has_memory = other is not None and not (other.pure or other.batched)
         return self.actor.batched and not (has_memory or self.system.seeds_globally)
 

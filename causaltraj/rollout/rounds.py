@@ -99,7 +99,7 @@ class Rounds:
     def _play_round(self, seed: int, seated: dict[int, Job]) -> None:
         lanes = self._lanes
         playing = np.array(list(seated))
-        self._guarded(seated[playing[0]], lanes.reset, seed, self._reset_options, playing)
+        self._guarded(seated[playing[0]], lanes.reset, seed, self._reset_options)
         replies = zip((Lane(lanes, lane) for lane in seated), *lanes.views(playing), strict=True)
         actions = None
         while moves := self._advance(zip(seated, seated.values(), replies, strict=True)):

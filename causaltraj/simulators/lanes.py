@@ -45,7 +45,7 @@ class Lanes(ABC):
         self.tensors = Tensors()
 
     @abstractmethod
-    def _reset(self, seed: int | None, options: Any, playing: Array) -> tuple[Any, Any]: ...
+    def _reset(self, seed: int | None, options: Any) -> tuple[Any, Any]: ...
 
     @abstractmethod
     def _step(self, actions: Any, playing: Array) -> Sequence[Any]: ...
@@ -54,15 +54,14 @@ class Lanes(ABC):
         """Some simulators open only once in a process, so one serves until nothing needs it."""
         self.close = weakref.finalize(self, close)
 
-    def reset(self, seed: int | None, options: Any, playing: Array) -> Transition:
-        """`playing` are the lanes whose episodes will be read."""
-        observations, infos = self._reset(seed, options, playing)
+    def reset(self, seed: int | None, options: Any) -> Transition:
+        observations, infos = self._reset(seed, options)
         self.tensors.note(observations)
         never = np.zeros(self.count, bool)
         return self._arrive(observations, np.zeros(self.count), never, never, infos)
 
     def step(self, actions: Any, playing: Array) -> Transition:
-        """`actions` has a row for every lane. Those of idle lanes are made legal."""
+        """`actions` has a row for every lane. Outside `playing`, they are made legal."""
         actions = self._legal(actions, playing)
         return self._arrive(*self._step(self.tensors.restored(actions), playing))
 
@@ -138,7 +137,7 @@ class LanesAsEnv(gym.Env[Any, Any]):
         self._first = np.arange(1)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
-        self.simulator_lanes.reset(seed, options, self._first)
+        self.simulator_lanes.reset(seed, options)
         (observation,), (info,) = self.simulator_lanes.views(self._first)
         return observation, info
 

@@ -29,7 +29,7 @@ def random_round(lanes: Lanes, seed: int, options: Any, steps: int) -> Array:
     totals = np.zeros((lanes.count, 3))
     is_playing = np.ones(lanes.count, bool)
     with own_global_noise():
-        first = last = _numbers(lanes.reset(seed, options, nobody).observations)
+        first = last = _numbers(lanes.reset(seed, options).observations)
         moves = np.zeros((len(MOVE_STEPS), *first.shape))
         for step in range(min(steps, MAX_STEPS)):
             actions = map_leaves(lambda one: np.repeat([one], lanes.count, 0), space.sample())

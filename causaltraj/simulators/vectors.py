@@ -73,7 +73,7 @@ class GymnasiumLanes(Lanes):
         self._action_masks = _attribute(envs, "action_masks")
         self.shows_last_observation = self._mode not in (None, AutoresetMode.SAME_STEP)
 
-    def _reset(self, seed: int | None, options: Any, playing: Array) -> tuple[Any, Any]:
+    def _reset(self, seed: int | None, options: Any) -> tuple[Any, Any]:
         self._options = options
         observations, infos = self._envs.reset(seed=seed, options=copy.deepcopy(options))
         return observations, self._with_masks(infos)
@@ -121,7 +121,7 @@ class Sb3Lanes(Lanes):
             limits = [getattr(spec, "max_episode_steps", 0) for spec in envs.get_attr("spec")]
             self.time_limit = max(limits) if all(limits) else None
 
-    def _reset(self, seed: int | None, options: Any, playing: Array) -> tuple[Any, Any]:
+    def _reset(self, seed: int | None, options: Any) -> tuple[Any, Any]:
         self._envs.seed(seed)
         if options:
             self._envs.set_options(options)
@@ -175,7 +175,7 @@ class EnvPoolLanes(Lanes):
 
         return cls(envpool.make_spec(task, **kwargs), make)
 
-    def _reset(self, seed: int | None, options: Any, playing: Array) -> tuple[Any, Any]:
+    def _reset(self, seed: int | None, options: Any) -> tuple[Any, Any]:
         if options:
             raise InputError("EnvPool takes no reset options. Leave out --reset-options.")
         if callable(self._pool):
