@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from causaltraj.core.errors import CausalTrajWarning, EpisodeError, InputError
-    from causaltraj.deploy.patched_policy import PatchedPolicy
     from causaltraj.deploy.pruned_policy import PrunedPolicy
-    from causaltraj.deploy.regularized_policy import RegularizedPolicy
     from causaltraj.effects.estimate import estimate
     from causaltraj.effects.result import Effects
     from causaltraj.logs.log import Log
@@ -30,6 +28,7 @@ if TYPE_CHECKING:
     from causaltraj.verbs.convert.convert import convert
     from causaltraj.verbs.debug.debug import debug
     from causaltraj.verbs.debug.faults import Faults
+    from causaltraj.verbs.debug.patched_policy import PatchedPolicy
     from causaltraj.verbs.evaluate.evaluate import evaluate
     from causaltraj.verbs.evaluate.evaluation import Evaluation
     from causaltraj.verbs.explain.explain import explain
@@ -40,6 +39,7 @@ if TYPE_CHECKING:
     from causaltraj.verbs.prune.prune import prune
     from causaltraj.verbs.regularize.gate import Gate
     from causaltraj.verbs.regularize.regularize import regularize
+    from causaltraj.verbs.regularize.regularized_policy import RegularizedPolicy
     from causaltraj.verbs.simplify.program import Program
     from causaltraj.verbs.simplify.simplify import simplify
 
@@ -109,10 +109,10 @@ _EXPORTS = {
     "deploy.pruned_policy": ("PrunedPolicy",),
     "verbs.regularize.gate": ("Gate",),
     "verbs.regularize.regularize": ("regularize",),
-    "deploy.regularized_policy": ("RegularizedPolicy",),
+    "verbs.regularize.regularized_policy": ("RegularizedPolicy",),
     "verbs.debug.debug": ("debug",),
     "verbs.debug.faults": ("Faults",),
-    "deploy.patched_policy": ("PatchedPolicy",),
+    "verbs.debug.patched_policy": ("PatchedPolicy",),
     "verbs.evaluate.evaluate": ("evaluate",),
     "verbs.evaluate.evaluation": ("Evaluation",),
     "verbs.explain.explain": ("explain",),

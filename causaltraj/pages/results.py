@@ -50,7 +50,7 @@ class Result:
     # A list of findings. Any row may be deleted, so each carries the provenance.
     _IS_LIST: ClassVar[bool] = False
     _NEEDS_ACTIONS: ClassVar[bool] = False  # a policy is built from it
-    _WHAT: ClassVar[str] = ""  # the public name, for a class that stands in for it
+    _WHAT: ClassVar[str] = ""  # what its table lists, unless the class's name says that
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -98,9 +98,9 @@ class Result:
         kinds = {**cls._COLUMNS, **dict.fromkeys((*PROVENANCE_COLUMNS, *cls._ATTACHED), str)}
         table = read_table(source, kinds, cls._NEEDED, what)
         notes = [note for cell in table.get("notes", []) if cell for note in cell.split("\t")]
-        origin = _parsed(table, "provenance", Provenance.from_origin)
-        provenance = origin.of_result(_parsed(table, "options", dict), notes)
-        attached = [_parsed(table, name, build) for name, build in cls._ATTACHED.items()]
+        origin = parsed_column(table, "provenance", Provenance.from_origin)
+        provenance = origin.of_result(parsed_column(table, "options", dict), notes)
+        attached = [parsed_column(table, name, build) for name, build in cls._ATTACHED.items()]
         table = table.drop(columns=[*PROVENANCE_COLUMNS, *cls._ATTACHED], errors="ignore")
         if cls._IS_LIST and table[list(cls._NEEDED[:1])].fillna("").eq("").all(axis=None):
             table = table.iloc[:0]
@@ -109,10 +109,7 @@ class Result:
                 "The column 'provenance' does not say which actions the policy has. Use the file "
                 "as it was saved."
             )
-        table = table.assign(
-            **{n: _blank_as_false(table[n]) for n in table if kinds.get(n) is bool}
-        )
-        return cls(cls._checked(typed_table(table, kinds)), provenance, *attached)._as_edited()
+        return cls(cls._checked(typed_result(table, kinds)), provenance, *attached)._as_edited()
 
     def _as_edited(self) -> Self:
         """Refuse or note edits that set the table against the data beside it."""
@@ -133,7 +130,7 @@ class Result:
         return blocks_html(self._VIEW.printed(self))
 
 
-def _parsed(table: pd.DataFrame, name: str, build: Callable[[Any], Any]) -> Any:
+def parsed_column(table: pd.DataFrame, name: str, build: Callable[[Any], Any]) -> Any:
     """The JSON object in a column, whichever row a sort has moved it to."""
     cells = list(dict.fromkeys(filter(None, table.get(name, []))))
     try:
@@ -141,6 +138,11 @@ def _parsed(table: pd.DataFrame, name: str, build: Callable[[Any], Any]) -> Any:
     except (ValueError, TypeError, KeyError, RecursionError, msgspec.ValidationError) as error:
         fault = f"is damaged ({error})" if cells else "is empty, as when the first row is deleted"
         raise InputError(f"The column {name!r} {fault}. Use the file as it was saved.") from error
+
+
+def typed_result(table: pd.DataFrame, kinds: Mapping[str, type]) -> pd.DataFrame:
+    flags = {name: _blank_as_false(table[name]) for name in table if kinds.get(name) is bool}
+    return typed_table(table.assign(**flags), kinds)
 
 
 def _blank_as_false(flags: pd.Series) -> pd.Series:

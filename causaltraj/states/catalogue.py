@@ -18,8 +18,8 @@ from causaltraj.states.abstractions import (
     UserCode,
 )
 from causaltraj.states.bins import Bins
+from causaltraj.states.program_lines import lines_in_file
 from causaltraj.states.rules import LINES, Rules
-from causaltraj.states.stored_program import StoredProgram
 
 BUILT_IN: dict[str, type[StateAbstraction]] = {
     "exact": Exact,
@@ -47,8 +47,10 @@ def load_abstraction(given: Any) -> StateAbstraction:
         return given
     if found := built_in(given):
         return found
-    if isinstance(given, StoredProgram) or name_of(given).lower().endswith(TABLE_SUFFIXES):
-        return StoredProgram.load(given).as_abstraction()
+    if hasattr(given, "as_abstraction"):
+        return load_abstraction(given.as_abstraction())
+    if name_of(given).lower().endswith(TABLE_SUFFIXES):
+        return lines_in_file(given)
     code = given
     if isinstance(code, str):
         if ":" not in code or code.startswith(("round:", "bins:", "rules:")):

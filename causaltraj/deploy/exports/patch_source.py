@@ -2,20 +2,20 @@
 
 import ast
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.provenance import Provenance
 from causaltraj.deploy.exports.source_text import (
     comment_text,
-    identifiers,
     python_feature,
     python_place,
 )
-from causaltraj.deploy.stored_patches import StoredPatches
 from causaltraj.edits.edits import HOLD_INPUT, SCALE_ACTION, WHOLE_ACTION, Edit, mask_offsets
 from causaltraj.edits.patches import Patch, Patches
+from causaltraj.logs.observations import Place
 from causaltraj.states.catalogue import built_in
 from causaltraj.states.features import SOURCES, Features
 from causaltraj.tasks.coded_features import CODES
@@ -33,60 +33,109 @@ USE_PATCHED_POLICY = (
 )
 
 
-def patch_source(faults: StoredPatches, trade_offs: bool) -> str:
-    patches = faults.patches(trade_offs)
-    source = faults.search.source
-    of_actions = [patch for patch in patches.patches if not patch.edits_input]
-    arguments = ["policy", *["reference"] * any(p.needs_reference for p in of_actions)]
-    body = list(_asking(faults, patches))
-    names: Sequence[str] = ()
-    if source is None and of_actions:
-        arguments += ["abstraction"] * (built_in(faults.provenance.abstraction) is None)
-        body += _state(faults.provenance)
-    elif used := sorted({c.feature for p in of_actions if p.rule for c in p.rule.conditions}):
-        is_code = source not in SOURCES and not CODES.fullmatch(source or "")
-        arguments += ["features"] * is_code
-        names = identifiers(faults.search.vocabulary.get("names", ()))
-        body += _features(faults, used, names, is_code)
-    body += _acting(faults, patches, of_actions, names)
-    text = "\n".join(" " * 8 + line for line in body)
-    imports = {"deepcopy(": "copy", "bisect(": "bisect", "blake2b(": "hashlib"}
-    lines = [
-        f"from {module} import {call[:-1]}" for call, module in imports.items() if call in text
-    ]
-    parameters = "observation, info" if patches.is_masked else "observation"
-    return "\n".join(
-        [
-            HEADER,
-            "",
-            *lines,
-            "import numpy as np",
-            "",
-            "",
-            f"def patch({', '.join(arguments)}):",
-            f"    def act({parameters}):",
-            text,
-            "",
-            '    if hasattr(policy, "reset"):',
-            "        act.reset = policy.reset",
-            "    return act",
-            "",
+@dataclass(frozen=True)
+class PatchScript:
+    patches: Patches
+    origin: Provenance
+    words: Callable[[Patch], str]
+    source: str | None  # of the features, if the patches are rules
+    variables: Sequence[str]  # for those features
+    places: Sequence[Place]  # of the numbers that they are read from
+
+    def text(self) -> str:
+        of_actions = [patch for patch in self.patches.patches if not patch.edits_input]
+        arguments = ["policy", *["reference"] * any(p.needs_reference for p in of_actions)]
+        body = list(self._asking())
+        if self.source is None and of_actions:
+            arguments += ["abstraction"] * (built_in(self.origin.abstraction) is None)
+            body += _state(self.origin)
+        elif used := sorted({c.feature for p in of_actions if p.rule for c in p.rule.conditions}):
+            is_code = self.source not in SOURCES and not CODES.fullmatch(self.source or "")
+            arguments += ["features"] * is_code
+            body += self._features(used, is_code)
+        body += self._acting(of_actions)
+        text = "\n".join(" " * 8 + line for line in body)
+        imports = {"deepcopy(": "copy", "bisect(": "bisect", "blake2b(": "hashlib"}
+        lines = [
+            f"from {module} import {call[:-1]}" for call, module in imports.items() if call in text
         ]
-    )
+        parameters = "observation, info" if self.patches.is_masked else "observation"
+        return "\n".join(
+            [
+                HEADER,
+                "",
+                *lines,
+                "import numpy as np",
+                "",
+                "",
+                f"def patch({', '.join(arguments)}):",
+                f"    def act({parameters}):",
+                text,
+                "",
+                '    if hasattr(policy, "reset"):',
+                "        act.reset = policy.reset",
+                "    return act",
+                "",
+            ]
+        )
 
+    def _asking(self) -> Iterator[str]:
+        edited = [patch for patch in self.patches.patches if patch.edits_input]
+        if edited:
+            yield "seen = deepcopy(observation)"
+        for patch in edited:
+            if patch.edit and (place := patch.edit.place):
+                if any(isinstance(key, int) for key in place.keys[-1:]) and not place.position:
+                    raise InputError(USE_PATCHED_POLICY.format("and change a number in a tuple"))
+                yield f"# {comment_text(self.words(patch))}"
+                operator = "=" if patch.edit.kind == HOLD_INPUT else "+="
+                yield f"{python_place('seen', place)} {operator} {patch.edit.amount!r}"
+        yield f"action = own = policy({'seen' if edited else 'observation'})"
 
-def _asking(faults: StoredPatches, patches: Patches) -> Iterator[str]:
-    edited = [patch for patch in patches.patches if patch.edits_input]
-    if edited:
-        yield "seen = deepcopy(observation)"
-    for patch in edited:
-        if patch.edit and (place := patch.edit.place):
-            if any(isinstance(key, int) for key in place.keys[-1:]) and not place.position:
-                raise InputError(USE_PATCHED_POLICY.format("and change a number in a tuple"))
-            yield f"# {comment_text(faults.change_words(patch))}"
-            operator = "=" if patch.edit.kind == HOLD_INPUT else "+="
-            yield f"{python_place('seen', place)} {operator} {patch.edit.amount!r}"
-    yield f"action = own = policy({'seen' if edited else 'observation'})"
+    def _features(self, used: Sequence[int], is_code: bool) -> Iterator[str]:
+        if not self.places:
+            raise InputError(
+                USE_PATCHED_POLICY.format("rules over pixels, or those of an earlier release")
+            )
+        digits = Features(self.source or "").digits
+        if is_code:
+            yield "values = features(observation)"
+        for feature in used:
+            value = python_feature(
+                "values" if is_code else "observation", feature, self.places, digits
+            )
+            yield f"{self.variables[feature]} = {value}"
+
+    def _acting(self, of_actions: Sequence[Patch]) -> Iterator[str]:
+        space = self.patches.space
+        has_edits = any(patch.edit for patch in of_actions)
+        if has_edits:
+            yield "action = np.array(own, float).ravel()"
+        for patch in of_actions:
+            yield f"# {comment_text(self.words(patch))}"
+            tests = " and ".join(self._tests(patch))
+            action = (
+                "reference(observation)" if patch.better_action is None else patch.better_action
+            )
+            line = _edit(patch.edit) if patch.edit else f"action = {action}"
+            yield from (f"if {tests}:", f"    {line}") if tests else (line,)
+        if has_edits:
+            clipped = f"action.clip({space.low}, {space.high})"
+            yield f"action = {clipped}.astype(np.dtype({space.dtype!r}))"
+        if has_edits and self.patches.is_masked:
+            yield f'legal = np.hstack(info["action_mask"])[action + {mask_offsets(space)}]'
+            yield "action = np.where(legal, action, own)"
+        yield f"return action.reshape({space.shape})" if has_edits else "return action"
+
+    def _tests(self, patch: Patch) -> Iterator[str]:
+        if patch.rule is None:
+            yield _is_state(patch.state, self.origin.abstraction or "")
+        else:
+            yield from (c.text(self.variables[c.feature]) for c in patch.rule.conditions)
+        if patch.policy_action is not None:
+            yield f"own == {patch.policy_action}"
+        if self.patches.is_masked and patch.better_action is not None:
+            yield f'info["action_mask"][{patch.better_action - self.patches.space.low[0]}]'
 
 
 def _state(origin: Provenance) -> list[str]:
@@ -105,58 +154,6 @@ def _state(origin: Provenance) -> list[str]:
             "state = [bisect(*pair) for pair in zip(edges, np.ravel(observation).tolist())]",
         ]
     raise InputError(USE_PATCHED_POLICY.format(f"the states of {name}"))
-
-
-def _features(
-    faults: StoredPatches, used: Sequence[int], names: Sequence[str], is_code: bool
-) -> Iterator[str]:
-    search = faults.search
-    if not search.places:
-        raise InputError(
-            USE_PATCHED_POLICY.format("rules over pixels, or those of an earlier release")
-        )
-    digits = Features(search.source or "").digits
-    if is_code:
-        yield "values = features(observation)"
-    for feature in used:
-        value = python_feature(
-            "values" if is_code else "observation", feature, search.places, digits
-        )
-        yield f"{names[feature]} = {value}"
-
-
-def _acting(
-    faults: StoredPatches, patches: Patches, of_actions: Sequence[Patch], names: Sequence[str]
-) -> Iterator[str]:
-    space = patches.space
-    has_edits = any(patch.edit for patch in of_actions)
-    if has_edits:
-        yield "action = np.array(own, float).ravel()"
-    for patch in of_actions:
-        yield f"# {comment_text(faults.change_words(patch))}"
-        tests = " and ".join(_tests(faults, patches, patch, names))
-        action = "reference(observation)" if patch.better_action is None else patch.better_action
-        line = _edit(patch.edit) if patch.edit else f"action = {action}"
-        yield from (f"if {tests}:", f"    {line}") if tests else (line,)
-    if has_edits:
-        yield f"action = action.clip({space.low}, {space.high}).astype(np.dtype({space.dtype!r}))"
-    if has_edits and patches.is_masked:
-        yield f'legal = np.hstack(info["action_mask"])[action + {mask_offsets(space)}]'
-        yield "action = np.where(legal, action, own)"
-    yield f"return action.reshape({space.shape})" if has_edits else "return action"
-
-
-def _tests(
-    faults: StoredPatches, patches: Patches, patch: Patch, names: Sequence[str]
-) -> Iterator[str]:
-    if patch.rule is None:
-        yield _is_state(patch.state, faults.provenance.abstraction or "")
-    else:
-        yield from (c.text(names[c.feature]) for c in patch.rule.conditions)
-    if patch.policy_action is not None:
-        yield f"own == {patch.policy_action}"
-    if patches.is_masked and patch.better_action is not None:
-        yield f'info["action_mask"][{patch.better_action - patches.space.low[0]}]'
 
 
 def _is_state(key: str, abstraction: str) -> str:

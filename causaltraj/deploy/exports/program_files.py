@@ -11,19 +11,17 @@ from causaltraj.deploy.exports.program_c import c_source
 from causaltraj.deploy.exports.program_onnx import onnx_model
 from causaltraj.deploy.exports.program_plan import Plan
 from causaltraj.deploy.exports.program_python import python_source
-from causaltraj.states.stored_program import StoredProgram
 
 LITERALS = (bool, int, float, str)
 
 
-def program_file(program: StoredProgram, suffix: str) -> bytes:
-    plan = Plan.of(program)
-    function = None
-    if plan.has_own_features and suffix == ".py" and program._features is not None:
-        function = _function_source(program._features.function, "features")
+def program_file(plan: Plan, features: Any, suffix: str) -> bytes:
+    """`features` is the user's function, if it is at hand."""
+    is_held = plan.has_own_features and suffix == ".py"
+    function = _function_source(features, "features") if is_held else None
     if plan.has_own_features and function is None:
         warn(
-            f"The features {program.details.source} are code that this file cannot hold, so it "
+            f"The features {plan.features.source} are code that this file cannot hold, so it "
             "takes their values in place of the observation."
         )
     if suffix == ".onnx":

@@ -14,7 +14,6 @@ from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.provenance import Provenance
 from causaltraj.core.types import AnyPath
-from causaltraj.deploy.stored_patches import REFERENCE, FaultSearch, patches_digest
 from causaltraj.edits.patches import Fix, Patch
 from causaltraj.logs.log import Log
 from causaltraj.logs.settings import POLICY_PREFIX, code_of, system_options
@@ -43,7 +42,7 @@ from causaltraj.verbs.debug.confirmation import (
     grouped,
 )
 from causaltraj.verbs.debug.edit_search import EditSearch
-from causaltraj.verbs.debug.faults import Faults
+from causaltraj.verbs.debug.faults import REFERENCE, Faults, FaultSearch, patches_digest
 from causaltraj.verbs.debug.race import Races
 from causaltraj.verbs.debug.search import search_states
 from causaltraj.verbs.debug.table_patches import RATE, TableProposer

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from causaltraj.core.errors import EpisodeError, InputError
-from causaltraj.deploy.stored_patches import FaultSearch
 from causaltraj.edits.patches import Fix, Patch
 from causaltraj.logs.observations import Place, feature_layout, feature_names, places_of
 from causaltraj.logs.streams import EpisodeSeed, Purpose
@@ -18,6 +17,7 @@ from causaltraj.rollout.first_step import at_first_step, names_of_features, plac
 from causaltraj.states.features import Features
 from causaltraj.stats.paired import Gain
 from causaltraj.verbs.debug.edit_space import EditSpace, merged
+from causaltraj.verbs.debug.faults import FaultSearch
 from causaltraj.verbs.debug.patch_trials import patches_for
 from causaltraj.verbs.debug.race import Move, Races
 from causaltraj.verbs.debug.rule_patches import MAX_ACTIONS, RuleProposer

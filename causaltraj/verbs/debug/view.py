@@ -9,26 +9,19 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from causaltraj.core.text import counted, likely, listed, number, rough
-from causaltraj.deploy.stored_patches import FaultSearch
 from causaltraj.edits.edits import INPUT_EDITS
 from causaltraj.edits.patches import Patch
 from causaltraj.pages.blocks import Block, Table
 from causaltraj.pages.figures import MAX_BARS, intervals_figure
 from causaltraj.pages.results import framed
 from causaltraj.stats.performance import Performance, change_text, estimate_text
-from causaltraj.trials.result import TrialResult
-from causaltraj.verbs.debug.confirmation import (
-    TRADE_OFF,
-    UNCLEARED,
-    VETOED,
-    Confirmation,
-    episodes_to_show,
-)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from causaltraj.verbs.debug.faults import Faults
+    from causaltraj.trials.result import TrialResult
+    from causaltraj.verbs.debug.confirmation import Confirmation
+    from causaltraj.verbs.debug.faults import Faults, FaultSearch
 
 # Of the note that gives the returns.
 OUTCOME_OPENINGS = PATCHED, NONE_CONFIRMED = "With the confirmed patches", "No fault was confirmed."
@@ -140,6 +133,9 @@ def _kind(patch: Patch) -> str:
 
 
 def caution_sentences(tests: Confirmation, has_seeds: bool) -> list[str]:
+    # Late, since a deployed policy reads `Faults` without importing Gymnasium.
+    from causaltraj.verbs.debug.confirmation import TRADE_OFF, UNCLEARED, VETOED
+
     stages = [verdict.stage for verdict in tests.verdicts.values()]
     lines = [ONE_EPISODE] * tests.is_one_episode
     if any(len(fix) > 1 for fix in tests.confirmed):
@@ -177,6 +173,8 @@ def caution_sentences(tests: Confirmation, has_seeds: bool) -> list[str]:
 
 def open_sentences(candidates: Sequence[TrialResult], budget: int) -> list[str]:
     """Of the candidates that gained more than their standard error, and were not confirmed."""
+    from causaltraj.verbs.debug.confirmation import episodes_to_show
+
     hopeful = [one for one in candidates if episodes_to_show(one, 1) < len(one)]
     if not hopeful:
         return []

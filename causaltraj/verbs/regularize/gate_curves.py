@@ -11,7 +11,6 @@ from scipy import special
 
 from causaltraj.core.progress import progress_bar
 from causaltraj.core.text import told_apart
-from causaltraj.deploy.stored_gate import GATE, RANDOM, SAFE, SPREAD, TARGET, Chosen, setting_for
 from causaltraj.logs.designs import FOLLOW, MUTATE, Coin, Controller, Toss
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.rollout.outcomes import Outcomes
@@ -21,6 +20,8 @@ from causaltraj.stats.paired import Gain
 from causaltraj.stats.recovery import NO_BETTER, Recovery
 from causaltraj.trials.guard import Guard
 from causaltraj.trials.result import TrialResult
+from causaltraj.verbs.regularize.gate import SAFE, TARGET, Chosen, setting_for
+from causaltraj.verbs.regularize.view import GATE, RANDOM, SPREAD
 
 FIRST_SETTINGS = {GATE: (0.25, 0.5, 0.75, 0.9), RANDOM: (0.3, 0.6, 0.85), SPREAD: (0.3, 0.6, 0.85)}
 REFINEMENTS = {GATE: 5, RANDOM: 3, SPREAD: 3}

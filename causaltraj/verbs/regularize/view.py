@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from causaltraj.core.text import number, percent
-from causaltraj.deploy.stored_gate import GATE, RANDOM, SPREAD
 from causaltraj.pages.blocks import Block, Bullets, Pictures, Section, Table, Text
 from causaltraj.pages.figures import LINE_COLOURS, LINE_DASHES, chart, new_figure
 from causaltraj.pages.results import framed
@@ -21,6 +20,9 @@ if TYPE_CHECKING:
 
     from causaltraj.verbs.regularize.gate import Gate
 
+GATE = "gate"
+RANDOM = "random"
+SPREAD = "spread"
 GATE_LABELS = {
     GATE: "where the gate says",
     RANDOM: "at random steps",

@@ -6,7 +6,7 @@ from typing import Any
 from causaltraj.models.tree_numbers import weight_count
 from causaltraj.models.trees import Tree
 from causaltraj.rollout.controllers import DEFAULT_ALONE, POLICY_ALONE
-from causaltraj.states.stored_program import tree_text
+from causaltraj.states.program_lines import tree_text
 from causaltraj.stats.intervals import NO_INTERVAL
 from causaltraj.stats.recovery import Recovery
 from causaltraj.verbs.simplify.playing import ProgramTrial

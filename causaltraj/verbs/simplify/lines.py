@@ -11,8 +11,7 @@ from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.models.trees import leaves, tree_from_data
 from causaltraj.rollout.requests import Reader, Request
 from causaltraj.rollout.service import Rollouts
-from causaltraj.states.stored_program import Line
-from causaltraj.verbs.simplify.program import Program
+from causaltraj.verbs.simplify.program import Line, Program
 
 MAX_RATE = 0.5
 MUTATED_LINES = 1.0  # in an episode, on average

@@ -1,26 +1,32 @@
 """The result of `simplify`."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
+import msgspec
 import pandas as pd
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.files import output_path, write_atomically
 from causaltraj.core.text import counted, percent, visible
 from causaltraj.core.types import AnyPath, Array
-from causaltraj.deploy.exports.source_text import formula_text, listing
+from causaltraj.deploy.exports.program_plan import Plan
+from causaltraj.deploy.exports.source_text import formula_text, identifiers, listing
 from causaltraj.deploy.programs import program_function
+from causaltraj.logs.observations import Place
 from causaltraj.models.tree_leaves import Choice, Formulas
+from causaltraj.models.trees import Tree, leaves
 from causaltraj.pages.results import Result, View
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.actors import Actor, Context
 from causaltraj.policies.masks import with_mask
-from causaltraj.states.features import features_named, load_features
-from causaltraj.states.stored_program import Line, StoredProgram
+from causaltraj.states.features import Features, features_named, load_features
+from causaltraj.states.program_lines import DAMAGED_TREE, chosen_tree, lines_as_rules
+from causaltraj.states.rules import Rules
+from causaltraj.states.vocabulary import Vocabulary
 from causaltraj.stats.performance import BOUNDS_AND_FAILURES, Performance, estimate_text
 from causaltraj.verbs.simplify import view
 
@@ -31,15 +37,75 @@ OTHER_CHOICE = (
 )
 
 
+@dataclass(frozen=True)
+class Line:
+    """What was measured of one leaf."""
+
+    share: float = math.nan  # of the program's steps
+    worth: float = math.nan
+    ci_low: float = math.nan
+    ci_high: float = math.nan
+
+
+@dataclass(frozen=True)
+class ProgramDetails:
+    """What all sizes share, as plain data."""
+
+    source: str  # of the features
+    vocabulary: Mapping[str, Any]
+    places: Sequence[Place]  # of the numbers that the features are read from
+    action_names: Mapping[str, str] = field(default_factory=dict)
+    policy: Performance = field(default_factory=Performance)
+    measured: str = ""  # the tree that the notes and the lines describe
+    lines: Sequence[Line] = ()
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Program(StoredProgram):
+class Program(Result):
     """A small tree that acts without the policy. Call it with an observation, or print it.
 
     The table has a row for each size, and the program is the one that is `chosen`. It also serves
     as an `abstraction`, whose states are its lines.
     """
 
+    details: ProgramDetails = field(default_factory=lambda: ProgramDetails("", {}, ()))
+    _features: Features | None = None  # the user's own, which no file can hold
+
     _VIEW: ClassVar[View] = view
+    _COLUMNS: ClassVar[Mapping[str, type]] = {
+        **dict.fromkeys(("leaves", "weights"), int),
+        **dict.fromkeys(("mean_return", "recovered", "ci_low", "ci_high", "failed"), float),
+        "chosen": bool,
+        **dict.fromkeys(BOUNDS_AND_FAILURES, float),
+        "episodes": int,
+        "tree": str,
+    }
+    _NEEDED: ClassVar[tuple[str, ...]] = (*_COLUMNS, "details")
+    _ATTACHED: ClassVar[Mapping[str, Callable[[Any], Any]]] = {
+        "details": partial(msgspec.convert, type=ProgramDetails)
+    }
+    _IS_LIST: ClassVar[bool] = True
+    _NEEDS_ACTIONS: ClassVar[bool] = True
+    _WHAT: ClassVar[str] = "Programs"
+
+    def _attached(self) -> dict[str, Any]:
+        return {"details": asdict(self.details)}
+
+    @property
+    def chosen_row(self) -> Any:
+        return next(self._table[self._table["chosen"]].itertuples())
+
+    @cached_property
+    def tree(self) -> Tree:
+        return chosen_tree(self._table, self.details.vocabulary)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary.from_data(self.details.vocabulary)
+
+    def as_abstraction(self) -> Rules:
+        rules = lines_as_rules(self.tree, self.details.source, self.details.vocabulary)
+        return rules.with_features(self._features)
 
     @classmethod
     def load(cls, source: "AnyPath | pd.DataFrame | Result", *, features: Any = None) -> Self:
@@ -48,7 +114,9 @@ class Program(StoredProgram):
         return program if features is None else replace(program, _features=load_features(features))
 
     def _as_edited(self) -> Self:
-        super()._as_edited()
+        space = self.provenance.action_space or {}
+        if not all(_fits(leaf, space) for _, leaf in leaves(self.tree)):
+            raise InputError(DAMAGED_TREE.format("a leaf is no action of the policy"))
         if self.chosen_row.tree == self.details.measured:
             return self
         origin = self.provenance
@@ -103,7 +171,17 @@ class Program(StoredProgram):
         from causaltraj.deploy.exports.program_files import program_file
 
         path = output_path(out, EXPORT_SUFFIXES)
-        write_atomically(path, program_file(self, path.suffix.lower()))
+        plan = Plan(
+            self.tree,
+            ActionSpace(**(self.provenance.action_space or {})),
+            self.provenance.action_mask,
+            identifiers(self.vocabulary.names),
+            self.details.places,
+            self.details.action_names,
+            Features(self.details.source),
+        )
+        function = self._features and self._features.function
+        write_atomically(path, program_file(plan, function, path.suffix.lower()))
 
     def performance(self) -> Performance:
         row = self.chosen_row
@@ -145,3 +223,13 @@ def _with_figures(words: list[str], line: Line) -> list[str]:
         worth = f"worth {estimate_text(line.worth, line.ci_low, line.ci_high)}"
     comment = f"# {percent(line.share)} of steps, {worth}"
     return [f"{words[0]}  {comment}"] if len(words) == 1 else [comment, *words]
+
+
+def _fits(leaf: Choice | Formulas, space: Mapping[str, Any]) -> bool:
+    is_continuous = space["dtype"].startswith("float")
+    if isinstance(leaf, Formulas):
+        return is_continuous and len(leaf.terms) == len(leaf.constants) == len(space["low"])
+    if is_continuous or len(leaf.preferences) != len(space["low"]):
+        return False
+    parts = zip(leaf.preferences, space["low"], space["high"], strict=True)
+    return all(own and low <= min(own) <= max(own) <= high for own, low, high in parts)

@@ -27,7 +27,7 @@ from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import build_system
 from causaltraj.rollout.workers import default_workers
 from causaltraj.states.gate_models import ActionCode, FeatureReader
-from causaltraj.states.stored_program import ProgramDetails, tree_text
+from causaltraj.states.program_lines import tree_text
 from causaltraj.stats.paired import Gain
 from causaltraj.trials.guard import Guard
 from causaltraj.trials.result import TrialResult
@@ -35,7 +35,7 @@ from causaltraj.verbs.simplify import judging, view
 from causaltraj.verbs.simplify.imitation import TOO_FEW_EPISODES, Dagger, Layout
 from causaltraj.verbs.simplify.lines import measure_lines
 from causaltraj.verbs.simplify.playing import ProgramTrial, RowReader
-from causaltraj.verbs.simplify.program import Program
+from causaltraj.verbs.simplify.program import Program, ProgramDetails
 from causaltraj.verbs.simplify.search import Search, size_of
 from causaltraj.verbs.simplify.suitability import program_features, refuse_memory
 

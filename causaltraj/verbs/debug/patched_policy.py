@@ -8,10 +8,10 @@ import numpy as np
 from causaltraj.core.errors import InputError
 from causaltraj.core.types import AnyPath
 from causaltraj.deploy.mixed_policy import MixedPolicy, recorded_reader
-from causaltraj.deploy.stored_patches import StoredPatches
 from causaltraj.logs.designs import Coin, Override
 from causaltraj.logs.settings import POLICY_PREFIX
 from causaltraj.policies.protocols import AbstractionLike
+from causaltraj.verbs.debug.faults import Faults
 
 
 class PatchedPolicy(MixedPolicy):
@@ -34,7 +34,7 @@ class PatchedPolicy(MixedPolicy):
     def __init__(
         self,
         policy: Any,
-        faults: StoredPatches | AnyPath,
+        faults: Faults | AnyPath,
         *,
         trade_offs: bool = False,
         reference: Any = None,
@@ -43,7 +43,7 @@ class PatchedPolicy(MixedPolicy):
         env: Any = None,
         seed: int = 0,
     ) -> None:
-        faults = StoredPatches.load(faults)
+        faults = Faults.load(faults)
         code = faults._code
         origin = faults.provenance
         self._patches = faults.patches(trade_offs)

@@ -9,10 +9,11 @@ from causaltraj.core.checks import check_share
 from causaltraj.core.errors import InputError
 from causaltraj.core.types import AnyPath
 from causaltraj.deploy.mixed_policy import MixedPolicy
-from causaltraj.deploy.stored_gate import GATE, SAFE, TARGET, StoredGate, setting_for
 from causaltraj.logs.designs import FOLLOW, MUTATE, Coin
 from causaltraj.policies.protocols import AbstractionLike
 from causaltraj.states.gate_models import GateController
+from causaltraj.verbs.regularize.gate import SAFE, TARGET, Gate, setting_for
+from causaltraj.verbs.regularize.view import GATE
 
 # Near its top the curve is flat, so a little luck there picks a far lower setting.
 CAUTIOUS_FROM = 0.8
@@ -40,7 +41,7 @@ class RegularizedPolicy(MixedPolicy):
     def __init__(
         self,
         policy: Any,
-        gate: StoredGate | AnyPath,
+        gate: Gate | AnyPath,
         *,
         recovered: float | None = None,
         steps_fraction: float | None = None,
@@ -58,7 +59,7 @@ class RegularizedPolicy(MixedPolicy):
             column = "recovered"
             target = TARGET if recovered is None else recovered
         check_share(column, target, zero=True, one=True)
-        gate = StoredGate.load(gate)
+        gate = Gate.load(gate)
         curve = gate._table[gate._table["method"] == GATE]
         is_cautious = column == "recovered" and target >= CAUTIOUS_FROM and SAFE in curve
         setting = setting_for(curve, SAFE if is_cautious else column, target)
