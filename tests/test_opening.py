@@ -13,7 +13,7 @@ import pytest
 import causaltraj as ct
 from causaltraj import cli
 from causaltraj.core.text import number, percent
-from causaltraj.study.situations import view_sketch
+from causaltraj.tasks.words import view_sketch
 from causaltraj.verbs.compare.view import _lead_sentence
 from causaltraj.verbs.interact.view import pair_meaning, pairs_section
 from tests.browsing import column, visit

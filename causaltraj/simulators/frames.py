@@ -20,7 +20,7 @@ from causaltraj.states.catalogue import logged_abstraction
 from causaltraj.states.choice import has_images
 from causaltraj.states.features import is_image
 from causaltraj.states.rules import Rules
-from causaltraj.tasks.recognition import is_atari, is_minigrid
+from causaltraj.tasks.quirks import is_sketched, needs_display, screen_of
 
 EXAMPLES = 3  # for a state that holds many different situations
 LONGEST_FILM_SIDE = 360
@@ -36,8 +36,7 @@ def render_states(
     kwargs = system.env_kwargs if takes_logged_kwargs(env, system.env) else {}
     make = env_maker(env, kwargs, wrappers, system.max_steps, system.reset_options)
     with _filmed(make) as instance:
-        # In MiniGrid the logged view says more than a frame does.
-        if is_minigrid(instance) or (camera := _camera(instance)) is None:
+        if is_sketched(instance) or (camera := _camera(instance)) is None:
             return {}
         steps = parent_steps(log)
         space = ActionSpace(**system.action_space)
@@ -96,20 +95,11 @@ def _shrunk(frame: Any) -> Array:
 
 def _camera(env: Any) -> Callable[[Any], Any] | None:
     """From the observation, a picture of the moment."""
-    if is_atari(env):
-        return lambda observation: env.unwrapped.ale.getScreenRGB()
-    if env.render_mode == "rgb_array" and not _lacks_graphics(env):
+    if screen := screen_of(env):
+        return lambda observation: screen()
+    if env.render_mode == "rgb_array" and not (_is_headless() and needs_display(env)):
         return lambda observation: env.render()
-    return _newest_image if has_images(env.observation_space) and not is_minigrid(env) else None
-
-
-def _lacks_graphics(env: Any) -> bool:
-    """MuJoCo can end the whole process when it finds no display."""
-    return (
-        _is_headless()
-        and "MUJOCO_GL" not in os.environ
-        and hasattr(env.unwrapped, "mujoco_renderer")
-    )
+    return _newest_image if has_images(env.observation_space) and not is_sketched(env) else None
 
 
 def _newest_image(observation: Any) -> Array:

@@ -10,39 +10,23 @@ from dataclasses import dataclass
 from functools import partial
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import gymnasium as gym
 import numpy as np
 
 from causaltraj.simulators.environments import is_library_code
-from causaltraj.tasks.recognition import is_atari, is_minigrid, layers
-
-# These keep all their state in attributes. Box2D does not, and a user's own code may not.
-FAMILIES = (
-    *(f"gymnasium.envs.{name}." for name in ("toy_text", "classic_control", "mujoco")),
-    *("minigrid.", "ale_py."),
-)
-# Attributes that no step changes, and that are large or tied to one copy.
-FIXED = {
-    *("P", "initial_state_distrib", "model", "mujoco_renderer", "ale", "gen_obs", "step"),
-    *("spec", "_cached_spec", "metadata", "_saved_kwargs", "screen", "window", "clock"),
-}
+from causaltraj.tasks import quirks
+from causaltraj.tasks.quirks import emulator_noise as emulator_noise
+from causaltraj.tasks.recognition import layers
 
 GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 GENERATOR_DEPTH = 4
 LONGEST_CONTAINER = 64
-_ONE_OUTCOME: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
 def may_snapshot(env: Any) -> bool:
-    """The user's code may change what a snapshot leaves out. Atari's lacks the sticky action."""
-    is_known = type(env.unwrapped).__module__.startswith(FAMILIES)
-    return is_known and all(map(is_library_code, layers(env))) and not _is_sticky(env)
-
-
-def _is_sticky(env: Any) -> bool:
-    return is_atari(env) and env.unwrapped.ale.getFloat("repeat_action_probability") > 0
+    """The user's code may change what a snapshot leaves out."""
+    return quirks.can_be_saved(env) and all(map(is_library_code, layers(env)))
 
 
 @dataclass(frozen=True)
@@ -62,8 +46,7 @@ class Snapshot:
 
         buffer = io.BytesIO()
         Pickler(buffer).dump((list(map(_changing_attributes, layers(env))), observation, info))
-        emulator = env.unwrapped.ale.cloneState(include_rng=True) if is_atari(env) else None
-        return cls(buffer.getvalue(), emulator)
+        return cls(buffer.getvalue(), quirks.emulator_state(env))
 
     def restore(self, env: Any) -> tuple[Any, Any]:
         """The observation and the info of that moment."""
@@ -75,8 +58,7 @@ class Snapshot:
         attributes, observation, info = Unpickler(io.BytesIO(self.content)).load()
         for layer, saved in zip(own, attributes, strict=True):
             vars(layer).update(saved)
-        if self.emulator is not None:
-            env.unwrapped.ale.restoreState(self.emulator)
+        quirks.restore_emulator(env, self.emulator)
         return observation, info
 
 
@@ -84,7 +66,7 @@ def _changing_attributes(layer: Any) -> dict[str, Any]:
     return {
         name: value
         for name, value in vars(layer).items()
-        if name not in FIXED and not isinstance(value, FunctionType | gym.Space)
+        if name not in quirks.FIXED and not isinstance(value, FunctionType | gym.Space)
     }
 
 
@@ -108,19 +90,15 @@ def renew_noise(env: Any, seed: int, emulator_noise: Any = None) -> None:
             generator.manual_seed(seed + number)
         else:
             generator.seed(seed + number)
-    if emulator_noise is not None:
-        ale = env.unwrapped.ale
-        game = ale.cloneState(include_rng=False)
-        ale.restoreState(emulator_noise)
-        ale.restoreState(game)
+    quirks.restore_emulator(env, emulator_noise, only_noise=True)
 
 
 def noise_mark(env: Any) -> Hashable:
     """It changes when a number is drawn from the environment's generators or the global ones."""
-    if _is_sticky(env):
+    if quirks.is_sticky(env):
         return object()
-    # A toy text task draws even where its table has one outcome.
-    is_certain = has_transition_table(env) and _has_one_outcome(env.unwrapped)
+    # Such a task draws even where its table has one outcome.
+    is_certain = has_transition_table(env) and quirks.has_one_outcome(env.unwrapped)
     return generator_states(env, env.unwrapped.np_random if is_certain else None)
 
 
@@ -142,23 +120,13 @@ def _is_torchs(thing: Any) -> bool:
 
 
 def has_transition_table(env: Any) -> bool:
-    """Is it a toy text task, whose observation is its whole state?"""
-    core = env.unwrapped
-    is_hidden = getattr(core, "fickle_passenger", False)
-    return may_snapshot(env) and hasattr(core, "P") and _is_plain(env) and not is_hidden
-
-
-def _has_one_outcome(core: Any) -> bool:
-    if core not in _ONE_OUTCOME:
-        outcomes = (own for by_action in core.P.values() for own in by_action.values())
-        _ONE_OUTCOME[core] = all(sum(one[0] > 0 for one in own) == 1 for own in outcomes)
-    return _ONE_OUTCOME[core]
+    return quirks.is_tabular(env) and _is_plain(env)
 
 
 def _is_plain(env: Any) -> bool:
     wrappers = gym.wrappers
     plain = Resumed, wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker
-    return all(isinstance(layer, plain) for layer in list(layers(env))[:-1])
+    return may_snapshot(env) and all(isinstance(one, plain) for one in list(layers(env))[:-1])
 
 
 def _held_generators(env: Any) -> list[Any]:
@@ -189,23 +157,6 @@ def _parts(thing: Any) -> Any:
     return thing if isinstance(thing, list | tuple | dict) else getattr(thing, "__dict__", ())
 
 
-def emulator_noise(env: Any, seed: int) -> Any:
-    """A state that carries Atari's generator, which only loading the game can seed.
-
-    None if the environment has no sticky actions. This resets it.
-    """
-    if not _is_sticky(env):
-        return None
-    env.unwrapped.reset(seed=seed)
-    return env.unwrapped.ale.cloneState(include_rng=True)
-
-
 def situation(env: Any) -> Hashable | None:
     """All that decides the episode's future but the time; None where that is not known."""
-    core = env.unwrapped
-    if not may_snapshot(env) or not _is_plain(env):
-        return None
-    if is_minigrid(env) and not hasattr(core, "instrs"):  # BabyAI's missions have stages.
-        held = core.carrying and core.carrying.encode()
-        return core.grid.encode().tobytes(), *core.agent_pos, core.agent_dir, held
-    return int(core.s) if hasattr(core, "P") else None
+    return quirks.whole_state(env) if _is_plain(env) else None

@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-import numpy as np
-
 from causaltraj.core.text import number
 from causaltraj.core.types import Array
 from causaltraj.logs.designs import SAMPLED
@@ -23,21 +21,10 @@ from causaltraj.pages.maps import Sketch, sketch_figure
 from causaltraj.states.abstractions import Exact, MiniGridPose, MiniGridView, StateAbstraction
 from causaltraj.states.catalogue import logged_abstraction
 from causaltraj.states.rules import Rules
-from causaltraj.tasks.words import AGENT, OBJECTS, is_view, key_words, view_words
+from causaltraj.tasks.words import action_verb, is_view, key_words, view_sketch, view_words
 
 MAX_FEATURES = 8
-MINIGRID_VERBS = {
-    "left": "turns left",
-    "right": "turns right",
-    "forward": "moves forward",
-    "pickup": "picks up",
-    "drop": "drops",
-    "toggle": "opens or toggles",
-    "done": "says done",
-}
 MOSTLY = 0.7
-SYMBOLS = np.array(list("?.#.DKOOGLA"))  # of `OBJECTS`
-UP = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,12 +35,6 @@ class Situations:
     @cached_property
     def abstraction(self) -> StateAbstraction | None:
         return logged_abstraction(self.log)
-
-    @cached_property
-    def _env(self) -> str:
-        """The id without its module and version."""
-        system = self.log.setup.system
-        return re.sub(r".*:|-v\d+$", "", system.env) if system else ""
 
     @cached_property
     def _features(self) -> dict[str, Array]:
@@ -75,16 +56,15 @@ class Situations:
         poses = first[list(POSE_COLUMNS)].to_numpy().tolist()
         return {k: Sketch(g, *p) for k, g, p in zip(first["state"], layouts, poses, strict=True)}
 
-    def _view(self, key: str) -> Array | None:
-        parts = self._observation(key).values() if key in self._poses else ()
-        return next(filter(is_view, parts), None)
+    def _view(self, key: str) -> tuple[Array, int | None] | None:
+        """What the agent of a grid world saw, and the direction that it faced."""
+        parts = self._observation(key) if key in self._poses else {}
+        direction = int(parts["direction"]) if "direction" in parts else None
+        return next(((image, direction) for image in parts.values() if is_view(image)), None)
 
     def sketch(self, key: str) -> Sketch | None:
         view = None if isinstance(self.abstraction, MiniGridPose) else self._view(key)
-        if view is None:
-            return self._poses.get(key)
-        direction = self._observation(key).get("direction")
-        return view_sketch(view, None if direction is None else int(direction))
+        return view_sketch(*view) if view else self._poses.get(key)
 
     def image(self, key: str) -> Array | None:
         """A rendered frame, or else the logged observation if that is an image."""
@@ -101,12 +81,8 @@ class Situations:
 
     def words(self, key: str) -> str:
         """What the key stands for. Empty if it says all that is known."""
-        if (
-            isinstance(self.abstraction, MiniGridView | Exact)
-            and (view := self._view(key)) is not None
-        ):
-            direction = self._observation(key).get("direction")
-            words = view_words(view, None if direction is None else int(direction))
+        if isinstance(self.abstraction, MiniGridView | Exact) and (view := self._view(key)):
+            words = view_words(*view)
             mission = re.fullmatch(r"[0-9a-f]{16} (.+)", key, re.S)
             return f"{words}, asked to {mission[1]}" if mission and words else words
         if isinstance(self.abstraction, Exact):
@@ -117,11 +93,11 @@ class Situations:
         return words.capitalize() if isinstance(self.abstraction, MiniGridPose) else words
 
     def _exact_words(self, key: str) -> str:
-        if (pose := self._poses.get(key)) and key == str(
-            pose.y * len(pose.layout.split("/")[0]) + pose.x
-        ):
+        pose = self._poses.get(key)
+        if pose and key == str(pose.y * len(pose.layout.split("/")[0]) + pose.x):
             return f"Row {pose.y}, column {pose.x}"
-        return key_words(self._env, key) if self._env in ("Taxi", "Blackjack") else ""
+        system = self.log.setup.system
+        return key_words(system.env, key) if system else ""
 
     def name(self, key: str) -> str:
         if isinstance(self.abstraction, Rules):
@@ -143,10 +119,9 @@ class Situations:
         ]
         if shown in ([], [f"observation = {key}"]):
             return ""
-        rest = f", \N{HORIZONTAL ELLIPSIS} and {len(names) - MAX_FEATURES:,} more" * (
-            len(names) > MAX_FEATURES
-        )
-        return f"First seen with {', '.join(shown)}{rest}."
+        if len(names) > MAX_FEATURES:
+            shown.append(f"\N{HORIZONTAL ELLIPSIS} and {len(names) - MAX_FEATURES:,} more")
+        return f"First seen with {', '.join(shown)}."
 
     @cached_property
     def actions(self) -> dict[str, str]:
@@ -159,11 +134,8 @@ class Situations:
 
     def verb(self, action: str) -> str:
         system = self.log.setup.system
-        is_minigrid = (
-            system is not None and list(system.action_names[:3]) == list(MINIGRID_VERBS)[:3]
-        )
-        if is_minigrid and action in MINIGRID_VERBS:
-            return MINIGRID_VERBS[action]
+        if system and (verb := action_verb(action, system.action_names)):
+            return verb
         return f"takes action {action}" if action.isdigit() else f"chooses “{action}”"
 
     def doing(self, key: str) -> str:
@@ -185,27 +157,10 @@ class Situations:
     def default(self) -> str:
         """What stands in for the policy, to follow "with"."""
         rule = "random" if self.log.design == SAMPLED else self.log.provenance.default_action
-        if rule is None or rule in ("random", "repeat"):
-            return {"random": "random actions", "repeat": "the last action repeated"}.get(
-                rule or "", "the default action"
-            )
+        if rule is None:
+            return "the default action"
+        if rule in ("random", "repeat"):
+            return "random actions" if rule == "random" else "the last action repeated"
         if names_a_policy(rule):
             return "the other policy's actions"
         return f"the fixed action {action_name(self.log, rule)}"
-
-
-def view_sketch(image: Array, direction: int | None) -> Sketch:
-    """Of a MiniGrid observation, with north at the top if the agent knows its direction."""
-    kinds = image[..., 0].T.astype(int)
-    side = len(image)
-    if (kinds == AGENT).any():  # A full view of the grid marks the agent itself.
-        y, x = np.argwhere(kinds == AGENT)[0].tolist()
-        pose = x, y, int(image[x, y, 2])
-    else:
-        facing = UP if direction is None else direction % 4
-        kinds[-1, side // 2] = AGENT  # In its own view it is at the bottom, and faces up.
-        kinds = np.rot90(kinds, UP - facing)
-        y, x = np.argwhere(kinds == AGENT)[0].tolist()
-        pose = x, y, facing
-    kinds[pose[1], pose[0]] = OBJECTS.index("empty")
-    return Sketch("/".join(map("".join, SYMBOLS[kinds].tolist())), *pose)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from causaltraj.core.types import Array
+from causaltraj.pages.maps import Sketch
 
 COMPASS = ("east", "south", "west", "north")
 # By MiniGrid's own numbers.
@@ -28,6 +29,17 @@ WALL, DOOR, GOAL, LAVA, AGENT = map(OBJECTS.index, ("wall", "door", "goal", "lav
 NEIGHBOURS = {(1, 0): "ahead", (0, -1): "on its left", (0, 1): "on its right"}
 MAX_THINGS = 3
 TAXI_STOPS = ("red", "green", "yellow", "blue")
+MINIGRID_VERBS = {
+    "left": "turns left",
+    "right": "turns right",
+    "forward": "moves forward",
+    "pickup": "picks up",
+    "drop": "drops",
+    "toggle": "opens or toggles",
+    "done": "says done",
+}
+SYMBOLS = np.array(list("?.#.DKOOGLA"))  # of `OBJECTS`
+UP = 3
 
 
 def is_view(image: Array) -> bool:
@@ -65,6 +77,23 @@ def view_words(image: Array, direction: int | None) -> str:
     return ", ".join([*(parts or ["nothing near"]), *facing]).capitalize()
 
 
+def view_sketch(image: Array, direction: int | None) -> Sketch:
+    """Of a MiniGrid observation, with north at the top if the agent knows its direction."""
+    kinds = image[..., 0].T.astype(int)
+    side = len(image)
+    if (kinds == AGENT).any():  # A full view of the grid marks the agent itself.
+        y, x = np.argwhere(kinds == AGENT)[0].tolist()
+        pose = x, y, int(image[x, y, 2])
+    else:
+        facing = UP if direction is None else direction % 4
+        kinds[-1, side // 2] = AGENT  # In its own view it is at the bottom, and faces up.
+        kinds = np.rot90(kinds, UP - facing)
+        y, x = np.argwhere(kinds == AGENT)[0].tolist()
+        pose = x, y, facing
+    kinds[pose[1], pose[0]] = OBJECTS.index("empty")
+    return Sketch("/".join(map("".join, SYMBOLS[kinds].tolist())), *pose)
+
+
 def _name(cell: Sequence[int]) -> str:
     kind, colour, state = cell
     if kind == GOAL:
@@ -80,14 +109,20 @@ def place_words(place: tuple[int, int]) -> str:
     return f"{ahead} cells ahead" if not right else f"{ahead} ahead and {side}" if ahead else side
 
 
+def action_verb(action: str, action_names: Sequence[str]) -> str | None:
+    is_minigrid = list(action_names[:3]) == list(MINIGRID_VERBS)[:3]
+    return MINIGRID_VERBS.get(action) if is_minigrid else None
+
+
 def key_words(task: str, key: str) -> str:
     """What the key of a toy-text task's observation stands for. Empty if that is not known."""
-    if task.startswith("Taxi") and key.isdigit() and int(key) < 500:
+    task = re.sub(r".*:|(-v\d+|Env)$", "", task)  # It is an id, or a class's name.
+    if task == "Taxi" and key.isdigit() and int(key) < 500:
         row, column, passenger, goal = np.unravel_index(int(key), (5, 5, 5, 4))
         place = "aboard" if passenger == len(TAXI_STOPS) else f"at {TAXI_STOPS[passenger]}"
         return (
             f"Taxi in row {row}, column {column}, passenger {place}, bound for {TAXI_STOPS[goal]}"
         )
-    if task.startswith("Blackjack") and (hand := re.fullmatch(r"\((\d+), (\d+), (\d)\)", key)):
+    if task == "Blackjack" and (hand := re.fullmatch(r"\((\d+), (\d+), (\d)\)", key)):
         return f"Holding {hand[1]}{' with a usable ace' * int(hand[3])}, dealer shows {hand[2]}"
     return ""
