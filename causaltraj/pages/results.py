@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import json
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
@@ -44,8 +45,10 @@ class Result:
 
     _VIEW: ClassVar[View]
     _COLUMNS: ClassVar[Mapping[str, type]] = {}
-    _NEEDED: ClassVar[tuple[str, ...]] = ()
-    _ATTACHED: ClassVar[Mapping[str, Callable[[Any], Any]]] = {}  # how to rebuild each
+    _NEEDED: ClassVar[tuple[str, ...]] = ()  # by default, all that have no blank
+    _BLANKS: ClassVar[Mapping[str, Any]] = {}  # for the columns that older formats lack
+    # The fields after `provenance` that files hold: each one's type, or what rebuilds it.
+    _ATTACHED: ClassVar[Mapping[str, Any]] = {}
     _SUFFIXES: ClassVar[tuple[str, ...]] = TABLE_SUFFIXES
     # A list of findings. Any row may be deleted, so each carries the provenance.
     _IS_LIST: ClassVar[bool] = False
@@ -67,11 +70,12 @@ class Result:
             return self._write_page(Path(out))
         # With nothing to list, one blank row carries the provenance.
         table = self._table if len(self._table) else pd.DataFrame("", [0], self._table.columns)
+        attached = zip(self._ATTACHED, fields(self)[2:], strict=False)
         first = {
             "notes": "\t".join(self.notes),
             "options": json.dumps(self.provenance.options),
             "provenance": json.dumps(self.provenance.origin()),
-            **{name: json.dumps(data) for name, data in self._attached().items()},
+            **{name: json.dumps(getattr(self, f.name), default=_plain) for name, f in attached},
         }
         columns = {
             name: [cell] + [cell if self._IS_LIST else ""] * (len(table) - 1)
@@ -83,9 +87,13 @@ class Result:
         """For a class whose `_SUFFIXES` go beyond those of tables."""
         raise NotImplementedError
 
-    def _attached(self) -> dict[str, Any]:
-        """Further plain data for the file's first row, by the names in `_ATTACHED`."""
-        return {}
+    def _noting(
+        self, *, first: Sequence[str] = (), last: Sequence[str] = (), **options: Any
+    ) -> Self:
+        """With further notes and options."""
+        origin = self.provenance
+        notes = [*first, *self.notes, *last]
+        return replace(self, provenance=origin.of_result({**origin.options, **options}, notes))
 
     @classmethod
     def load(cls, source: AnyPath | pd.DataFrame | Result) -> Self:
@@ -96,20 +104,23 @@ class Result:
         if isinstance(source, Result):
             raise InputError(f"Expected {what}, not {type(source).__name__}.")
         kinds = {**cls._COLUMNS, **dict.fromkeys((*PROVENANCE_COLUMNS, *cls._ATTACHED), str)}
-        table = read_table(source, kinds, cls._NEEDED, what)
+        needed = cls._NEEDED or [n for n in (*cls._COLUMNS, *cls._ATTACHED) if n not in cls._BLANKS]
+        table = read_table(source, kinds, tuple(needed), what)
         notes = [note for cell in table.get("notes", []) if cell for note in cell.split("\t")]
         origin = parsed_column(table, "provenance", Provenance.from_origin)
         provenance = origin.of_result(parsed_column(table, "options", dict), notes)
-        attached = [parsed_column(table, name, build) for name, build in cls._ATTACHED.items()]
+        attached = [parsed_column(table, name, kind) for name, kind in cls._ATTACHED.items()]
         table = table.drop(columns=[*PROVENANCE_COLUMNS, *cls._ATTACHED], errors="ignore")
-        if cls._IS_LIST and table[list(cls._NEEDED[:1])].fillna("").eq("").all(axis=None):
+        if cls._IS_LIST and table[needed[0]].fillna("").eq("").all():
             table = table.iloc[:0]
         if cls._NEEDS_ACTIONS and provenance.action_space is None:
             raise InputError(
                 "The column 'provenance' does not say which actions the policy has. Use the file "
                 "as it was saved."
             )
-        return cls(cls._checked(typed_result(table, kinds)), provenance, *attached)._as_edited()
+        table = typed_result(table, kinds)
+        table = table.assign(**{n: blank for n, blank in cls._BLANKS.items() if n not in table})
+        return cls(cls._checked(table), provenance, *attached)._as_edited()
 
     def _as_edited(self) -> Self:
         """Refuse or note edits that set the table against the data beside it."""
@@ -130,11 +141,16 @@ class Result:
         return blocks_html(self._VIEW.printed(self))
 
 
-def parsed_column(table: pd.DataFrame, name: str, build: Callable[[Any], Any]) -> Any:
+def _plain(thing: Any) -> Any:
+    return thing.to_data() if hasattr(thing, "to_data") else asdict(thing)
+
+
+def parsed_column(table: pd.DataFrame, name: str, kind: Any) -> Any:
     """The JSON object in a column, whichever row a sort has moved it to."""
     cells = list(dict.fromkeys(filter(None, table.get(name, []))))
     try:
-        return build(dict(json.loads(cells[0] if cells else "{}")))
+        data = dict(json.loads(cells[0] if cells else "{}"))
+        return kind(data) if inspect.isroutine(kind) else msgspec.convert(data, kind)
     except (ValueError, TypeError, KeyError, RecursionError, msgspec.ValidationError) as error:
         fault = f"is damaged ({error})" if cells else "is empty, as when the first row is deleted"
         raise InputError(f"The column {name!r} {fault}. Use the file as it was saved.") from error

@@ -64,20 +64,24 @@ def python_feature(
 
 
 def listing(
-    tree: Tree, condition: Callable[[Split], str], leaf: Callable[[Any], Sequence[str]]
+    tree: Tree,
+    condition: Callable[[Split], str],
+    leaf: Callable[[Any], Iterable[str]],
+    syntax: Sequence[str] = ("if {}:", "elif {}:", "else:"),
 ) -> Iterator[str]:
-    """A program's tree as nested lines, for people and for Python."""
+    """A program's tree as nested lines. Any further lines of `syntax` close the last branch."""
     if type(tree) is not Split:
         yield from leaf(tree)
         return
-    keyword = "if"
+    opening, further, otherwise, *closing = syntax
     while type(tree) is Split:
-        yield f"{keyword} {condition(tree)}:"
-        yield from (INDENT + line for line in listing(tree.above, condition, leaf))
-        keyword = "elif"
+        yield opening.format(condition(tree))
+        yield from (INDENT + line for line in listing(tree.above, condition, leaf, syntax))
+        opening = further
         tree = tree.below
-    yield "else:"
+    yield otherwise
     yield from (INDENT + line for line in leaf(tree))
+    yield from closing
 
 
 def formula_text(

@@ -3,8 +3,8 @@
 import json
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from typing import Any, ClassVar, Self
 
@@ -101,15 +101,12 @@ class Faults(Result):
         "episode_seed": object,
         "stage": str,
         **dict.fromkeys(("episodes", "patch"), int),
+        **{name: type(blank) for name, blank in LATER_COLUMNS.items()},
     }
-    _NEEDED: ClassVar[tuple[str, ...]] = (*_COLUMNS, "search")
-    _COLUMNS = {**_COLUMNS, **{name: type(blank) for name, blank in LATER_COLUMNS.items()}}
-    _ATTACHED: ClassVar[Mapping[str, Callable[[Any], Any]]] = {"search": FaultSearch.from_data}
+    _BLANKS: ClassVar[Mapping[str, Any]] = LATER_COLUMNS
+    _ATTACHED: ClassVar[Mapping[str, Any]] = {"search": FaultSearch.from_data}
     _IS_LIST: ClassVar[bool] = True
     _NEEDS_ACTIONS: ClassVar[bool] = True
-
-    def _attached(self) -> dict[str, Any]:
-        return {"search": asdict(self.search)}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_code": {}}
@@ -169,11 +166,6 @@ class Faults(Result):
     def _space(self) -> ActionSpace:
         return ActionSpace(**(self.provenance.action_space or {}))
 
-    @classmethod
-    def _checked(cls, table: pd.DataFrame) -> pd.DataFrame:
-        missing = {name: blank for name, blank in LATER_COLUMNS.items() if name not in table}
-        return table.assign(**missing)
-
     def patches(self, trade_offs: bool = False) -> Patches:
         """In the order of applying them."""
         table = self._table
@@ -227,9 +219,7 @@ class Faults(Result):
                 f"The column 'search' is damaged ({error}). Use the file as it was saved."
             ) from error
         if self.search.measured not in (None, patches_digest(self._table)):
-            origin = self.provenance
-            notes = [EDITED, *self.notes]
-            return replace(worded, provenance=origin.of_result(origin.options, notes))
+            return worded._noting(first=[EDITED])
         given = self.confirmed_rows["change"]
         for text in given[(given != "") & (given != worded.confirmed_rows["change"])].head(1):
             raise InputError(

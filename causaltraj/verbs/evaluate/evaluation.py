@@ -1,13 +1,11 @@
 """The result of `evaluate`."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-import msgspec
 import pandas as pd
 
 from causaltraj.core.errors import InputError
@@ -88,17 +86,11 @@ class Evaluation(Result):
         "episodes": int,
         "std": float,
     }
-    _NEEDED: ClassVar[tuple[str, ...]] = (*_COLUMNS, "details")
-    _ATTACHED: ClassVar[Mapping[str, Callable[[Any], Any]]] = {
-        "details": partial(msgspec.convert, type=Details)
-    }
+    _ATTACHED: ClassVar[Mapping[str, Any]] = {"details": Details}
     _SUFFIXES: ClassVar[tuple[str, ...]] = (*TABLE_SUFFIXES, ".html", ".md")
 
     def _write_page(self, path: Path) -> None:
         view.save_page(self, path)
-
-    def _attached(self) -> dict[str, Any]:
-        return {"details": asdict(self.details)}
 
     @classmethod
     def _checked(cls, table: pd.DataFrame) -> pd.DataFrame:

@@ -6,9 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, NotRequired, Self, TypedDict
 
-import msgspec
-import pandas as pd
-
 from causaltraj.core.errors import InputError, warn
 from causaltraj.core.result_files import TABLE_SUFFIXES
 from causaltraj.core.text import number
@@ -74,12 +71,10 @@ class Explanation(Result):
         **dict.fromkeys(("margin", "best_gain", "outlook", "reward"), float),
         "replicates": int,
         "observation": str,
+        **{name: type(blank) for name, blank in LATER_COLUMNS.items()},
     }
-    _NEEDED: ClassVar[tuple[str, ...]] = (*_COLUMNS, "episode")
-    _COLUMNS = {**_COLUMNS, **{name: type(blank) for name, blank in LATER_COLUMNS.items()}}
-    _ATTACHED: ClassVar[Mapping[str, Callable[[Any], Any]]] = {
-        "episode": lambda data: msgspec.convert(data, ExplainedEpisode)
-    }
+    _BLANKS: ClassVar[Mapping[str, Any]] = LATER_COLUMNS
+    _ATTACHED: ClassVar[Mapping[str, Any]] = {"episode": ExplainedEpisode}
     _SUFFIXES: ClassVar[tuple[str, ...]] = (*TABLE_SUFFIXES, ".html")
 
     def _write_page(self, path: Path) -> None:
@@ -89,13 +84,6 @@ class Explanation(Result):
             warn(f"The page has no frames, since rendering failed: {error!r}")
             films = Films()
         view.save_page(self, films, path)
-
-    def _attached(self) -> dict[str, Any]:
-        return {"episode": msgspec.to_builtins(self.episode)}
-
-    @classmethod
-    def _checked(cls, table: pd.DataFrame) -> pd.DataFrame:
-        return table.assign(**{n: blank for n, blank in LATER_COLUMNS.items() if n not in table})
 
     def _as_edited(self) -> Self:
         steps = self._table["step"].to_list()

@@ -1,10 +1,9 @@
 """The result of `interact`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-import msgspec
 import pandas as pd
 
 from causaltraj.effects.interactions.graphs import GRAPH_COLUMNS
@@ -36,13 +35,8 @@ class Interactions(Result):
         "confirmed": bool,
     }
     _NEEDED: ClassVar[tuple[str, ...]] = tuple(_COLUMNS)
-    _ATTACHED: ClassVar[Mapping[str, Callable[[Any], Any]]] = {
-        "further": lambda data: msgspec.convert(data, dict[str, list[dict[str, Any]]])
-    }
+    _ATTACHED: ClassVar[Mapping[str, Any]] = {"further": dict[str, list[dict[str, Any]]]}
     _IS_LIST: ClassVar[bool] = True
-
-    def _attached(self) -> dict[str, Any]:
-        return {"further": dict(self._further)}
 
     @property
     def shapley(self) -> pd.DataFrame | None:

@@ -33,9 +33,7 @@ class Curves(Result):
         "example": str,
         **dict.fromkeys((*BOUNDS_AND_FAILURES, *ORIGINAL_COLUMNS), float),
     }
-    _NEEDED: ClassVar[tuple[str, ...]] = (
-        *("run", "method", "states_fraction", "steps_fraction", "recovered"),
-    )
+    _NEEDED: ClassVar[tuple[str, ...]] = ("run", "method", *SHAPE)
 
     def summary(self) -> pd.DataFrame:
         """Per run and method: the areas, and the shares of states and steps that 50% and 90% take.

@@ -1,12 +1,11 @@
 """The result of `regularize`."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar
 
-import msgspec
 import numpy as np
 import pandas as pd
 
@@ -70,14 +69,8 @@ class Gate(Result):
         SAFE: float,
         **dict.fromkeys(BOUNDS_AND_FAILURES, float),
     }
-    _ATTACHED: ClassVar[Mapping[str, Callable[[Any], Any]]] = {
-        "model": gate_from_data,
-        "chosen": partial(msgspec.convert, type=Chosen),
-    }
+    _ATTACHED: ClassVar[Mapping[str, Any]] = {"model": gate_from_data, "chosen": Chosen}
     _NEEDS_ACTIONS: ClassVar[bool] = True
-
-    def _attached(self) -> dict[str, Any]:
-        return {"model": self._model.to_data(), "chosen": asdict(self.chosen)}
 
     @classmethod
     def _checked(cls, table: pd.DataFrame) -> pd.DataFrame:

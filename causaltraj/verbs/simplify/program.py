@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
-import msgspec
 import pandas as pd
 
 from causaltraj.core.errors import InputError
@@ -80,16 +79,10 @@ class Program(Result):
         "episodes": int,
         "tree": str,
     }
-    _NEEDED: ClassVar[tuple[str, ...]] = (*_COLUMNS, "details")
-    _ATTACHED: ClassVar[Mapping[str, Callable[[Any], Any]]] = {
-        "details": partial(msgspec.convert, type=ProgramDetails)
-    }
+    _ATTACHED: ClassVar[Mapping[str, Any]] = {"details": ProgramDetails}
     _IS_LIST: ClassVar[bool] = True
     _NEEDS_ACTIONS: ClassVar[bool] = True
     _WHAT: ClassVar[str] = "Programs"
-
-    def _attached(self) -> dict[str, Any]:
-        return {"details": asdict(self.details)}
 
     @property
     def chosen_row(self) -> Any:
@@ -117,12 +110,8 @@ class Program(Result):
         space = self.provenance.action_space or {}
         if not all(_fits(leaf, space) for _, leaf in leaves(self.tree)):
             raise InputError(DAMAGED_TREE.format("a leaf is no action of the policy"))
-        if self.chosen_row.tree == self.details.measured:
-            return self
-        origin = self.provenance
-        return replace(
-            self, provenance=origin.of_result(origin.options, [OTHER_CHOICE, *self.notes])
-        )
+        is_measured = self.chosen_row.tree == self.details.measured
+        return self if is_measured else self._noting(first=[OTHER_CHOICE])
 
     @property
     def leaves(self) -> int:
