@@ -6,7 +6,8 @@ import io
 import json
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,12 @@ import typer
 
 import causaltraj as ct
 from causaltraj.cli import flags as f
+from causaltraj.cli.flags import argument, file, flag, repeated
 from causaltraj.core.errors import INTERRUPTED, CausalTrajWarning, EpisodeError, InputError
 from causaltraj.core.limits import ALLOCATIONS_BETWEEN_COLLECTIONS
 from causaltraj.core.text import visible
+
+Options = dict[str, Any]
 
 FAILURE = 1
 WRONG_INPUT = 2
@@ -33,264 +37,297 @@ app = typer.Typer(
 )
 
 
-@app.command()
-def demo(
-    task: f.DemoTask = "lava", out: f.OutFolder = Path("causaltraj-demo"), seed: f.Seed = 0
-) -> None:
+def command(*parameters: Parameter) -> Callable[[Any], None]:
+    """Make a command of a function that takes these flags as one dict of the verb's options."""
+
+    def register(function: Any) -> None:
+        def parsed(**flags: Any) -> None:
+            function(_given(flags))
+
+        parsed.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+        parsed.__annotations__ = {one.name: one.annotation for one in parameters}
+        app.command(function.__name__, help=function.__doc__)(parsed)
+
+    return register
+
+
+@command(
+    argument("task", str, "Which agent to study.", "[lava|cartpole]", "lava"),
+    f.OUT_FOLDER.replace(default=Path("causaltraj-demo")),
+    f.SEED,
+)
+def demo(options: Options) -> None:
     """Study an agent that ships in the package."""
-    _show_study(ct.demo(task, out=out, seed=seed))
+    _show_study(ct.demo(**options))
 
 
-@app.command()
-@f.with_flags(f.system, f.experiment, f.pruning, f.execution)
-def run(
-    env: f.Env,
-    policy: f.Policy,
-    out: f.OutFolder,
-    repeats: f.Repeats = 1,
-    estimator: f.Estimator = None,
-    covariates: f.Covariates = None,
-    resamples: f.Resamples = 1000,
-    debug_budget: f.DebugBudget = None,
-    simplify_budget: f.SimplifyBudget = None,
-    **flags: Any,
-) -> None:
+@command(
+    *f.AGENT,
+    f.OUT_FOLDER,
+    flag("repeats", int, "Independent runs, each with a log of its own.", default=1),
+    f.ESTIMATOR,
+    f.COVARIATES,
+    f.RESAMPLES,
+    flag("debug_budget", int, "Steps for finding faults, or 0. Default: at most 100,000."),
+    flag(
+        "simplify_budget", int, "Steps for finding a small program, or 0. Default: at most 150,000."
+    ),
+    *f.SYSTEM,
+    *f.EXPERIMENT,
+    *f.PRUNING,
+    *f.EXECUTION,
+)
+def run(options: Options) -> None:
     """Study a policy from start to end, and write the tables and a report into one folder."""
-    _show_study(ct.run(**_given(locals())))
+    _show_study(ct.run(**options))
 
 
-@app.command()
-@f.with_flags(f.system, f.execution)
-def evaluate(
-    env: f.Env,
-    policy: f.Policy,
-    out: f.OutTableOrPages = None,
-    episodes: f.TestEpisodes = None,
-    baseline: f.Baseline = None,
-    baseline_vec_normalize: f.BaselineVecNormalize = None,
-    tolerance: f.ReturnTolerance = None,
-    failure_tolerance: f.FailureTolerance = None,
-    budget: f.TestBudget = None,
-    level: f.Level = 0.95,
-    **flags: Any,
-) -> None:
+@command(
+    *f.AGENT,
+    file("out", "An .html or .md page, or a .csv, .parquet or .json file."),
+    flag(
+        "episodes",
+        int,
+        "How many to play; with a baseline, the most pairs. Default: 2,000, within budget.",
+    ),
+    flag("baseline", str, "Test against this policy. Exit 3 if worse, 4 if undecided.", "POLICY"),
+    file("baseline_vec_normalize", "The VecNormalize statistics of an SB3 baseline."),
+    flag(
+        "tolerance",
+        float,
+        "The loss that is still no worse. Default: 5% of the lead over random play, if that "
+        "is small beside the baseline's own returns.",
+    ),
+    flag(
+        "failure_tolerance",
+        float,
+        "The rise in the failure rate that is still no worse. Default: 0.02.",
+    ),
+    flag(
+        "budget",
+        int,
+        "The most steps. Default: 300,000, or 3,000,000 with a baseline; less on pixels.",
+    ),
+    f.LEVEL,
+    *f.SYSTEM,
+    *f.EXECUTION,
+)
+def evaluate(options: Options) -> None:
     """Measure a policy's return and how it fails, or test whether it is worse than a baseline."""
-    verdict = _make_table(ct.evaluate, locals(), ".html", ".md").verdict
+    verdict = _make_table(ct.evaluate, options, ".html", ".md").verdict
     raise typer.Exit(VERDICT_CODES.get(verdict, 0))
 
 
-@app.command()
-@f.with_flags(f.system, f.experiment, f.execution)
-def collect(env: f.Env, policy: f.Policy, out: f.OutFolder, **flags: Any) -> None:
+@command(*f.AGENT, f.OUT_FOLDER, *f.SYSTEM, *f.EXPERIMENT, *f.EXECUTION)
+def collect(options: Options) -> None:
     """Log episodes with randomized actions. The same command resumes or extends a log."""
-    log = ct.collect(**_given(locals()))
-    print(f"{out} holds {log.n_episodes:,} episodes of the {log.design} design.")
+    log = ct.collect(**options)
+    print(f"{options['out']} holds {log.n_episodes:,} episodes of the {log.design} design.")
     from causaltraj.effects.diagnostics.logged_return import logged_return_check
 
     if check := logged_return_check(log):
         print(check.verdict)
 
 
-@app.command()
-def convert(
-    table: f.Table,
-    out: f.OutFolder,
-    columns: f.Columns = None,
-    design: f.Design = None,
-    mutation_rate: f.MutationRate = None,
-    features: f.FeatureColumns = None,
-    abstraction: f.LearnedAbstraction = None,
-    actions: f.Actions = None,
-) -> None:
+@command(
+    argument(
+        "table",
+        list[Path],
+        "CSV, Parquet, JSON Lines or .npz files, Minari datasets or logs, of one system.",
+        "TABLE...",
+    ),
+    f.OUT_FOLDER,
+    repeated(
+        "columns",
+        "Map a column: state=obs_id, state=x,y, mutated=was_random, or outcome=score "
+        "for one value an episode. Repeatable.",
+        "OURS=THEIRS",
+    ),
+    f.DESIGN,
+    f.MUTATION_RATE,
+    repeated("features", "Numbers known before each action. Repeatable.", "COLUMN"),
+    flag("abstraction", str, "Learn the states from the features.", "rules[:N]"),
+    flag("actions", int, "How many actions there are, for a table with action_probability."),
+)
+def convert(options: Options) -> None:
     """Check your own recorded episodes, and store them as a log."""
-    print(f"{out} holds a {ct.convert(**_given(locals()))}.")
+    print(f"{options['out']} holds a {ct.convert(**options)}.")
 
 
-@app.command()
-def estimate(
-    log: f.Log,
-    estimator: f.Estimator = None,
-    covariates: f.Covariates = None,
-    states: f.States = None,
-    discount: f.Discount = None,
-    level: f.Level = 0.95,
-    resamples: f.Resamples = 1000,
-    diagnostics: f.Diagnostics = False,
-    workers: f.Workers = None,
-    scheduler: f.Scheduler = None,
-    seed: f.Seed = 0,
-    out: f.OutTable = None,
-) -> None:
+@command(
+    f.LOG,
+    f.ESTIMATOR,
+    f.COVARIATES,
+    repeated("states", "A state for dowhy:METHOD to check. Repeatable.", "KEY"),
+    f.DISCOUNT,
+    f.LEVEL,
+    f.RESAMPLES,
+    f.DIAGNOSTICS,
+    *f.EXECUTION,
+    f.OUT_TABLE,
+)
+def estimate(options: Options) -> None:
     """Estimate each state's causal effect on the return."""
-    _make_table(ct.estimate, locals())
+    _make_table(ct.estimate, options)
 
 
-@app.command()
-def rank(
-    log: f.Log,
-    method: f.Method = "auto",
-    discount: f.Discount = None,
-    pass_threshold: f.PassThreshold = None,
-    diagnostics: f.Diagnostics = False,
-    workers: f.Workers = None,
-    scheduler: f.Scheduler = None,
-    seed: f.Seed = 0,
-    out: f.OutTable = None,
-) -> None:
+@command(
+    f.LOG,
+    flag("method", str, f.METHODS, "NAME", "auto"),
+    f.DISCOUNT,
+    f.PASS_THRESHOLD,
+    f.DIAGNOSTICS,
+    *f.EXECUTION,
+    f.OUT_TABLE,
+)
+def rank(options: Options) -> None:
     """Order the states by how much the policy's decision matters."""
-    _make_table(ct.rank, locals())
+    _make_table(ct.rank, options)
 
 
-@app.command()
-@f.with_flags(f.system, f.pruning, f.execution)
-def prune(
-    log: f.Log,
-    env: f.Env,
-    policy: f.Policy,
-    allow_mismatch: f.AllowMismatch = False,
-    out: f.OutTable = None,
-    **flags: Any,
-) -> None:
+@command(f.LOG, *f.AGENT, f.ALLOW_MISMATCH, f.OUT_TABLE, *f.SYSTEM, *f.PRUNING, *f.EXECUTION)
+def prune(options: Options) -> None:
     """Measure the reward that remains when the policy acts only in the top states."""
-    _make_table(ct.prune, locals())
+    _make_table(ct.prune, options)
 
 
-@app.command()
-@f.with_flags(f.system, f.execution)
-def regularize(
-    env: f.Env,
-    policy: f.Policy,
-    out: f.OutTable = None,
-    budget: f.Budget = 250_000,
-    eval_episodes: f.EvalEpisodes = None,
-    level: f.Level = 0.95,
-    **flags: Any,
-) -> None:
+@command(
+    *f.AGENT,
+    f.OUT_TABLE,
+    flag("budget", int, "The environment steps to learn from.", default=250_000),
+    f.EVAL_EPISODES,
+    f.LEVEL,
+    *f.SYSTEM,
+    *f.EXECUTION,
+)
+def regularize(options: Options) -> None:
     """Learn in which moments the policy is needed, and how few steps those are."""
-    _make_table(ct.regularize, locals())
+    _make_table(ct.regularize, options)
 
 
-@app.command()
-@f.with_flags(f.system, f.execution)
-def debug(
-    env: f.Env,
-    policy: f.Policy,
-    out: f.OutTable = None,
-    budget: f.SearchBudget = None,
-    reference: f.Reference = None,
-    level: f.Level = 0.95,
-    export: f.PatchFile = None,
-    **flags: Any,
-) -> None:
+@command(
+    *f.AGENT,
+    f.OUT_TABLE,
+    flag(
+        "budget",
+        int,
+        "The most steps. Default: 600,000; up to 2,400,000 on floats; 100,000 on pixels.",
+    ),
+    flag("reference", str, "Try this policy's action as the one alternative.", "POLICY"),
+    f.LEVEL,
+    file("export", "Also write the edits as plain Python, to a .py file."),
+    *f.SYSTEM,
+    *f.EXECUTION,
+)
+def debug(options: Options) -> None:
     """Find edits that make the policy better, and confirm them."""
-    _make_table(ct.debug, locals(), exports=[".py"])
+    _make_table(ct.debug, options, exports=[".py"])
 
 
-@app.command()
-@f.with_flags(f.system, f.execution)
-def simplify(
-    env: f.Env,
-    policy: f.Policy,
-    out: f.OutTable = None,
-    recovered: f.Recovered = 0.95,
-    leaves: f.Leaves = None,
-    budget: f.ProgramBudget = None,
-    level: f.Level = 0.95,
-    export: f.ProgramFile = None,
-    **flags: Any,
-) -> None:
+@command(
+    *f.AGENT,
+    f.OUT_TABLE,
+    flag(
+        "recovered", float, "The share of the policy's lead over random play to keep.", default=0.95
+    ),
+    flag("leaves", int, "The most leaves of the program. Default: 128."),
+    flag("budget", int, "The most steps. Default: 2,000,000."),
+    f.LEVEL,
+    file("export", "Also write the program as a .py, .c or .onnx file."),
+    *f.SYSTEM,
+    *f.EXECUTION,
+)
+def simplify(options: Options) -> None:
     """Find a program of a few lines that earns the reward without the policy."""
-    _make_table(ct.simplify, locals(), exports=[".py", ".c", ".onnx"])
+    _make_table(ct.simplify, options, exports=[".py", ".c", ".onnx"])
 
 
-@app.command()
-@f.with_flags(f.system, f.execution)
-def explain(
-    env: f.Env,
-    policy: f.Policy,
-    out: f.OutTableOrPage = None,
-    episode_seed: f.EpisodeSeed = None,
-    budget: f.StepBudget = None,
-    tolerance: f.Tolerance = None,
-    discount: f.PlainDiscount = 1.0,
-    reference: f.Rescuer = None,
-    level: f.Level = 0.95,
-    **flags: Any,
-) -> None:
+@command(
+    *f.AGENT,
+    file("out", "An .html page, or a .csv, .parquet or .json file."),
+    flag("episode_seed", int, "The episode's reset. Default: the worst of 36."),
+    flag("budget", int, "The most environment steps. Default: 600,000, or 100,000 on pixels."),
+    flag(
+        "tolerance", float, "The least loss that counts. Default: 5% of the gain over the default."
+    ),
+    flag("discount", float, "The return's discount per step.", default=1.0),
+    flag("reference", str, "Also try handing the episode over to this policy.", "POLICY"),
+    f.LEVEL,
+    *f.SYSTEM,
+    *f.EXECUTION,
+)
+def explain(options: Options) -> None:
     """Find where one episode was lost, and what would have rescued it."""
-    _make_table(ct.explain, locals(), ".html")
+    _make_table(ct.explain, options, ".html")
 
 
-@app.command()
-@f.with_flags(f.system, f.execution)
-def interact(
-    log: f.Log,
-    top: f.Top = 20,
-    graph: f.Graph = None,
-    env: f.OptionalEnv = None,
-    policy: f.OptionalPolicy = None,
-    eval_episodes: f.EvalEpisodes = None,
-    level: f.Level = 0.95,
-    allow_mismatch: f.AllowMismatch = False,
-    out: f.OutTable = None,
-    figure: f.FigureFile = None,
-    **flags: Any,
-) -> None:
+@command(
+    f.LOG,
+    flag("top", int, "How many states to pair with each other.", default=20),
+    flag("graph", str, "Also search for a causal graph.", "pc|fci|ges"),
+    flag("env", str, "The log's environment, for fresh episodes.", "ID|SPEC"),
+    flag("policy", str, "The log's policy, for fresh episodes.", "SPEC"),
+    f.EVAL_EPISODES,
+    f.LEVEL,
+    f.ALLOW_MISMATCH,
+    f.OUT_TABLE,
+    f.FIGURE,
+    *f.SYSTEM,
+    *f.EXECUTION,
+)
+def interact(options: Options) -> None:
     """Find pairs of decisions that back each other up, or that need each other."""
-    _make_table(ct.interact, locals())
+    _make_table(ct.interact, options)
 
 
-@app.command()
-def compare(
-    sources: f.Sources,
-    estimators: f.Estimators = None,
-    covariates: f.Covariates = None,
-    discount: f.Discount = None,
-    level: f.Level = 0.95,
-    resamples: f.Resamples = None,
-    seed: f.Seed = 0,
-    out: f.OutTable = None,
-    figure: f.FigureFile = None,
-) -> None:
+@command(
+    argument(
+        "sources", list[Path], "Two logs, curve files, or one log.", "LOG_A LOG_B|CURVES...|LOG"
+    ),
+    repeated("estimators", f"{f.ESTIMATORS}. Two or more for one log.", "NAME"),
+    f.COVARIATES,
+    f.DISCOUNT,
+    f.LEVEL,
+    f.RESAMPLES.replace(default=None),
+    f.SEED,
+    f.OUT_TABLE,
+    f.FIGURE,
+)
+def compare(options: Options) -> None:
     """Compare two policies' logs, ranking methods (given curve files) or a log's estimators."""
-    _make_table(lambda sources, **options: ct.compare(*sources, **options), locals())
+    _make_table(lambda sources, **others: ct.compare(*sources, **others), options)
 
 
-@app.command()
-def report(
-    log: f.Log,
-    out: f.OutPage,
-    effects: f.EffectsFile = None,
-    ranking: f.RankingFile = None,
-    curves: f.CurveFiles = None,
-    evaluation: f.EvaluationFile = None,
-    gate: f.GateFile = None,
-    faults: f.FaultsFile = None,
-    program: f.ProgramTable = None,
-    interactions: f.InteractionsFile = None,
-    comparison: f.ComparisonFile = None,
-    env: f.EnvForFrames = None,
-    wrappers: f.Wrappers = None,
-    seed: f.Seed = 0,
-) -> None:
+@command(
+    f.LOG,
+    file("out", "An .html or .md file.", f.REQUIRED),
+    file("effects", "What estimate wrote."),
+    file("ranking", "What rank wrote."),
+    flag("curves", list[Path], "What prune wrote. Repeatable.", "FILE"),
+    file("evaluation", "What evaluate wrote."),
+    file("gate", "What regularize wrote."),
+    file("faults", "What debug wrote."),
+    file("program", "What simplify wrote with --out."),
+    file("interactions", "What interact wrote."),
+    file("comparison", "What compare wrote for this log and another."),
+    flag("env", str, "The log's environment, to render the top states.", "ID|SPEC"),
+    f.WRAPPERS,
+    f.SEED,
+)
+def report(options: Options) -> None:
     """Write a report, as one HTML file or as Markdown with figures."""
-    print(f"Wrote {ct.report(**_given(locals()))}")
+    print(f"Wrote {ct.report(**options)}")
 
 
-def _given(arguments: dict[str, Any]) -> dict[str, Any]:
-    """The flags as keyword arguments. What was left out keeps the function's own default."""
-    flat = arguments | arguments.get("flags", {})
-    given = {name: value for name, value in flat.items() if value is not None and name != "flags"}
-    for switch in ("stochastic", "action_mask", "plain_loop"):
-        if given.get(switch) is False:
-            del given[switch]
+def _given(flags: Options) -> Options:
+    given = {name: value for name, value in flags.items() if value is not None}
     for name in given.keys() & {"env_kwargs", "reset_options"}:
         try:
             given[name] = json.loads(given[name])
         except ValueError as error:
             example = """'{"is_slippery": false}'"""
-            flag = "--" + name.replace("_", "-")
-            raise InputError(f"{flag} is not JSON ({error}). Write it as {example}.") from None
+            spelled = "--" + name.replace("_", "-")
+            raise InputError(f"{spelled} is not JSON ({error}). Write it as {example}.") from None
     if "columns" in given:
         given["columns"] = _column_map(given["columns"])
     return given
@@ -306,20 +343,16 @@ def _column_map(pairs: list[str]) -> dict[str, list[str]]:
     return columns
 
 
-def _make_table(
-    verb: Any, arguments: dict[str, Any], *suffixes: str, exports: Sequence[str] = ()
-) -> Any:
+def _make_table(verb: Any, options: Options, *suffixes: str, exports: Sequence[str] = ()) -> Any:
     from causaltraj.core.files import output_path, write_atomically
     from causaltraj.core.result_files import TABLE_SUFFIXES
 
-    options = _given(arguments)
     out = options.pop("out", None)
     diagnostics = options.pop("diagnostics", False)
     if out is not None:
         inputs = [options.get("log"), *options.get("sources", []), *options.get("rankings", [])]
-        if output_path(out, (*TABLE_SUFFIXES, *suffixes)).resolve() in {
-            p.resolve() for p in inputs if p
-        }:
+        path = output_path(out, (*TABLE_SUFFIXES, *suffixes))
+        if any(given and given.resolve() == path.resolve() for given in inputs):
             raise InputError(f"{out} is also an input. Name another file for --out.")
     if (figure := options.pop("figure", None)) is not None:
         output_path(figure, [".png"])
@@ -341,25 +374,21 @@ def _make_table(
     return result
 
 
-def _refuse_inputs(export: Path, options: dict[str, Any]) -> None:
-    specs = [*options.values(), *options.get("wrappers", [])]
-    files = (Path(spec.rpartition(":")[0] or spec) for spec in specs if isinstance(spec, str))
-    named = [*files, *(Path(spec) for spec in specs if isinstance(spec, str))]
-    if export.exists() and any(
-        file.suffix and file.resolve() == export.resolve() for file in named
-    ):
+def _refuse_inputs(export: Path, options: Options) -> None:
+    specs = [s for s in (*options.values(), *options.get("wrappers", [])) if isinstance(s, str)]
+    named = [Path(text) for spec in specs for text in (spec, spec.rpartition(":")[0])]
+    if export.exists() and any(p.suffix and p.resolve() == export.resolve() for p in named):
         raise InputError(f"{export} is also an input. Name another file for --export.")
 
 
-def _exit_if_interrupted(result: Any) -> None:
-    if result is not None and INTERRUPTED in result.notes:
+def _exit_if_interrupted(*results: Any) -> None:
+    if any(result is not None and INTERRUPTED in result.notes for result in results):
         raise typer.Exit(INTERRUPTION)
 
 
 def _show_study(study: Any) -> None:
     print(study)
-    _exit_if_interrupted(study.faults)
-    _exit_if_interrupted(study.program)
+    _exit_if_interrupted(study.faults, study.program)
 
 
 def _tell(kind: str, message: object) -> None:
