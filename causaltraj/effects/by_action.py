@@ -6,9 +6,8 @@ import pandas as pd
 from causaltraj.core.types import Array
 from causaltraj.effects.control_variates import control_variates
 from causaltraj.effects.estimators.paired import fork_gains
-from causaltraj.effects.inference.arms import arm_weights
 from causaltraj.effects.inference.testing import is_supported
-from causaltraj.effects.sums.weights import held_out_episodes
+from causaltraj.effects.weights import arm_weights, held_out_episodes
 from causaltraj.logs.designs import FORKING
 from causaltraj.logs.log import Log, column
 from causaltraj.logs.policy_actions import action_name, action_shares, are_choices
@@ -70,11 +69,10 @@ def _coin_scores(log: Log, discount: float) -> tuple[Array, Array, tuple[Array, 
         for values in (outcome, np.ones(len(outcome)))
     )
     expected = (sums + outcome.mean()) / (counts + 1)
-    signed = np.where(followed, 1, -1) * arm_weights(followed, rows.propensity[used])
+    signed = np.subtract(*arm_weights(log))[used]
     return used, signed * (outcome - expected), (followed, ~followed)
 
 
 def _fork_scores(log: Log, discount: float) -> tuple[Array, Array, tuple[Array, ...]]:
-    forked = column(log, "forked")
-    gains = fork_gains(log, discount)[2] / column(log, "fork_probability")[forked]
-    return forked, gains, (np.ones(len(gains), bool),)
+    forked, weight, gains = fork_gains(log, log.rows.returns_onward(discount))
+    return forked, weight * gains, (np.ones(len(gains), bool),)

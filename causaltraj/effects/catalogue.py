@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 from causaltraj.core.checks import check_choice, check_count, check_seed, check_share, names
 from causaltraj.core.errors import InputError
 from causaltraj.core.limits import MAX_RESAMPLES
+from causaltraj.effects.estimators.summed import summed_fit
 from causaltraj.effects.fit import Fit, Options
 from causaltraj.logs.designs import FORKING, MUTATING, SAMPLED, require_design
 from causaltraj.logs.log import Log
 
 MIN_RESAMPLES = 20
+SUMMABLE = ("ipw", "aipw")  # The others take a sample of a large log.
 
 
 class Estimator(NamedTuple):
@@ -26,7 +28,7 @@ class Estimator(NamedTuple):
 # A design's default estimator is the first that suits it.
 ESTIMATORS = {
     "ipw": Estimator("ipw", (*MUTATING, SAMPLED)),
-    "aipw": Estimator("aipw", MUTATING),
+    "aipw": Estimator("ipw", MUTATING),
     "paired": Estimator("paired", FORKING),
     "markov": Estimator("markov", MUTATING, is_markov=True),
     "regression": Estimator("regression", MUTATING, ("covariates",)),
@@ -65,6 +67,10 @@ def check_estimator(name: str, options: Options, design: str | None = None) -> N
 
 def fit_estimator(log: Log, name: str, options: Options) -> Fit:
     check_estimator(name, options, log.design)
+    if name in SUMMABLE:
+        is_summed = log.is_large or log.design == SAMPLED
+        weighted_fit = summed_fit if is_summed else _module(ESTIMATORS[name]).ipw
+        return weighted_fit(log, options, is_adjusted=name == "aipw")
     for key in set(options.states).difference(log.rows.keys):
         raise InputError(f"The log has no state {key!r}. Copy the key from the effects table.")
     estimator = estimator_named(name)

@@ -14,7 +14,8 @@ from dowhy.causal_estimator import CausalEstimate, CausalEstimator
 
 from causaltraj.core.types import Array
 from causaltraj.effects.decisions import numeric_columns
-from causaltraj.effects.inference.arms import Contrast, adjusted_difference, arm_weights
+from causaltraj.effects.inference.contrast import EpisodeContrast
+from causaltraj.effects.weights import by_arm, inverse_propensities
 
 TREATMENT = "followed_policy"
 OUTCOME = "outcome"
@@ -59,13 +60,22 @@ def estimate_by_state(model: CausalModel, estimand: Any, **params: Any) -> Causa
 
 def weights_for(frame: pd.DataFrame, estimand: Any) -> Array:
     if "propensity" in estimand.get_adjustment_set():
-        return arm_weights(frame[TREATMENT].to_numpy(), frame["propensity"].to_numpy())
+        return inverse_propensities(frame[TREATMENT].to_numpy(), frame["propensity"].to_numpy())
     return np.ones(len(frame))
 
 
 def regressors_for(frame: pd.DataFrame, estimand: Any) -> pd.DataFrame:
     names = set(estimand.get_adjustment_set()) - {"state", "propensity"}
     return numeric_columns(frame, sorted(names))
+
+
+def adjusted_difference(followed: Array, regressors: Array, outcome: Array, weight: Array) -> float:
+    """The arm's coefficient in a weighted regression; NaN if the regressors leave it no room."""
+    root = np.sqrt(weight)[:, None]
+    known = root * np.column_stack([np.ones(len(outcome)), regressors])
+    targets = root * np.column_stack([followed, outcome])
+    arm, rest = (targets - known @ np.linalg.lstsq(known, targets)[0]).T
+    return float(arm @ rest / (arm @ arm)) if arm @ arm > 1e-10 * weight.sum() else np.nan
 
 
 class StateEffects(CausalEstimator):
@@ -103,7 +113,7 @@ class StateEffects(CausalEstimator):
         weights = weights_for(data, estimand)
         regressors = regressors_for(data, estimand).to_numpy()
         episode = data["episode"].to_numpy()
-        contrast = Contrast.of(episode, state, followed, weights, outcome, len(keys))
+        contrast = EpisodeContrast.of(episode, state, by_arm(followed, weights), outcome, len(keys))
         effects = contrast.effects()
         if regressors.size:
             for code in np.flatnonzero(np.isfinite(effects)):

@@ -10,13 +10,13 @@ import numpy as np
 import pandas as pd
 
 from causaltraj.core.types import Array
-from causaltraj.effects.inference.arms import arm_weights
 from causaltraj.effects.markov_model import (
     Transitions,
     one_step_targets,
     transitions_of,
     weighted_model,
 )
+from causaltraj.effects.weights import inverse_propensities
 from causaltraj.logs.log import Log, column
 from causaltraj.logs.rows import Rows
 from causaltraj.states.catalogue import logged_abstraction
@@ -177,9 +177,7 @@ def _centred(rows: Rows, terms: Array, returns: Array) -> Array:
     cell = 2 * rows.state + rows.followed
     columns = np.column_stack([terms, returns])
     means = np.transpose([_shrunk_means(cell, c, drawn, 2 * rows.n_states, 0) for c in columns.T])
-    weight = np.zeros(len(cell))
-    weight[drawn] = arm_weights(rows.followed[drawn], rows.propensity[drawn])
-    return (columns - means[cell]) * weight[:, None]
+    return (columns - means[cell]) * inverse_propensities(rows.followed, rows.propensity)[:, None]
 
 
 def _slopes(centred: Array, terms: Array) -> Array:

@@ -12,8 +12,8 @@ from causaltraj.core.reading.cells import refuse_first
 from causaltraj.core.reading.delimited import plain_name
 from causaltraj.core.types import Array
 from causaltraj.effects.fit import Fit, Options, arm_status
-from causaltraj.effects.inference.arms import Contrast, arm_weights
-from causaltraj.effects.sums.weights import held_out_episodes
+from causaltraj.effects.inference.contrast import EpisodeContrast
+from causaltraj.effects.weights import by_arm, held_out_episodes, inverse_propensities
 from causaltraj.logs.log import Log, column
 from causaltraj.stats.randomization import Coins, arm_coins
 
@@ -50,10 +50,14 @@ class Decisions:
         columns = self["followed_policy"], self["propensity"], self["outcome"]
         return arm_coins(self.state, *columns, len(self.n_policy))
 
-    def contrast(self) -> Contrast:
+    def weights(self) -> Array:
+        """[arms, decisions]"""
         followed = self["followed_policy"]
-        weighted = followed, arm_weights(followed, self["propensity"]), self["outcome"]
-        return Contrast.of(self["episode"], self.state, *weighted, len(self.n_policy))
+        return by_arm(followed, inverse_propensities(followed, self["propensity"]))
+
+    def contrast(self) -> EpisodeContrast:
+        weighted = self.weights(), self["outcome"]
+        return EpisodeContrast.of(self["episode"], self.state, *weighted, len(self.n_policy))
 
     def fit(self, **results: Any) -> Fit:
         """An estimator's results, with what all estimators of these decisions share."""
@@ -61,8 +65,9 @@ class Decisions:
         if "means" not in results:  # The weighted means, moved equally to differ by the effect.
             middle = np.mean(self.contrast().means(), axis=0)
             half = results["effect"] / 2
-            results["means"] = middle + half, middle - half
+            results["means"] = np.array([middle + half, middle - half])
         return Fit(
+            keys=self.log.rows.keys,
             n_policy=self.n_policy,
             n_default=self.n_default,
             estimand=self.log.setup.experiment.design.estimand,
@@ -87,8 +92,7 @@ def decisions_of(log: Log, options: Options, covariates: Sequence[str] = ()) -> 
     )
     for name in dict.fromkeys(map(plain_name, covariates)):
         frame[name] = _covariate(log, name, drawn)
-    arms = (rows.episodes_per_state(drawn & arm) for arm in (rows.followed, ~rows.followed))
-    return Decisions(log, frame, discount, *arms)
+    return Decisions(log, frame, discount, *rows.episodes_per_arm())
 
 
 def numeric_columns(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:

@@ -10,6 +10,7 @@ import pandas as pd
 from causaltraj.core.errors import warn
 from causaltraj.core.types import Array
 from causaltraj.effects.catalogue import (
+    SUMMABLE,
     check_estimator,
     checked_options,
     estimators_for,
@@ -18,15 +19,16 @@ from causaltraj.effects.catalogue import (
 from causaltraj.effects.diagnostics.coin_check import coin_check
 from causaltraj.effects.inference.testing import is_supported, randomization_p_values
 from causaltraj.effects.result import Effects
-from causaltraj.effects.sums.passes import STREAMED, STREAMED_ESTIMATORS, pass_executor, summed_fit
+from causaltraj.effects.state_sums import pass_executor
 from causaltraj.effects.suspects import suspect_sentences
-from causaltraj.logs.large import LargeLog
 from causaltraj.logs.log import log_caveats
 from causaltraj.logs.tables.read import LogSource, read_log
 from causaltraj.states.catalogue import logged_abstraction
 from causaltraj.states.rules import Rules
 from causaltraj.stats.intervals import MIN_EPISODES
 from causaltraj.stats.multiplicity import q_values
+
+STREAMED = "The log was read part by part, and its intervals and tests come from sums per state."
 
 
 def estimate(
@@ -68,16 +70,10 @@ def estimate(
     log = read_log(log)
     estimator = estimator or estimators_for(log.design)[0]
     check_estimator(estimator, options, log.design)
-    options = replace(options, progress=progress)
-    is_streamed = log.is_large and estimator in STREAMED_ESTIMATORS
+    is_streamed = log.is_large and estimator in SUMMABLE
+    log = log if is_streamed else log.sample
     with pass_executor(is_streamed, workers, scheduler, executor) as pool:
-        if is_streamed:
-            keys, fit = summed_fit(log, options, estimator == "aipw", pool)
-        else:
-            log = log.sample
-            fit = fit_estimator(log, estimator, options)
-            keys = pd.Index(log.rows.keys)
-    glimpse = log.pilot if isinstance(log, LargeLog) else log
+        fit = fit_estimator(log, estimator, replace(options, progress=progress, executor=pool))
     columns = {"effect": fit.effect, **fit.uncertainty}
     columns["mean_policy"], columns["mean_default"] = fit.means
     is_thin = np.minimum(fit.n_policy, fit.n_default) < MIN_EPISODES
@@ -92,7 +88,7 @@ def estimate(
     numbers = where_ok("effect", "std_error", "ci_low", "ci_high", "p_value")
     table = pd.DataFrame(
         {
-            "state": keys.to_numpy(),
+            "state": fit.keys,
             **numbers,
             "q_value": q_values(numbers["p_value"]),
             "n_policy": fit.n_policy.astype(np.int64),
@@ -105,12 +101,12 @@ def estimate(
             **where_ok("mean_policy", "mean_default"),
         }
     ).sort_values("effect", ascending=False, kind="stable", ignore_index=True)
-    coins = coin_check(glimpse)
+    coins = coin_check(log.pilot)
     if coins.passed is False:
         warn(coins.verdict)
     failed = [check.verdict for check in (coins, *fit.checks) if check.passed is False]
     table["clear"] = is_supported(table) & (not failed)
-    notes = (*fit.notes, *failed, *log_caveats(glimpse), *[STREAMED] * is_streamed)
+    notes = (*fit.notes, *failed, *log_caveats(log.pilot), *[STREAMED] * is_streamed)
     if isinstance(rules := logged_abstraction(log), Rules):
         notes = (rules.summary(), *notes)
         if rules.is_from_log:

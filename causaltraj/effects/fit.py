@@ -1,6 +1,7 @@
 """What every estimator takes and gives."""
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ class Options:
     states: tuple[str, ...] = ()
     variant: str = ""  # what follows the colon in the estimator's name
     progress: bool = False
+    executor: Executor | None = None  # for the pass over a large log
 
     @property
     def return_discount(self) -> float:
@@ -38,6 +40,7 @@ class Diagnostic(NamedTuple):
 class Fit:
     """Arrays have one entry per state. Numbers count only where the status is "ok"."""
 
+    keys: Array
     effect: Array
     status: Array
     n_policy: Array
@@ -47,7 +50,7 @@ class Fit:
     # The effects when episodes count this many times each: how estimators are compared.
     reweighted: Callable[[Array], Array]
     visits: Array  # expected decisions per episode
-    means: tuple[Array, Array]  # of the outcome in the policy's arm and in the default's
+    means: Array  # [arms, states] of the outcome in the policy's arm and in the default's
     # What the estimator's randomization test redraws, if it has one.
     coins: Coins | None = None
     resamples: int | None = None  # if it used another number than was asked for

@@ -5,8 +5,9 @@ abstraction hides something that the policy sees. Rows are weighted by their inv
 since where that varies the arms meet different episodes.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -122,24 +123,52 @@ def fit_model(log: Log, transitions: Transitions, counts: Array | None = None) -
 def weighted_model(
     rows: Rows, transitions: Transitions, shares: Array, weight: Array
 ) -> TwoArmModel:
-    """`shares` is [arms, rows]: how much each row tells of each arm.
+    """`shares` is [arms, rows]: how much each row tells of each arm."""
+    moves = Moves(rows.state, rows.reward, transitions.next_state, rows.first, rows.n_states)
+    return _fit_arms(moves, rows.followed, shares, weight, transitions.discount)
 
-    An arm that has no row in a state borrows the other arm's.
-    """
 
-    def borrowing(weights: Array, arm: int) -> Array:
-        is_empty = np.bincount(rows.state, weights[arm], rows.n_states) == 0
-        return np.where(is_empty[rows.state], weights[1 - arm], weights[arm])
+def _fit_arms(
+    moves: Moves, arm: Array, shares: Array, weight: Array, discount: float
+) -> TwoArmModel:
+    """An arm that has no row in a state borrows the other arm's."""
+
+    def borrowing(weights: Array, own: int) -> Array:
+        is_empty = np.bincount(moves.state, weights[own], moves.n_states) == 0
+        return np.where(is_empty[moves.state], weights[1 - own], weights[own])
 
     weights = shares * weight
-    linked = weights * (transitions.next_state >= 0)
+    linked = weights * (moves.next_state >= 0)
     arms = (
-        ArmRows(slice(None), borrowing(weights, arm), borrowing(linked, arm))
-        for arm in (DEFAULT, POLICY)
+        ArmRows(slice(None), borrowing(weights, own), borrowing(linked, own))
+        for own in (DEFAULT, POLICY)
     )
-    moves = Moves(rows.state, rows.reward, transitions.next_state, rows.first, rows.n_states)
-    sizes = np.bincount(rows.followed * rows.n_states + rows.state, weight, 2 * rows.n_states)
-    return replace(TwoArmModel.fit(moves, arms, transitions.discount), sizes=sizes.reshape(2, -1))
+    sizes = np.bincount(arm * moves.n_states + moves.state, weight, 2 * moves.n_states)
+    return replace(TwoArmModel.fit(moves, arms, discount), sizes=sizes.reshape(2, -1))
+
+
+def move_sums(log: Log, discount: float) -> dict[str, Any]:
+    """What a chunk of a large log adds to `summed_model`."""
+    rows = log.rows
+    n = rows.n_states
+    cells = rows.state, transitions_of(log, discount).next_state - UNKNOWN
+    weights = np.array([~rows.followed, rows.followed]) * row_weights(log)
+    return {
+        "moves": [sparse.csr_array((own, cells), (n, 2 + n)) for own in weights],
+        "rewards": np.transpose([np.bincount(rows.state, own * rows.reward, n) for own in weights]),
+        "starts": np.bincount(rows.state[rows.first], minlength=n),
+    }
+
+
+def summed_model(sums: Mapping[str, Any], discount: float) -> TwoArmModel:
+    """Each kind of move is one row, with all its weight and its arm's mean reward there."""
+    starts = sums["starts"]
+    kinds = sparse.vstack(sums["moves"], format="coo")
+    arm, state = np.divmod(kinds.row, len(starts))
+    reward = sums["rewards"][state, arm] / np.maximum(kinds.sum(axis=1), 1e-300)[kinds.row]
+    moves = Moves(state, reward, kinds.col + UNKNOWN, starts[state] > 0, len(starts))
+    model = _fit_arms(moves, arm, np.array([1 - arm, arm]), kinds.data, discount)
+    return replace(model, start=starts / starts.sum())
 
 
 def one_step_targets(

@@ -9,11 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from causaltraj.core.types import Array
-from causaltraj.effects.inference.arms import Contrast, arm_weights
+from causaltraj.effects.inference.contrast import EpisodeContrast
+from causaltraj.effects.inference.testing import row_coins
 from causaltraj.effects.markov_model import Transitions, fit_model, one_step_targets, row_weights
+from causaltraj.effects.weights import arm_weights
 from causaltraj.logs.log import Log
 from causaltraj.stats.permutation import permutation_p_values
-from causaltraj.stats.randomization import arm_coins, normal_p_values
+from causaltraj.stats.randomization import normal_p_values
 
 MIN_EPISODES = 10
 
@@ -36,20 +38,17 @@ def missed_effects(log: Log, transitions: Transitions) -> MissedEffects:
     expected = np.bincount(cell, weight * target) / np.maximum(np.bincount(cell, weight), 1e-300)
     errors = np.where(weight > 0, target - expected[cell], 0)
     errors[np.abs(errors) < 1e-8 * np.abs(target).max()] = 0  # the solver's, not the model's
-    arms = (rows.episodes_per_state(rows.randomized & a) for a in (rows.followed, ~rows.followed))
-    testable = np.minimum(*arms) >= MIN_EPISODES
-    used = rows.randomized & testable[rows.state]
-    if not used.any():
+    testable = rows.episodes_per_arm().min(axis=0) >= MIN_EPISODES
+    if not testable.any():
         return MissedEffects(np.zeros(rows.n_states), np.full(rows.n_states, np.nan))
     later = rows.later_sums(errors, transitions.discount)
-    columns = rows.episode, rows.state, rows.followed, rows.propensity, later
-    episode, state, followed, propensity, outcome = (values[used] for values in columns)
-    weight = arm_weights(followed, propensity)
-    contrast = Contrast.of(episode, state, followed, weight, outcome, rows.n_states)
+    weights = arm_weights(log) * testable[rows.state]
+    contrast = EpisodeContrast.of(rows.episode, rows.state, weights, later, rows.n_states)
+    coins = row_coins(rows, later)
     effect = np.nan_to_num(contrast.effects())
     # The arms' spreads differ even in a Markov state, so the permutation test alone will not do.
     p_value = np.fmax(
-        permutation_p_values(arm_coins(state, followed, propensity, outcome, rows.n_states)),
+        permutation_p_values(coins.where(testable[coins.group])),
         normal_p_values(effect, contrast.robust_errors()),
     )
     return MissedEffects(effect, np.where(testable, p_value, np.nan))

@@ -5,9 +5,8 @@ import pandas as pd
 from scipy import special
 
 from causaltraj.core.text import number
-from causaltraj.core.types import Array
-from causaltraj.effects.inference.arms import Contrast
-from causaltraj.effects.sums.weights import action_keys, row_arm_weights
+from causaltraj.effects.inference.contrast import EpisodeContrast
+from causaltraj.effects.weights import action_keys, arm_weights
 from causaltraj.logs.designs import SAMPLED
 from causaltraj.logs.log import Log
 from causaltraj.logs.policy_actions import action_name
@@ -31,36 +30,21 @@ def suspect_sentences(log: Log, discount: float) -> list[str]:
         return []
     rows = log.rows
     outcome = rows.returns_onward(discount)
-    policy, default = row_arm_weights(log)
+    policy, default = arm_weights(log)
+    level = 1 - DISCOVERY_LEVEL / len(actions) / rows.n_states
     found = []
     for code, action in enumerate(actions):
-        own, other = np.flatnonzero(policy), np.flatnonzero(default * (taken == code))
-        both = np.r_[own, other]
-        arm = np.arange(len(both)) < len(own)
-        weight = np.r_[policy[own], default[other]]
-        contrast = Contrast.of(
-            rows.episode[both], rows.state[both], arm, weight, outcome[both], rows.n_states
-        )
-        sizes = np.minimum(
-            *(np.diff(means.weights.indptr) for means in (contrast.policy, contrast.default))
-        )
-        for state, gain in _clear_gains(
-            -contrast.effects(), contrast.robust_errors(), sizes, len(actions)
-        ):
-            found.append((gain.mean, _sentence(log, rows.keys[state], action, gain)))
+        weights = np.array([policy, default * (taken == code)])
+        contrast = EpisodeContrast.of(rows.episode, rows.state, weights, outcome, rows.n_states)
+        gains = -contrast.effects()
+        errors = contrast.robust_errors()
+        sizes = contrast.sums["episodes"].min(axis=1)
+        for state in np.flatnonzero(sizes >= MIN_EPISODES):
+            gain = Gain(gains[state], errors[state], np.nan, int(sizes[state]))
+            if gain.interval(level)[0] > 0:
+                found.append((gain.mean, _sentence(log, rows.keys[state], action, gain)))
     sentences = [sentence for _, sentence in sorted(found, reverse=True)[:MAX_SUSPECTS]]
     return sentences + [UNCONFIRMED] * bool(sentences)
-
-
-def _clear_gains(
-    gains: Array, errors: Array, sizes: Array, n_actions: int
-) -> list[tuple[int, Gain]]:
-    level = 1 - DISCOVERY_LEVEL / n_actions / len(gains)
-    tested = (
-        (state, Gain(gains[state], errors[state], np.nan, int(sizes[state])))
-        for state in np.flatnonzero(sizes >= MIN_EPISODES).tolist()
-    )
-    return [(state, gain) for state, gain in tested if gain.interval(level)[0] > 0]
 
 
 def _sentence(log: Log, key: str, action: str, gain: Gain) -> str:
@@ -80,7 +64,7 @@ def _is_random(log: Log) -> bool:
     if log.design == SAMPLED:
         return True
     mutated = ~log.rows.followed
-    table = pd.crosstab(log.rows.state[mutated], action_keys(log).to_numpy()[mutated]).to_numpy()
+    table = pd.crosstab(log.rows.state[mutated], action_keys(log)[mutated]).to_numpy()
     expected = table.mean(axis=1, keepdims=True)
     chi_squared = ((table - expected) ** 2 / expected).sum()
     return bool(special.chdtrc(len(table) * (table.shape[1] - 1), chi_squared) > UNIFORM_LEVEL)

@@ -56,7 +56,6 @@ class LargeLog(Log):
 
     @cached_property
     def pilot(self) -> Log:
-        """The first chunk, for what needs only a glimpse of the log."""
         return self._part(next(iter(self.spans[0](False))), None)
 
     def _part(self, tables: Tables, whole: Log | None) -> Log:
@@ -74,6 +73,10 @@ class LargeLog(Log):
 
     def __repr__(self) -> str:
         return f"Log({self.design} design, {self.n_episodes:,} episodes, {self.n_steps:,} steps)"
+
+
+def chunk_log(setup: Setup, tables: Tables) -> Log:
+    return Log(setup, len(tables.episodes), lambda: tables, is_chunk=True)
 
 
 def _whole(spans: Sequence[Span], n_steps: int) -> Tables:

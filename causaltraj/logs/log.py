@@ -52,6 +52,11 @@ class Log:
         """For work that needs all rows in memory: the log, or the first episodes of a large one."""
         return self
 
+    @property
+    def pilot(self) -> "Log":
+        """For work that needs only a glimpse: the log, or the first chunk of a large one."""
+        return self
+
     def chunks(self) -> Iterator[Tables]:
         """Whole episodes, in their order."""
         yield self._tables

@@ -79,6 +79,11 @@ class Rows:
         pairs = pd.unique(self.episode[selected] * self.n_states + self.state[selected])
         return np.bincount(pairs % self.n_states, minlength=self.n_states)
 
+    def episodes_per_arm(self) -> Array:
+        """[arms, states] How many episodes had a coin there fall to the policy, and against it."""
+        arms = self.followed, ~self.followed
+        return np.array([self.episodes_per_state(self.randomized & arm) for arm in arms])
+
 
 def rows_of(steps: pd.DataFrame, by_content: bool = True) -> Rows:
     """Index a steps table that is sorted by episode, fork and step."""

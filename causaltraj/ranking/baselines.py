@@ -7,6 +7,7 @@ import numpy as np
 
 from causaltraj.core.errors import warn
 from causaltraj.core.types import Array
+from causaltraj.effects.state_sums import sum_log
 from causaltraj.logs.log import Log
 from causaltraj.logs.rows import Rows
 from causaltraj.ranking.scores import RankOptions, Scores
@@ -82,12 +83,18 @@ def sbfl(formula: Callable[[Spectrum], Array], log: Log, options: RankOptions) -
     if passed.all() or not passed.any():
         warn(f"{note} SBFL needs both passing and failing episodes to say anything.")
     scores = formula(spectrum(log.rows, passed, orientation))
-    return Scores(scores, f"{formula.__name__}:{orientation}", (note,))
+    return Scores(log.rows.keys, scores, f"{formula.__name__}:{orientation}", (note,))
 
 
 def frequency(log: Log, options: RankOptions) -> Scores:
-    return Scores(1.0 * log.rows.episodes_per_state(log.rows.fork == 0), "frequency")
+    found = sum_log(log, _episodes_met, options)
+    return Scores(found.keys.to_numpy(), 1.0 * found.sums["met"], "frequency")
+
+
+def _episodes_met(log: Log) -> dict[str, Array]:
+    return {"met": log.rows.episodes_per_state(log.rows.fork == 0)}
 
 
 def random(log: Log, options: RankOptions) -> Scores:
-    return Scores(np.random.default_rng([options.seed, 1]).random(log.rows.n_states), "random")
+    keys = log.rows.keys
+    return Scores(keys, np.random.default_rng([options.seed, 1]).random(len(keys)), "random")

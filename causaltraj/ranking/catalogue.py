@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 from causaltraj.core.checks import check_choice, check_seed, check_share, refuse_unused
 from causaltraj.core.errors import InputError
-from causaltraj.effects.catalogue import check_estimator
+from causaltraj.effects.catalogue import SUMMABLE, check_estimator
 from causaltraj.effects.fit import Options
-from causaltraj.logs.designs import DESIGNS, MUTATING, require_design
+from causaltraj.logs.designs import DESIGNS, FORKING, MUTATING, require_design
 from causaltraj.logs.log import Log
 from causaltraj.ranking import baselines, causal
 from causaltraj.ranking.elimination import elimination
 from causaltraj.ranking.scores import RankOptions, Scores
+from causaltraj.states.catalogue import logged_abstraction
+from causaltraj.states.rules import Rules
 
 
 class Method(NamedTuple):
@@ -61,6 +63,18 @@ def default_methods(design: str) -> tuple[str, ...]:
     return tuple(method for method in wanted if design in method_named(method).designs)
 
 
+def is_streamed(log: Log, method: str) -> bool:
+    """Can a pass over this large log compute the method? The others take a sample."""
+    if not log.is_large or log.design in FORKING:
+        return False
+    if method == "auto":
+        return not isinstance(logged_abstraction(log), Rules)
+    name, _, estimator = method.partition(":")
+    if name in ("effect", "impact"):
+        return estimator in ("", *SUMMABLE) or method == "impact:markov"
+    return name in ("elimination", "frequency")
+
+
 def check_method(method: str, design: str | None = None) -> None:
     """Refuse what the method cannot do, before any work. The design may not be known yet."""
     listed = method_named(method)
@@ -83,7 +97,8 @@ def checked_rank_options(
     if pass_threshold is not None and not math.isfinite(pass_threshold):
         raise InputError(f"pass_threshold must be a finite number, not {pass_threshold}.")
     check_seed(seed)
-    return RankOptions(method.partition(":")[2], discount, pass_threshold, seed)
+    variant = method.partition(":")[2]
+    return RankOptions(discount, seed=seed, variant=variant, pass_threshold=pass_threshold)
 
 
 def refuse_unused_rank_options(

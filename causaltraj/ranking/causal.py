@@ -1,16 +1,13 @@
 """Rankings by estimated effect."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.types import Array
-from causaltraj.effects.catalogue import (
-    ESTIMATORS,
-    estimator_named,
-    estimators_for,
-    fit_estimator,
-)
-from causaltraj.effects.fit import Fit, Options
+from causaltraj.effects.catalogue import estimators_for, fit_estimator
+from causaltraj.effects.fit import Fit
 from causaltraj.logs.designs import FORKING, MUTATING
 from causaltraj.logs.log import Log
 from causaltraj.ranking.elimination import elimination, markov_impact
@@ -34,17 +31,19 @@ def auto(log: Log, options: RankOptions) -> Scores:
 
 def effect(log: Log, options: RankOptions) -> Scores:
     estimator = options.variant or estimators_for(log.design)[0]
-    fit = _fit(log, estimator, options)
-    return effect_scores(fit, fit.effect, f"effect:{estimator}")
+    fit = fit_estimator(log, estimator, options)
+    return _effect_scores(fit, fit.effect, f"effect:{estimator}")
 
 
 def impact(log: Log, options: RankOptions) -> Scores:
     """The effect times the expected number of such decisions in an episode."""
-    estimator = options.variant or impact_estimator(log.design)
-    if estimator_named(estimator).is_markov:
+    # The Markov model has the least noise.
+    default = "markov" if log.design in MUTATING else estimators_for(log.design)[0]
+    estimator = options.variant or default
+    if estimator == "markov":
         return markov_impact(log, options)
-    fit = _fit(log, estimator, options)
-    return effect_scores(fit, fit.effect * fit.visits, f"impact:{estimator}")
+    fit = fit_estimator(log, estimator, options)
+    return _effect_scores(fit, fit.effect * fit.visits, f"impact:{estimator}")
 
 
 def need(log: Log, options: RankOptions) -> Scores:
@@ -57,25 +56,28 @@ def need(log: Log, options: RankOptions) -> Scores:
         )
     needs = np.array([rules.needs.get(key, 0.0) for key in log.rows.keys])
     if not need_reads_log(log):
-        return Scores(needs, NEED, ("A score is a rule's need per step, as it was learned.",))
+        return Scores(
+            log.rows.keys, needs, NEED, ("A score is a rule's need per step, as it was learned.",)
+        )
     # The gate tells what one step needs, and the log what it costs to give up the whole rule.
-    asked = Options(options.discount, resamples=RESAMPLES, seed=options.seed)
-    fit = fit_estimator(log, "aipw", asked)
-    per_step = np.fmax(fit.effect, fit.uncertainty["std_error"]) / _steps_per_meeting(log).clip(1)
+    fit = fit_estimator(log, "aipw", replace(options, resamples=RESAMPLES))
+    per_step = np.fmax(fit.effect, fit.uncertainty["std_error"]) / _steps_per_visiting_episode(
+        log
+    ).clip(1)
     is_known = fit.status == "ok"
     typical = np.median(per_step[is_known]) if is_known.any() else 1.0
     note = (
         "A score is the geometric mean of the gate's need for the policy at a rule's steps and "
         "the rule's effect per step."
     )
-    return Scores(np.sqrt(needs * np.where(is_known, per_step, typical)), NEED, (note,))
+    return Scores(fit.keys, np.sqrt(needs * np.where(is_known, per_step, typical)), NEED, (note,))
 
 
 def need_reads_log(log: Log) -> bool:
     return log.design == "state"
 
 
-def _steps_per_meeting(log: Log) -> Array:
+def _steps_per_visiting_episode(log: Log) -> Array:
     """Mutated episodes linger, so only those with the policy say how many steps a state takes."""
     rows = log.rows
     return np.bincount(rows.state, rows.followed) / rows.episodes_per_state(rows.followed).clip(1)
@@ -89,32 +91,20 @@ def shrunk(log: Log, options: RankOptions) -> Scores:
     earns little until those that lead there have the policy too.
     """
     rows = log.rows
-    asked = Options(options.discount, resamples=RESAMPLES, seed=options.seed)
-    fit = fit_estimator(log, "aipw", asked)
+    fit = fit_estimator(log, "aipw", replace(options, resamples=RESAMPLES))
     is_known = fit.status == "ok"
     met = rows.episodes_per_state(rows.fork == 0) / rows.n_episodes
     own = np.where(is_known, fit.effect * fit.visits, 0)
-    variance = (
-        np.where(is_known, fit.uncertainty.get("std_error", np.inf) * fit.visits, np.inf) ** 2
-    )
-    steps = met * _steps_per_meeting(log)
+    variance = np.where(is_known, fit.uncertainty["std_error"] * fit.visits, np.inf) ** 2
+    steps = met * _steps_per_visiting_episode(log)
     even = steps * (np.abs(own).sum() or 1) / (steps.sum() or 1)
     trust = even**2 / np.maximum(even**2 + variance, 1e-300)
-    return Scores(met * (trust * own + (1 - trust) * even), "shrunk", fit.notes)
+    return Scores(fit.keys, met * (trust * own + (1 - trust) * even), "shrunk", fit.notes)
 
 
-def impact_estimator(design: str) -> str:
-    """The Markov model where the design allows it, since it has the least noise."""
-    return max(estimators_for(design), key=lambda name: ESTIMATORS[name].is_markov)
-
-
-def _fit(log: Log, estimator: str, options: RankOptions) -> Fit:
-    return fit_estimator(log, estimator, Options(discount=options.discount, seed=options.seed))
-
-
-def effect_scores(fit: Fit, values: Array, method: str) -> Scores:
+def _effect_scores(fit: Fit, values: Array, method: str) -> Scores:
     """A state with no estimate scores 0: behind what helps, and ahead of what harms."""
     values = np.where(fit.status == "ok", values, 0.0)
     off_policy = fit.status == "off_policy"
     values[off_policy] = values.min() - np.abs(values).max() - 1e-9
-    return Scores(values, method, (f"The estimand is {fit.estimand}.", *fit.notes))
+    return Scores(fit.keys, values, method, (f"The estimand is {fit.estimand}.", *fit.notes))

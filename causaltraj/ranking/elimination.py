@@ -1,14 +1,25 @@
 """Rankings from the Markov model: `impact:markov` and `elimination`."""
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from causaltraj.core.progress import late_progress_bar
 from causaltraj.core.types import Array
+from causaltraj.effects.inference.contrast import arm_means, arm_sums
 from causaltraj.effects.inference.testing import row_coins
-from causaltraj.effects.markov_model import TwoArmModel, transitions_of
+from causaltraj.effects.markov_model import (
+    Transitions,
+    TwoArmModel,
+    move_sums,
+    summed_model,
+    transitions_of,
+)
 from causaltraj.effects.missed_effects import missed_effects
+from causaltraj.effects.state_sums import sum_log
+from causaltraj.effects.weights import arm_weights
 from causaltraj.logs.log import Log
 from causaltraj.logs.rows import Rows
 from causaltraj.models.solver import Solver
@@ -16,6 +27,8 @@ from causaltraj.ranking.pooling import pooled_model
 from causaltraj.ranking.scores import RankOptions, Scores
 
 DROPPED_PER_ROUND = 0.06
+# A large log's model with more transitions than this drops more a round, up to the second share.
+USUAL_TRANSITIONS, MAX_DROPPED = 500_000, 0.4
 # A state with this many rows in its smaller arm is trusted halfway. Without shrinking, a state
 # whose default was never drawn would look harmless to prune.
 HALF_TRUST_ROWS = 5
@@ -38,34 +51,22 @@ class CoinEvidence(NamedTuple):
 
 
 def markov_impact(log: Log, options: RankOptions) -> Scores:
-    return impact_scores(*ranking_model(log, options.discount))
-
-
-def impact_scores(model: TwoArmModel, evidence: CoinEvidence, notes: tuple[str, ...]) -> Scores:
-    everything = np.ones(len(model.start), bool)
-    solution = solve(model, everything)
-    return Scores(
-        impacts(model, solution, everything, evidence), "impact:markov", notes, is_markov=True
-    )
+    keys, model, evidence, notes = _fitted(log, options)
+    everything = np.ones(len(keys), bool)
+    scores = impacts(model, solve(model, everything), everything, evidence)
+    return Scores(keys, scores, "impact:markov", notes, is_markov=True)
 
 
 def elimination(log: Log, options: RankOptions) -> Scores:
-    return elimination_scores(*ranking_model(log, options.discount), options, DROPPED_PER_ROUND)
-
-
-def elimination_scores(
-    model: TwoArmModel,
-    evidence: CoinEvidence,
-    notes: tuple[str, ...],
-    options: RankOptions,
-    dropped_per_round: float,
-) -> Scores:
     """Prune the least important states, solve the model again, and repeat.
 
     A decision that only matters together with another loses its impact when that one goes. A
     state's score is the share of all states that went before it.
     """
-    n_states = len(model.start)
+    keys, model, evidence, notes = _fitted(log, options)
+    size = sum(moves.nnz for moves in model.moves) / USUAL_TRANSITIONS if log.is_large else 1
+    dropped_per_round = np.clip(DROPPED_PER_ROUND * size, DROPPED_PER_ROUND, MAX_DROPPED)
+    n_states = len(keys)
     kept = np.ones(n_states, bool)
     scores = np.zeros(n_states)
     tie_break = np.random.default_rng(options.seed).permutation(n_states)
@@ -81,7 +82,7 @@ def elimination_scores(
             scores[dropped] = (n_states - len(left) + np.arange(count)) / n_states
             kept[dropped] = False
             advance(count)
-    return Scores(scores, "elimination", notes, is_markov=True)
+    return Scores(keys, scores, "elimination", notes, is_markov=True)
 
 
 def impacts(model: TwoArmModel, solution: Solution, kept: Array, evidence: CoinEvidence) -> Array:
@@ -121,12 +122,41 @@ def ranking_model(
     log: Log, discount: float | None
 ) -> tuple[TwoArmModel, CoinEvidence, tuple[str, ...]]:
     transitions = transitions_of(log, discount)
-    missed = missed_effects(log, transitions)
-    evidence = CoinEvidence(
-        _default_did_better(log.rows, transitions.discount),
-        missed.effect * missed.significant(MISSED_EFFECT_LEVEL),
-    )
+    may_harm = _default_did_better(log.rows, transitions.discount)
+    evidence = CoinEvidence(may_harm, _clearly_missed(log, transitions))
     return pooled_model(log, transitions), evidence, transitions.notes
+
+
+def _fitted(
+    log: Log, options: RankOptions
+) -> tuple[Array, TwoArmModel, CoinEvidence, tuple[str, ...]]:
+    """The states' keys and `ranking_model`, which for a large log comes from one pass."""
+    if not log.is_large:
+        return log.rows.keys, *ranking_model(log, options.discount)
+    pilot = log.pilot
+    transitions = transitions_of(pilot, options.discount)
+    found = sum_log(log, partial(_model_sums, transitions.discount), options)
+    missed = pd.Series(_clearly_missed(pilot, transitions), pilot.rows.keys)
+    policy, default = arm_means(found.sums).T
+    evidence = CoinEvidence(policy < default, missed.reindex(found.keys, fill_value=0).to_numpy())
+    model = summed_model(found.sums, transitions.discount)
+    note = (
+        "The model is fitted to the whole log, and checked on its first "
+        f"{pilot.n_episodes:,} episodes."
+    )
+    return found.keys.to_numpy(), model, evidence, (*transitions.notes, note)
+
+
+def _model_sums(discount: float, log: Log) -> dict[str, Any]:
+    rows = log.rows
+    returns = rows.returns_onward(discount)
+    _, sums = arm_sums(rows.episode, rows.state, arm_weights(log), returns, rows.n_states)
+    return sums | move_sums(log, discount)
+
+
+def _clearly_missed(log: Log, transitions: Transitions) -> Array:
+    missed = missed_effects(log, transitions)
+    return missed.effect * missed.significant(MISSED_EFFECT_LEVEL)
 
 
 def _default_did_better(rows: Rows, discount: float) -> Array:

@@ -8,22 +8,20 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from causaltraj.core.types import Array
 from causaltraj.effects.diagnostics.markov_check import markov_check
 from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.markov_model import transitions_of
-from causaltraj.effects.sums.passes import pass_executor
-from causaltraj.logs.large import LargeLog
+from causaltraj.effects.state_sums import pass_executor
 from causaltraj.logs.log import Log, log_caveats
 from causaltraj.logs.tables.read import LogSource, read_log
 from causaltraj.ranking.catalogue import (
     check_method,
     checked_rank_options,
+    is_streamed,
     method_named,
     refuse_unused_rank_options,
 )
 from causaltraj.ranking.causal import NEED, need_reads_log
-from causaltraj.ranking.large import streamed_method, streamed_scores
 from causaltraj.ranking.result import Ranking
 from causaltraj.ranking.scores import RankOptions, Scores
 from causaltraj.ranking.stability import NAME as STABILITY
@@ -61,8 +59,7 @@ def rank(
     checked_rank_options(method, discount, pass_threshold, seed)
     refuse_unused_rank_options([method], discount, pass_threshold)
     log = read_log(log)
-    is_streamed = streamed_method(log, method) is not None
-    with pass_executor(is_streamed, workers, scheduler, executor) as pool:
+    with pass_executor(is_streamed(log, method), workers, scheduler, executor) as pool:
         return ranking_of(
             log,
             method=method,
@@ -87,29 +84,17 @@ def ranking_of(
     """For a verb that hands the same options to several methods."""
     options = checked_rank_options(method, discount, pass_threshold, seed)
     check_method(method, log.design)
-    shown = replace(options, progress=progress)
-    if isinstance(log, LargeLog) and (streamed := streamed_method(log, method)):
-        keys, scores = streamed_scores(log, streamed, shown, executor)
-        glimpse = log.pilot
-    else:
-        glimpse = log = log.sample
-        scores = method_named(method).score(log, shown)
-        keys = pd.Index(log.rows.keys)
+    log = log if is_streamed(log, method) else log.sample
+    scores = method_named(method).score(log, replace(options, progress=progress, executor=executor))
     checks = []
     if scores.is_markov:
-        checks.append(markov_check(glimpse, transitions_of(glimpse, discount), seed))
-    table = _table(keys.to_numpy(), scores, seed)
+        checks.append(markov_check(log.pilot, transitions_of(log.pilot, discount), seed))
+    table = _table(scores, seed)
     notes = (*scores.notes, *(check.verdict for check in checks if check.passed is False))
-    notes += tuple(log_caveats(glimpse))
+    notes += tuple(log_caveats(log.pilot))
     asked = {"method": method, "discount": discount, "pass_threshold": pass_threshold, "seed": seed}
-    diagnose = partial(
-        _diagnose,
-        log,
-        NEED if scores.method == NEED else method,
-        options,
-        list(table["state"]),
-        checks,
-    )
+    again = NEED if scores.method == NEED else method
+    diagnose = partial(_diagnose, log, again, options, list(table["state"]), checks)
     return Ranking(table, log.provenance.of_result(asked, notes), diagnose)
 
 
@@ -118,20 +103,18 @@ def _diagnose(
 ) -> tuple[Diagnostic, ...]:
     def order_of(other: Log, seed: int) -> list[str]:
         scores = method_named(method).score(other, replace(options, seed=seed))
-        return list(_table(other.rows.keys, scores, seed)["state"])
+        return list(_table(scores, seed)["state"])
 
     if log.is_large or log.whole is not None:
-        return (
-            Diagnostic(STABILITY, None, "The log is too large to rank again and again."),
-            *checks,
-        )
+        verdict = "The log is too large to rank again and again."
+        return (Diagnostic(STABILITY, None, verdict), *checks)
     if method == NEED and not need_reads_log(log):
         verdict = "The order was learned along with the rules, so resampling cannot move it."
         return (Diagnostic(STABILITY, None, verdict),)
     return (stability_check(log, order, order_of, options.seed), *checks)
 
 
-def _table(keys: Array, scores: Scores, seed: int) -> pd.DataFrame:
+def _table(scores: Scores, seed: int) -> pd.DataFrame:
     tie_break = np.random.default_rng(seed).permutation(len(scores.values))
     # Scores that differ by rounding alone are ties.
     size = np.abs(scores.values).max() or 1
@@ -140,7 +123,7 @@ def _table(keys: Array, scores: Scores, seed: int) -> pd.DataFrame:
     return pd.DataFrame(
         {
             "rank": np.arange(1, len(order) + 1),
-            "state": keys[order],
+            "state": scores.keys[order],
             "score": np.minimum.accumulate(scores.values[order]),
             "method": scores.method,
         }

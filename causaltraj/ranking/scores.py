@@ -4,18 +4,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from causaltraj.core.types import Array
+from causaltraj.effects.fit import Options
 
 
 @dataclass(frozen=True)
-class RankOptions:
-    variant: str = ""  # what follows the colon in the method's name
-    discount: float | None = None
+class RankOptions(Options):
     pass_threshold: float | None = None
-    seed: int = 0
-    progress: bool = False
 
 
 class Scores(NamedTuple):
+    keys: Array
     values: Array  # [states] higher is more important
     method: str  # the full name, with any choice that the method made
     notes: tuple[str, ...] = ()

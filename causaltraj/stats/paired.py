@@ -1,13 +1,13 @@
 """Paired tests: the mean difference between two ways of playing the same episodes."""
 
 import math
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import special
 
 from causaltraj.core.types import Array
-from causaltraj.stats.randomization import Coins, p_values
+from causaltraj.stats.randomization import p_values, sign_coins
 
 
 class Gain(NamedTuple):
@@ -49,9 +49,8 @@ class Gain(NamedTuple):
         gain = cls.by_student(differences)
         if gain.p_value == 1:
             return gain
-        n = len(differences)
-        sizes = np.abs(differences) / np.abs(differences).max()
-        signs = Coins(np.zeros(n, int), sizes, np.full(n, 0.5), differences > 0, 1, False)
+        scaled = differences / np.abs(differences).max()
+        signs = sign_coins(np.zeros(len(scaled), int), scaled, 1)
         return gain._replace(p_value=max(gain.p_value, float(p_values(signs)[0])))
 
     def is_positive(self, error_rate: float) -> bool:
@@ -68,6 +67,15 @@ class Gain(NamedTuple):
 def t_quantile(level: float, degrees: float) -> float:
     """The half width of Student's interval, in standard errors."""
     return float(special.stdtrit(degrees, (1 + level) / 2))
+
+
+def t_test(estimate: Any, std_error: Any, degrees: Any, level: float) -> dict[str, Any]:
+    """Student's interval and two-sided test as a result's columns, for numbers or for arrays."""
+    margin = special.stdtrit(degrees, (1 + level) / 2) * std_error
+    with np.errstate(invalid="ignore", divide="ignore"):
+        p_value = 2 * special.stdtr(degrees, -np.abs(estimate) / std_error)
+    bounds = {"ci_low": estimate - margin, "ci_high": estimate + margin}
+    return {"std_error": std_error, **bounds, "p_value": p_value}
 
 
 def cautious_half_width(differences: Array, span: float, level: float) -> float:

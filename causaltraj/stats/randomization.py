@@ -43,6 +43,12 @@ def arm_coins(
     return Coins(state, centred / (propensity * (1 - propensity)), propensity, followed, n_states)
 
 
+def sign_coins(group: Array, differences: Array, n_groups: int) -> Coins:
+    """A fair coin for the sign of each paired difference."""
+    fair = np.full(len(group), 0.5)
+    return Coins(group, np.abs(differences), fair, differences > 0, n_groups, has_arms=False)
+
+
 def p_values(coins: Coins) -> Array:
     """[groups] Twice the smaller tail; 1 for a group without coins."""
     coins = coins.where(coins.score != 0)

@@ -6,7 +6,7 @@ from scipy import special
 
 from causaltraj.core.types import Array
 from causaltraj.effects.fit import Diagnostic
-from causaltraj.effects.sums.weights import action_keys
+from causaltraj.effects.weights import action_keys
 from causaltraj.logs.designs import SAMPLED
 from causaltraj.logs.log import Log, column
 from causaltraj.logs.schema import ACTION_PROBABILITY

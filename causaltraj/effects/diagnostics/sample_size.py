@@ -8,8 +8,8 @@ from scipy import stats
 
 from causaltraj.core.text import number
 from causaltraj.core.types import Array
+from causaltraj.effects.estimators.summed import POOR_OVERLAP
 from causaltraj.effects.fit import Diagnostic
-from causaltraj.effects.sums.inference import POOR_OVERLAP
 from causaltraj.logs.log import Log
 from causaltraj.stats.multiplicity import DISCOVERY_LEVEL
 

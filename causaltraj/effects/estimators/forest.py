@@ -16,7 +16,7 @@ from causaltraj.core.text import number
 from causaltraj.core.types import Array
 from causaltraj.effects.decisions import Decisions, decisions_of, numeric_columns
 from causaltraj.effects.fit import Fit, Options
-from causaltraj.effects.inference.arms import Contrast, arm_weights
+from causaltraj.effects.inference.contrast import EpisodeContrast
 from causaltraj.logs.log import Log, state_features, step_features
 from causaltraj.logs.observations import feature_names, flatten
 
@@ -153,10 +153,8 @@ def _calibration(
     """Held-out decisions grouped by predicted effect, beside the effect that they really show."""
     cuts = np.quantile(predicted, np.arange(1, CALIBRATION_GROUPS) / CALIBRATION_GROUPS)
     _, group, sizes = np.unique(np.searchsorted(cuts, predicted), False, True, True)
-    names = "episode", "followed_policy", "propensity", "outcome"
-    episode, followed, propensity, outcome = (decisions[name][test] for name in names)
-    weight = arm_weights(followed, propensity)
-    contrast = Contrast.of(episode, group, followed, weight, outcome, len(sizes))
+    weighted = decisions.weights()[:, test], decisions["outcome"][test]
+    contrast = EpisodeContrast.of(decisions["episode"][test], group, *weighted, len(sizes))
     observed = contrast.effects()
     return pd.DataFrame(
         {

@@ -1,22 +1,21 @@
-"""`ipw`: the difference of the arms' inverse-probability-weighted mean returns."""
+"""`ipw`: the difference of the arms' inverse-probability-weighted mean returns.
 
-from causaltraj.core.types import Array
+`aipw` is the same on returns from which control variates have taken the luck of later draws.
+"""
+
 from causaltraj.effects.causal_model import decision_graph, estimate_by_state, identify
-from causaltraj.effects.decisions import Decisions, decisions_of
+from causaltraj.effects.control_variates import control_variates
+from causaltraj.effects.decisions import decisions_of
 from causaltraj.effects.fit import Fit, Options
-from causaltraj.effects.sums.passes import summed_fit
-from causaltraj.logs.designs import SAMPLED
 from causaltraj.logs.log import Log
 
 
-def ipw(log: Log, options: Options) -> Fit:
-    if log.design == SAMPLED:
-        return summed_fit(log, options)[1]
+def ipw(log: Log, options: Options, is_adjusted: bool) -> Fit:
     decisions = decisions_of(log, options)
-    return weighted_fit(decisions, decisions.status(), options)
-
-
-def weighted_fit(decisions: Decisions, status: Array, options: Options) -> Fit:
+    status = decisions.status()
+    if is_adjusted:
+        luck = control_variates(log, decisions.discount, options.seed)[log.rows.randomized]
+        decisions = decisions.with_outcome(decisions["outcome"] - luck)
     model, estimand = identify(decisions.frame, decision_graph())
     estimate = estimate_by_state(model, estimand)
     contrast = estimate.contrast
@@ -24,7 +23,7 @@ def weighted_fit(decisions: Decisions, status: Array, options: Options) -> Fit:
         effect=estimate.conditional_estimates.to_numpy(),
         status=status,
         means=contrast.means(),
-        reweighted=contrast.effects,
+        reweighted=contrast.reweighted,
         coins=decisions.coins(),
         uncertainty=contrast.intervals(status == "ok", options) if options.resamples else {},
         notes=contrast.notes,

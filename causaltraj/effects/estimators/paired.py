@@ -9,19 +9,26 @@ from causaltraj.effects.inference.bootstrap import (
     Means,
     intervals,
     outcome_ends,
+    own_ranges,
 )
 from causaltraj.effects.inference.testing import with_normal_test
 from causaltraj.logs.log import Log, column
-from causaltraj.stats.randomization import Coins
+from causaltraj.stats.randomization import sign_coins
 
 
 def paired(log: Log, options: Options) -> Fit:
     rows = log.rows
     discount = options.return_discount
-    means, state, gain = fork_gains(log, discount)
-    n_forked = np.diff(means.weights.indptr)
+    returns = rows.returns_onward(discount)
+    forked, weight, gain = fork_gains(log, returns)
+    state = rows.state[forked]
+    means, on_policy = (
+        Means.of(state, rows.episode[forked], weight, values, (rows.n_states, rows.n_episodes))
+        for values in (gain, returns[forked])
+    )
+    n_forked = means.episodes
     visits = np.bincount(rows.state[rows.fork == 0], minlength=rows.n_states) / rows.n_episodes
-    span = np.ptp(rows.returns_onward(discount))
+    span = np.ptp(returns)
     status = np.full(rows.n_states, "ok" if span else "constant_outcome", dtype=object)
     status[n_forked == 0] = "never_forked"
     status[visits == 0] = "off_policy"
@@ -32,23 +39,13 @@ def paired(log: Log, options: Options) -> Fit:
     if options.resamples and usable.any():
         # A short log has not yet shown how large a gain or a loss can be.
         reach = span * min(1, DRAWS_TO_TRUST_RANGE / rows.n_episodes)
-        used = means.only(np.flatnonzero(usable))
-        ends = outcome_ends(state, gain, n_forked, (-reach, reach))[usable]
-        uncertainty = intervals(
-            lambda counts, rng: used.draw(counts, ends, used.episode_weight, rng),
-            effect,
-            usable,
-            rows.n_episodes,
-            options,
-        )
-        uncertainty = with_normal_test(uncertainty, effect)
-    forked = column(log, "forked")
-    weight = 1 / column(log, "fork_probability")[forked]
-    returns = rows.returns_onward(discount)
-    on_policy = Means.of(
-        state, rows.episode[forked], weight, returns[forked], means.weights.shape
-    ).mean()
+        possible = np.array([gain.min(initial=-reach), gain.max(initial=reach)])
+        ends = outcome_ends(own_ranges(state, gain, rows.n_states), possible, n_forked)
+        columns = intervals(means.sampler(usable, ends), effect, usable, rows.n_episodes, options)
+        uncertainty = with_normal_test(columns, effect)
+    by_episode = means.totals.tocoo()
     return Fit(
+        rows.keys,
         effect,
         status,
         n_forked,
@@ -57,37 +54,19 @@ def paired(log: Log, options: Options) -> Fit:
         discount,
         means.mean,
         visits,
-        means=(on_policy, on_policy - effect),
-        coins=sign_coins(means),
+        means=np.array([on_policy.mean(), on_policy.mean() - effect]),
+        coins=sign_coins(by_episode.row, by_episode.data, rows.n_states),
         uncertainty=uncertainty,
     )
 
 
-def fork_gains(log: Log, discount: float) -> tuple[Means, Array, Array]:
-    """The states' weighted mean gains, and each forked visit's state and gain."""
+def fork_gains(log: Log, returns: Array) -> tuple[Array, Array, Array]:
+    """Which rows were forked, and for each of those its inverse probability and its gain."""
     rows = log.rows
-    returns = rows.returns_onward(discount)
     starts = np.flatnonzero(rows.first & (rows.fork > 0))
-    parents = (
-        np.flatnonzero(rows.first & (rows.fork == 0))[rows.episode[starts]] + rows.step[starts]
-    )
+    episode_starts = np.flatnonzero(rows.first & (rows.fork == 0))
+    parents = episode_starts[rows.episode[starts]] + rows.step[starts]
     gains = column(log, "fork_weight")[starts] * (returns[parents] - returns[starts])
     forked = column(log, "forked")
-    state = rows.state[forked]
-    gain = np.bincount(parents, gains, len(returns))[forked]
     weight = 1 / column(log, "fork_probability")[forked]
-    shape = (rows.n_states, rows.n_episodes)
-    return Means.of(state, rows.episode[forked], weight, gain, shape), state, gain
-
-
-def sign_coins(means: Means) -> Coins:
-    """One fair coin per state and episode, for the sign of that episode's gain."""
-    sums = means.totals.tocoo()
-    return Coins(
-        sums.row,
-        np.abs(sums.data),
-        np.full(sums.nnz, 0.5),
-        sums.data > 0,
-        sums.shape[0],
-        has_arms=False,
-    )
+    return forked, weight, np.bincount(parents, gains, len(returns))[forked]

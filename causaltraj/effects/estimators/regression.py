@@ -1,18 +1,21 @@
 """`regression`: statsmodels' weighted regression on covariates, clustered by episode."""
 
-from collections.abc import Mapping
-
 import numpy as np
 import statsmodels.api as sm
-from scipy import stats
 
 from causaltraj.core.progress import late_progress_bar
 from causaltraj.core.types import Array
-from causaltraj.effects.causal_model import decision_graph, identify, regressors_for, weights_for
+from causaltraj.effects.causal_model import (
+    adjusted_difference,
+    decision_graph,
+    identify,
+    regressors_for,
+    weights_for,
+)
 from causaltraj.effects.decisions import decisions_of
 from causaltraj.effects.fit import Fit, Options
-from causaltraj.effects.inference.arms import adjusted_difference
 from causaltraj.logs.log import Log
+from causaltraj.stats.paired import t_test
 
 # Cluster-robust errors are far too small with fewer episodes than this in an arm.
 MIN_EPISODES = 10
@@ -69,7 +72,10 @@ def regression(log: Log, options: Options) -> Fit:
     contrast = decisions.with_outcome(adjusted).contrast()
     if options.resamples:
         bootstrap = contrast.intervals(status == "ok", options)
-        uncertainty = _widest(bootstrap, effect, std_error, smaller_arm, options.level)
+        # Student's interval allows for the fitted slopes, and the bootstrap's for rare outcomes.
+        uncertainty = t_test(effect, std_error, np.maximum(smaller_arm - 1, 1), options.level)
+        for name, wider in ("ci_low", np.minimum), ("ci_high", np.maximum), ("p_value", np.fmax):
+            uncertainty[name] = wider(uncertainty[name], bootstrap[name])
     tested = decisions.with_outcome(residual)
     return decisions.fit(
         effect=effect,
@@ -80,22 +86,6 @@ def regression(log: Log, options: Options) -> Fit:
         notes=(f"Adjusted for {', '.join(covariates)}.", *contrast.notes),
         details={"model": model, "estimand": estimand, "decisions": tested},
     )
-
-
-def _widest(
-    bootstrap: Mapping[str, Array], effect: Array, std_error: Array, n_episodes: Array, level: float
-) -> dict[str, Array]:
-    """Student's interval allows for the fitted slopes, and the bootstrap's for rare outcomes."""
-    student = stats.t(np.maximum(n_episodes - 1, 1))
-    margin = student.ppf((1 + level) / 2) * std_error
-    with np.errstate(invalid="ignore", divide="ignore"):
-        p_value = 2 * student.sf(np.abs(effect) / std_error)
-    return {
-        "std_error": std_error,
-        "ci_low": np.minimum(effect - margin, bootstrap["ci_low"]),
-        "ci_high": np.maximum(effect + margin, bootstrap["ci_high"]),
-        "p_value": np.fmax(p_value, bootstrap["p_value"]),
-    }
 
 
 def _basis(regressors: Array) -> Array:

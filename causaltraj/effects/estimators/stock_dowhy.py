@@ -8,7 +8,6 @@ import pandas as pd
 import statsmodels.api as sm
 from dowhy import causal_estimators
 from dowhy.causal_estimator import estimate_effect
-from scipy import stats
 
 from causaltraj.core.checks import check_choice
 from causaltraj.core.progress import late_progress_bar
@@ -24,6 +23,7 @@ from causaltraj.effects.decisions import decisions_of
 from causaltraj.effects.estimators.regression import MIN_EPISODES
 from causaltraj.effects.fit import Fit, Options
 from causaltraj.logs.log import Log
+from causaltraj.stats.paired import t_test
 from causaltraj.stats.permutation import permutation_p_values
 
 TOP_STATES = 10
@@ -92,14 +92,8 @@ def stock_dowhy(log: Log, options: Options) -> Fit:
                 draws.append(reweighted(rng.multinomial(n, np.full(n, 1 / n))))
                 advance(1)
         std_error = pd.DataFrame(draws).std().replace(0, np.nan).to_numpy()
-        student = stats.t(np.clip(smaller_arm, 2, resamples) - 1)
-        margin = student.ppf((1 + options.level) / 2) * std_error
-        uncertainty = {
-            "std_error": std_error,
-            "ci_low": effect - margin,
-            "ci_high": effect + margin,
-        }
-        uncertainty["p_value"] = 2 * student.sf(np.abs(effect) / std_error)
+        degrees = np.clip(smaller_arm, 2, resamples) - 1
+        uncertainty = t_test(effect, std_error, degrees, options.level)
         notes.append(
             f"Intervals rest on {resamples} episode resamples, and need {MIN_EPISODES} episodes "
             "in each arm."

@@ -5,7 +5,7 @@ the outcome's range, as in Jeffreys' interval for a proportion: without them, a 
 outcomes would give an interval of no width.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -27,10 +27,8 @@ EPISODES_TO_TRUST_SPREAD = 10
 TEST_LEVEL = 0.05
 # The most extreme 2% of normal outcomes carry 15% of their variance, and of exponential ones 45%.
 EXTREME_ROWS, HEAVY_TAIL_SHARES = 0.02, (0.5, 0.8)
-HEAVY_TAILS = (
-    "A few extreme returns make up most of the variance, so every interval allows for one as "
-    "extreme as the log has shown. No method can allow for an outcome that it has never shown."
-)
+# Turns [episodes, resamples] weights into [usable states, resamples] effects.
+Draw = Callable[[Array, np.random.Generator], Array]
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,9 +45,6 @@ class Means:
         where = (group, episode)
         return cls(*(sparse.csr_array((v, where), shape) for v in (weight, weight * outcome)))
 
-    def only(self, groups: Array) -> "Means":
-        return Means(self.weights[groups], self.totals[groups])
-
     def mean(self, counts: Array | None = None) -> Array:
         """[groups], or [groups, resamples] for [episodes, resamples] counts. NaN where empty."""
         counts = np.ones(self.weights.shape[1]) if counts is None else counts[: self.n_episodes]
@@ -61,16 +56,23 @@ class Means:
         return int(self.weights.shape[1])
 
     @property
-    def episode_weight(self) -> Array:
-        """[groups] The mean weight of an episode that has rows there."""
-        return self.weights.sum(axis=1) / np.maximum(np.diff(self.weights.indptr), 1)
+    def episodes(self) -> Array:
+        """[groups] How many episodes have rows there."""
+        return np.diff(self.weights.indptr)
 
-    def draw(self, counts: Array, ends: Array, weight: Array, rng: np.random.Generator) -> Array:
-        """[groups, resamples] means with pseudo-observations at `ends`, which is [groups, 2]."""
-        pseudo = rng.gamma(0.5, size=(2, counts.shape[1]))
-        counts = counts[: self.n_episodes]
-        totals = self.totals @ counts + (weight[:, None] * ends) @ pseudo
-        return totals / (self.weights @ counts + np.outer(weight, pseudo.sum(axis=0)))
+    def sampler(self, usable: Array, ends: Array, share: Array | float = 1.0) -> Draw:
+        """Means with pseudo-observations at `ends`, each with a `share` of an episode's weight."""
+        weight = (self.weights.sum(axis=1) / np.maximum(self.episodes, 1) * share)[usable]
+        weights = self.weights[usable]
+        totals = self.totals[usable]
+
+        def draw(counts: Array, rng: np.random.Generator) -> Array:
+            pseudo = rng.gamma(0.5, size=(2, counts.shape[1]))
+            counts = counts[: self.n_episodes]
+            total = totals @ counts + (weight[:, None] * ends[usable]) @ pseudo
+            return total / (weights @ counts + np.outer(weight, pseudo.sum(axis=0)))
+
+        return draw
 
     def deviations(self) -> sparse.csr_array:
         """[groups, episodes] Each episode's part in the error of the mean."""
@@ -79,38 +81,20 @@ class Means:
 
 
 def own_ranges(group: Array, outcome: Array, n_groups: int) -> Array:
-    """[groups, 2] The least and the greatest outcome."""
-    own = np.tile([outcome.max(), outcome.min()], (n_groups, 1))
+    """[groups, 2] The least and the greatest outcome, infinite in a group that has none."""
+    own = np.tile([np.inf, -np.inf], (n_groups, 1))
     np.minimum.at(own[:, 0], group, outcome)
     np.maximum.at(own[:, 1], group, outcome)
     return own
 
 
-def outcome_ends(
-    group: Array, outcome: Array, n_draws: Array, reach: Sequence[float] = ()
-) -> Array:
-    """[groups, 2] Each group's own range, moved toward the whole log's while its draws are few.
-
-    The log's range is stretched to hold the values in `reach`.
-    """
-    possible = np.r_[outcome.min(), outcome.max(), reach]
-    return ends_of(own_ranges(group, outcome, len(n_draws)), possible, n_draws)
-
-
-def ends_of(own: Array, possible: Array, n_draws: Array) -> Array:
+def outcome_ends(ranges: Array, possible: Array, n_draws: Array) -> Array:
+    """[groups, 2] Each group's own range, moved toward the `possible` while its draws are few."""
+    own = np.where(np.isfinite(ranges), ranges, possible)
     pull = DRAWS_TO_TRUST_RANGE / np.maximum(n_draws, DRAWS_TO_TRUST_RANGE)
     # Equal outcomes say nothing of how far a rare one may lie.
     pull[np.ptp(own, axis=1) <= 1e-9 * np.ptp(possible)] = 1
-    return own + pull[:, None] * ([possible.min(), possible.max()] - own)
-
-
-def widened_for_tails(
-    ends: Array, centre: Array, weight: float, extreme_residuals: Array, possible: Array
-) -> Array:
-    if not weight:
-        return ends
-    low, high = (centre[:, None] + weight * extreme_residuals).clip(*possible).T
-    return np.column_stack([np.minimum(ends[:, 0], low), np.maximum(ends[:, 1], high)])
+    return own + pull[:, None] * (possible - own)
 
 
 def tail_weight(residual: Array) -> float:
@@ -143,16 +127,9 @@ def check_bootstrap_size(n_states: int, resamples: int) -> None:
 
 
 def intervals(
-    draw: Callable[[Array, np.random.Generator], Array],
-    effect: Array,
-    usable: Array,
-    n_episodes: int,
-    options: Options,
+    draw: Draw, effect: Array, usable: Array, n_episodes: int, options: Options
 ) -> dict[str, Array]:
-    """Standard errors, percentile intervals, and a p-value where the 95% interval holds zero.
-
-    `draw` turns [episodes, resamples] weights into [usable states, resamples] effects.
-    """
+    """Standard errors, percentile intervals, and a p-value where the 95% interval holds zero."""
     places = np.flatnonzero(usable)
     resamples = options.resamples
     check_bootstrap_size(len(places), resamples)

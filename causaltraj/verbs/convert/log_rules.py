@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.types import Array
-from causaltraj.effects.sums.weights import row_arm_weights
+from causaltraj.effects.weights import arm_weights
 from causaltraj.logs.designs import FORKING, SAMPLED, StepDesign
 from causaltraj.logs.log import Log, step_features
 from causaltraj.logs.observations import feature_names
@@ -118,7 +118,7 @@ def _need(log: Log, learning: Array, values: Array) -> Array:
     inputs = np.ascontiguousarray(timed[:, :-1])
     rng = np.random.default_rng(0)
     updates = 2 * updates_for(len(values))
-    policy, default = (weights[learning] for weights in row_arm_weights(log))
+    policy, default = (weights[learning] for weights in arm_weights(log))
     with threadpool_limits(1):
         model = ValueModel(timed.shape[1], 0, rng)
         for _ in range(VALUE_ROUNDS):

@@ -1,7 +1,6 @@
 """How much each row counts for the policy's arm and for the default's."""
 
 import numpy as np
-import pandas as pd
 
 from causaltraj.core.reading import cells
 from causaltraj.core.types import Array
@@ -22,21 +21,31 @@ def held_out_episodes(log: Log) -> Array:
     return np.unique(log.rows.episode[is_held_out(log) & log.rows.first])
 
 
-def action_keys(log: Log, name: str = "action") -> pd.Series:
+def action_keys(log: Log, name: str = "action") -> Array:
     """As text, in the order of the log's rows, so that 1 and 1.0 are one action."""
-    return cells.keys(log.steps[name]).str.removesuffix(".0").iloc[log.rows.source]
+    return cells.keys(log.steps[name]).str.removesuffix(".0").to_numpy()[log.rows.source]
 
 
-def row_arm_weights(log: Log) -> tuple[Array, Array]:
-    """Inverse probabilities, or importance weights. Each has the mean 1 at a decision."""
+def inverse_propensities(followed: Array, propensity: Array) -> Array:
+    """One over the probability of the arm that was drawn, and 0 where no coin decided."""
+    chance = np.where(followed, propensity, 1 - propensity)
+    is_coin = (propensity > 0) & (propensity < 1)
+    return np.divide(1, chance, out=np.zeros(len(chance)), where=is_coin)
+
+
+def by_arm(followed: Array, weight: Array) -> Array:
+    """[arms, rows] The policy's arm comes first."""
+    return np.array([followed, ~followed]) * weight
+
+
+def arm_weights(log: Log) -> Array:
+    """[arms, rows] Inverse probabilities, or importance weights, with the mean 1 at a decision."""
     rows = log.rows
     if log.design != SAMPLED:
-        chance = np.where(rows.followed, rows.propensity, 1 - rows.propensity)
-        weight = np.divide(1, chance, out=np.zeros(len(chance)), where=rows.randomized)
-        return weight * rows.followed, weight * ~rows.followed
+        return by_arm(rows.followed, inverse_propensities(rows.followed, rows.propensity))
     inverse = is_held_out(log) / column(log, ACTION_PROBABILITY)
     default = inverse / (log.setup.experiment.actions or 1)
     if "policy_action" not in log.steps:  # The logger is the policy.
-        return 1.0 * (inverse > 0), default
-    agrees = action_keys(log).to_numpy() == action_keys(log, "policy_action").to_numpy()
-    return inverse * agrees, default
+        return np.array([inverse > 0, default])
+    agrees = action_keys(log) == action_keys(log, "policy_action")
+    return np.array([inverse * agrees, default])
