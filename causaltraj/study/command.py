@@ -47,7 +47,6 @@ def separate_commands(
     LOG and DIR are folders that they make. Any other word in capitals is yours to fill in.
     """
     logged = log_options(log)
-    inputs = dict[str, Any]()
     system = {"env": "ENV", "policy": "POLICY"} | {
         n: v for n, v in logged.items() if n in ("env", "policy", *SYSTEM_OPTIONS)
     }
@@ -66,17 +65,14 @@ def separate_commands(
         lines.append(command(verb, {**options, "out": f"{name}.csv"}))
         return f"{name}.csv"
 
-    inputs["effects"] = made("effects", f"estimate {place}", results.effects.provenance.options)
+    inputs: dict[str, Any] = {
+        "effects": made("effects", f"estimate {place}", results.effects.provenance.options),
+        "ranking": "DIR/ranking.csv" if runs else "RANKING",
+        "curves": [],
+    }
     own = results.ranking.provenance.options
-    is_ranked = results.ranking.provenance.log_id and own.get("method") != SHAPLEY
-    inputs["ranking"] = (
-        made("ranking", f"rank {place}", own)
-        if is_ranked
-        else "DIR/ranking.csv"
-        if runs
-        else "RANKING"
-    )
-    inputs["curves"] = []
+    if results.ranking.provenance.log_id and own.get("method") != SHAPLEY:
+        inputs["ranking"] = made("ranking", f"rank {place}", own)
     for number, part in enumerate(results.curves):
         options = dict(part.provenance.options)
         recipes = options.pop("rankings", [None] * options.pop("n_rankings", 0))
@@ -91,26 +87,19 @@ def separate_commands(
         inputs["curves"].append(
             made(f"curves{number or ''}", f"prune {place}", system | options | {"rankings": files})
         )
-    if results.evaluation:
-        options = system | {"abstraction": None, "default_action": None}
-        options |= results.evaluation.provenance.options
-        inputs["evaluation"] = made("evaluation", "evaluate", options)
-    if results.gate:
-        inputs["gate"] = made("gate", "regularize", system | dict(results.gate.provenance.options))
-    if results.faults:
-        default = results.faults.provenance.default_action
-        reference = default.removeprefix(POLICY_PREFIX) if names_a_policy(default) else None
-        options = system | {"default_action": None, "reference": reference}
-        inputs["faults"] = made(
-            "faults", "debug", options | dict(results.faults.provenance.options)
-        )
-    if results.program:
-        options = system | {"abstraction": None, "default_action": None}
-        options |= results.program.provenance.options
-        inputs["program"] = made("program", "simplify", options)
-    if pairs := results.interactions:
-        options = (system if pairs.shapley is not None else {}) | dict(pairs.provenance.options)
-        inputs["interactions"] = made("interactions", f"interact {place}", options)
+    plain = system | {"abstraction": None, "default_action": None}
+    default = results.faults and results.faults.provenance.default_action
+    reference = str(default).removeprefix(POLICY_PREFIX) if names_a_policy(default) else None
+    has_played = results.interactions and results.interactions.shapley is not None
+    for name, verb, options in (
+        ("evaluation", "evaluate", plain),
+        ("gate", "regularize", system),
+        ("faults", "debug", system | {"default_action": None, "reference": reference}),
+        ("program", "simplify", plain),
+        ("interactions", f"interact {place}", system if has_played else {}),
+    ):
+        if result := getattr(results, name):
+            inputs[name] = made(name, verb, options | result.provenance.options)
     if results.changes:
         options = dict(results.changes.provenance.options)
         sides = [place if i == log.provenance.log_id else "OTHER_LOG" for i in options.pop("logs")]

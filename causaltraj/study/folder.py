@@ -26,15 +26,8 @@ from causaltraj.core.types import AnyPath
 from causaltraj.pages.results import Result
 
 TABLES = (
-    "effects.csv",
-    "ranking.csv",
-    "curves.csv",
-    "comparison.csv",
-    "gate.csv",
-    "faults.csv",
-    "interactions.csv",
-    "evaluation.csv",
-    "program.csv",
+    *("effects", "ranking", "curves", "comparison", "gate"),
+    *("faults", "interactions", "evaluation", "program"),
 )
 PAGES = ("report.html", "report.md")
 FIGURES = "report_figures"
@@ -95,16 +88,21 @@ def keeping_on_failure(folder: Path, finished: Mapping[str, Result | None]) -> I
     try:
         yield
     except Exception as error:
-        results = {name: result for name, result in finished.items() if result is not None}
-        if results:
+        if any(finished.values()):
             names = (f"{UNFINISHED}-{number}" for number in count(1))
             place = next(folder / name for name in names if not (folder / name).exists())
             with suppress(OSError, InputError):  # The first error is the one to report.
-                for name, result in results.items():
-                    result.save(place / name)
-                warn(f"The run failed. What it had finished is in {place}: {', '.join(results)}.")
+                files = ", ".join(save_tables(finished, place))
+                warn(f"The run failed. What it had finished is in {place}: {files}.")
                 error.add_note(f"The finished results are in {place}.")
         raise
+
+
+def save_tables(results: Mapping[str, Result | None], folder: Path) -> list[str]:
+    files = {f"{name}.csv": result for name, result in results.items() if result is not None}
+    for name, result in files.items():
+        result.save(folder / name)
+    return list(files)
 
 
 def _move_in(staging: Path, folder: Path) -> None:
@@ -123,7 +121,7 @@ def _move_in(staging: Path, folder: Path) -> None:
 
 def _results(folder: Path) -> list[Path]:
     """What stands under the names that a run writes."""
-    named = (folder / name for name in (*TABLES, *PAGES))
+    named = (folder / name for name in (*(f"{table}.csv" for table in TABLES), *PAGES))
     return [*filter(Path.exists, named), *sorted((folder / FIGURES).glob("*.png"))]
 
 

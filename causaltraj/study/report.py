@@ -87,33 +87,29 @@ def report(
     log = whole.sample
     further: dict[str, Any] = {
         "curves": [Curves.load(source) for source in as_list(curves)],
-        "evaluation": None if evaluation is None else Evaluation.load(evaluation),
-        "gate": None if gate is None else Gate.load(gate),
-        "faults": None if faults is None else Faults.load(faults),
-        "program": None if program is None else Program.load(program),
-        "changes": None if comparison is None else Comparison.load(comparison),
+        "evaluation": _loaded(Evaluation, evaluation),
+        "gate": _loaded(Gate, gate),
+        "faults": _loaded(Faults, faults),
+        "program": _loaded(Program, program),
+        "changes": _loaded(Comparison, comparison),
     }
+    asked = _estimating(further["changes"], seed)
+    estimated = _loaded(Effects, effects) or estimate(whole, **asked, progress=progress)
+    ranked = _loaded(Ranking, ranking) or rank(whole, seed=seed, progress=progress)
     results = Results(
-        effects=estimate(whole, **_estimating(further["changes"], seed), progress=progress)
-        if effects is None
-        else Effects.load(effects),
-        ranking=rank(whole, seed=seed, progress=progress)
-        if ranking is None
-        else Ranking.load(ranking),
-        interactions=log_interactions(log, 0.95, seed)
-        if interactions is None
-        else Interactions.load(interactions),
+        effects=_of_sample(estimated, log) if whole.is_large else estimated,
+        ranking=_of_sample(ranked, log) if whole.is_large else ranked,
+        interactions=_loaded(Interactions, interactions) or log_interactions(log, 0.95, seed),
         **further,
     )
-    if whole.is_large:
-        effects, ranking = (
-            _of_sample(result, log) for result in (results.effects, results.ranking)
-        )
-        results = replace(results, effects=effects, ranking=ranking)
     _refuse_foreign_results(log, results)
     commands = separate_commands(log, results, env, as_list(wrappers), seed)
     write_pages(gather(log, results, commands, env, as_list(wrappers), seed), path)
     return path
+
+
+def _loaded(kind: Any, source: Any) -> Any:
+    return None if source is None else kind.load(source)
 
 
 def _estimating(changes: Comparison | None, seed: int) -> dict[str, Any]:
@@ -134,17 +130,14 @@ def _of_sample(result: Any, sample: Log) -> Any:
         f"{sample.n_episodes:,} episodes, and {(~is_met).sum():,} states that those lack are "
         "left out."
     )
-    origin = result.provenance
-    notes = [*origin.notes, note]
-    return replace(result, _table=table[is_met], provenance=origin.of_result(origin.options, notes))
+    return replace(result, _table=table[is_met])._noting(last=[note])
 
 
 def log_interactions(log: Log, level: float, seed: int) -> Interactions | None:
     if why_not_factorial(log):
         return None
-    with warnings.catch_warnings(
-        action="ignore", category=CausalTrajWarning
-    ):  # estimate has warned
+    # `estimate` has warned.
+    with warnings.catch_warnings(action="ignore", category=CausalTrajWarning):
         return interact(log, level=level, seed=seed, progress=False)
 
 
@@ -157,23 +150,20 @@ def gather(
     seed: int,
 ) -> Findings:
     effects = results.effects.of_log(log.whole or log, estimate)
-    checks = {
-        c.name: c for c in (*effects.diagnostics, *_ranking_checks(log, results.ranking, seed))
-    }
+    diagnostics = *effects.diagnostics, *_ranking_checks(log, results.ranking, seed)
     joined = join_runs(results.curves) if results.curves else None
     findings = Findings(log, results, joined, _tests(joined, seed), (), commands)
     own = findings.own.mean_return if findings.own else math.nan
     further = logged_return_check(log, own, findings.default_return), rule_fit_check(log)
-    checks |= {check.name: check for check in further if check}
+    checks = {check.name: check for check in (*diagnostics, *further) if check}
     findings = replace(findings, diagnostics=list(checks.values()))
     if env is None:
         return findings
     from causaltraj.simulators.frames import render_states
 
     try:
-        return replace(
-            findings, frames=render_states(log, findings.states_to_render(), env, wrappers)
-        )
+        frames = render_states(log, findings.states_to_render(), env, wrappers)
+        return replace(findings, frames=frames)
     except InputError:
         raise
     except Exception as error:  # Pictures are not worth losing a study over.
@@ -190,26 +180,18 @@ def _tests(curves: Curves | None, seed: int) -> Comparison | None:
 def _ranking_checks(log: Log, ranking: Ranking, seed: int) -> tuple[Diagnostic, ...]:
     if ranking.diagnostics:
         return ranking.diagnostics
+    options = {"seed": seed, **ranking.provenance.options}
+    asked: dict[str, Any] = {
+        name: options.get(name) for name in ("discount", "pass_threshold", "seed")
+    }
     try:  # A ranking from a file: its method is run again.
-        asked = {
-            name: ranking.provenance.options.get(name) for name in ("discount", "pass_threshold")
-        }
-        return ranking_of(
-            log,
-            method=ranking.method,
-            seed=ranking.provenance.options.get("seed", seed),
-            progress=False,
-            **asked,
-        ).diagnostics
+        return ranking_of(log, method=ranking.method, progress=False, **asked).diagnostics
     except InputError:
         return (Diagnostic(STABILITY, None, "The ranking's method cannot be run again."),)
 
 
 def _refuse_foreign_results(log: Log, results: Results) -> None:
     """Those that belong to another log than the report's."""
-    effects = results.effects
-    ranking = results.ranking
-    curves = results.curves
     ours = log.provenance
     further: dict[str, Any] = {"gate": results.gate, "search for faults": results.faults}
     further |= {"evaluation": results.evaluation, "program": results.program}
@@ -227,27 +209,25 @@ def _refuse_foreign_results(log: Log, results: Results) -> None:
         raise InputError("The interactions came from another log. Give this log's own.")
     if results.changes and ours.log_id not in results.changes.provenance.options.get("logs", ()):
         raise InputError("The comparison must be of this log with another: compare LOG_A LOG_B.")
-    log_id = log.provenance.log_id
-    for name, result in (("effects", effects), ("ranking", ranking)):
+    for name, result in (("effects", results.effects), ("ranking", results.ranking)):
         remedy = f"Give the {name} that came from this log."
         states = result.to_frame()["state"]
         for state in states[~states.isin(log.rows.keys) | states.duplicated()].head(1):
             raise InputError(
                 f"The state {state!r} of the {name} is listed twice or is not in the log. {remedy}"
             )
-        if result.provenance.log_id not in (None, log_id):
+        if result.provenance.log_id not in (None, ours.log_id):
             raise InputError(
                 f"The {name} came from another log, or from this one before it grew. {remedy}"
             )
-    if effects.provenance.log_id is None and not _counts_match(log, effects.to_frame()):
+    if results.effects.provenance.log_id is None and not _counts_match(log, results.effects._table):
         raise InputError(
             "The effects count other episodes than this log has, so they came from another log. "
             "Give the effects that came from this log."
         )
-    origins = {
-        i for part in curves for i in (part.provenance.log_id, *part.to_frame().get("log_id", ()))
-    }
-    if origins - {None} and log_id not in origins:
+    origins = {part.provenance.log_id for part in results.curves}
+    origins.update(*(part.to_frame().get("log_id", ()) for part in results.curves))
+    if origins - {None} and ours.log_id not in origins:
         raise InputError(
             "None of the curves was measured on this log. Give the log that prune had."
         )

@@ -13,7 +13,7 @@ import numpy as np
 from causaltraj.core.checks import as_list, check_count, names
 from causaltraj.core.errors import InputError
 from causaltraj.core.executors import open_executor
-from causaltraj.core.limits import MAX_BUDGET
+from causaltraj.core.limits import MAX_BUDGET, MAX_EVAL_EPISODES
 from causaltraj.core.reading.delimited import plain_name
 from causaltraj.core.specs import name_of
 from causaltraj.core.types import AnyPath
@@ -34,7 +34,7 @@ from causaltraj.pages.blocks import Block, Heading
 from causaltraj.pages.render import blocks_html
 from causaltraj.pages.terminal import blocks_text
 from causaltraj.policies.protocols import PolicyLike
-from causaltraj.ranking.catalogue import check_method, default_methods, refuse_unused_rank_options
+from causaltraj.ranking.catalogue import default_methods, refuse_unused_rank_options
 from causaltraj.ranking.result import Ranking
 from causaltraj.rollout.opening import open_rollouts
 from causaltraj.rollout.parts import scalar_columns
@@ -46,21 +46,13 @@ from causaltraj.study.command import command, log_options
 from causaltraj.study.findings import Results
 from causaltraj.study.folder import (
     PAGES,
-    TABLES,
     check_study_folder,
     keeping_on_failure,
     replacing_results,
+    save_tables,
 )
 from causaltraj.study.report import gather, log_interactions
-from causaltraj.study.stages import (
-    EVAL_EPISODES,
-    as_logged,
-    fault_search,
-    own_evaluation,
-    pilot_gate,
-    program_search,
-    pruning_episodes,
-)
+from causaltraj.study.stages import Stages
 from causaltraj.study.story import Story, story_blocks, write_pages
 from causaltraj.verbs.collect.collect import checked_request, collect_requested
 from causaltraj.verbs.compare.comparison import Comparison
@@ -69,19 +61,16 @@ from causaltraj.verbs.debug.faults import Faults
 from causaltraj.verbs.evaluate.evaluation import Evaluation
 from causaltraj.verbs.interact.interactions import Interactions
 from causaltraj.verbs.prune.curves import Curves, join_runs
-from causaltraj.verbs.prune.prune import (
-    check_evaluation,
-    measure_curves,
-    notes_on_origin,
-    rank_by,
-    ranking_recipes,
-)
+from causaltraj.verbs.prune.prune import measure_curves
 from causaltraj.verbs.prune.pruning import Pruning
+from causaltraj.verbs.prune.rankings import RankingPlan
 from causaltraj.verbs.regularize.gate import Gate
 from causaltraj.verbs.simplify.program import Program
 from causaltraj.verbs.simplify.simplify import MIN_BUDGET as MIN_SIMPLIFY_BUDGET
 
 MAX_REPEATS = 1000
+ESTIMATING = ("covariates", "discount", "level", "resamples")
+OF_LOG = ("effects", "ranking")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -184,101 +173,71 @@ def run(
     check_count("repeats", repeats, 1, MAX_REPEATS)
     request = checked_request(episodes, design, mutation_rate, seed, options, abstraction_from)
     estimating = checked_options(discount, level, resamples, seed, covariates)
-    check_estimator(estimator or study_estimator(design), estimating, design)
-    check_evaluation(
-        methods,
-        EVAL_EPISODES if eval_episodes is None else eval_episodes,
-        level,
-        discount,
-        pass_threshold,
-        seed,
-    )
+    chosen = estimator or study_estimator(design)
+    check_estimator(chosen, estimating, design)
+    if eval_episodes is not None:
+        check_count("eval_episodes", eval_episodes, 2, MAX_EVAL_EPISODES)
     if debug_budget not in (0, None):
         check_count("debug_budget", debug_budget, MIN_BUDGET, MAX_BUDGET)
     if simplify_budget not in (0, None):
         check_count("simplify_budget", simplify_budget, MIN_SIMPLIFY_BUDGET, MAX_BUDGET)
-    made = names(methods) or default_methods(design)
-    for method in made:
-        check_method(method, design)
     files = [r for r in as_list(rankings) if isinstance(r, str | os.PathLike)]
     check_study_folder(folder, files)
     given = [Ranking.load(ranking) for ranking in as_list(rankings)]
+    plan = RankingPlan(given, names(methods) or default_methods(design), discount, pass_threshold)
+    plan.check(design, seed)
+    refuse_unused_rank_options(plan.methods, None, pass_threshold)
     system = build_system(env, policy, options)
-    if (
-        repeats > 1
-        and not system.abstraction.is_fitted
-        and abstraction_from is None
-        and any(r.provenance.abstraction for r in given)
-    ):
+    is_refitted = repeats > 1 and not system.abstraction.is_fitted and abstraction_from is None
+    if is_refitted and any(ranking.provenance.abstraction for ranking in given):
         raise InputError(
             f"Each repeat fits {system.abstraction.name} anew, so no given ranking can suit them "
             "all. Leave out the rankings or the repeats."
         )
     for covariate in estimating.covariates:
         check_covariate(plain_name(covariate), scalar_columns(system))
+    asked: dict[str, Any] = {name: getattr(estimating, name) for name in ESTIMATING}
+    found: dict[str, Any] = {}  # the results, by the names of their files
+    curves: list[Curves] = []
 
-    refuse_unused_rank_options(made, None, pass_threshold)
-
-    def one_repeat(rollouts: Rollouts, repeat: int) -> tuple[Log, Ranking, Curves]:
+    def one_repeat(rollouts: Rollouts, repeat: int) -> Stages:
         own_seed = repeat_seed(seed, repeat)
         place = (folder / "repeats" / str(repeat + 1) if repeat else folder) / "log"
         own = replace(request, experiment=replace(request.experiment, seed=own_seed))
         log = collect_requested(rollouts.within(), own, place, progress)
-        notes = notes_on_origin(log, given)
-        rollouts = as_logged(rollouts, log)
-        ranked = rank_by(made, log, rollouts, discount, pass_threshold, own_seed, progress)
+        notes = plan.notes_on_origin(log)
+        stages = Stages(rollouts, log, level, own_seed, progress)
+        rollouts = stages.as_logged()
+        ranked = [*plan.make(log, rollouts, own_seed, progress), *given]
         if not repeat:
-            finished["effects.csv"] = estimate(
-                log, estimator=chosen, seed=seed, progress=progress, **estimating_options
+            found["effects"] = estimate(
+                log, estimator=chosen, seed=seed, progress=progress, **asked
             )
-            finished["ranking.csv"] = ranked[0]
-        count = eval_episodes or pruning_episodes(rollouts.system, log, len(ranked) + len(given))
+            found["ranking"] = ranked[0]
+        count = eval_episodes or stages.pruning_episodes(len(ranked))
         pruning = Pruning(log, rollouts, count, own_seed)
-        curves = measure_curves(log, pruning, [*ranked, *given], level, own_seed, progress)
-        used: dict[str, Any] = {
-            "methods": made,
-            "discount": discount,
-            "pass_threshold": pass_threshold,
-        }
-        used |= {**curves.provenance.options, "rankings": ranking_recipes(log, given)}
-        provenance = log.provenance.of_result(used, [*notes, *curves.notes])
-        return log, ranked[0], replace(curves, provenance=provenance)
+        measured = measure_curves(log, pruning, plan, ranked, level, own_seed, progress)
+        curves.append(measured._noting(first=notes))
+        found["curves"] = join_runs(curves)
+        return stages
 
-    chosen = estimator or study_estimator(design)
-    finished: dict[str, Any] = {}  # by file name
-    estimating_options: dict[str, Any] = {
-        "covariates": estimating.covariates,
-        "discount": discount,
-        "level": level,
-        "resamples": resamples,
-    }
-    with replacing_results(folder) as staging, keeping_on_failure(folder, finished):
+    with replacing_results(folder) as staging, keeping_on_failure(folder, found):
         is_long = isinstance(system.abstraction, Rules)
         usual = default_workers([env, policy, *code_of(options)], math.inf if is_long else 0)
         with (
             open_executor(workers, scheduler, executor, usual) as pool,
             open_rollouts(system, EpisodeSeed(seed, Purpose.LOG, 0), pool) as rollouts,
         ):
-            log, ranking, finished["curves.csv"] = one_repeat(rollouts, 0)
-            curves = [finished["curves.csv"]]
+            stages = one_repeat(rollouts, 0)
             for repeat in range(1, repeats):
-                curves.append(one_repeat(rollouts, repeat)[2])
-                finished["curves.csv"] = join_runs(curves)
-            evaluation = finished["evaluation.csv"] = own_evaluation(
-                rollouts, log, level, seed, progress
-            )
-            gate = finished["gate.csv"] = pilot_gate(
-                as_logged(rollouts, log), log, level, seed, progress
-            )
-            faults = finished["faults.csv"] = fault_search(
-                as_logged(rollouts, log), log, debug_budget, level, seed, progress
-            )
-            program, why_no_program = program_search(
-                rollouts, log, simplify_budget, level, seed, progress
-            )
-            finished["program.csv"] = program
-        effects = finished["effects.csv"]
-        asked = estimating_options | {
+                one_repeat(rollouts, repeat)
+            found["evaluation"] = stages.evaluation()
+            found["gate"] = stages.gate()
+            found["faults"] = stages.faults(debug_budget)
+            found["program"], why_no_program = stages.program(simplify_budget)
+        log = stages.log
+        is_named = isinstance(abstraction_from, str | os.PathLike)
+        asked |= {
             "debug_budget": debug_budget,
             "simplify_budget": simplify_budget,
             "estimator": estimator,
@@ -287,61 +246,21 @@ def run(
             "methods": names(methods),
             "repeats": repeats,
             "abstraction_from": abstraction_from
-            and (
-                name_of(abstraction_from)
-                if isinstance(abstraction_from, str | os.PathLike)
-                else "OTHER_LOG"
-            ),
+            and (name_of(abstraction_from) if is_named else "OTHER_LOG"),
             "rankings": (*map(str, files), *["RANKING"] * (len(given) - len(files))),
         }
         line = _command(log, asked, system.ending_options())
-        pairs = log_interactions(log, level, seed)
-        curves = [_of_run(c, line) for c in curves]
-        evaluation = _of_run(evaluation, line)
-        gate = _of_run(gate, line)
-        faults = _of_run(faults, line)
-        program = _of_run(program, line)
-        results = Results(
-            effects=effects,
-            ranking=ranking,
-            curves=curves,
-            evaluation=evaluation,
-            gate=gate,
-            faults=faults,
-            program=program,
-            why_no_program=why_no_program,
-            interactions=pairs,
-        )
+        # No other verb makes quite these results, so they name the command that does.
+        made = found | {n: r._noting(run=line) for n, r in found.items() if r and n not in OF_LOG}
+        made["interactions"] = log_interactions(log, level, seed)
+        by_repeat: dict[str, Any] = made | {"curves": [one._noting(run=line) for one in curves]}
+        results = Results(**by_repeat, why_no_program=why_no_program)
         findings = gather(log, results, [line], env, as_list(options.wrappers), seed)
-        main = effects, ranking, join_runs(curves), findings.comparison
-        further = gate, faults, pairs, evaluation, program
-        for name, result in zip(TABLES, (*main, *further), strict=True):
-            if result is not None:
-                result.save(staging / name)
-        story = write_pages(findings, *(staging / name for name in PAGES))
+        made["comparison"] = findings.comparison
+        save_tables(made, staging)
+        story = write_pages(findings, *(staging / name for name in PAGES)).summary()
     checks = tuple(findings.diagnostics)
-    return Study(
-        log,
-        *main,
-        checks,
-        folder / PAGES[0],
-        story.summary(),
-        gate,
-        faults,
-        pairs,
-        evaluation,
-        program,
-    )
-
-
-def _of_run(result: Any, line: str) -> Any:
-    """No other verb makes quite this result, so it names the command that does."""
-    if result is None:
-        return None
-    origin = result.provenance
-    return replace(
-        result, provenance=origin.of_result({**origin.options, "run": line}, origin.notes)
-    )
+    return Study(log, diagnostics=checks, report=folder / PAGES[0], _story=story, **made)
 
 
 def repeat_seed(seed: int, repeat: int) -> int:

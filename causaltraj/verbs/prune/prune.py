@@ -3,8 +3,6 @@
 import json
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import replace
-from functools import partial
 from hashlib import sha256
 from typing import Any
 
@@ -19,26 +17,21 @@ from causaltraj.core.progress import progress_bar
 from causaltraj.core.text import told_apart
 from causaltraj.core.types import AnyPath, Array
 from causaltraj.logs.log import Log
-from causaltraj.logs.settings import given_options
+from causaltraj.logs.settings import given_options, system_options
 from causaltraj.logs.tables.read import LogSource, read_log
-from causaltraj.policies.protocols import AbstractionLike, PolicyLike
+from causaltraj.policies.protocols import PolicyLike
 from causaltraj.ranking.catalogue import (
     SBFL_METHODS,
-    SHAPLEY,
-    check_method,
-    checked_rank_options,
     default_methods,
     refuse_unused_rank_options,
 )
-from causaltraj.ranking.rank import ranking_of
 from causaltraj.ranking.result import Ranking
 from causaltraj.rollout.controllers import EVERYWHERE, NOWHERE
 from causaltraj.rollout.logged_system import logged_rollouts
-from causaltraj.rollout.service import Rollouts
 from causaltraj.stats.recovery import NO_BETTER
 from causaltraj.verbs.prune.curves import Curves
 from causaltraj.verbs.prune.pruning import Pruning, kept_bits
-from causaltraj.verbs.prune.shapley_ranking import shapley_ranking
+from causaltraj.verbs.prune.rankings import RankingPlan
 from causaltraj.verbs.prune.summaries import TARGETS, steps_area_shifts
 
 FIRST_GRID = (0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.7, 0.85, 1)
@@ -59,28 +52,12 @@ def prune(
     discount: float | None = None,
     pass_threshold: float | None = None,
     allow_mismatch: bool = False,
-    abstraction: AbstractionLike | None = None,
-    default_action: Any = None,
-    action_mask: bool | None = None,
-    stochastic: bool | None = None,
-    max_steps: int | None = None,
-    env_kwargs: Mapping[str, Any] | None = None,
-    env_seed: int | None = None,
-    reset_options: Mapping[str, Any] | None = None,
-    wrappers: Sequence[Any] = (),
-    vec_normalize: Any = None,
-    features: Any = None,
-    feature_names: Sequence[str] | None = None,
-    fast_path: bool = True,
-    max_copies: int | None = None,
-    plain_loop: bool = False,
-    ending: Any = None,
-    failures: Sequence[str] | None = None,
     seed: int = 0,
     workers: int = 1,
     scheduler: str | None = None,
     executor: Executor | None = None,
     progress: bool = True,
+    **system: Any,
 ) -> Curves:
     """Measure the reward that the policy recovers when it acts only in a ranking's top states.
 
@@ -98,123 +75,54 @@ def prune(
         discount: For `methods`, as in `rank`.
         pass_threshold: For `methods`, as in `rank`.
         allow_mismatch: Go on, with a warning, if this is not the system that made the log.
-        abstraction: As in `collect`. Needed if it was your own code.
-        default_action: As in `collect`. Needed if it was a policy, or is not recorded.
-        action_mask: As in `collect`, for a log that does not record it.
-        stochastic: As in `collect`, for a log that does not record it.
-        max_steps: As in `collect`, for a log that does not record it.
-        env_kwargs: As in `collect`, for a log that does not record them.
-        env_seed: As in `collect`, for a log that does not record it.
-        reset_options: As in `collect`, for a log that does not record them.
-        wrappers: As in `collect`. Needed if the log had any.
-        vec_normalize: As in `collect`. Needed if the log had it.
-        features: As in `collect`. Needed if the log's rules are over your own function.
-        feature_names: As in `collect`. The log has them, so they are never needed.
-        fast_path: Remember MiniGrid's views. No result depends on it.
-        max_copies: The most copies of the environment that a worker may have open at once.
-        plain_loop: Make the environment once, and reset it again and again in one process.
-        ending: As in `evaluate`: a function that names how an episode ended.
-        failures: As in `evaluate`: the endings that count as failures.
         seed: The seed of the new episodes, and of ties.
         workers: The number of local processes.
         scheduler: The address of a Dask cluster to run on instead.
         executor: Any `concurrent.futures.Executor` to run on instead.
         progress: Show progress on standard error.
+        system: The options of `collect` that make the system, and `ending` and `failures` as in
+            `evaluate`. Name again what was code: `wrappers`, `vec_normalize`, your own
+            `abstraction` or `features`, and a `default_action` that was a policy. Plain options,
+            such as `max_steps`, are only for a log that does not record them.
     """
-    named = given_options(locals())
-    check_evaluation(methods, eval_episodes, level, discount, pass_threshold, seed)
+    system_options("prune", system)
+    check_count("eval_episodes", eval_episodes, 2, MAX_EVAL_EPISODES)
+    check_share("level", level)
     log = read_log(log).sample
     given = [Ranking.load(ranking) for ranking in as_list(rankings)]
-    made = list(names(methods) or (() if given else default_methods(log.design)))
-    for method in made:
-        check_method(method, log.design)
-    notes = notes_on_origin(log, given)
+    made = names(methods) or (() if given else default_methods(log.design))
+    plan = RankingPlan(given, made, discount, pass_threshold)
+    plan.check(log.design, seed)
+    notes = plan.notes_on_origin(log)
     refuse_unused_rank_options(made, discount, pass_threshold)
     with (
         open_executor(workers, scheduler, executor) as pool,
-        logged_rollouts(log, env, policy, named, allow_mismatch, pool) as rollouts,
+        logged_rollouts(log, env, policy, given_options(system), allow_mismatch, pool) as rollouts,
     ):
-        ranked = [*given, *rank_by(made, log, rollouts, discount, pass_threshold, seed, progress)]
+        ranked = [*given, *plan.make(log, rollouts, seed, progress)]
         pruning = Pruning(log, rollouts, eval_episodes, seed)
-        curves = measure_curves(log, pruning, ranked, level, seed, progress)
-    asked = {"methods": made, "discount": discount, "pass_threshold": pass_threshold}
-    options = {**asked, **curves.provenance.options, "rankings": ranking_recipes(log, given)}
-    return replace(curves, provenance=log.provenance.of_result(options, [*notes, *curves.notes]))
-
-
-def rank_by(
-    methods: Sequence[str],
-    log: Log,
-    rollouts: Rollouts,
-    discount: float | None,
-    pass_threshold: float | None,
-    seed: int,
-    progress: bool,
-) -> list[Ranking]:
-    """With a system at hand, `shapley` is a method too."""
-    ranker = partial(
-        ranking_of,
-        log,
-        discount=discount,
-        pass_threshold=pass_threshold,
-        seed=seed,
-        progress=progress,
-    )
-    return [
-        shapley_ranking(log, rollouts, ranker(), seed, progress)
-        if m == SHAPLEY
-        else ranker(method=m)
-        for m in methods
-    ]
-
-
-def ranking_recipes(log: Log, rankings: Sequence[Ranking]) -> list[Mapping[str, Any] | None]:
-    """For each, the options with which `rank` makes it from this log, if it can."""
-    return [
-        ranking.provenance.options
-        if ranking.provenance.log_id == log.provenance.log_id and ranking.method != SHAPLEY
-        else None
-        for ranking in rankings
-    ]
-
-
-def notes_on_origin(log: Log, rankings: Sequence[Ranking]) -> list[str]:
-    """Warn of rankings that are not known to be this log's, and refuse those that cannot fit."""
-    notes = []
-    for ranking in rankings:
-        ranking._refuse_clashing_keys(log.provenance)
-        if (log_id := ranking.provenance.log_id) != log.provenance.log_id:
-            origin = "comes from another log" if log_id else "does not name its log"
-            notes.append(f"The ranking {ranking.method!r} {origin}. Its states are matched by key.")
-            warn(notes[-1])
-    return notes
+        return measure_curves(log, pruning, plan, ranked, level, seed, progress)._noting(
+            first=notes
+        )
 
 
 def measure_curves(
-    log: Log, pruning: Pruning, rankings: Sequence[Ranking], level: float, seed: int, progress: bool
+    log: Log,
+    pruning: Pruning,
+    plan: RankingPlan,
+    rankings: Sequence[Ranking],
+    level: float,
+    seed: int,
+    progress: bool,
 ) -> Curves:
     grids = _measure(pruning, _orders(log, rankings, seed), level, seed, progress)
     # An SBFL curve cannot be read without the threshold that its ranking used.
     notes = sorted({note for r in rankings if r.method in SBFL_METHODS for note in r.notes})
     table = _curves(log, pruning, grids, level, seed, notes)
-    notes += pruning.rollouts.caveats()
-    options = {"eval_episodes": pruning.episodes, "level": level, "seed": seed}
-    options |= pruning.rollouts.system.ending_options()
-    return Curves(table, log.provenance.of_result(options, notes))
-
-
-def check_evaluation(
-    methods: Sequence[str],
-    eval_episodes: int,
-    level: float,
-    discount: float | None,
-    pass_threshold: float | None,
-    seed: int,
-) -> None:
-    check_count("eval_episodes", eval_episodes, 2, MAX_EVAL_EPISODES)
-    check_share("level", level)
-    for method in names(methods) or ["auto"]:
-        checked_rank_options(method, discount, pass_threshold, seed)
+    options = {name: getattr(plan, name) for name in ("methods", "discount", "pass_threshold")}
+    options |= {"eval_episodes": pruning.episodes, "level": level, "seed": seed}
+    options |= {**pruning.rollouts.system.ending_options(), "rankings": plan.recipes(log)}
+    return Curves(table, log.provenance.of_result(options, [*notes, *pruning.rollouts.caveats()]))
 
 
 def _orders(log: Log, rankings: Sequence[Ranking], seed: int) -> dict[str, Array]:
@@ -248,11 +156,10 @@ def _measure(
 ) -> dict[str, dict[int, int]]:
     """Per method, the pruned policy at each measured count of states."""
     n_states = pruning.n_states
-    counts = (
-        range(n_states + 1) if n_states <= FEW_STATES else [round(f * n_states) for f in FIRST_GRID]
-    )
+    first = np.linspace(0, 1, n_states + 1) if n_states <= FEW_STATES else FIRST_GRID
+    counts = sorted({round(share * n_states) for share in first})
     grids: dict[str, dict[int, int]] = {method: {} for method in orders}
-    wanted = {method: sorted(set(counts)) for method in orders}
+    wanted = dict.fromkeys(orders, counts)
     total = pruning.episodes * (1 + REFINEMENTS)
     with progress_bar("Evaluating pruned policies", total, show=progress) as advance:
         for _ in range(1 + REFINEMENTS):
@@ -261,10 +168,8 @@ def _measure(
             pruning.measure([EVERYWHERE, *(k for g in grids.values() for k in g.values())], advance)
             recovery = pruning.recovery(level, seed)
             for method, grid in grids.items():
-                shares = {
-                    k: recovery.share(pruning.outcomes[grid[k]].returns) for k in sorted(grid)
-                }
-                wanted[method] = _midpoints(shares)
+                returns = {k: pruning.outcomes[grid[k]].returns for k in sorted(grid)}
+                wanted[method] = _midpoints({k: recovery.share(own) for k, own in returns.items()})
     return {method: dict(sorted(grid.items())) for method, grid in grids.items()}
 
 
@@ -336,18 +241,16 @@ def _curves(
         shape = own["steps_fraction"].to_numpy(), own["recovered"].to_numpy()
         rows[-len(grid)]["steps_area_shifts"] = steps_area_shifts(*shape, np.array(pulls)).round(5)
     table = pd.DataFrame(rows)
-    first = table[table["method"] == next(iter(grids))]
-    enough = first.index[first["recovered"] >= max(TARGETS) / 100]
-    shown = enough[0] if len(enough) else first.index[-1]
-    kept = next(iter(grids.values()))[table.loc[shown, "states_kept"]]
+    method, grid = next(iter(grids.items()))
+    enough = np.flatnonzero(table["recovered"][: len(grid)] >= max(TARGETS) / 100)
+    shown = enough[0] if len(enough) else len(grid) - 1
+    kept = list(grid.values())[shown]
     if len(enough):
-        subject = f"The first policy pruned by {next(iter(grids))} that keeps 90% of the lead"
+        subject = f"The first policy pruned by {method} that keeps 90% of the lead"
         notes += pruning.guard_notes(kept, subject)
-    example = pruning.example(kept)
-    if example:
+    if example := pruning.example(kept):
         table.loc[shown, "example"] = json.dumps(example, separators=(",", ":"))
-    content = (
-        f"{log.rows.digest} {seed} {list(grids)}".encode() + np.stack(table["returns"]).tobytes()
-    )
-    table.insert(0, "run", "run-" + sha256(content).hexdigest()[:10])
+    digest = sha256(f"{log.rows.digest} {seed} {list(grids)}".encode())
+    digest.update(np.stack(table["returns"]).tobytes())
+    table.insert(0, "run", "run-" + digest.hexdigest()[:10])
     return table

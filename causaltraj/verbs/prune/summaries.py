@@ -1,7 +1,7 @@
 """What a pruning curve comes to: its areas, the shares that a target takes, and any gain."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -63,29 +63,17 @@ def whole_and_pruned(curve: pd.DataFrame) -> tuple[Performance, Performance]:
     return whole, performance(reached.iloc[0], "mean_return", BOUNDS_AND_FAILURES)
 
 
-class Raised(NamedTuple):
-    original: float
-    pruned: float
-    method: str
-    states_fraction: float
+def raised_return(table: pd.DataFrame) -> tuple[float, Any] | None:
+    """The original's return, and the row of the pruned policy that beats it most.
 
-
-def raised_return(table: pd.DataFrame) -> Raised | None:
-    """The best pruned policy that beats the original, by a paired test corrected for all points."""
+    That takes a paired test, corrected for all points.
+    """
     found = []
     for _, curve in table.groupby(["run", "method"]) if "original_returns" in table else ():
         original = max(curve["original_returns"], key=len)
         for point in curve.itertuples():
-            is_higher = (
-                len(point.returns) == len(original) and point.returns.mean() > original.mean()
-            )
-            if (
-                is_higher
-                and Gain.of(point.returns - original).p_value * len(table) < DISCOVERY_LEVEL
-            ):
-                found.append(
-                    Raised(
-                        original.mean(), point.returns.mean(), point.method, point.states_fraction
-                    )
-                )
-    return max(found, key=lambda raised: raised.pruned - raised.original, default=None)
+            if len(point.returns) != len(original) or not point.returns.mean() > original.mean():
+                continue
+            if Gain.of(point.returns - original).p_value * len(table) < DISCOVERY_LEVEL:
+                found.append((original.mean(), point))
+    return max(found, key=lambda pair: pair[1].returns.mean() - pair[0], default=None)

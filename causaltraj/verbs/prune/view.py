@@ -83,11 +83,10 @@ def curves_table(curves: Curves) -> Table:
     shares = [name for name in shares if name.startswith("steps") or not _is_of_rules(curves)]
     by_method = curves.summary().groupby("method", sort=False)[[*areas, *shares]]
     means = by_method.mean(skipna=False).round(9)
+    means = means.sort_values(areas[0], ascending=False, kind="stable")
     rows = [
         [str(method), *map(area_text, figures[list(areas)]), *map(percent, figures[shares])]
-        for method, figures in means.sort_values(
-            areas[0], ascending=False, kind="stable"
-        ).iterrows()
+        for method, figures in means.iterrows()
     ]
     return Table(["Method", *(SUMMARY_TITLES[name] for name in means)], rows)
 
@@ -111,12 +110,12 @@ def area_text(value: float) -> str:
 def raised_sentence(curves: Curves, own: Performance | None = None) -> str:
     if (raised := raised_return(curves.to_frame())) is None:
         return ""
-    is_comparable = own is not None and own.mean_return < raised.pruned
-    before = own.mean_return if own and is_comparable else raised.original
-    returns = told_apart(before, raised.pruned)
+    original, point = raised
+    pruned = point.returns.mean()
+    returns = told_apart(own.mean_return if own and own.mean_return < pruned else original, pruned)
     return (
         f"Pruning raises the return, from {returns[0]} to {returns[1]}, with the policy kept in "
-        f"only {percent(raised.states_fraction)} of the situations ({raised.method}). So in some "
+        f"only {percent(point.states_fraction)} of the situations ({point.method}). So in some "
         "of the others it does worse than the default action."
     )
 
