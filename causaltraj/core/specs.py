@@ -74,7 +74,8 @@ def _load_file(path: Path, is_policy: bool) -> ModuleType:
     if (path, source) not in _loaded_files:
         # Under its own name a worker can import it too, unless another module has that name.
         name = path.stem
-        if not name.isidentifier() or name in sys.modules or _origin(name) not in (None, str(path)):
+        is_taken = not name.isidentifier() or name in sys.modules
+        if is_taken or getattr(util.find_spec(name), "origin", None) not in (None, str(path)):
             name = f"_causaltraj_spec_{len(_loaded_files)}"
         module = ModuleType(name)
         module.__file__ = str(path)
@@ -87,8 +88,3 @@ def _load_file(path: Path, is_policy: bool) -> ModuleType:
             raise
         _loaded_files[path, source] = module
     return _loaded_files[path, source]
-
-
-def _origin(name: str) -> str | None:
-    found = util.find_spec(name)
-    return found.origin if found else None

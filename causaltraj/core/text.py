@@ -96,8 +96,3 @@ def likely(low: float, high: float) -> str:
     if math.isnan(low):
         return "from too few episodes for a range"
     return "in every episode" if low == high else f"likely {interval(low, high)}"
-
-
-def capitalized(text: str) -> str:
-    """Unlike `str.capitalize`, it leaves the rest as it is."""
-    return text[:1].upper() + text[1:]

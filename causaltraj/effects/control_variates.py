@@ -36,9 +36,7 @@ class ControlVariates(NamedTuple):
     """By state, what the draws there are worth."""
 
     advantages: Array  # [states, actions], or [states, 2] for the policy's arm and the default's
-    missed: (
-        Array  # what the Markov model misses of a coin's effect, such as its hold on later visits
-    )
+    missed: Array  # of a coin's effect by the Markov model, such as its hold on later visits
     mean_step: Array
 
     @classmethod
@@ -60,11 +58,7 @@ class ControlVariates(NamedTuple):
         draws, coins = first.later_luck(rows, actions, discount)
         rest = rows.returns_onward(discount) - draws - coins
         rest -= _shrunk_means(state, rest, drawn, n_states, 0)[state]
-        policy, default = (
-            _shrunk_means(state, rest, drawn & arm, n_states, HALF_TRUST_COINS)
-            for arm in (rows.followed, ~rows.followed)
-        )
-        return first._replace(missed=policy - default)
+        return first._replace(missed=_arm_gaps(rows, rest, drawn, HALF_TRUST_COINS))
 
     def later_luck(self, rows: Rows, actions: Actions, discount: float) -> tuple[Array, Array]:
         """Per row, by how much the default actions and the later coins beat their expectations."""
@@ -133,7 +127,10 @@ def control_variates(log: Log, discount: float, seed: int) -> Array:
         terms[~train] = variates.terms(rows, actions, discount)[~train]
     if isinstance(logged_abstraction(log), Rules):
         terms = np.column_stack([terms, _earlier_coins(rows, returns, fold)])
-    return _combined(rows, terms, returns, fold)
+    # The terms are weighed by least squares on the other folds, so a poor model does no harm.
+    centred = _centred(rows, terms, returns)
+    slopes = [_slopes(centred[rows.randomized & (fold != own)], terms) for own in range(FOLDS)]
+    return np.choose(fold, [terms @ own for own in slopes])
 
 
 def _earlier_coins(rows: Rows, returns: Array, fold: Array) -> Array:
@@ -144,14 +141,9 @@ def _earlier_coins(rows: Rows, returns: Array, fold: Array) -> Array:
     worth = np.zeros(len(fold))
     treatment_residual = rows.followed - rows.propensity
     for train in (fold != number for number in range(FOLDS)):
-        policy, default = (
-            _shrunk_means(rows.state, returns, train & rows.randomized & arm, rows.n_states, 0)
-            for arm in (rows.followed, ~rows.followed)
-        )
-        counts = np.bincount(
-            rows.state[train & rows.randomized & ~rows.followed], None, rows.n_states
-        )
-        gap = (policy - default) * counts / (counts + HALF_TRUST_COINS)
+        drawn = train & rows.randomized
+        counts = np.bincount(rows.state[drawn & ~rows.followed], minlength=rows.n_states)
+        gap = _arm_gaps(rows, returns, drawn, 0) * counts / (counts + HALF_TRUST_COINS)
         worth[~train] = (treatment_residual * gap[rows.state])[~train]
     return np.bincount(rows.episode, worth)[rows.episode] - rows.sums_onward(worth, 1.0)
 
@@ -161,14 +153,10 @@ def _shrunk_means(group: Array, values: Array, used: Array, n_groups: int, prior
     return np.bincount(group[used], values[used], n_groups) / np.maximum(sizes, 1)
 
 
-def _combined(rows: Rows, terms: Array, returns: Array, fold: Array) -> Array:
-    """Weigh the terms by least squares on the other folds, so that a poor model does no harm."""
-    centred = _centred(rows, terms, returns)
-    combined = np.zeros(len(fold))
-    for number in np.unique(fold):
-        slopes = _slopes(centred[rows.randomized & (fold != number)], terms)
-        combined[fold == number] = terms[fold == number] @ slopes
-    return combined
+def _arm_gaps(rows: Rows, values: Array, used: Array, prior: float) -> Array:
+    """[states] The mean in the policy's arm, less that in the default's."""
+    means = _shrunk_means(2 * rows.state + rows.followed, values, used, 2 * rows.n_states, prior)
+    return means[1::2] - means[::2]
 
 
 def _centred(rows: Rows, terms: Array, returns: Array) -> Array:
@@ -186,7 +174,7 @@ def _slopes(centred: Array, terms: Array) -> Array:
     return np.linalg.lstsq(centred[:, :-1] / scale, centred[:, -1], rcond=1e-3)[0] / scale
 
 
-def uniform_default_actions(log: Log) -> tuple[Array, Array, int] | None:
+def uniform_default_actions(log: Log) -> Actions:
     """The actions taken and chosen, from 0, if the log's settings say that defaults are uniform."""
     system = log.setup.system
     if system is None or system.default_action != "random" or system.action_mask:

@@ -111,13 +111,8 @@ def estimate(
         notes = (rules.summary(), *notes)
         if rules.is_from_log:
             notes += tuple(suspect_sentences(log.sample, fit.discount))
-    asked: dict[str, object] = {
-        "estimator": estimator,
-        "discount": discount,
-        "level": level,
-        "resamples": fit.resamples or resamples,
-    }
-    asked |= {"covariates": [*options.covariates], "states": [*options.states], "seed": int(seed)}
+    asked = {"estimator": estimator, **options.asked(), "states": options.states}
+    asked["resamples"] = fit.resamples or resamples
     origin = log.provenance.of_result(asked, notes)
     return Effects(table, origin, log, fit.details, fit.coins, estimate)
 

@@ -23,6 +23,11 @@ class Options:
     progress: bool = False
     executor: Executor | None = None  # for the pass over a large log
 
+    def asked(self) -> dict[str, Any]:
+        """The keywords of `estimate` that `compare` takes too."""
+        names = "covariates", "discount", "level", "resamples", "seed"
+        return {name: getattr(self, name) for name in names}
+
     @property
     def return_discount(self) -> float:
         return 1.0 if self.discount is None else self.discount

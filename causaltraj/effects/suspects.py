@@ -2,7 +2,6 @@
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from causaltraj.core.text import number
 from causaltraj.effects.inference.contrast import EpisodeContrast
@@ -12,6 +11,7 @@ from causaltraj.logs.log import Log
 from causaltraj.logs.policy_actions import action_name
 from causaltraj.stats.multiplicity import DISCOVERY_LEVEL
 from causaltraj.stats.paired import Gain
+from causaltraj.stats.randomization import uniformity_p_value
 
 MAX_ACTIONS = 32
 MIN_EPISODES = 30
@@ -65,6 +65,4 @@ def _is_random(log: Log) -> bool:
         return True
     mutated = ~log.rows.followed
     table = pd.crosstab(log.rows.state[mutated], action_keys(log)[mutated]).to_numpy()
-    expected = table.mean(axis=1, keepdims=True)
-    chi_squared = ((table - expected) ** 2 / expected).sum()
-    return bool(special.chdtrc(len(table) * (table.shape[1] - 1), chi_squared) > UNIFORM_LEVEL)
+    return uniformity_p_value(table) > UNIFORM_LEVEL

@@ -148,7 +148,7 @@ class LogWriter:
             )
         names, n_episodes = _finished_parts(folder, manifest)
         # With no part there are no settings to protect, and the manifest stays None.
-        for part, stamp in _checked_parts(folder, manifest, names):
+        for part, stamp in _checked_parts(folder, manifest, names, manifest.first_stamp):
             self._known_states.update(part.states["state"].to_pylist())
             self._manifest = replace(manifest, episodes=n_episodes, last_stamp=stamp)
         _remove_unfinished(folder)
@@ -206,15 +206,9 @@ def open_folder(folder: Path, *, max_parts: int | None = None) -> Log:
         read = partial(_read_parts, folder.absolute(), manifest, names)
         return Log(manifest.setup, n_episodes, read, folder)
     # Each span checks its own stretch of the chain of stamps.
-    is_complete = n_episodes == manifest.episodes and max_parts is None
-    stamps = [manifest.first_stamp, *(stamp for _, stamp in footers[1:])]
-    stamps.append(manifest.last_stamp if is_complete else None)
-    spans = [
-        partial(
-            _read_span, folder.absolute(), manifest.setup, names[g], stamps[g.start], stamps[g.stop]
-        )
-        for g in _groups(sizes)
-    ]
+    stamps = [manifest.first_stamp, *(stamp for _, stamp in footers[1:]), None]
+    read_span = partial(_read_span, folder.absolute(), manifest)
+    spans = [partial(read_span, names[g], stamps[g.start], stamps[g.stop]) for g in _groups(sizes)]
     return LargeLog.of(manifest.setup, n_episodes, sum(sizes), spans, folder)
 
 
@@ -227,18 +221,14 @@ def _groups(sizes: Sequence[int]) -> list[slice]:
 
 def _read_span(
     folder: Path,
-    setup: Setup,
+    manifest: Manifest,
     names: Sequence[str],
     stamp: str | None,
     last_stamp: str | None,
     has_features: bool,
 ) -> Iterator[Tables]:
-    parts = []
-    for name in names:
-        part, stamp = read_part(folder, name, stamp)
-        check_content(part, folder / "steps" / name, setup)
-        parts.append(part)
-    if last_stamp not in (None, stamp):
+    parts, stamps = zip(*_checked_parts(folder, manifest, names, stamp), strict=True)
+    if last_stamp not in (None, stamps[-1]):
         raise damaged(f"The log part {folder / 'steps' / names[-1]}", NOT_OURS)
     return _chunks_of(parts, has_features)
 
@@ -270,7 +260,7 @@ def split_part(part: Part) -> Iterator[Part]:
 def _read_parts(folder: Path, manifest: Manifest, names: Sequence[str]) -> Tables:
     parts = []
     n_rows = 0
-    for part, _ in _checked_parts(folder, manifest, names):
+    for part, _ in _checked_parts(folder, manifest, names, manifest.first_stamp):
         parts.append(part)
         n_rows += len(part.steps)
         check_rows(n_rows)
@@ -286,18 +276,17 @@ def _read_parts(folder: Path, manifest: Manifest, names: Sequence[str]) -> Table
 
 
 def _checked_parts(
-    folder: Path, manifest: Manifest, names: Sequence[str]
+    folder: Path, manifest: Manifest, names: Sequence[str], stamp: str | None
 ) -> Iterator[tuple[Part, str | None]]:
-    stamp = manifest.first_stamp
-    n_episodes = 0
+    """Consecutive parts, of which the first follows `stamp`, each with the stamp after it."""
     for name in names:
         part, stamp = read_part(folder, name, stamp)
         path = folder / "steps" / name
         check_content(part, path, manifest.setup)
-        n_episodes += len(part.episodes)
-        if n_episodes == manifest.episodes and stamp != manifest.last_stamp:
+        span = part_span(name) or range(0)
+        if span.stop == manifest.episodes and stamp != manifest.last_stamp:
             raise damaged(f"The log part {path}", NOT_OURS)
-        if n_episodes - len(part.episodes) < manifest.episodes < n_episodes:
+        if span.start < manifest.episodes < span.stop:
             raise damaged(f"The log part {path}", "this log's own part ended at another episode")
         yield part, stamp
 

@@ -7,7 +7,6 @@ default actions are weighted to their known shares, which removes the luck of th
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from causaltraj.core.types import Array
 from causaltraj.effects.markov_model import (
@@ -18,6 +17,7 @@ from causaltraj.effects.markov_model import (
     weighted_model,
 )
 from causaltraj.logs.log import Log, column
+from causaltraj.stats.randomization import uniformity_p_value
 
 MAX_ACTIONS = 32
 SIGNIFICANCE = 1e-4
@@ -67,9 +67,6 @@ def _uniform_actions(log: Log) -> tuple[Array, Array, int] | None:
     # A fixed, repeated or masked default shows as a pattern given the choice or the last action.
     for given in (chosen, np.roll(taken, 1)):
         table = np.bincount((given * n + taken)[mutated], minlength=n * n).reshape(n, n)
-        table = table[table.any(axis=1)]
-        expected = table.mean(axis=1, keepdims=True)
-        chi_squared = ((table - expected) ** 2 / expected).sum()
-        if special.chdtrc(len(table) * (n - 1), chi_squared) < SIGNIFICANCE:
+        if uniformity_p_value(table[table.any(axis=1)]) < SIGNIFICANCE:
             return None
     return taken, chosen, n

@@ -1,6 +1,6 @@
 """The verb `rank`."""
 
-from collections.abc import Sequence
+import warnings
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,7 @@ from causaltraj.effects.diagnostics.markov_check import markov_check
 from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.markov_model import transitions_of
 from causaltraj.effects.state_sums import pass_executor
-from causaltraj.logs.log import Log, log_caveats
+from causaltraj.logs.log import Log, log_caveats, resample
 from causaltraj.logs.tables.read import LogSource, read_log
 from causaltraj.ranking.catalogue import (
     check_method,
@@ -24,8 +24,12 @@ from causaltraj.ranking.catalogue import (
 from causaltraj.ranking.causal import NEED, need_reads_log
 from causaltraj.ranking.result import Ranking
 from causaltraj.ranking.scores import RankOptions, Scores
-from causaltraj.ranking.stability import NAME as STABILITY
-from causaltraj.ranking.stability import stability_check
+
+STABILITY = "Ranking stability"
+TOP_STATES = 20
+MAX_ROWS = 500_000
+MIN_RESAMPLES, MAX_RESAMPLES = 4, 20
+MIN_OVERLAP = 0.6
 
 
 def rank(
@@ -94,24 +98,42 @@ def ranking_of(
     notes += tuple(log_caveats(log.pilot))
     asked = {"method": method, "discount": discount, "pass_threshold": pass_threshold, "seed": seed}
     again = NEED if scores.method == NEED else method
-    diagnose = partial(_diagnose, log, again, options, list(table["state"]), checks)
-    return Ranking(table, log.provenance.of_result(asked, notes), diagnose)
+    stability = partial(_stability_check, log, again, options, list(table["state"]))
+    return Ranking(table, log.provenance.of_result(asked, notes), stability, tuple(checks))
 
 
-def _diagnose(
-    log: Log, method: str, options: RankOptions, order: list[str], checks: Sequence[Diagnostic]
-) -> tuple[Diagnostic, ...]:
+def _stability_check(log: Log, method: str, options: RankOptions, order: list[str]) -> Diagnostic:
+    """How much of the ranking's top would survive another sample of episodes?"""
+    if log.is_large or log.whole is not None:
+        return Diagnostic(STABILITY, None, "The log is too large to rank again and again.")
+    if method == NEED and not need_reads_log(log):
+        verdict = "The order was learned along with the rules, so resampling cannot move it."
+        return Diagnostic(STABILITY, None, verdict)
+
     def order_of(other: Log, seed: int) -> list[str]:
         scores = method_named(method).score(other, replace(options, seed=seed))
         return list(_table(scores, seed)["state"])
 
-    if log.is_large or log.whole is not None:
-        verdict = "The log is too large to rank again and again."
-        return (Diagnostic(STABILITY, None, verdict), *checks)
-    if method == NEED and not need_reads_log(log):
-        verdict = "The order was learned along with the rules, so resampling cannot move it."
-        return (Diagnostic(STABILITY, None, verdict),)
-    return (stability_check(log, order, order_of, options.seed), *checks)
+    top = int(np.clip(len(order) // 3, 1, TOP_STATES))
+    affordable = min(MAX_ROWS // len(log.steps), 5000 // len(order))
+    count = int(np.clip(affordable, MIN_RESAMPLES, MAX_RESAMPLES))
+    rng = np.random.default_rng(options.seed)
+    with warnings.catch_warnings(action="ignore"):
+        tops = [
+            order_of(resample(log, rng, MAX_ROWS), int(rng.integers(2**31)))[:top]
+            for _ in range(count)
+        ]
+    overlap = float(np.mean([len(set(other) & set(order[:top])) / top for other in tops]))
+    verdict = f"Over {count} resamples of the episodes, {overlap:.0%} of the top {top} stay there."
+    if top == 1:
+        verdict = (
+            f"The top state stays there in {overlap:.0%} of {count} resamples of the episodes."
+        )
+    if overlap < MIN_OVERLAP:
+        return Diagnostic(
+            STABILITY, False, f"{verdict} Read the top as one of many plausible ones."
+        )
+    return Diagnostic(STABILITY, True, verdict)
 
 
 def _table(scores: Scores, seed: int) -> pd.DataFrame:

@@ -19,7 +19,8 @@ from causaltraj.ranking import view
 class Ranking(Result):
     """States from the most important to the least."""
 
-    _diagnose: Callable[[], tuple[Diagnostic, ...]] = tuple
+    _stability: Callable[[], Diagnostic] | None = None
+    _checks: tuple[Diagnostic, ...] = ()
 
     _VIEW: ClassVar[View] = view
     _COLUMNS: ClassVar[Mapping[str, type]] = {
@@ -42,7 +43,7 @@ class Ranking(Result):
     @cached_property
     def diagnostics(self) -> tuple[Diagnostic, ...]:
         """Checks with `name`, `passed` and `verdict`. They run on first use."""
-        return self._diagnose()
+        return (self._stability(), *self._checks) if self._stability else ()
 
     @classmethod
     def _checked(cls, table: pd.DataFrame) -> pd.DataFrame:

@@ -11,6 +11,13 @@ def bonferroni(p_value: float, n_tests: int) -> float:
     return min(1.0, n_tests * p_value)
 
 
+def holm(p: Array) -> Array:
+    """Holm's step-down adjustment. That of statsmodels collects garbage for half a second."""
+    ascending = np.argsort(p)
+    adjusted = np.maximum.accumulate(p[ascending] * np.arange(len(p), 0, -1)).clip(max=1)
+    return adjusted[np.argsort(ascending)]
+
+
 def q_values(p: Array) -> Array:
     """Benjamini and Hochberg's adjustment over the states that have a p-value."""
     tested = np.flatnonzero(np.isfinite(p))

@@ -109,3 +109,10 @@ def _saddlepoint(coins: Coins, observed: Array, searching: Array) -> Array:
 def normal_p_values(effect: Array, std_error: Array) -> Array:
     with np.errstate(invalid="ignore", divide="ignore"):
         return 2 * special.ndtr(-np.abs(effect) / std_error)
+
+
+def uniformity_p_value(counts: Array) -> float:
+    """Pearson's test that, in each row of [groups, choices] counts, all are equally likely."""
+    expected = counts.mean(axis=1, keepdims=True)
+    chi_squared = ((counts - expected) ** 2 / expected).sum()
+    return float(special.chdtrc(len(counts) * (counts.shape[1] - 1), chi_squared))

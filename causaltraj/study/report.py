@@ -24,9 +24,8 @@ from causaltraj.logs.designs import FORKING
 from causaltraj.logs.log import Log, column
 from causaltraj.logs.tables.read import LogSource, read_log
 from causaltraj.pages.render import PAGE_SUFFIXES
-from causaltraj.ranking.rank import rank, ranking_of
+from causaltraj.ranking.rank import STABILITY, rank, ranking_of
 from causaltraj.ranking.result import Ranking
-from causaltraj.ranking.stability import NAME as STABILITY
 from causaltraj.study.command import separate_commands
 from causaltraj.study.findings import Findings, Results
 from causaltraj.study.story import write_pages

@@ -23,6 +23,7 @@ from causaltraj.core.reading.delimited import (
 )
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".dat")
+PARQUET_SUFFIXES = (".parquet", ".pq")
 
 
 def read_source(source: Any, expected: Collection[str]) -> pd.DataFrame:
@@ -38,7 +39,7 @@ def read_source(source: Any, expected: Collection[str]) -> pd.DataFrame:
     suffix = format_suffix(path)
     if suffix in TEXT_SUFFIXES:
         return read_delimited(path, expected)
-    if path.suffix.lower() in (".parquet", ".pq"):
+    if path.suffix.lower() in PARQUET_SUFFIXES:
         return read_source(_read_parquet(path), expected)
     if suffix in (".jsonl", ".ndjson", ".json"):
         return _read_json(path)

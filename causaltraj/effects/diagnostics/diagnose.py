@@ -11,8 +11,7 @@ from causaltraj.effects.decisions import Decisions, decisions_of
 from causaltraj.effects.diagnostics.coin_check import coin_check
 from causaltraj.effects.diagnostics.logged_return import logged_return_check
 from causaltraj.effects.diagnostics.markov_check import markov_check
-from causaltraj.effects.diagnostics.placebo import placebo_check
-from causaltraj.effects.diagnostics.refuters import refuter_checks
+from causaltraj.effects.diagnostics.refuters import placebo_check, refuter_checks
 from causaltraj.effects.diagnostics.sample_size import data_check
 from causaltraj.effects.fit import Diagnostic, Options
 from causaltraj.effects.markov_model import transitions_of

@@ -1,13 +1,19 @@
-"""DoWhy's refuters on the top states. They are sanity checks: passing them proves nothing."""
+"""The placebo, and DoWhy's refuters on the top states. Passing them proves nothing."""
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
 from causaltraj.core.text import number
+from causaltraj.core.types import Array
 from causaltraj.effects.causal_model import decision_graph, estimate_by_state, identify, quiet_dowhy
 from causaltraj.effects.decisions import Decisions
+from causaltraj.effects.diagnostics.coin_check import FALSE_ALARM_RATE
 from causaltraj.effects.diagnostics.sample_size import episodes_needed, round_count
 from causaltraj.effects.fit import Diagnostic
+from causaltraj.effects.inference.testing import randomization_p_values
+from causaltraj.stats.multiplicity import DISCOVERY_LEVEL, q_values
+from causaltraj.stats.randomization import Coins
 
 REFUTERS = {
     "data_subset_refuter": ("Subset refuter", "a fifth of the decisions is left out"),
@@ -19,6 +25,41 @@ MAX_ROWS = 20_000
 # DoWhy's p-value asks only if the refits centre on the estimate, and they nearly always do.
 # An effect is fragile here if a tenth of the refits move it by this share of its size.
 FRAGILE_CHANGE = 0.5
+PLACEBO = "Placebo"
+PLACEBOS = 19
+MAX_COINS = 100_000
+
+
+def placebo_check(coins: Coins, tested: str, seed: int) -> Diagnostic:
+    """Redraw the coins with the outcomes fixed, so no effect is real. `tested` names the test."""
+    rng = np.random.default_rng(seed)
+    coins = coins.where(np.arange(min(len(coins.group), MAX_COINS)))
+    present = np.bincount(coins.group, minlength=coins.n_groups) > 0
+
+    def evidence(heads: Array) -> tuple[float, bool]:
+        p = randomization_p_values(coins._replace(heads=heads))[present]
+        # Fisher's sum of log p-values, less the part that every null state would add.
+        strength = np.maximum(-np.log(np.maximum(p, 1e-300) / DISCOVERY_LEVEL), 0).sum()
+        return float(strength), bool((q_values(p) < DISCOVERY_LEVEL).any())
+
+    fakes = [evidence(rng.random(len(coins.group)) < coins.chance) for _ in range(PLACEBOS)]
+    alarms = sum(found for _, found in fakes)
+    most = int(stats.binom.isf(FALSE_ALARM_RATE, PLACEBOS, DISCOVERY_LEVEL))
+    count = (
+        f"With the coins redrawn {PLACEBOS} times, {tested} made a discovery in {alarms} of them. "
+        f"Chance gives about 1, and rarely more than {most}."
+    )
+    if alarms > most:
+        return Diagnostic(PLACEBO, False, f"{count} Do not trust this log's q-values.")
+    if evidence(coins.heads)[0] <= max(strength for strength, _ in fakes):
+        return Diagnostic(
+            PLACEBO,
+            False,
+            f"By {tested}, the real coins show no more effect than redrawn ones. Either the log is "
+            "too small, the policy is no better than the default, or the flags are not the "
+            "real coins.",
+        )
+    return Diagnostic(PLACEBO, True, f"{count} The real coins show more than any redrawn ones.")
 
 
 def refuter_checks(

@@ -47,7 +47,9 @@ PARAMETERS: dict[str, dict[str, Any]] = {
 
 
 def check_variant(variant: str) -> None:
-    check_choice("DoWhy method", variant.removeprefix("backdoor."), _methods())
+    modules = (module.name for module in iter_modules(causal_estimators.__path__))
+    names = {name.removesuffix("_estimator") for name in modules if name.endswith("_estimator")}
+    check_choice("DoWhy method", variant.removeprefix("backdoor."), sorted(names - NOT_BACKDOOR))
 
 
 def stock_dowhy(log: Log, options: Options) -> Fit:
@@ -131,12 +133,6 @@ def _parameters(method: str, rows: pd.DataFrame) -> dict[str, Any]:
     is_few = rows["propensity"].nunique() <= FEW_PROPENSITIES
     count = len(rows) if is_few else int(np.clip(len(rows) // ROWS_PER_STRATUM, 2, 50))
     return {"num_strata": count, "clipping_threshold": 0}
-
-
-def _methods() -> list[str]:
-    modules = (module.name for module in iter_modules(causal_estimators.__path__))
-    names = {name.removesuffix("_estimator") for name in modules if name.endswith("_estimator")}
-    return sorted(names - NOT_BACKDOOR)
 
 
 def _estimate(method: str, rows: pd.DataFrame, estimand: Any, failures: list[str]) -> float:

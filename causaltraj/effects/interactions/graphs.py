@@ -13,8 +13,7 @@ from scipy import special
 
 from causaltraj.core.progress import late_progress_bar
 from causaltraj.core.types import Array
-from causaltraj.effects.interactions.candidates import evidence
-from causaltraj.effects.interactions.factorial import Factorial
+from causaltraj.effects.interactions.factorial import Factorial, evidence
 
 METHODS = ("pc", "fci", "ges")
 # With these bounds a search takes about a second, however the variables are joined.

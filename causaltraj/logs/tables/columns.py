@@ -10,11 +10,13 @@ from causaltraj.core.errors import InputError, warn
 from causaltraj.core.reading import cells
 from causaltraj.core.reading.delimited import plain_name
 from causaltraj.logs.schema import ACTION_PROBABILITY, FORK_COLUMNS, OPTIONAL, REQUIRED
-from causaltraj.logs.tables.rewards import checked_rewards, outcome_as_rewards
 from causaltraj.logs.tables.shapes import with_episodes_from_ends
 
 OUR_NAMES = (*REQUIRED, "mutated", *OPTIONAL, *FORK_COLUMNS, ACTION_PROBABILITY)
 OUTCOME = "outcome"  # of the whole episode, in place of rewards
+BLANKS = ("", "na", "nan", "none", "null")
+NAME_OUTCOME = "name it as the episode's outcome: convert --column outcome={}"
+COIN_NAMES = {"followed_policy", "mutated"}
 
 ColumnMap = Mapping[str, str | Sequence[str]]
 
@@ -44,21 +46,16 @@ def typed_steps(table: pd.DataFrame, names: Mapping[str, list[str]]) -> pd.DataF
     steps["step"] = cells.whole_numbers(one["step"], mark)
     steps["state"] = _joined_keys(table[found["state"]])
     steps["followed_policy"] = _followed(one)
-    is_sampled = not one.keys() & {"followed_policy", "mutated"}
-    for name in (
-        "propensity",
-        "fork_probability",
-        "fork_weight",
-        *[ACTION_PROBABILITY] * is_sampled,
-    ):
+    chances = "propensity", "fork_probability", "fork_weight"
+    for name in chances if one.keys() & COIN_NAMES else (*chances, ACTION_PROBABILITY):
         if name in one:
             steps[name] = cells.finite_numbers(one[name], mark)
     if OUTCOME in one:
         if "fork" in one:
             raise InputError("A table with forks needs rewards: each fork has its own outcome.")
-        steps["reward"] = outcome_as_rewards(one[OUTCOME], mark, steps)
+        steps["reward"] = _outcome_as_rewards(one[OUTCOME], mark, steps)
     else:
-        steps["reward"] = checked_rewards(one["reward"], mark, steps["episode"])
+        steps["reward"] = _checked_rewards(one["reward"], mark, steps["episode"])
     for name in ("terminated", "truncated", "forked"):
         if name in one:
             steps[name] = cells.flags(one[name])
@@ -152,7 +149,7 @@ def _episode_ids(parts: pd.DataFrame) -> pd.Series:
 
 
 def _followed(columns: Mapping[str, pd.Series]) -> pd.Series:
-    if not columns.keys() & {"followed_policy", "mutated"}:  # The logger drew every action itself.
+    if not columns.keys() & COIN_NAMES:  # The logger drew every action itself.
         return pd.Series(True, columns[ACTION_PROBABILITY].index)
     if "followed_policy" not in columns:
         return ~cells.flags(columns["mutated"])
@@ -161,3 +158,46 @@ def _followed(columns: Mapping[str, pd.Series]) -> pd.Series:
         clash = cells.flags(columns["mutated"]) == followed
         cells.refuse_first(columns["mutated"], clash, "contradicts followed_policy. Keep one.")
     return followed
+
+
+def _is_blank(values: pd.Series) -> pd.Series:
+    if pd.api.types.is_numeric_dtype(values):
+        return values.isna()
+    return values.isna() | values.astype(str).str.strip().str.lower().isin(BLANKS)
+
+
+def _checked_rewards(values: pd.Series, mark: str | None, episode: pd.Series) -> pd.Series:
+    remedy = NAME_OUTCOME.format(values.name)
+    cells.refuse_first(
+        values,
+        _is_blank(values),
+        "is blank. Write 0 where a step has no reward. If the column has one value for each "
+        f"episode, {remedy}",
+    )
+    rewards = cells.finite_numbers(values, mark)
+    spans = rewards.groupby(episode).agg(["min", "max", "size"]).query("size > 1")
+    if len(spans) > 2 and (spans["min"] == spans["max"]).all() and spans["min"].nunique() > 1:
+        warn(
+            f"The column {values.name!r} repeats one value through each episode, and is summed "
+            "over the steps. If it is the whole episode's result, that inflates every effect. "
+            f"Then {remedy}"
+        )
+    return rewards
+
+
+def _outcome_as_rewards(values: pd.Series, mark: str | None, steps: pd.DataFrame) -> pd.Series:
+    """The outcome at each episode's last step, and 0 before. It may be repeated or left blank."""
+    episode = steps["episode"]
+    is_blank = _is_blank(values)
+    given = cells.finite_numbers(values[~is_blank], mark).reindex(values.index)
+    is_last = steps["step"] == steps["step"].groupby(episode).transform("max")
+    # Zeros before the last step stand for blanks.
+    stated = given.where(is_last | (given != 0)).groupby(episode)
+    outcome = stated.transform("max").fillna(given.groupby(episode).transform("max"))
+    cells.refuse_first(values, outcome.isna(), "is blank, as in all rows of its episode.")
+    cells.refuse_first(
+        values,
+        stated.transform("nunique") > 1,
+        "is one of several outcomes of its episode. If they are rewards, name the column reward.",
+    )
+    return outcome.where(is_last, 0.0)

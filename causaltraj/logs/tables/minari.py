@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -24,6 +23,8 @@ from causaltraj.logs.settings import Layout
 STEP_INFOS = ("followed_policy", "mutated", "propensity", "policy_action", "action_probability")
 STEP_ROLES = (*STEP_INFOS, "action", "reward", "outcome", "terminated", "truncated")
 RECORDER_INFOS = ("followed_policy", "propensity", "state", "action")
+# Minari 0.5 fails on the scalar infos that it wrote in the Arrow format, so we read those.
+INFO_DECODER = "minari.dataset._storages.arrow_storage._decode_info"
 
 
 def minari_data_folder(path: Path) -> Path | None:
@@ -53,7 +54,7 @@ def minari_table(dataset: Any, names: Mapping[str, list[str]]) -> tuple[pd.DataF
     layout = list[dict[str, Any]]()
     for place, number in enumerate(dataset.episode_indices):
         try:
-            with _readable_arrow_infos():
+            with mock.patch(INFO_DECODER, _arrow_infos):
                 episode = dataset[place]
             first = _entry(episode.observations, 0)
             if any(np.asarray(leaf).dtype.kind == "f" for _, leaf in leaves(first)):
@@ -64,11 +65,6 @@ def minari_table(dataset: Any, names: Mapping[str, list[str]]) -> tuple[pd.DataF
                 f"Episode {number} of the Minari dataset is malformed: {error}"
             ) from error
     return numbered(pd.concat(tables) if tables else pd.DataFrame()), layout
-
-
-def _readable_arrow_infos() -> AbstractContextManager[Any]:
-    """Minari 0.5 fails on the scalar infos that it wrote in the Arrow format, so we read those."""
-    return mock.patch("minari.dataset._storages.arrow_storage._decode_info", _arrow_infos)
 
 
 def _arrow_infos(values: Any) -> dict[str, Any]:

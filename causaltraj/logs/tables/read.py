@@ -8,6 +8,7 @@ import pandas as pd
 
 from causaltraj.core import limits
 from causaltraj.core.errors import InputError
+from causaltraj.core.reading.formats import PARQUET_SUFFIXES
 from causaltraj.core.types import AnyPath
 from causaltraj.logs.joining import joined_logs
 from causaltraj.logs.log import Log
@@ -46,10 +47,7 @@ def open_source(source: Any, options: TableOptions) -> Log:
         if not log.is_large:
             _ = log.steps  # A damaged part is reported now, not at first use.
         return log
-    is_parquet = isinstance(source, str | Path) and Path(source).suffix.lower() in (
-        ".parquet",
-        ".pq",
-    )
+    is_parquet = isinstance(source, str | Path) and Path(source).suffix.lower() in PARQUET_SUFFIXES
     if is_parquet and (large := open_large_parquet(Path(source), options)):
         return large
     setup, part = read_recording(source, options)

@@ -19,7 +19,7 @@ from causaltraj.logs.observations import float_lists
 from causaltraj.logs.parts import Part
 from causaltraj.logs.schema import ACTION_PROBABILITY, REQUIRED, STEP_FEATURES
 from causaltraj.logs.settings import Experiment, Layout, LogProvenance, Setup
-from causaltraj.logs.tables.columns import OUR_NAMES, typed_steps
+from causaltraj.logs.tables.columns import COIN_NAMES, OUR_NAMES, typed_steps
 from causaltraj.logs.tables.minari import minari_table, open_minari
 from causaltraj.logs.tables.shapes import OTHER_NAMES, one_row_a_step, with_other_names
 from causaltraj.logs.tables.validation import (
@@ -28,8 +28,6 @@ from causaltraj.logs.tables.validation import (
     with_action_probabilities,
     with_design,
 )
-
-COIN_NAMES = {"followed_policy", "mutated"}
 
 
 @dataclass(frozen=True)
@@ -50,14 +48,8 @@ def read_recording(source: Any, options: TableOptions) -> tuple[Setup, Part]:
     theirs = [*options.names.values(), *OTHER_NAMES.values(), options.features]
     table = read_source(source, [*OUR_NAMES, *(name for group in theirs for name in group)])
     # Arrays of a vector environment's buffer are [steps, copies].
-    return checked_part(
-        table,
-        (),
-        options,
-        is_by_copy=str(source).lower().endswith(".npz")
-        if isinstance(source, str | Path)
-        else False,
-    )
+    is_by_copy = isinstance(source, str | Path) and Path(source).suffix.lower() == ".npz"
+    return checked_part(table, (), options, is_by_copy)
 
 
 def checked_part(

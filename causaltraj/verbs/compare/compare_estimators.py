@@ -18,6 +18,7 @@ from causaltraj.effects.fit import Fit, Options
 from causaltraj.logs.log import Log
 from causaltraj.pages.results import table_of
 from causaltraj.stats.multiplicity import q_values
+from causaltraj.stats.paired import t_test
 from causaltraj.verbs.compare.comparison import ESTIMATOR_COLUMNS, Comparison
 
 # A plain bootstrap is too narrow for states with fewer episodes than this in an arm.
@@ -61,11 +62,7 @@ def compare_estimators(
                 f"{left.discount:.6g}; {right.estimand} at discount {right.discount:.6g}), so a "
                 "difference between them is no sign that either is wrong."
             )
-    asked = {
-        name: getattr(options, name)
-        for name in ("covariates", "discount", "level", "resamples", "seed")
-    }
-    provenance = log.provenance.of_result({"estimators": estimators} | asked, notes)
+    provenance = log.provenance.of_result({"estimators": estimators} | options.asked(), notes)
     return Comparison(table_of(rows, ESTIMATOR_COLUMNS), provenance)
 
 
@@ -113,15 +110,8 @@ def _test_pair(
 
 
 def _t_test(gap: Any, error: Any, degrees: Any, level: float) -> dict[str, Any]:
-    margin = stats.t.ppf((1 + level) / 2, degrees) * error
-    statistic = np.abs(gap) / np.where(error > 0, error, np.inf)
-    return {
-        "difference": gap,
-        "std_error": error,
-        "ci_low": gap - margin,
-        "ci_high": gap + margin,
-        "p_value": 2 * stats.t.sf(statistic, degrees),
-    }
+    test = t_test(gap, error, degrees, level)
+    return test | {"difference": gap, "p_value": np.where(error > 0, test["p_value"], 1)}
 
 
 def _rank_correlation(left: Array, right: Array) -> float:

@@ -37,9 +37,7 @@ def compare_logs(
     """Every difference is the second log's figure less the first's."""
     notes = _refuse_other_questions(first, second)
     estimator = estimator or study_estimator(first.design)
-    asked = {
-        n: getattr(options, n) for n in ("covariates", "discount", "level", "resamples", "seed")
-    }
+    asked = options.asked()
     effects = [
         estimate(log, estimator=estimator, progress=progress, **asked) for log in (first, second)
     ]
@@ -55,8 +53,8 @@ def compare_logs(
         table[f"{name}_a"] = a[name].fillna(blank)
         table[f"{name}_b"] = b[name].fillna(blank)
     table["visits_change"] = table["visits_b"] - table["visits_a"]
-    table["action_change"] = _action_change(first, second)
-    table["change"] = _kinds_of_change(table, _action_shift(first, second, table["action_change"]))
+    table["action_change"], shift = _action_change(first, second)
+    table["change"] = _kinds_of_change(table, shift.reindex(table.index))
     table = table.sort_values(["p_value", "visits_b"], ascending=[True, False], kind="stable")
     table = table.sort_values("change", key=lambda change: change != ACTION, kind="stable")
     tested = table["q_value"].dropna()
@@ -92,16 +90,6 @@ def _return_row(first: Log, second: Log, level: float) -> dict[str, Any]:
         "ci_high": high,
         "p_value": gain.p_value,
     }
-
-
-def _action_shift(first: Log, second: Log, change: pd.Series) -> pd.Series:
-    """A share of the choices, or for amounts the distance in their standard deviations."""
-    a = action_moments(first)
-    b = action_moments(second)
-    if a is None or b is None:
-        return change
-    spread = np.sqrt(((a[1] ** 2 + b[1] ** 2) / 2).sum(axis=1)).reindex(change.index)
-    return change / spread.clip(lower=1e-6)
 
 
 def _kinds_of_change(table: pd.DataFrame, shift: pd.Series) -> Array:
@@ -184,14 +172,20 @@ def _differences(a: pd.DataFrame, b: pd.DataFrame, level: float) -> pd.DataFrame
     return pd.DataFrame(columns | {"n": n, "p_value": p_value, "q_value": q_values(p_value)})
 
 
-def _action_change(first: Log, second: Log) -> pd.Series:
-    """By state, the share of choices that moved; for amounts, the distance between the means."""
+def _action_change(first: Log, second: Log) -> tuple[pd.Series, pd.Series]:
+    """By state, the change and its size: both are the share of choices that moved.
+
+    For amounts they are the distance between the means, and that in standard deviations.
+    """
     a = action_moments(first)
     b = action_moments(second)
     if a is not None and b is not None:
-        return np.sqrt(((b[0] - a[0]) ** 2).sum(axis=1, skipna=False))
+        distance = np.sqrt(((b[0] - a[0]) ** 2).sum(axis=1, skipna=False))
+        spread = np.sqrt(((a[1] ** 2 + b[1] ** 2) / 2).sum(axis=1))
+        return distance, distance / spread.clip(lower=1e-6)
     ours, theirs = (
         action_shares(log).set_index(["state", "action"])["share"] for log in (first, second)
     )
     moved = ours.sub(theirs, fill_value=0).abs().groupby("state").sum() / 2
-    return moved[moved.index.isin(ours.index.unique(0)) & moved.index.isin(theirs.index.unique(0))]
+    moved = moved.loc[ours.index.unique(0).intersection(theirs.index.unique(0))]
+    return moved, moved

@@ -1,20 +1,18 @@
 """Tests between ranking methods, from their pruning curves."""
 
-import gc
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import stats
-from statsmodels.stats.multitest import multipletests
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.types import Array
 from causaltraj.pages.results import table_of
-from causaltraj.stats.paired import Gain
+from causaltraj.stats.multiplicity import holm
+from causaltraj.stats.paired import Gain, t_quantile
 from causaltraj.verbs.compare.comparison import METHOD_COLUMNS, Comparison
 from causaltraj.verbs.prune.curves import Curves, join_runs
 from causaltraj.verbs.prune.summaries import AREAS, SUMMARIES, steps_area, summarize
@@ -112,7 +110,7 @@ def _describe(values: Array, level: float, resamples: int, rng: Any) -> dict[str
         return found
     draws = rng.choice(values, (resamples, n))
     # Percentiles cannot leave the data's range, so with few runs Student's t must widen them.
-    student = stats.t.ppf((1 + level) / 2, n - 1) * np.sqrt(n / (n - 1))
+    student = t_quantile(level, n - 1) * np.sqrt(n / (n - 1))
     for name, prefix, trim in (("mean", "ci", 0), ("iqm", "iqm", 0.25)):
         drawn = stats.trim_mean(draws, trim, axis=1)
         low, high = np.quantile(drawn, [(1 - level) / 2, (1 + level) / 2])
@@ -150,18 +148,5 @@ def _paired_tests(values: pd.DataFrame, summary: str, level: float) -> list[dict
                 "prob_improvement": (better.mean() + 1) / 2,
             }
         )
-    if not rows:
-        return []
-    with _cheap_collections():
-        adjusted = multipletests([row["p_value"] for row in rows], method="holm")[1]
+    adjusted = holm(np.array([row["p_value"] for row in rows]))
     return [row | {"p_holm": p} for row, p in zip(rows, adjusted, strict=True)]
-
-
-@contextmanager
-def _cheap_collections() -> Iterator[None]:
-    """`multipletests` calls `gc.collect()`, which takes half a second once DoWhy is loaded."""
-    with ExitStack() as stack:
-        if not gc.get_freeze_count():
-            gc.freeze()
-            stack.callback(gc.unfreeze)
-        yield

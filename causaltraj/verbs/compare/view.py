@@ -294,16 +294,12 @@ def _pair_test(
     for row in table[is_pair & (table["summary"] == summary)].to_dict("records"):
         if row["method"] == method:
             return row
-        mirrored = {
-            "difference": -row["difference"],
-            "ci_low": -row["ci_high"],
-            "ci_high": -row["ci_low"],
-        }
-        return row | mirrored | {"prob_improvement": 1 - row["prob_improvement"]}
+        low, high = -row["ci_high"], -row["ci_low"]
+        return row | {"difference": -row["difference"], "ci_low": low, "ci_high": high}
     return None
 
 
-def methods_table(comparison: Comparison, summary: str = "area") -> Table:
+def methods_table(comparison: Comparison, summary: str) -> Table:
     """Each method's area, with its test against the best."""
     methods = _method_areas(comparison, summary)
     rows = []

@@ -12,15 +12,10 @@ from causaltraj.core.text import number
 from causaltraj.core.types import Array
 from causaltraj.effects.diagnostics.coin_check import coin_check
 from causaltraj.effects.interactions import graphs
-from causaltraj.effects.interactions.candidates import top_states
-from causaltraj.effects.interactions.factorial import MIN_EPISODES, factorial_of
+from causaltraj.effects.interactions.factorial import MIN_EPISODES, factorial_of, top_states
 from causaltraj.effects.interactions.pairs import pair_rows
 from causaltraj.logs.log import Log, log_caveats
-from causaltraj.logs.settings import (
-    changed_options,
-    given_options,
-    system_options,
-)
+from causaltraj.logs.settings import changed_options, given_options, system_options
 from causaltraj.logs.tables.read import LogSource, read_log
 from causaltraj.pages.results import table_of
 from causaltraj.stats.intervals import difference_interval
@@ -66,7 +61,15 @@ def interact(
         system: The system's options, as in `prune`.
     """
     system_options("interact", system)
-    _check(env, policy, top, graph, level, eval_episodes, seed)
+    if (env is None) != (policy is None):
+        raise InputError("Fresh episodes need both the environment and the policy. Name both.")
+    check_count("top", top, 2, MAX_TOP)
+    if graph is not None:
+        check_choice("graph method", graph, graphs.METHODS)
+    if eval_episodes is not None:
+        check_count("eval_episodes", eval_episodes, 2, MAX_EVAL_EPISODES)
+    check_share("level", level)
+    check_seed(seed)
     if env is None:
         unused = {"eval_episodes": eval_episodes, "allow_mismatch": allow_mismatch}
         given = [*changed_options(system), *(name for name, value in unused.items() if value)]
@@ -126,26 +129,6 @@ def _shapley_rows(keys: Sequence[str], gains: Array, level: float) -> list[dict[
         for key, own in zip(keys, gains.T, strict=True)
     ]
     return sorted(rows, key=lambda row: -row["shapley"])
-
-
-def _check(
-    env: Any,
-    policy: Any,
-    top: int,
-    graph: str | None,
-    level: float,
-    episodes: int | None,
-    seed: int,
-) -> None:
-    if (env is None) != (policy is None):
-        raise InputError("Fresh episodes need both the environment and the policy. Name both.")
-    check_count("top", top, 2, MAX_TOP)
-    if graph is not None:
-        check_choice("graph method", graph, graphs.METHODS)
-    if episodes is not None:
-        check_count("eval_episodes", episodes, 2, MAX_EVAL_EPISODES)
-    check_share("level", level)
-    check_seed(seed)
 
 
 def _notes(log: Log, n_states: int, n_tested: int, n_pairs: int) -> list[str]:

@@ -9,8 +9,7 @@ import numpy as np
 import pandas as pd
 
 from causaltraj.core.errors import warn
-from causaltraj.effects.interactions.candidates import top_states
-from causaltraj.effects.interactions.factorial import factorial_of
+from causaltraj.effects.interactions.factorial import factorial_of, top_states
 from causaltraj.logs.log import Log
 from causaltraj.ranking.catalogue import (
     SHAPLEY,
