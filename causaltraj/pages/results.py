@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, cast
 
 import msgspec
 import pandas as pd
@@ -49,7 +49,7 @@ class Result:
     _BLANKS: ClassVar[Mapping[str, Any]] = {}  # for the columns that older formats lack
     # The fields after `provenance` that files hold: each one's type, or what rebuilds it.
     _ATTACHED: ClassVar[Mapping[str, Any]] = {}
-    _SUFFIXES: ClassVar[tuple[str, ...]] = TABLE_SUFFIXES
+    _SUFFIXES: ClassVar[tuple[str, ...]] = TABLE_SUFFIXES  # Any others need a view's `save_page`.
     # A list of findings. Any row may be deleted, so each carries the provenance.
     _IS_LIST: ClassVar[bool] = False
     _NEEDS_ACTIONS: ClassVar[bool] = False  # a policy is built from it
@@ -67,7 +67,7 @@ class Result:
     def save(self, out: AnyPath) -> None:
         """Write the table to `out`, a .csv, .parquet or .json file."""
         if output_path(out, self._SUFFIXES).suffix.lower() not in TABLE_SUFFIXES:
-            return self._write_page(Path(out))
+            return cast(Any, self._VIEW).save_page(self, Path(out))
         # With nothing to list, one blank row carries the provenance.
         table = self._table if len(self._table) else pd.DataFrame("", [0], self._table.columns)
         attached = zip(self._ATTACHED, fields(self)[2:], strict=False)
@@ -82,10 +82,6 @@ class Result:
             for name, cell in first.items()
         }
         return write_table(table.assign(**columns), out)
-
-    def _write_page(self, path: Path) -> None:
-        """For a class whose `_SUFFIXES` go beyond those of tables."""
-        raise NotImplementedError
 
     def _noting(
         self, *, first: Sequence[str] = (), last: Sequence[str] = (), **options: Any

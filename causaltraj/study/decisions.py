@@ -79,9 +79,10 @@ def evidence_of(row: Any, default: str, has_counts: bool = True) -> str:
 def verdict_of(row: Any, unit: str) -> str:
     if not math.isfinite(row.ci_low):
         return "Not proven"
-    _, low, high = told_apart(row.effect, row.ci_low, row.ci_high)
+    effect, low, high = told_apart(row.effect, row.ci_low, row.ci_high)
     if row.clear:
-        return _size_of(row) + f" (likely {low} to {high})" * (low != high) + f" {unit}"
+        likely = f" (likely {low} to {high})" * (low != high)
+        return f"Clear {tone_of(row)}: {'+' * bool(row.effect > 0)}{effect}{likely} {unit}"
     if row.ci_low * row.ci_high > 0:
         if row.q_value < DISCOVERY_LEVEL:
             return "Not proven: a check behind this estimate failed"
@@ -123,16 +124,13 @@ def _alike_sentence(rows: Sequence[Any]) -> str:
     return f"The same description fits {listed(named)}."
 
 
+def _effect_cells(row: Any) -> list[str]:
+    return [VERDICTS[tone_of(row)], number(row.effect), interval(row.ci_low, row.ci_high)]
+
+
 def decisions_table(findings: Findings, states: pd.DataFrame) -> Table:
-    rows = [
-        [
-            f"#{row.rank} {findings.situations.decision(row.state)}",
-            VERDICTS[tone_of(row)],
-            number(row.effect),
-            interval(row.ci_low, row.ci_high),
-        ]
-        for row in states.itertuples()
-    ]
+    decision = findings.situations.decision
+    rows = [[f"#{r.rank} {decision(r.state)}", *_effect_cells(r)] for r in states.itertuples()]
     return Table(["Decision", "Verdict", "Effect", "Likely range"], rows, 2)
 
 
@@ -153,8 +151,9 @@ def decisions_section(findings: Findings) -> Section:
         ),
         state_cards(findings, findings.on_cards),
         Text(_terms(findings), True),
-        *_rules_key(findings),
     ]
+    if isinstance(rules := situations.abstraction, Rules):
+        blocks.append(Text(RULES_KEY if rules.has_gate else rules.summary(), True))
     first = states["state"].iloc[0]
     if situations.image(first) is None and situations.sketch(first):
         blocks.append(Text(SKETCH_KEY, True))
@@ -204,13 +203,6 @@ def _terms(findings: Findings) -> str:
     )
 
 
-def _rules_key(findings: Findings) -> list[Text]:
-    rules = findings.situations.abstraction
-    if not isinstance(rules, Rules):
-        return []
-    return [Text(RULES_KEY if rules.has_gate else rules.summary(), True)]
-
-
 def _need_map(findings: Findings) -> list[Block]:
     fitted = getattr(findings.situations.abstraction, "fitted", None) or {}
     if not fitted.get("map"):
@@ -219,11 +211,6 @@ def _need_map(findings: Findings) -> list[Block]:
     alt = "The need for the policy over two features"
     picture = chart("need-map", alt, need_figure, fitted["map"], vocabulary, findings.ranks)
     return [Heading("Where the policy is needed"), Pictures([picture], NEED_CAPTION)]
-
-
-def _size_of(row: Any) -> str:
-    effect = told_apart(row.effect, row.ci_low, row.ci_high)[0]
-    return f"Clear {tone_of(row)}: {'+' * bool(row.effect > 0)}{effect}"
 
 
 def _by_action(findings: Findings) -> list[Block]:
@@ -238,16 +225,10 @@ def _by_action(findings: Findings) -> list[Block]:
     if findings.diagnostics[0].passed is False:  # The coins do not match the propensities.
         table["clear"] = False
     rows = [
-        [
-            row.action,
-            VERDICTS[tone_of(row)],
-            number(row.effect),
-            interval(row.ci_low, row.ci_high),
-            number(row.decisions),
-            number(row.effect / row.decisions),
-        ]
+        [row.action, *_effect_cells(row), number(row.decisions), number(row.effect / row.decisions)]
         for row in table.itertuples()
     ]
+    figures = "Summed effect", "Likely range", "Decisions an episode", "Effect of one"
     gains = table[table["clear"] & (table["effect"] > 0)]
     each = (
         f"{findings.situations.verb(r.action)} ({signed(r.effect)})" for r in gains.itertuples()
@@ -264,16 +245,5 @@ def _by_action(findings: Findings) -> list[Block]:
             "action, so rare situations count too. Decisions that need each other each count the "
             "same reward, so a sum can exceed the return."
         ),
-        Table(
-            [
-                "Action",
-                "Verdict",
-                "Summed effect",
-                "Likely range",
-                "Decisions an episode",
-                "Effect of one",
-            ],
-            rows,
-            2,
-        ),
+        Table(["Action", "Verdict", *figures], rows, 2),
     ]

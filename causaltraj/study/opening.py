@@ -12,7 +12,7 @@ from causaltraj.stats.intervals import MIN_EPISODES
 from causaltraj.study.decisions import evidence_of
 from causaltraj.study.faults import fault_title
 from causaltraj.study.findings import Findings
-from causaltraj.study.pruning import pruning_sentence
+from causaltraj.study.pruning import pruning_sentences
 from causaltraj.study.trust import effect_caveats, is_unsound
 from causaltraj.verbs.compare.view import changes_summary
 from causaltraj.verbs.debug.view import mended_sentence, missable_sentence
@@ -157,22 +157,17 @@ def _how_simple(findings: Findings) -> Answer:
     """A program if there is one, and how seldom the policy itself must act."""
     results = findings.results
     default = findings.situations.default
-    sentences = []
-    sections = []
+    found: dict[str, str] = {}  # by the section with the evidence
     caveats = []
     if results.program is not None:
-        sentences.append(program_sentence(results.program))
+        found["program"] = program_sentence(results.program)
         caveats += program_caveats(results.program)
-        sections.append("program")
     if results.gate is not None and (sentence := gate_sentence(results.gate, default)):
-        sentences.append(sentence)
+        found["gate"] = sentence
         caveats += results.gate.notes
-        sections.append("gate")
     elif findings.curves is not None:
-        sentences.append(pruning_sentence(findings, findings.curves))
-        sections.append("pruning")
-    if not sentences:
-        sentences = ["That was not measured.", "The commands simplify and regularize find out."]
-    lead, *rest = sentences
-    section = [*sections, "settings"][0]
+        found["pruning"] = pruning_sentences(findings, findings.curves)[0]
+    unknown = ["That was not measured.", "The commands simplify and regularize find out."]
+    lead, *rest = found.values() or unknown
+    section = next(iter(found), "settings")
     return Answer(section, "How simple can it be?", lead, " ".join(rest), caveats[:MAX_CAVEATS])

@@ -19,9 +19,7 @@ def pruning_section(findings: Findings) -> Section | None:
     default = findings.situations.default
     floor = number(findings.default_return)
     n_runs = table["run"].nunique()
-    count = ""
-    if "returns" in table:
-        count = f"{len(table['returns'].iloc[0]):,} "
+    count = f"{len(table['returns'].iloc[0]):,} " if "returns" in table else ""
     bands = (
         f"Lines are means of {n_runs} runs, and bands one standard error."
         if n_runs > 1
@@ -34,7 +32,7 @@ def pruning_section(findings: Findings) -> Section | None:
             f"show how much of the policy's lead it keeps: 0% is the mean return with {default} "
             f"alone ({floor}), and 100% is the whole policy's."
         ),
-        Text(" ".join(_pruning_sentences(findings, findings.curves))),
+        Text(" ".join(pruning_sentences(findings, findings.curves))),
         Pictures(
             [
                 chart(s, f"Reward against: {t}", curve_figure, table, s)
@@ -52,11 +50,7 @@ def pruning_section(findings: Findings) -> Section | None:
     return Section("pruning", "In which situations must it act?", [*blocks, Bullets(notes, True)])
 
 
-def pruning_sentence(findings: Findings, curves: Curves) -> str:
-    return _pruning_sentences(findings, curves)[0]
-
-
-def _pruning_sentences(findings: Findings, curves: Curves) -> list[str]:
+def pruning_sentences(findings: Findings, curves: Curves) -> list[str]:
     """Of the first run of the report's own method. The first sentence is the answer."""
     table = curves.to_frame()
     default = findings.situations.default

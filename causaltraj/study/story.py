@@ -1,10 +1,9 @@
 """A report's sections in their order, under its opening, and its pages."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Self
 from urllib.parse import quote
 
 from causaltraj.core.files import write_atomically
@@ -36,15 +35,12 @@ class Story:
     answers: Sequence[Answer]
     sections: Sequence[Section]
 
-    def summary(self) -> Self:
-        """The first screen alone, which is plain data."""
-        return replace(self, sections=())
-
 
 def story_of(findings: Findings) -> Story:
     results = findings.results
     system = findings.log.setup.system
     estimator = findings.states["estimator"].iloc[0]
+    curves, tests, method = findings.curves, findings.comparison, results.ranking.method
     sections = [
         changes_section(results.changes, findings.label, estimator) if results.changes else None,
         failures_section(results.evaluation) if results.evaluation else None,
@@ -55,18 +51,11 @@ def story_of(findings: Findings) -> Story:
         pruning_section(findings),
         pairs_section(results.interactions, findings.short_label) if results.interactions else None,
         trust_section(findings),
-        _methods_section(findings),
+        methods_section(tests, curves, findings.log, method) if curves and tests else None,
         method_section(findings),
     ]
     title = system.env if system else "Recorded episodes"
     return Story(title, _experiment(findings), answers_of(findings), list(filter(None, sections)))
-
-
-def _methods_section(findings: Findings) -> Section | None:
-    if findings.curves is None or findings.comparison is None:
-        return None
-    ordered_by = findings.results.ranking.method
-    return methods_section(findings.comparison, findings.curves, findings.log, ordered_by)
 
 
 def _experiment(findings: Findings) -> str:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, ClassVar
 
 import pandas as pd
@@ -88,9 +87,6 @@ class Evaluation(Result):
     }
     _ATTACHED: ClassVar[Mapping[str, Any]] = {"details": Details}
     _SUFFIXES: ClassVar[tuple[str, ...]] = (*TABLE_SUFFIXES, ".html", ".md")
-
-    def _write_page(self, path: Path) -> None:
-        view.save_page(self, path)
 
     @classmethod
     def _checked(cls, table: pd.DataFrame) -> pd.DataFrame:

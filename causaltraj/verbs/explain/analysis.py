@@ -35,7 +35,7 @@ class Analysis:
         forker = self.forker
         self.outlook = Outlook(forker, self._level, self.tolerance)
         self.steps = StepEffects(forker, self._level)
-        self.margins = Margins(forker, self.steps, self.tolerance, self._stake)
+        self.margins = Margins(forker, self.tolerance, self._stake)
         self.tested: Tested | None = None
         self.rescued: Episode | None = None
 
@@ -120,4 +120,5 @@ class Analysis:
                 rollouts, trajectory.seed, lambda _, env, info: situation(env) is not None
             )
         )
-        self.margins.measure((self.outlook.lost() or [len(trajectory)])[0], is_enumerable)
+        end = (self.outlook.lost() or [len(trajectory)])[0]
+        self.margins.measure(self.steps.effects, end, is_enumerable)

@@ -15,12 +15,8 @@ from causaltraj.core.errors import InputError
 from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.provenance import Provenance
-from causaltraj.core.text import number
 from causaltraj.core.types import AnyPath, Array
-from causaltraj.logs.settings import (
-    code_of,
-    system_options,
-)
+from causaltraj.logs.settings import code_of, system_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.pages.results import table_of
 from causaltraj.policies.actors import actor_for
@@ -92,7 +88,15 @@ def explain(
             `default_action`, `action_mask` or `max_steps`.
     """
     options = system_options("explain", system)
-    _check(episode_seed, budget, tolerance, discount, level, seed)
+    if episode_seed is not None:
+        check_seed(episode_seed, "episode_seed")
+    if budget is not None:
+        check_count("budget", budget, MIN_BUDGET, MAX_BUDGET)
+    if tolerance is not None and not (isinstance(tolerance, Real) and 0 < tolerance < math.inf):
+        raise InputError(f"tolerance must be a number above 0, not {tolerance!r}.")
+    check_share("discount", discount, zero=True, one=True)
+    check_share("level", level)
+    check_seed(seed)
     other = None if reference is None else load_policy(reference)
     if other is not None and not actor_for(other, None, False).is_stateless:
         options = replace(options, max_copies=1)  # Episodes side by side would share its memory.
@@ -144,16 +148,8 @@ def explain(
         warnings = [*interruption, *unfinished, *rollouts.caveats()]
     lost = analysis.outlook.lost()
     rescue = _rescue(analysis, built)
-    opening = (
-        f"The episode of seed {start.reset} returns {number(total)} in {len(trajectory):,} steps."
-    )
-    count = len(own.returns)
-    if episode_seed is None and count > 1:
-        opening += f" It is the worst of {count}, whose mean return is {number(usual)}."
-    elif episode_seed is not None and count:
-        opening += f" The policy's mean return is {number(usual)}, from {count} of its episodes."
     notes = [
-        opening,
+        view.opening(trajectory, own.returns, episode_seed is None),
         view.verdict(analysis, rescue),
         *[view.HINDSIGHT] * bool(is_hidden and (lost or rescue)),
         *view.open_sentences(analysis, budget),
@@ -177,27 +173,6 @@ def explain(
         found,
         partial(_films, built.make_env, episode, analysis.rescued if rescue else None),
     )
-
-
-def _check(
-    episode_seed: int | None,
-    budget: int | None,
-    tolerance: Any,
-    discount: float,
-    level: float,
-    seed: int,
-) -> None:
-    if episode_seed is not None:
-        check_seed(episode_seed, "episode_seed")
-    if budget is not None:
-        check_count("budget", budget, MIN_BUDGET, MAX_BUDGET)
-    if tolerance is not None and not (
-        isinstance(tolerance, Real) and 0 < float(tolerance) < math.inf
-    ):
-        raise InputError(f"tolerance must be a number above 0, not {tolerance!r}.")
-    check_share("discount", discount, zero=True, one=True)
-    check_share("level", level)
-    check_seed(seed)
 
 
 def _rescue(analysis: Analysis, system: System) -> Rescue | None:
@@ -235,11 +210,8 @@ def _rows(analysis: Analysis, moments: Sequence[Moment]) -> list[dict[str, Any]]
     rows = []
     for step, action in enumerate(trajectory.actions):
         row = {"step": step, "action": action_text(action), "reward": trajectory.rewards[step]}
-        row |= {
-            **moments[step]._asdict(),
-            "margin": analysis.margins.found.get(step),
-            "replicates": 0,
-        }
+        row |= moments[step]._asdict()
+        row |= {"margin": analysis.margins.found.get(step), "replicates": 0}
         if point := analysis.outlook.points.get(step):
             best = point.best[:3]
             if analysis.forker.is_deterministic:  # A later rescue is within reach from here too.
@@ -247,15 +219,7 @@ def _rows(analysis: Analysis, moments: Sequence[Moment]) -> list[dict[str, Any]]
             row |= dict(zip(("outlook", "outlook_low", "outlook_high"), best, strict=True))
             row["policy_outlook"] = point.policy.value
         if own := effects.get(step):
-            row |= {
-                "effect": own.effect,
-                "ci_low": own.low,
-                "ci_high": own.high,
-                "best_action": "default"
-                if own.best_action is None
-                else action_text(own.best_action),
-                "best_gain": own.best_gain,
-                "replicates": own.replicates,
-            }
+            better = "default" if own.best_action is None else action_text(own.best_action)
+            row |= own._asdict() | {"best_action": better}
         rows.append(row)
     return rows

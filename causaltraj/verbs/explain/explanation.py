@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, NotRequired, Self, TypedDict
 
 from causaltraj.core.errors import InputError, warn
@@ -77,13 +76,12 @@ class Explanation(Result):
     _ATTACHED: ClassVar[Mapping[str, Any]] = {"episode": ExplainedEpisode}
     _SUFFIXES: ClassVar[tuple[str, ...]] = (*TABLE_SUFFIXES, ".html")
 
-    def _write_page(self, path: Path) -> None:
+    def _films(self) -> Films:
         try:
-            films = self.film()
+            return self.film()
         except Exception as error:  # The numbers are worth having without pictures.
             warn(f"The page has no frames, since rendering failed: {error!r}")
-            films = Films()
-        view.save_page(self, films, path)
+            return Films()
 
     def _as_edited(self) -> Self:
         steps = self._table["step"].to_list()

@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from causaltraj.rollout.defaults import DefaultAction
 from causaltraj.stats.paired import Gain, cautious_half_width
 from causaltraj.verbs.explain.forks import Forker, ForkPlan, ForkResult
-from causaltraj.verbs.explain.step_effects import StepEffects, coarse_to_fine
+from causaltraj.verbs.explain.step_effects import StepEffect, coarse_to_fine
 
 MAX_MARGIN = 16
 FIRST_RUNS, MIN_RUNS_TO_PASS, MAX_RUNS = 8, 32, 512
 TESTS_PER_MARGIN = 4
 ONE_SIDED_LEVEL = 0.9
 STEPS_PER_BATCH = 4
+Known = dict[Hashable, ForkResult]
 
 
 class Branch(NamedTuple):
@@ -30,21 +30,17 @@ class Branch(NamedTuple):
 class Margins:
     """From coarse to fine, while the budget lasts. `stake` is what a collapse would cost."""
 
-    def __init__(
-        self, forker: Forker, measurer: StepEffects, tolerance: float, stake: float
-    ) -> None:
+    def __init__(self, forker: Forker, tolerance: float, stake: float) -> None:
         self.found: dict[int, int] = {}
         self.runs = 0  # the most behind one test; 0 if the margins are exact
         self._forker = forker
-        self._measurer = measurer
         self._tolerance = tolerance
         self._stake = stake
         self._values: dict[tuple[int, int], list[float]] = {}  # by step and count
 
-    def measure(self, end: int, is_enumerable: bool) -> None:
+    def measure(self, effects: Mapping[int, StepEffect], end: int, is_enumerable: bool) -> None:
         """Of the steps before `end`."""
         forker = self._forker
-        effects = self._measurer.effects
         self.found = {t: 0 for t in effects if t < end and effects[t].effect >= self._tolerance}
         order = dict.fromkeys([end - 1, *coarse_to_fine(end)] if end else [])
         steps = [step for step in order if step not in self.found]
@@ -62,11 +58,11 @@ class Margins:
 
     def _enumerate(self, steps: Sequence[int]) -> None:
         forker = self._forker
-        known: dict[Hashable, ForkResult] = {}
+        known: Known = {}
         for step in steps:
             own = forker.trajectory.own_result(step).value
             floor = own - self._tolerance * (1 - 1e-9)  # A tie must not hang on rounding.
-            if (margin := _enumerated(forker, forker.default, step, floor, known)) is None:
+            if (margin := _enumerated(forker, step, floor, known)) is None:
                 break
             self.found[step] = margin
 
@@ -128,13 +124,7 @@ class Margins:
         return ForkPlan(step, (), count, replicate, has_nudge=has_nudge)
 
 
-def _enumerated(
-    forker: Forker,
-    default: DefaultAction,
-    step: int,
-    floor: float,
-    known: dict[Hashable, ForkResult],
-) -> int | None:
+def _enumerated(forker: Forker, step: int, floor: float, known: Known) -> int | None:
     """Over every run of random actions, merging those that meet. None if the budget ends first."""
     frontier = [Branch((), 0.0, 1.0, forker.trajectory.masks[step])]
     gathered = 0.0
@@ -142,7 +132,7 @@ def _enumerated(
         moves = [
             (branch._replace(chance=branch.chance / len(legal)), action)
             for branch in frontier
-            for legal in [default.legal({"action_mask": branch.mask})]
+            for legal in [forker.default.legal({"action_mask": branch.mask})]
             for action in legal
         ]
         if (peeked := _onward(forker, step, moves, known)) is None:
@@ -164,10 +154,7 @@ def _enumerated(
 
 
 def _onward(
-    forker: Forker,
-    step: int,
-    moves: Sequence[tuple[Branch, Any]],
-    known: dict[Hashable, ForkResult],
+    forker: Forker, step: int, moves: Sequence[tuple[Branch, Any]], known: Known
 ) -> list[ForkResult] | None:
     """What each action adds to its branch. With None for an action, the policy plays to the end.
 

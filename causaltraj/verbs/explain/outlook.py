@@ -89,13 +89,12 @@ class Outlook:
         length = len(self._trajectory)
         heights = self._heights()
         own = self._heights(by_policy=True)
-        loss = self.loss if self.loss > self._tolerance else math.inf
+        loss = max(heights.values())
+        loss = loss if loss > self._tolerance else math.inf
         scores = {}
         for a, b in pairwise(heights):
-            fall = (
-                max(heights[a] - heights[b], (own[a] - own[b]) * min((b - a) * 8 / length, 1))
-                / loss
-            )
+            own_fall = (own[a] - own[b]) * min((b - a) * 8 / length, 1)
+            fall = max(heights[a] - heights[b], own_fall) / loss
             distance = length - a if self._trajectory.is_terminated else length / 2
             if b - a > 1 and not self._repeats((a + b) // 2):
                 scores[(a + b) // 2] = (b - a) / (distance + length / 16) + 3 * fall * (fall > EDGE)
@@ -149,24 +148,16 @@ class Outlook:
         for _ in range(SHARPENINGS):
             falls = filter(None, (self._fall(by_policy) for by_policy in (False, True)))
             ends = {end for first, last in falls for end in (first, last + 1)}
-            steps = [
-                t for t in sorted(ends & self._measured.keys()) if self._count(t) < SHARP_REPLICATES
-            ]
+            measured = sorted(ends & self._measured.keys())
+            steps = [t for t in measured if len(self._measured[t][1]) < SHARP_REPLICATES]
             for step in steps:
                 run, values = self._measured[step]
                 forks = (until - self._forker.spent) / self._forker.fork_cost / len(steps)
                 count = int(min(forks / 4, SHARP_REPLICATES - len(values)))
                 replicates = range(MEASURING + len(values), MEASURING + len(values) + count)
-                for more in (
-                    self.values({step: [None, run]}, replicates, until).values()
-                    if count > 0
-                    else ()
-                ):
-                    self._measured[step] = run, np.vstack([values, more])
+                if replicates and (more := self.values({step: [None, run]}, replicates, until)):
+                    self._measured[step] = run, np.vstack([values, more[step]])
             self.renew_points()
-
-    def _count(self, step: int) -> int:
-        return len(self._measured[step][1])
 
     def _solve_exactly(self, steps: Sequence[int], per_point: float, until: float) -> bool:
         trajectory = self._trajectory
@@ -257,10 +248,6 @@ class Outlook:
         if self._loop is not None and sum(self._loop) < len(self._trajectory):
             heights[sum(self._loop)] = 0.0
         return dict(sorted(heights.items()))
-
-    @property
-    def loss(self) -> float:
-        return max(self._heights().values())
 
     def lost(self, by_policy: bool = False) -> tuple[int, int] | None:
         """The first and last step of a stretch over which the outlook was shown to fall.

@@ -21,9 +21,8 @@ STEPS_PER_BATCH = 16
 
 class StepEffect(NamedTuple):
     effect: float
-    low: float
-    high: float
-    value: float  # of the episode's own action
+    ci_low: float
+    ci_high: float
     best_action: Any
     best_gain: float
     replicates: int
@@ -84,10 +83,10 @@ class StepEffects:
     def _info(self, step: int) -> dict[str, Any]:
         return {"action_mask": self._trajectory.masks[step]}
 
-    def options(self, step: int, replicate: int, most: int = MAX_ACTIONS) -> list[Any]:
+    def options(self, step: int, replicate: int) -> list[Any]:
         seed = EpisodeSeed(self._trajectory.seed.seed, Purpose.PILOT, replicate, attempt=step)
         draws = next(seed.step_draws(len(self._default.space.low)))
-        return self._default.options(draws, self._last(step), self._info(step), most)
+        return self._default.options(draws, self._last(step), self._info(step), MAX_ACTIONS)
 
     def _forks(self, step: int, actions: Iterable[Any], replicate: int) -> list[ForkPlan]:
         return [ForkPlan(step, () if a is None else (a,), 1, replicate) for a in actions]
@@ -114,23 +113,12 @@ class StepEffects:
         plans = [
             [(step, r, self.options(step, r)) for r in replicates] for step, replicates in wanted
         ]
-        groups = [
-            [
-                f
-                for step, r, options in plan
-                for f in self._forks(step, self._unknown(step, options, r), r)
-            ]
-            for plan in plans
-        ]
+        groups = [[fork for one in plan for fork in self._unknown(*one)] for plan in plans]
         found = self._forker.play(groups, until)
         for plan, results in zip(plans, found, strict=False):
             values = iter(result.value for result in results)
             for step, _, options in plan:
-                own = (
-                    next(values)
-                    if self.is_noisy
-                    else self._trajectory.value(self._trajectory.rewards[step:])
-                )
+                own = next(values) if self.is_noisy else self._trajectory.own_result(step).value
                 row = [own, *(own if self._is_own(step, a) else next(values) for a in options)]
                 self._found.setdefault(step, []).append((options, row))
         return len(found)
@@ -138,24 +126,23 @@ class StepEffects:
     def _is_own(self, step: int, action: Any) -> bool:
         return bool(np.array_equal(action, self._trajectory.actions[step]))
 
-    def _unknown(self, step: int, options: Sequence[Any], replicate: int) -> list[Any]:
+    def _unknown(self, step: int, replicate: int, options: Sequence[Any]) -> list[ForkPlan]:
         own = [self._trajectory.actions[step]] * self.is_noisy
         if self._default.space.is_continuous:
             own = [nudged(own[0], self._default.space, replicate)]
-        return own + [action for action in options if not self._is_own(step, action)]
+        others = [action for action in options if not self._is_own(step, action)]
+        return self._forks(step, own + others, replicate)
 
     def _effect(self, step: int) -> StepEffect:
         options, rows = zip(*self._found[step], strict=True)
         values = np.array(rows)
-        own = self._trajectory.actions[step]
-        n = len(rows)
         gains = values[:, 1:] - values[:, :1]
         gains[np.abs(gains) <= 1e-11 * np.abs(values).max()] = 0
         effects = -gains.mean(axis=1)
         effect = effects.mean() + 0.0
         interval = self._forker.gain_interval
         low, high = (effect, effect) if self.is_exact else interval(effects, self._level)
-        best = own
+        best = self._trajectory.actions[step]
         best_gain = 0.0
         if not self.is_noisy and gains.max() > 0:
             row, place = np.unravel_index(gains.argmax(), gains.shape)
@@ -168,7 +155,7 @@ class StepEffects:
             if interval(gains[:, place], level)[0] > 0:
                 best = options[0][place]
                 best_gain = gains[:, place].mean()
-        return StepEffect(effect, low, high, values[:, 0].mean(), best, float(best_gain), n)
+        return StepEffect(effect, low, high, best, float(best_gain), len(rows))
 
 
 def coarse_to_fine(length: int) -> list[int]:

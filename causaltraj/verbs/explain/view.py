@@ -32,13 +32,13 @@ from causaltraj.stats.performance import estimate_text
 from causaltraj.verbs.explain.analysis import Analysis
 from causaltraj.verbs.explain.forks import Trajectory
 from causaltraj.verbs.explain.margins import MAX_MARGIN
-from causaltraj.verbs.explain.outlook import NO_TOLERANCE, Point
+from causaltraj.verbs.explain.outlook import NO_TOLERANCE
 from causaltraj.verbs.explain.runs import NUDGE
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from causaltraj.verbs.explain.explanation import Explanation, Films, Rescue
+    from causaltraj.verbs.explain.explanation import Explanation, Rescue
 
 PAGE = Path(__file__).with_name("templates") / "explanation.html"
 MAX_FRAMES = 600  # of each film, besides those of measured steps
@@ -101,7 +101,8 @@ def plot(explanation: Explanation) -> Figure:
     return figure
 
 
-def save_page(explanation: Explanation, films: Films, path: Path) -> None:
+def save_page(explanation: Explanation, path: Path) -> None:
+    films = explanation._films()
     table = explanation.to_frame()
     for name in ("action", "best_action"):
         table[name] = table[name].astype(str).fillna("").map(explanation.action_name).map(visible)
@@ -161,7 +162,22 @@ def _measured_stretch(steps: Sequence[int]) -> str:
     return f"the {len(steps)} steps that were measured from {steps[0]} to {steps[-1]}"
 
 
-def ending_sentence(trajectory: Trajectory) -> str:
+def opening(trajectory: Trajectory, returns: Sequence[float], is_worst: bool) -> str:
+    """`returns` are those of the policy's episodes that were surveyed."""
+    text = (
+        f"The episode of seed {trajectory.seed.reset} returns {number(trajectory.rewards.sum())} "
+        f"in {len(trajectory):,} steps."
+    )
+    count = len(returns)
+    if count < (2 if is_worst else 1):
+        return text
+    usual = number(np.mean(returns))
+    if is_worst:
+        return f"{text} It is the worst of {count}, whose mean return is {usual}."
+    return f"{text} The policy's mean return is {usual}, from {count} of its episodes."
+
+
+def _ending_sentence(trajectory: Trajectory) -> str:
     if (loop := trajectory.loop()) is not None:
         start, period = loop
         return (
@@ -172,14 +188,9 @@ def ending_sentence(trajectory: Trajectory) -> str:
 
 
 def verdict(analysis: Analysis, rescue: Rescue | None) -> str:
-    parts = [ending_sentence(analysis.forker.trajectory), _lost_sentence(analysis)]
-    return " ".join(
-        filter(None, [*parts, _nudge_sentence(analysis), _rescue_sentence(analysis, rescue)])
-    )
-
-
-def _within_reach(point: Point) -> str:
-    return estimate_text(*point.best[:3])
+    parts = [_ending_sentence(analysis.forker.trajectory), _lost_sentence(analysis)]
+    parts += [_nudge_sentence(analysis), _rescue_sentence(analysis, rescue)]
+    return " ".join(filter(None, parts))
 
 
 def _lost_sentence(analysis: Analysis) -> str:
@@ -197,9 +208,9 @@ def _lost_sentence(analysis: Analysis) -> str:
             )
         return (
             f"It cannot be told whether it was lost. At step {step} a {kind}return of "
-            f"{_within_reach(peak)} was within reach, which could be chance."
+            f"{estimate_text(*peak.best[:3])} was within reach, which could be chance."
         )
-    reach = _within_reach(outlook.points[lost[0]])
+    reach = estimate_text(*outlook.points[lost[0]].best[:3])
     text = f"It was lost {_stretch(*lost)}. Until then a {kind}return of {reach} was within reach."
     if (own := outlook.lost(by_policy=True)) is not None and own[1] < lost[0]:
         text += f" Left to the policy, it was already lost {_stretch(*own)}."
@@ -237,11 +248,7 @@ def _rescue_sentence(analysis: Analysis, rescue: Rescue | None) -> str:
         is_lost = analysis.outlook.lost() is not None
         return "No rescue clearly beat the policy, so it may be bad luck." * is_lost
     gain = estimate_text(rescue.gain, rescue.ci_low, rescue.ci_high)
-    against = (
-        "the policy with a tiny nudge"
-        if analysis.forker.default.space.is_continuous
-        else "the policy"
-    )
+    against = "the policy" + " with a tiny nudge" * analysis.forker.default.space.is_continuous
     return f"The best rescue found is to {rescue.words}, which gains {gain} over {against}."
 
 
