@@ -92,7 +92,3 @@ def numbers_table(table: pd.DataFrame) -> Table:
         for row in table.itertuples(index=False)
     ]
     return Table([name.replace("_", " ").capitalize() for name in table], rows, sum(is_text))
-
-
-def without_pictures(section: Section) -> list[Block]:
-    return [block for block in section.blocks if not isinstance(block, Pictures)]

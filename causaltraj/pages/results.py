@@ -17,7 +17,7 @@ from causaltraj.core.files import output_path
 from causaltraj.core.provenance import Provenance
 from causaltraj.core.result_files import TABLE_SUFFIXES, read_table, typed_table, write_table
 from causaltraj.core.types import AnyPath
-from causaltraj.pages.blocks import Block, Table, Text
+from causaltraj.pages.blocks import Block, Pictures, Table, Text
 from causaltraj.pages.render import blocks_html
 from causaltraj.pages.terminal import blocks_text
 
@@ -31,7 +31,7 @@ class View(Protocol):
     """A module with the words and plots of one class of results."""
 
     def printed(self, result: Any, /) -> list[Block]:
-        """What the command line, `print` and a notebook show."""
+        """What the command line, `print` and a notebook show, but for its pictures."""
 
     def plot(self, result: Any, /) -> Figure: ...
 
@@ -130,11 +130,14 @@ class Result:
         """The result as a Matplotlib figure."""
         return self._VIEW.plot(self)
 
+    def _blocks(self) -> list[Block]:
+        return [block for block in self._VIEW.printed(self) if not isinstance(block, Pictures)]
+
     def __str__(self) -> str:
-        return blocks_text(self._VIEW.printed(self))
+        return blocks_text(self._blocks())
 
     def _repr_html_(self) -> str:
-        return blocks_html(self._VIEW.printed(self))
+        return blocks_html(self._blocks())
 
 
 def _plain(thing: Any) -> Any:

@@ -30,6 +30,7 @@ from causaltraj.stats.multiplicity import DISCOVERY_LEVEL
 from causaltraj.study.findings import Findings
 from causaltraj.study.maps import effect_maps, need_figure
 
+TITLE = "Which decisions earn the reward?"
 MIN_EPISODES_TO_TELL = 10  # in each arm
 MAX_ALIKE = 6
 FURTHER_ROWS = 12
@@ -186,7 +187,7 @@ def decisions_section(findings: Findings) -> Section:
         ]
         blocks += [Heading("Effects on the map"), Pictures(pictures, MAP_CAPTION)]
     blocks += [*_need_map(findings), *_by_action(findings)]
-    return Section("top", "Which decisions earn the reward?", blocks)
+    return Section("top", TITLE, blocks)
 
 
 def _terms(findings: Findings) -> str:

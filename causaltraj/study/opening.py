@@ -9,13 +9,13 @@ from causaltraj.effects.suspects import SUSPECT
 from causaltraj.logs.designs import FORKING, SAMPLED
 from causaltraj.logs.log import log_caveats
 from causaltraj.stats.intervals import MIN_EPISODES
-from causaltraj.study.decisions import evidence_of
-from causaltraj.study.faults import fault_title
+from causaltraj.study import decisions, faults
 from causaltraj.study.findings import Findings
 from causaltraj.study.pruning import pruning_sentences
 from causaltraj.study.trust import effect_caveats, is_unsound
 from causaltraj.verbs.compare.view import changes_summary
-from causaltraj.verbs.debug.view import mended_sentence, missable_sentence
+from causaltraj.verbs.debug.view import NONE_CONFIRMED, mended_sentence, missable_sentence
+from causaltraj.verbs.evaluate.view import TITLE as HOW_GOOD
 from causaltraj.verbs.prune.view import raised_sentence
 from causaltraj.verbs.regularize.view import gate_sentence
 from causaltraj.verbs.simplify.view import program_caveats, program_sentence
@@ -46,9 +46,7 @@ def answers_of(findings: Findings) -> list[Answer]:
 def _how_good(findings: Findings) -> Answer:
     evaluation = findings.results.evaluation
     log = findings.log
-    answer = Answer(
-        "failures" if evaluation else "settings", "How good is it, and how does it fail?", ""
-    )
+    answer = Answer("failures" if evaluation else "settings", HOW_GOOD, "")
     if (own := findings.own) is None:
         lead = f"The logged episodes return {number(log.rows.episode_returns().mean())} on average."
         caveats = ["Its failures are not known. The command evaluate measures them."]
@@ -94,8 +92,7 @@ def _which(findings: Findings) -> Answer:
     states = findings.states
     total = counted(len(states), "situation")
     caveats = effect_caveats(findings)[:MAX_CAVEATS]
-    question = "Which decisions earn the reward?"
-    answer = Answer("top", question, "", "", caveats, is_unsound(findings))
+    answer = Answer("top", decisions.TITLE, "", "", caveats, is_unsound(findings))
     if (states["status"] == "constant_outcome").any():
         lead = "Every episode had the same return, so no decision can be told from another."
         return answer._replace(lead=lead, caveats=(), is_alert=True)
@@ -111,26 +108,26 @@ def _which(findings: Findings) -> Answer:
         detail=(
             f"The one that earns most is ranked #{row.rank}. "
             f"{findings.situations.decision(row.state)} "
-            f"{evidence_of(row, findings.situations.default, has_counts=False)}"
+            f"{decisions.evidence_of(row, findings.situations.default, has_counts=False)}"
         ),
     )
 
 
 def _where_wrong(findings: Findings) -> Answer:
     found = findings.results.faults
-    answer = Answer("faults", "Is it wrong anywhere, and what mends it?", "")
+    answer = Answer("faults", faults.TITLE, "")
     if found is not None and len(found.confirmed_rows):
         first = next(found.confirmed_rows.itertuples())
         count = found.confirmed_rows["patch"].nunique()
         more = len(found.confirmed_rows) - 1
         lead = f"Yes: {counted(count, 'fault')} confirmed. {mended_sentence(found, findings.own)}"
-        detail = fault_title(findings, found, first)
+        detail = faults.fault_title(findings, found, first)
         detail += f" The mend has {counted(more, 'further edit')}." * bool(more)
         return answer._replace(lead=lead.strip(), detail=detail, is_alert=True)
     lead = "No search for faults was run. The command debug does that."
     caveats = []
     if found is not None:
-        lead = "No fault was confirmed."
+        lead = NONE_CONFIRMED
         caveats = [missable_sentence(found)]
     leads = _leads(findings)
     return answer._replace(lead=lead, detail=leads, caveats=caveats, is_alert=bool(leads))

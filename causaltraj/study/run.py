@@ -53,7 +53,7 @@ from causaltraj.study.folder import (
 )
 from causaltraj.study.report import gather, log_interactions
 from causaltraj.study.stages import Stages
-from causaltraj.study.story import story_blocks, write_pages
+from causaltraj.study.story import Story, story_blocks, write_pages
 from causaltraj.verbs.collect.collect import checked_request, collect_requested
 from causaltraj.verbs.compare.comparison import Comparison
 from causaltraj.verbs.debug.debug import MIN_BUDGET
@@ -84,18 +84,21 @@ class Study:
     comparison: Comparison | None
     diagnostics: tuple[Diagnostic, ...]
     report: Path
-    _blocks: Sequence[Block]  # the report's first screen
+    _story: Story  # only its first screen, which is plain data
     gate: Gate | None = None  # if the states are rules
     faults: Faults | None = None  # unless the search was turned off
     interactions: Interactions | None = None  # if the design is `state`
     evaluation: Evaluation | None = None
     program: Program | None = None  # unless the search was turned off, or cannot suit the system
 
+    def _blocks(self) -> list[Block]:
+        return [*story_blocks(self._story), Heading(f"Report: {self.report}")]
+
     def __str__(self) -> str:
-        return blocks_text(self._blocks)
+        return blocks_text(self._blocks())
 
     def _repr_html_(self) -> str:
-        return blocks_html(self._blocks)
+        return blocks_html(self._blocks())
 
     def __repr__(self) -> str:
         return f"Study({self.log}, report at {self.report})"
@@ -256,11 +259,9 @@ def run(
         made["comparison"] = findings.comparison
         save_tables(made, staging)
         story = write_pages(findings, *(staging / name for name in PAGES))
-    report = folder / PAGES[0]
-    blocks = [*story_blocks(story), Heading(f"Report: {report}")]
-    return Study(
-        log, diagnostics=tuple(findings.diagnostics), report=report, _blocks=blocks, **made
-    )
+    checks = tuple(findings.diagnostics)
+    opening = replace(story, sections=())
+    return Study(log, diagnostics=checks, report=folder / PAGES[0], _story=opening, **made)
 
 
 def repeat_seed(seed: int, repeat: int) -> int:

@@ -22,7 +22,6 @@ from causaltraj.pages.blocks import (
     Table,
     Text,
     numbers_table,
-    without_pictures,
 )
 from causaltraj.pages.figures import MAX_BARS, chart, intervals_figure
 from causaltraj.pages.results import framed
@@ -64,7 +63,7 @@ AREA_WORDS = {"area": "situations", "steps_area": "steps"}
 
 def printed(comparison: Comparison) -> list[Block]:
     if comparison.is_of_logs:
-        return without_pictures(changes_section(comparison, str))
+        return list(changes_section(comparison, str).blocks)
     if "summary" not in comparison.to_frame():
         parts = comparison.select("overall"), comparison.select("state").head(TOP_ROWS)
         return framed(comparison, list(map(numbers_table, parts)))

@@ -12,16 +12,7 @@ import pandas as pd
 
 from causaltraj.core.text import counted, interval, number, percent, short, signed, told_apart
 from causaltraj.effects.interactions.graphs import COIN_OF, OUTCOME, VISIT_OF
-from causaltraj.pages.blocks import (
-    Block,
-    Bullets,
-    Heading,
-    Pictures,
-    Section,
-    Table,
-    Text,
-    without_pictures,
-)
+from causaltraj.pages.blocks import Block, Bullets, Heading, Pictures, Section, Table, Text
 from causaltraj.pages.figures import (
     BLUE,
     INK,
@@ -46,7 +37,7 @@ COLUMN_TITLES = ("Decision in", "Reaching", "")
 
 
 def printed(result: Interactions) -> list[Block]:
-    return [Text(repr(result)), *without_pictures(pairs_section(result, str))]
+    return [Text(repr(result)), *pairs_section(result, str).blocks]
 
 
 def plot(result: Interactions) -> Figure:
