@@ -15,6 +15,7 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 import causaltraj as ct
 from benchmarks.agents import AGENTS, arguments, plain_loop
 from benchmarks.programs import ends
+from causaltraj.logs.observations import flatten
 from causaltraj.policies.actors import actor_for
 from causaltraj.states.features import Features
 from causaltraj.tasks.names import task_features
@@ -98,10 +99,12 @@ def dagger(method, env, teacher, seed):
                 done = terminated or truncated
             steps -= len(seen)
             seen = seen[:: len(seen) // 100 + 1]
-            rows.extend(features.row(one, None, {}) for one in seen)
-            for action, scores in actor.scored_outputs(seen, []):
-                actions.append(action)
-                weights.append(1 if scores is None else np.ptp(scores))
+            rows.extend(flatten(features.values(one)) for one in seen)
+            own, scores = (
+                actor.scored(seen, []) if actor.scored else (actor.outputs(seen, []), None)
+            )
+            actions.extend(own)
+            weights.extend(np.ones(len(seen)) if scores is None else np.ptp(scores, axis=1))
         return np.mean(returns)
 
     play(teacher, BUDGET / (ROUNDS + 1) / 2)
@@ -112,7 +115,7 @@ def dagger(method, env, teacher, seed):
         data = [np.array(column)[kept] for column in (rows, actions, weights)]
         for size in sizes:
             student = Student(
-                method, size, lambda o: features.row(o, None, {}), env.action_space, *data
+                method, size, lambda o: flatten(features.values(o)), env.action_space, *data
             )
             mean = play(student, BUDGET * (1 - 0.5 / (ROUNDS + 1)) / ROUNDS / len(sizes))
             if mean >= best.get(size, (-np.inf,))[0]:

@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from causaltraj.rollout.outcomes import Outcomes
+from causaltraj.rollout.outcomes import Outcomes, end_numbers
+from causaltraj.simulators.endings import Ending
 from causaltraj.stats import sequential
 from causaltraj.trials.result import TrialResult
 from causaltraj.trials.verdicts import SequentialTest, Tolerances
@@ -39,10 +40,11 @@ WORLDS = {
 
 
 def drawn(returns, failed, n):
-    """The first n as outcomes, of which the test reads only these two columns."""
-    outcomes = Outcomes(range(n))
-    vars(outcomes).update(returns=returns[:n], failed=np.zeros(n) if failed is None else failed[:n])
-    return outcomes
+    """The first n, as episodes of one step."""
+    ends = np.array([end_numbers(Ending("", kind), False, False) for kind in (False, True)])
+    kinds = np.zeros(n, int) if failed is None else failed[:n].astype(int)
+    steps = returns[None, :n], np.ones((1, n), bool), np.ones(n, int)
+    return Outcomes.of_steps(*steps, ends[kinds], np.full(n, "", object))
 
 
 def sequential_verdict(policy, baseline, tolerance):

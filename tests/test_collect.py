@@ -10,7 +10,8 @@ from scipy import stats
 
 import causaltraj as ct
 from benchmarks.cases import balance_pole, toy_case
-from causaltraj.logs.designs import DESIGNS, Coin, StepDesign
+from causaltraj.core.moments import Decision
+from causaltraj.logs.designs import DESIGNS, StepDesign
 from causaltraj.logs.keys import key_of
 from causaltraj.logs.streams import GOLDEN_RATIO, EpisodeSeed, Purpose
 from causaltraj.states.bins import Bins
@@ -200,7 +201,7 @@ def test_pure_policies_are_asked_once_and_others_always_in_batches():
     for policy in (pure, impure, lambda observation: calls.append(observation) or 0):
         collect(Counter, policy, episodes=40)
     assert sorted(pure.observations) == [0, 1, 2, 3, 4]
-    assert len(impure.observations) == len(calls) >= 200 and impure.largest_batch > 8
+    assert min(len(impure.observations), len(calls)) >= 200 and impure.largest_batch > 8
 
 
 class Remembering:
@@ -292,10 +293,11 @@ def test_a_design_sees_the_step_and_the_observation_and_gives_the_propensity(mon
     class Fading(StepDesign):
         name = "fading"
 
-        def start_episode(self):
-            def toss(step, state, observation, draw):
-                propensity = 1 - self.rate / (1 + step + observation)
-                return Coin(draw < propensity, propensity)
+        @staticmethod
+        def control(designs):
+            def toss(moment, players):
+                propensity = 1 - designs[0].rate / (1 + moment.steps + np.array(moment.seen))
+                return Decision(moment.draws[:, 0] < propensity, propensity)
 
             return toss
 

@@ -20,7 +20,7 @@ from benchmarks.guard import (
     quick,
     stuck_at,
 )
-from causaltraj.rollout.outcomes import Outcome, Outcomes
+from causaltraj.rollout.outcomes import Outcomes, end_numbers
 from causaltraj.rollout.service import Unfinished
 from causaltraj.simulators.endings import Ending
 from causaltraj.trials.result import TrialResult
@@ -153,7 +153,10 @@ def test_a_crash_that_only_a_trained_policy_reaches_is_still_guarded():
 
 
 def with_failures(failed):
-    return Outcomes([Outcome.of([0.0], 1, 0, Ending("end", bool(one))) for one in failed])
+    count = len(failed)
+    ends = np.array([end_numbers(Ending("end", bool(one)), False, False) for one in failed])
+    steps = np.zeros((1, count)), np.ones((1, count), bool), np.ones(count, int)
+    return Outcomes.of_steps(*steps, ends, np.full(count, "end", object))
 
 
 @pytest.mark.parametrize(("pairs", "discordant"), [(40, 0), (60, 0), (100, 0.02), (400, 0.1)])

@@ -87,7 +87,13 @@ def test_a_simulator_is_made_once_and_closed_unless_it_is_the_users():
 
 
 def test_every_lane_plays_by_default():
-    assert evaluate(partial(Cues, 2500), follow).performance().episodes == 2500
+    plain = evaluate(partial(Cues, 2500), lambda seen: int(seen[0] > 0))
+    assert plain.performance().episodes == 2500
+
+
+def test_a_wide_simulator_buys_more_episodes_of_a_batched_policy():
+    found = evaluate(partial(Cues, 320), follow, level=0.999)
+    assert found.performance().episodes == 20_000 and covers(found, MEAN_LENGTH)
 
 
 def test_lanes_with_tasks_of_their_own_are_drawn_at_random():

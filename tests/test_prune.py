@@ -10,7 +10,7 @@ from scipy import stats
 
 import causaltraj as ct
 from benchmarks.cases import LAVA, OWN_AGENT, balance_pole
-from causaltraj.rollout.engine import Simulator
+from causaltraj.rollout.engine import Loop
 from tests.helpers import ROOT, Counter
 
 prune = partial(ct.prune, progress=False)
@@ -39,10 +39,8 @@ def test_summaries_by_hand():
 
 
 def test_reusing_episodes_changes_nothing_and_no_policy_runs_twice(lake, lake_log, monkeypatch):
-    played, play = [], Simulator.play
-    monkeypatch.setattr(
-        Simulator, "play", lambda *a, **k: played.append(k.get("lazy")) or play(*a, **k)
-    )
+    played, seat = [], Loop._seat
+    monkeypatch.setattr(Loop, "_seat", lambda *a: played.append(a[0]._reader.is_lazy) or seat(*a))
     tables, counts = [], []
     for policy in (lake.policy, lambda state: lake.policy(state)):
         ranking = ct.rank(lake_log)

@@ -5,7 +5,7 @@ from sklearn.tree import DecisionTreeRegressor
 from causaltraj.models.regression_tree import fit_tree
 from causaltraj.models.rules import Condition, Rule
 from causaltraj.models.splits import Wordiness, best_cut, variance_reduction
-from causaltraj.models.trees import Split, leaf_at, leaves, tree_from_data, tree_to_data
+from causaltraj.models.trees import Forest, Split, leaves, tree_from_data, tree_to_data
 from causaltraj.states.vocabulary import Vocabulary
 
 POINTS = np.random.default_rng(0).normal(0, 1, (2000, 4)).astype(np.float32)
@@ -30,13 +30,18 @@ def test_a_slanted_border_takes_one_condition_and_neighbours_that_agree_are_merg
     assert len(leaves(fit_tree(POINTS, faint[:, None], 8))) == 2
 
 
+def leaf_at(tree, values):
+    forest = Forest([tree])
+    return forest.nodes[forest.leaves_at(values[None], np.zeros(1, int))[0]]
+
+
 def test_a_rules_words_agree_with_its_members_and_old_rules_keep_theirs():
     at_threshold = np.float32([0.3])
     new = tree_to_data(Vocabulary(["x"]).named_leaves(Split(((0, 1.0),), 0.3, (), ())))
     assert leaf_at(tree_from_data(new), at_threshold) == "x <= 0.3"
     assert leaf_at(tree_from_data([0, 0.3, "below", "above"]), at_threshold) == "above"
     rule = Rule((Condition(0, at_most=0.3),))
-    assert rule.holds(at_threshold.item) and rule.holds_in(at_threshold[None]).all()
+    assert rule.holds_in(at_threshold[None]).all()
 
 
 def test_conditions_are_worded_for_people():

@@ -10,7 +10,7 @@ import pytest
 
 import causaltraj as ct
 from causaltraj.logs.settings import SystemOptions
-from causaltraj.rollout.engine import Simulator
+from causaltraj.rollout.simulator import Simulator
 from causaltraj.rollout.system import build_system
 from causaltraj.rollout.workers import Runner
 from tests.helpers import Counter

@@ -10,6 +10,8 @@ from causaltraj.core.types import Array
 
 def map_leaves(change: Callable[..., Any], value: Any, *others: Any) -> Any:
     """`change` takes a leaf of `value`, and the same leaf of each of the others."""
+    if type(value) is np.ndarray:
+        return change(value, *others)
     if isinstance(value, Mapping):
         return {key: map_leaves(change, value[key], *(o[key] for o in others)) for key in value}
     if isinstance(value, tuple):
@@ -20,6 +22,15 @@ def map_leaves(change: Callable[..., Any], value: Any, *others: Any) -> Any:
 def as_array(value: Any, dtype: Any = None) -> Array:
     """Also of a tensor, wherever it lives."""
     return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value, dtype)
+
+
+def as_arrays(batch: Any) -> Any:
+    """A vector environment batches text as a tuple, which is no tuple of parts."""
+    if isinstance(batch, Mapping):
+        return {key: as_arrays(part) for key, part in batch.items()}
+    if isinstance(batch, tuple) and not isinstance(batch[0], str):
+        return tuple(map(as_arrays, batch))
+    return as_array(batch)
 
 
 def stacked(rows: Sequence[Any]) -> Any:
@@ -74,3 +85,21 @@ def first_leaf(value: Any) -> Any:
     while isinstance(value, Mapping | tuple):
         value = next(iter(value.values() if isinstance(value, Mapping) else value), None)
     return value
+
+
+def where_rows(is_first: Any, first: Array, second: Array) -> Array:
+    """Row by row, whatever a row's shape."""
+    return np.where(np.reshape(is_first, (-1, *[1] * (first.ndim - 1))), first, second)
+
+
+def picked(values: Array, features: Array) -> Array:
+    """Of [features, lanes] values, the feature that [..., lanes or 1] names for each lane."""
+    if features.shape[-1] == 1:
+        return values[features[..., 0]]
+    count = values.shape[1]
+    return values.take(features * count + np.arange(count))
+
+
+def objects(items: Sequence[Any]) -> Array:
+    """A column whose cells hold these as they are, also where they are tuples."""
+    return np.fromiter(items, object, len(items))

@@ -8,11 +8,11 @@ LARGE_ROWS = 2_000_000
 ROWS_PER_CHUNK = 400_000
 MAX_STATES = 5_000_000
 MAX_EPISODES = 10_000_000
-MAX_EVAL_EPISODES = 100_000
-MAX_BUDGET = 50_000_000
+MAX_EVAL_EPISODES = 10_000_000
+MAX_BUDGET = 10_000_000_000
 MAX_RESAMPLES = 100_000
 MAX_STATE_RESAMPLES = 500_000_000
-# For our own processes, and rounds of lanes. Imports and episodes make many small objects that
+# For our own processes. Imports and episodes make many small objects that
 # live on, and searching them for cycles at Python's usual pace takes a tenth of the time.
 ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 

@@ -13,6 +13,9 @@ class Tensors:
         self._device: Any = None
         self._takes_arrays: set[int] = set()
 
+    def __bool__(self) -> bool:
+        return self._device is not None
+
     def note(self, observations: Any) -> bool:
         """Are these tensors?"""
         leaf = first_leaf(observations)

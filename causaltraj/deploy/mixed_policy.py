@@ -1,6 +1,5 @@
 """The base of policies that hand some of their steps to the default action."""
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,22 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from causaltraj.core.batches import as_array, first_leaf, infos_of, map_leaves, rows_of, stacked
+from causaltraj.core.batches import as_array, as_arrays, first_leaf, infos_of, map_leaves
 from causaltraj.core.checks import check_seed
 from causaltraj.core.errors import InputError
+from causaltraj.core.moments import Controller, LazyList, Observations
 from causaltraj.core.provenance import Provenance
 from causaltraj.core.tensors import Tensors
-from causaltraj.logs.designs import FOLLOW, Coin, Override
+from causaltraj.core.types import Array
 from causaltraj.logs.settings import names_a_policy
 from causaltraj.policies.actions import ActionSpace
-from causaltraj.policies.actors import Actor, Context, Network, actor_for
+from causaltraj.policies.actors import Actor, Context, Network
+from causaltraj.policies.asking import Asker
 from causaltraj.policies.load import load_policy
-from causaltraj.policies.masks import with_mask
-from causaltraj.rollout.choosing import action_chooser
+from causaltraj.rollout.choosing import Chooser, Role, Turn, TurnInContexts
 from causaltraj.rollout.defaults import DefaultAction
 from causaltraj.states.abstractions import StateAbstraction
 from causaltraj.states.catalogue import built_in, load_abstraction
-from causaltraj.states.features import POLICY_OUTPUT, PolicyOutput, features_named, load_features
+from causaltraj.states.features import features_named, load_features
 from causaltraj.states.gate_models import ActionCode, FeatureReader, KeyReader
 
 
@@ -55,48 +55,52 @@ class MixedPolicy(ABC):
         self._origin = replace(origin, default_action=self._default.rule)
         self._env = env
         self._rng = np.random.default_rng(seed)
-        self._followed: bool | None = None
+        self._followed: Any = None
         # Nested policies share an episode's memory.
         self._memory_key: str = getattr(self._policy, "_memory_key", "") + __name__
         self._bind()
 
     @abstractmethod
-    def _decide(self, state: Any, rng: np.random.Generator) -> Coin | Override: ...
+    def _controller(self) -> Controller: ...
 
-    def _perceive(self, observation: Any) -> Any:
-        """What the policy is shown."""
-        return observation
+    def _check(self, turn: Turn) -> None:  # noqa: B027
+        """Of the step that was just chosen."""
 
     @property
-    def followed(self) -> bool | None:
-        """Did the policy choose the last action? None before an episode's first."""
-        return self._followed
+    def followed(self) -> Any:
+        """Did the policy choose the last action? None before an episode's first.
+
+        After a batched call, it has a flag for each lane.
+        """
+        if self._followed is None or self.batched:
+            return self._followed
+        return bool(self._followed[0])
 
     @property
     def batched(self) -> bool:
         """Does a call take a row for each lane? By default, if the policy is a batched function."""
-        return self._inner.takes_arrays or self._is_batched
+        return self._actors[0].takes_arrays or self._is_batched
 
     @batched.setter
     def batched(self, value: bool) -> None:
-        if value and (self._default_remembers or not self._inner.can_play_lanes):
+        if value and any(a.has_own_memory and not a.takes_arrays for a in self._actors):
             raise InputError("A policy with one memory, which reset() clears, cannot play lanes.")
         self._is_batched = value
 
-    @property
-    def _default_remembers(self) -> bool:
-        return self._other is not None and self._other.has_own_memory
-
     def _bind(self) -> None:
-        samples = self._origin.stochastic or getattr(self._policy, "stochastic", False)
-        self._inner = actor_for(self._policy, self._default.space, bool(samples))
-        self._other = self._default.actor(bool(samples))
-        self._key = self._abstraction.key_function()
+        samples = bool(self._origin.stochastic or getattr(self._policy, "stochastic", False))
+        wants_scores = self._abstraction.needs_policy
+        policy = Asker(self._policy, self._default.space, samples, wants_scores=wants_scores)
+        other = self._default.asker(samples)
+        controller = self._controller()
+        self._chooser = Chooser(self._default, self._abstraction.reader(), policy, other)
+        self._roles = [Role(controller.control([controller]))]
+        self._actors = [asker.actor for asker in (policy, other) if asker]
         self._contexts: list[Context] = []
         self._tensors = Tensors()
 
     def __getstate__(self) -> dict[str, Any]:
-        bound = ("_inner", "_other", "_key", "_contexts", "_tensors")
+        bound = ("_chooser", "_roles", "_actors", "_contexts", "_tensors")
         return {name: value for name, value in vars(self).items() if name not in bound}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -107,60 +111,49 @@ class MixedPolicy(ABC):
         """Start an episode: forget the last action, and reset a stateful policy."""
         self._contexts = []
         self._followed = None
-        for actor in filter(None, (self._inner, self._other)):
+        for actor in self._actors:
             actor.reset()
 
     def __call__(self, observation: Any, *, info: dict[str, Any] | None = None) -> Any:
         """`info` is needed for an action mask, or by an abstraction that reads it."""
         if self._tensors.note(observation):
             observation = map_leaves(as_array, observation)
-        observations, infos = [observation], [info or {}]
         if self.batched:
-            lanes = np.arange(len(first_leaf(observation)))
-            observations = rows_of(observation, lanes)
-            infos = infos_of(info or {}, lanes, len(lanes))
-        if len(self._contexts) != len(observations):
-            self._contexts = [Context(lambda: self._rng, self._env) for _ in observations]
+            whole = as_arrays(observation)
+            seen = Observations(np.arange(len(first_leaf(whole))), None, whole, self._tensors)
+        else:
+            seen = Observations(np.arange(1), [observation], None, self._tensors)
+        actions = self._act(seen, LazyList(len(seen), lambda: self._own_contexts(seen, info or {})))
+        if self.batched:
+            return self._tensors.restored(actions.copy())
+        return self._default.space.rows(actions)[0]
+
+    def _own_contexts(self, seen: Observations, info: dict[str, Any]) -> list[Context]:
+        if len(self._contexts) != len(seen):
+            self._contexts = [Context(lambda: self._rng, self._env) for _ in seen.lanes]
+        infos = infos_of(info, seen.lanes, len(seen)) if self.batched else [info]
         for context, own in zip(self._contexts, infos, strict=True):
             context.info = own
-            context.tensors = self._tensors
-        actions = self._act_all(observations, self._contexts)
-        return self._tensors.restored(stacked(actions)) if self.batched else actions[0]
+        return self._contexts
 
-    def _act_all(self, observations: Sequence[Any], contexts: Sequence[Context]) -> list[Any]:
-        if not self._inner.takes_arrays:
-            return list(map(self._act, observations, contexts))
-        is_shown = self._abstraction.needs_policy
-        shown = list(map(self._perceive, observations)) if is_shown else observations
-        return list(map(self._act, observations, contexts, self._inner.outputs(shown, contexts)))
-
-    def _act(self, observation: Any, context: Context, own: Any = None) -> Any:
-        """`own` is the policy's action, if it was asked already."""
-        if self._default.masked:
-            context.info = with_mask(context.info, context.env, observation)
-        space = self._default.space
-        info = context.info
-        last = context.memory.get(self._memory_key)
-        if self._abstraction.needs_policy:
-            scores = None
-            if own is None:
-                own, scores = self._inner.act_with_scores(self._perceive(observation), context)
-            info = {**info, POLICY_OUTPUT: PolicyOutput(space.coerce(own), scores, last)}
-        decision = self._decide(self._key(observation, context.env, info), context.rng)
-        self._followed = decision is FOLLOW
-        if own is None and (self._followed or not self._inner.pure):
-            own = self._inner.act(observation, context)
-        defaults = context.nested(self._memory_key + " default")
-        choose = action_chooser(self._default, self._other, defaults)
-        own = space.coerce(own) if self._followed else own
-        action = choose(decision, own, observation, context.info, None, last)[-1]
-        context.memory[self._memory_key] = action
-        return copy.copy(action)
+    def _act(self, seen: Observations, contexts: Sequence[Context]) -> Array:
+        turn = TurnInContexts(self._chooser, seen, self._roles, contexts, self._memory_key)
+        choice = turn.choose(is_lazy=True)
+        is_kept = choice.policy_action == vars(turn).get("own", choice.policy_action)
+        self._followed = choice.followed & is_kept.reshape(len(seen), -1).all(axis=1)
+        self._check(turn)
+        if self._default.rule == "repeat":
+            turn.remember(choice.action)
+        return choice.action
 
     def _actor(self, space: ActionSpace | None, stochastic: bool) -> Actor:
-        takes_arrays = self._inner.takes_arrays and not self._default_remembers
-        actor = Actor(self._act_all, takes_arrays=takes_arrays)
-        remembers = self._inner.has_own_memory or self._default_remembers
+        actors = self._actors
+        actor = Actor(
+            self._act,
+            takes_arrays=actors[0].takes_arrays and all(one.can_play_lanes for one in actors),
+            may_remember=any(one.may_remember for one in actors),
+        )
+        remembers = any(one.has_own_memory for one in actors)
         return replace(actor, reset=self.reset) if remembers else actor
 
 

@@ -1,36 +1,48 @@
-"""Running a program's tree: from a step's features to its action."""
+"""Running programs' trees: from the lanes' features to their actions."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from causaltraj.core.types import Array
 from causaltraj.edits.edits import mask_offsets
-from causaltraj.models.trees import Tree, leaf_at
+from causaltraj.models.tree_leaves import Choice
+from causaltraj.models.trees import Forest, Tree
 from causaltraj.policies.actions import ActionSpace
 
 
-def program_function(tree: Tree, space: ActionSpace) -> Callable[[Array, Any], Any]:
-    """It takes float32 features, and the mask of legal actions or None."""
-    low = np.array(space.low, space.dtype)
-    high = np.array(space.high, space.dtype)
-    offsets = [] if space.is_continuous else mask_offsets(space)
+class Programs:
+    def __init__(self, trees: Sequence[Tree], space: ActionSpace) -> None:
+        self._forest = Forest(trees)
+        self.space = space
+        choices = {n: node for n, node in enumerate(self._forest.nodes) if isinstance(node, Choice)}
+        longest = max((len(order) for c in choices.values() for order in c.preferences), default=0)
+        # [nodes, parts, ranks], with the first choice again in the spare ranks
+        self._preferences = np.zeros((len(self._forest.nodes), len(space.low), longest), int)
+        for number, choice in choices.items():
+            orders = [order + order[:1] * (longest - len(order)) for order in choice.preferences]
+            self._preferences[number] = orders
 
-    def by_formulas(values: Array, mask: Any) -> Array:
-        action = np.minimum(np.maximum(leaf_at(tree, values)(values), low), high)
-        return action.astype(space.dtype).reshape(space.shape)
+    def __call__(self, values: Array, masks: Any, trees: Array) -> Array:
+        """For float32 [lanes, features], their masks or None, and each lane's tree."""
+        space = self.space
+        leaves = self._forest.leaves_at(values, trees)
+        if space.is_continuous:
+            return space.shaped(self._by_formulas(values, leaves))
+        if masks is None:
+            return space.shaped(self._preferences[..., 0].take(leaves, 0))
+        orders = self._preferences[leaves]
+        flags = orders + np.array(mask_offsets(space))[:, None]
+        first_legal = masks[np.arange(len(masks))[:, None, None], flags].argmax(2, keepdims=True)
+        return space.shaped(np.take_along_axis(orders, first_legal, 2)[..., 0])
 
-    def by_choice(values: Array, mask: Any) -> Any:
-        preferences = leaf_at(tree, values).preferences
-        if mask is None:
-            parts = [order[0] for order in preferences]
-        else:
-            legal = np.hstack(mask)
-            parts = [
-                next((value for value in order if legal[offset + value]), order[0])
-                for order, offset in zip(preferences, offsets, strict=True)
-            ]
-        return parts[0] if space.is_discrete else np.array(parts, space.dtype).reshape(space.shape)
-
-    return by_formulas if space.is_continuous else by_choice
+    def _by_formulas(self, values: Array, leaves: Array) -> Array:
+        space = self.space
+        actions = np.empty((len(values), len(space.low)), np.float32)
+        for leaf in set(leaves.tolist()):
+            rows = leaves == leaf
+            # Row by row, or the last bits would depend on how many lanes play.
+            actions[rows] = self._forest.nodes[leaf](values[rows, None])[:, 0]
+        low, high = np.array([space.low, space.high], space.dtype)
+        return np.minimum(np.maximum(actions, low), high)

@@ -6,20 +6,18 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any, Self
 
-import numpy as np
-
 from causaltraj.core.checks import check_share
 from causaltraj.core.errors import InputError, warn
 from causaltraj.core.files import existing_file, output_path, write_atomically
 from causaltraj.core.provenance import Provenance
 from causaltraj.core.types import AnyPath
 from causaltraj.deploy.mixed_policy import MixedPolicy, file_difference, recorded_abstraction
-from causaltraj.logs.designs import FOLLOW, MUTATE, Coin
 from causaltraj.logs.settings import SystemOptions, given_options, names_a_policy
 from causaltraj.logs.tables.read import LogSource, read_log
 from causaltraj.policies.load import load_policy
 from causaltraj.policies.protocols import AbstractionLike
 from causaltraj.ranking.result import Ranking
+from causaltraj.rollout.controllers import EVERYWHERE, UNSEEN, KeptStates, StateBits
 from causaltraj.rollout.system import inspect_env
 from causaltraj.simulators.making import env_maker
 from causaltraj.states.catalogue import is_auto, load_abstraction
@@ -88,8 +86,8 @@ class PrunedPolicy(MixedPolicy):
         states = recorded_abstraction(origin, abstraction, features)
         self._set_up(policy, origin, states, env, seed, default_action)
 
-    def _decide(self, state: Any, rng: np.random.Generator) -> Coin:
-        return FOLLOW if state in self.states else MUTATE
+    def _controller(self) -> KeptStates:
+        return KeptStates(StateBits.of(self.states), EVERYWHERE - (1 << UNSEEN))
 
     def save(self, out: AnyPath) -> None:
         """Write to `out`, a .json file, all that this holds but the policy itself."""

@@ -1,12 +1,13 @@
 """Edits of a policy's input or of its action, as plain data."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from causaltraj.core.moments import Observations
 from causaltraj.core.text import number_text
 from causaltraj.core.types import Array
 from causaltraj.logs.observations import Keys, Place
@@ -46,20 +47,26 @@ def action_targets(space: ActionSpace) -> list[str]:
     return [] if space.is_discrete else [f"action[{index}]" for index in range(len(space.low))]
 
 
-def edited_action(action: Any, edits: Iterable[Edit], space: ActionSpace, mask: Any) -> Array:
-    """Within its bounds. A part that the mask would then forbid stays as it was."""
-    own = np.ravel(action)
-    values = own.astype(float)
-    for edit in edits:
-        if edit.kind == SCALE_ACTION:
-            values[edit.parts] *= edit.amount
-        else:
-            values[edit.parts] += edit.amount
-    values = values.clip(space.low, space.high).astype(space.dtype)
-    if mask is not None:
-        is_legal = np.hstack(mask)[mask_offsets(space) + values]
-        values = np.where(is_legal, values, own)
-    return values.reshape(space.shape)
+def scale_and_shift(edit: Edit | None, space: ActionSpace) -> Array:
+    """[2, numbers of an action] What the edit multiplies each by, and then adds."""
+    both = np.array([[1.0], [0.0]]).repeat(len(space.low), 1)
+    if edit is not None and edit.place is None:
+        both[int(edit.kind == SHIFT_ACTION), edit.parts] = edit.amount
+    return both
+
+
+def bounded_actions(values: Array, own: Array, space: ActionSpace, masks: Any) -> Array:
+    """[lanes, numbers] within their bounds. A part that the mask would forbid stays as `own`."""
+    actions = space.shaped(values.clip(space.low, space.high))
+    if masks is None:
+        return actions
+    return np.where(are_legal(actions, space, masks).reshape(own.shape), actions, own)
+
+
+def are_legal(actions: Array, space: ActionSpace, masks: Array) -> Array:
+    """[lanes, numbers of an action]"""
+    flags = np.add(actions.reshape(len(actions), -1), mask_offsets(space))
+    return np.take_along_axis(masks, flags, 1)
 
 
 def mask_offsets(space: ActionSpace) -> list[int]:
@@ -70,27 +77,44 @@ def mask_offsets(space: ActionSpace) -> list[int]:
     ]
 
 
-def input_editor(edits: Sequence[Edit]) -> Callable[[Any], Any] | None:
-    """A function that gives an edited copy of an observation. None if there is nothing to edit."""
-    by_array: dict[Keys, list[tuple[tuple[int, ...], Edit]]] = {}
-    for edit in edits:
-        if edit.place is not None:
-            by_array.setdefault(edit.place.keys, []).append((edit.place.position, edit))
-    return partial(_edited_observation, by_array) if by_array else None
+class InputEditor:
+    """Edits each lane's observation by the edits of its player."""
+
+    def __init__(self, players: Sequence[Sequence[Edit]]) -> None:
+        self._players = players
+        self._arrays = {edit.place.keys for edits in players for edit in edits if edit.place}
+        self._tables: dict[Keys, tuple[Array, Array]] = {}
+
+    def __call__(self, seen: Observations, players: Array) -> Observations:
+        if not self._arrays or (len(players) == 1 and not any(self._players[players[0]])):
+            return seen
+        arrays = seen.arrays
+        for keys in self._arrays:
+            arrays = _with_part(arrays, keys, partial(self._edited, keys, players))
+        return seen.replaced(arrays)
+
+    def _edited(self, keys: Keys, players: Array, part: Array) -> Array:
+        if keys not in self._tables:
+            self._tables[keys] = self._table(keys, part)
+        is_held, amounts = (table[players] for table in self._tables[keys])
+        return (np.where(is_held, 0, part) if is_held.any() else part) + amounts
+
+    def _table(self, keys: Keys, part: Array) -> tuple[Array, Array]:
+        shape = len(self._players), *part.shape[1:]
+        is_held = np.zeros(shape, bool)
+        amounts = np.zeros(shape, part.dtype)
+        for player, edits in enumerate(self._players):
+            for kind, _, amount, place in edits:
+                if place is not None and place.keys == keys:
+                    cell = player, *place.position
+                    is_held[cell] |= kind == HOLD_INPUT
+                    amounts[cell] = amount + (amounts[cell] if kind == SHIFT_INPUT else 0)
+        return is_held, amounts
 
 
-def _edited_observation(by_array: dict[Keys, Any], observation: Any) -> Any:
-    for keys, edits in by_array.items():
-        observation = _edited_part(observation, keys, edits)
-    return observation
-
-
-def _edited_part(part: Any, keys: Keys, edits: Any) -> Any:
-    if keys:
-        parts = dict(part) if isinstance(part, dict) else dict(enumerate(part))
-        parts[keys[0]] = _edited_part(parts[keys[0]], keys[1:], edits)
-        return parts if isinstance(part, dict) else tuple(parts.values())
-    array = np.array(part, getattr(part, "dtype", float))
-    for position, edit in edits:
-        array[position] = edit.amount + (array[position] if edit.kind == SHIFT_INPUT else 0)
-    return array
+def _with_part(value: Any, keys: Keys, change: Callable[[Array], Array]) -> Any:
+    if not keys:
+        return change(value)
+    parts = dict(value) if isinstance(value, dict) else dict(enumerate(value))
+    parts[keys[0]] = _with_part(parts[keys[0]], keys[1:], change)
+    return parts if isinstance(value, dict) else tuple(parts.values())

@@ -1,17 +1,18 @@
 """Patches: where the policy is changed, and how."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from itertools import repeat, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from causaltraj.edits.edits import Edit, edited_action, input_editor
-from causaltraj.logs.designs import FOLLOW, MUTATE, Coin, Override
-from causaltraj.models.rules import Rule
+from causaltraj.core.batches import picked, where_rows
+from causaltraj.core.moments import FOLLOW, Decision, Moment
+from causaltraj.core.types import Array
+from causaltraj.edits.edits import Edit, InputEditor, bounded_actions, scale_and_shift
+from causaltraj.models.rules import Condition, Rule
 from causaltraj.policies.actions import ActionSpace
-from causaltraj.states.gate_models import Reading
 
 
 class Patch(NamedTuple):
@@ -42,66 +43,102 @@ Fix = tuple[Patch, ...]
 
 @dataclass(frozen=True, eq=False)
 class Patches:
-    """A later patch's action overrides an earlier one's. Edits apply one after another."""
+    """A controller. A later patch's action overrides an earlier one's. Edits apply in turn."""
 
     patches: Sequence[Patch]
     space: ActionSpace
     is_masked: bool
 
-    @cached_property
-    def perceive(self) -> Callable[[Any], Any] | None:
-        return input_editor([patch.edit for patch in self.patches if patch.edit])
+    @staticmethod
+    def control(controllers: Sequence["Patches"]) -> "PatchTable":
+        return PatchTable(controllers)
 
-    @cached_property
-    def _of_actions(self) -> list[int]:
-        return [index for index, patch in enumerate(self.patches) if not patch.edits_input]
 
-    @cached_property
-    def _by_state(self) -> Mapping[str, list[int]]:
-        found: dict[str, list[int]] = {}
-        for index, patch in enumerate(self.patches):
-            found.setdefault(patch.state, []).append(index)
+class PatchTable:
+    """Several players' patches, as arrays of [slots, players]. A last player has none."""
+
+    def __init__(self, controllers: Sequence[Patches]) -> None:
+        self._space = space = controllers[0].space
+        self._is_masked = controllers[0].is_masked
+        players = [*(controller.patches for controller in controllers), []]
+        inputs = [
+            [patch.edit for patch in own if patch.edit and patch.edits_input] for own in players
+        ]
+        self.perceive = InputEditor(inputs)
+        players = [[patch for patch in own if not patch.edits_input] for own in players]
+        slots = list(zip_longest(*players))
+        patches = [patch for own in players for patch in own]
+        self._codes = {patch.state: code for code, patch in enumerate(patches)}
+        depth = max((len(patch.rule.conditions) for patch in patches if patch.rule), default=0)
+
+        def table(read: Callable[[Patch], Any], blank: Any = np.nan) -> Array:
+            cells = [[blank if p is None else read(p) for p in slot] for slot in slots]
+            return np.array(cells, float).reshape(len(slots), len(players), *np.shape(blank))
+
+        self._state = table(lambda patch: self._codes[patch.state])
+        self._is_used = ~np.isnan(self._state)
+        self._own = table(lambda patch: patch.policy_action)
+        self._better = table(lambda patch: patch.better_action)
+        self._has_edit = table(lambda patch: patch.edit is not None) == 1
+        self._needs_reference = table(lambda patch: patch.needs_reference) == 1
+        self._edits = table(lambda p: scale_and_shift(p.edit, space), scale_and_shift(None, space))
+        conditions = table(lambda p: _conditions(p.rule, depth), _conditions(None, depth))
+        features, above, at_most = conditions.transpose(3, 0, 2, 1)  # [slots, conditions, players]
+        self._features = features.astype(int)
+        self._is_padding = np.isinf(above) & np.isinf(at_most)
+        self._above, self._at_most = above.astype(np.float32), at_most.astype(np.float32)
+
+    def matches(self, states: Array, own: Array, masks: Any, players: Array) -> Array:
+        """[slots, lanes] Where each patch changes the action."""
+        if states.ndim == 1:
+            codes = np.fromiter(map(self._codes.get, states, repeat(-1)), int, len(states))
+            found = self._state[:, players] == codes
+        else:
+            values = picked(np.ascontiguousarray(states.T), self._features[..., players])
+            inside = (values > self._above[..., players]) & (values <= self._at_most[..., players])
+            found = (inside | self._is_padding[..., players]).all(axis=1)
+            found &= self._is_used[:, players]
+        if self._space.is_discrete:
+            wanted = self._own[:, players]
+            found &= (wanted == own) | np.isnan(wanted)
+            if self._is_masked and masks is not None:
+                better = self._better[:, players]
+                flags = np.nan_to_num(better - self._space.low[0]).astype(int)
+                found &= picked(np.ascontiguousarray(masks.T), flags) | np.isnan(better)
         return found
 
-    def matching(self, reading: Reading) -> list[int]:
-        """The positions of the patches that change this step's action."""
-        is_key = isinstance(reading.inputs, str)
-        near = self._by_state.get(reading.inputs, ()) if is_key else self._of_actions
-        return [index for index in near if self._applies(self.patches[index], reading)]
-
-    def met_in(self, readings: Sequence[Reading]) -> set[int]:
-        """The positions of the patches that may bear on an episode with these steps."""
-        if not self.patches or isinstance(readings[0].inputs, str):
-            return {index for reading in readings for index in self.matching(reading)}
-        values = np.array([reading.inputs for reading in readings])
-        actions = np.array([reading.action for reading in readings])
-        met = set()
-        for index, patch in enumerate(self.patches):
-            inside = (patch.rule or Rule()).holds_in(values)
-            if patch.policy_action is not None:
-                inside &= actions == patch.policy_action
-            if inside.any():
-                met.add(index)
-        return met
-
-    def _applies(self, patch: Patch, reading: Reading) -> bool:
-        if patch.policy_action is not None and patch.policy_action != reading.action:
-            return False
-        if patch.rule is not None and not patch.rule.holds(reading.inputs.item):
-            return False
-        return patch.better_action is None or self.is_legal(patch.better_action, reading)
-
-    def is_legal(self, action: int, reading: Reading) -> bool:
-        if not self.is_masked or reading.mask is None:
-            return True
-        return bool(reading.mask[action - self.space.low[0]])
-
-    def decide(self, reading: Reading) -> Coin | Override:
-        if not (found := self.matching(reading)):
+    def __call__(self, moment: Moment, players: Array) -> Decision:
+        if not self._is_used[:1, players].any():
             return FOLLOW
-        last = self.patches[found[-1]]
-        if last.edit is None:
-            return MUTATE if last.better_action is None else Override(FOLLOW, last.better_action)
-        edits = filter(None, (self.patches[index].edit for index in found))
-        mask = reading.mask if self.is_masked else None
-        return Override(FOLLOW, edited_action(reading.action, edits, self.space, mask))
+        masks = moment.masks if self._is_masked else None
+        found = self.matches(moment.states, moment.own, masks, players)
+        if not len(rows := np.flatnonzero(found.any(axis=0))):
+            return FOLLOW
+        found = found.take(rows, 1)
+        players = players if len(players) == 1 else players[rows]
+        last = (found * np.arange(len(found), dtype=np.int32)[:, None]).max(axis=0).astype(int)
+        actions = moment.own.copy()
+        if (has_edit := self._has_edit[last, players]).any():
+            own = actions[rows]
+            values = own.reshape(len(rows), -1).astype(float)
+            for slot in np.flatnonzero(found.any(axis=1)):
+                scale, shift = self._edits[slot, players].swapaxes(0, 1)
+                values = np.where(found[slot, :, None], values * scale + shift, values)
+            edited = bounded_actions(
+                values, own, self._space, masks if masks is None else masks[rows]
+            )
+            actions[rows] = where_rows(has_edit, edited, own)
+        if self._space.is_discrete:
+            better = self._better[last, players]
+            actions[rows] = np.where(np.isnan(better), actions[rows], better)
+        followed: Any = True
+        if (is_handed_over := self._needs_reference[last, players]).any():
+            followed = np.ones(len(actions), bool)
+            followed[rows] = ~is_handed_over
+        return Decision(followed, amend=lambda own: actions)
+
+
+def _conditions(rule: Rule | None, count: int) -> Array:
+    """[count, 3] With conditions that always hold in the spare places."""
+    own = rule.conditions if rule else ()
+    return np.array([*own, *[Condition(0)] * (count - len(own))], float).reshape(count, 3)

@@ -1,14 +1,14 @@
 """The randomized designs: how their coins fall, and what each contrast means."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import ClassVar
 
 import numpy as np
 
 from causaltraj.core.checks import check_choice, check_share
 from causaltraj.core.errors import InputError
+from causaltraj.core.moments import FOLLOW, Control, Decision, Moment
 from causaltraj.core.types import Array
 
 ESTIMAND_MEANINGS = {
@@ -31,49 +31,8 @@ ESTIMAND_MEANINGS = {
 }
 
 
-class Coin(NamedTuple):
-    followed: bool
-    propensity: float  # of following the policy, given the episode so far
-
-
-FOLLOW = Coin(True, 1.0)
-MUTATE = Coin(False, 0.0)
-
-
-class Override(NamedTuple):
-    """A patch's action, which stands in for the policy's if the coin falls that way."""
-
-    coin: Coin
-    action: Any
-
-
-class Amend(NamedTuple):
-    """The policy is asked, and `change` takes its action, the observation and the info."""
-
-    change: Callable[[Any, Any, Any], Any]
-    followed: bool = True
-
-
-# Takes the step's number, the state, the observation and a uniform draw. It gives a `Coin`, an
-# `Override` or an `Amend`.
-Toss = Callable[[int, Any, Any, float], Any]
-
-
-class Controller(Protocol):
-    """Decides at each step whether the policy acts.
-
-    One that edits the policy's input also has `perceive`, a function of the observation.
-    """
-
-    def start_episode(self) -> Toss: ...
-
-
-def always_follow(step: int, state: str, observation: Any, draw: float) -> Coin:
-    return FOLLOW
-
-
 @dataclass(frozen=True)
-class Design(ABC):
+class Design:
     """A controller whose episodes make a log. A user's table need not have one mutation rate."""
 
     mutation_rate: float | None = None
@@ -84,8 +43,10 @@ class Design(ABC):
     # The log's columns that say how each coin fell, and with what probability.
     coin_columns: ClassVar[tuple[str, str]] = ("followed_policy", "propensity")
 
-    @abstractmethod
-    def start_episode(self) -> Toss: ...
+    @staticmethod
+    def control(controllers: Sequence["Design"]) -> Control:
+        """Unless the design throws coins of its own, the policy is followed."""
+        return lambda moment, players: FOLLOW
 
     def is_tossed(self, episode: Array, state: Array) -> Array:
         """Per row of a user's table, whether this design throws a coin there."""
@@ -104,11 +65,15 @@ class StepDesign(Design):
     name = "step"
     estimand = "one_step_mutated"
 
-    def start_episode(self) -> Toss:
-        rate = self.rate
-        heads = Coin(True, 1 - rate)
-        tails = Coin(False, 1 - rate)
-        return lambda step, state, observation, draw: heads if draw >= rate else tails
+    @staticmethod
+    def control(controllers: Sequence[Design]) -> Control:
+        rates = np.array([design.rate for design in controllers])
+
+        def toss(moment: Moment, players: Array) -> Decision:
+            rate = rates[players]
+            return Decision(moment.coins >= rate, 1 - rate)
+
+        return toss
 
 
 class StateDesign(Design):
@@ -117,17 +82,17 @@ class StateDesign(Design):
     name = "state"
     estimand = "rest_of_episode"
 
-    def start_episode(self) -> Toss:
-        rate = self.rate
-        heads = Coin(True, 1 - rate)
-        tails = Coin(False, 1 - rate)
-        settled: dict[str, Coin] = {}
+    @staticmethod
+    def control(controllers: Sequence[Design]) -> Control:
+        rates = np.array([design.rate for design in controllers])
 
-        def toss(step: int, state: str, observation: Any, draw: float) -> Coin:
-            if (coin := settled.get(state)) is not None:
-                return coin
-            coin, settled[state] = (heads, FOLLOW) if draw >= rate else (tails, MUTATE)
-            return coin
+        def toss(moment: Moment, players: Array) -> Decision:
+            rate = rates[players]
+            draws = moment.coins
+            kept = map(dict.setdefault, moment.memories, moment.states.tolist(), draws.tolist())
+            first_draws = np.fromiter(kept, float, len(draws))
+            followed = first_draws >= rate
+            return Decision(followed, np.where(first_draws == draws, 1 - rate, followed))
 
         return toss
 
@@ -143,18 +108,12 @@ class BranchDesign(Design):
     has_forks = True
     coin_columns = ("forked", "fork_probability")
 
-    def start_episode(self) -> Toss:
-        return always_follow
-
 
 class SampledDesign(Design):
     """The logger's own draws are the experiment, and each row has its action's probability."""
 
     name = "sampled"
     estimand = "one_step_logged"
-
-    def start_episode(self) -> Toss:
-        return always_follow
 
 
 SAMPLED = SampledDesign.name

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from causaltraj.core.moments import Observations
 from causaltraj.core.types import Array
 
 LARGEST_WHOLE_ARRAY = 4096
@@ -67,6 +68,19 @@ def flatten(observation: Any) -> Array:
         return observation.astype(np.float32)
     parts = [array.ravel() for _, array in _numeric_leaves(observation)]
     return np.concatenate(parts, dtype=np.float32) if parts else np.empty(0, np.float32)
+
+
+def flat_parts(seen: Observations) -> list[Array] | None:
+    """[lanes, numbers] of each part that `flatten` keeps. None if they do not stack as they are."""
+    try:
+        arrays = [leaf for _, leaf in leaves(seen.arrays) if leaf.dtype.kind != "U"]
+    except (ValueError, KeyError, TypeError):
+        return None
+    if all(
+        a.dtype.kind in "biuf" and (a.ndim < 3 or a[0].size <= LARGEST_WHOLE_ARRAY) for a in arrays
+    ):
+        return [array.reshape(len(seen), -1) for array in arrays] or None
+    return None
 
 
 def feature_layout(observation: Any) -> list[dict[str, Any]]:

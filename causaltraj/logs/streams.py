@@ -6,12 +6,14 @@ The stream of a log's own episodes is part of the log format.
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from itertools import chain, count
-from typing import Self
+from itertools import count
+from typing import Any, Self
 
 import numpy as np
 
-STEPS_PER_BLOCK = 32
+from causaltraj.core.types import Array
+
+STEPS_PER_BLOCK = 64
 # Positions in a step's draws. The default action takes the rest.
 COIN, POLICY_DRAW, DEFAULT_DRAW = 0, 1, 2
 GOLDEN_RATIO = 0x9E3779B97F4A7C15  # its fractional part, in 64 bits
@@ -74,9 +76,9 @@ class EpisodeSeed:
     def replayables(self, start: int = 0) -> Iterator[Self]:
         return map(self.replayable, count(start))
 
-    def _sequence(self, stream: int) -> np.random.SeedSequence:
+    def _sequence(self, stream: int, *lane: int) -> np.random.SeedSequence:
         retry = (self.attempt,) if self.attempt else ()
-        key = (self.purpose, self.episode, stream, *retry)
+        key = (self.purpose, self.episode, stream, *retry, *lane)
         return np.random.SeedSequence(self.seed, spawn_key=key)
 
     def reset_seed(self) -> int:
@@ -98,15 +100,40 @@ class EpisodeSeed:
             seed = (seed + 1) % 2**31
         return seed
 
-    def step_draws(self, action_size: int) -> Iterator[list[float]]:
-        """Per step, uniform numbers. A step gets the same ones whatever happened before it."""
-        rng = np.random.default_rng(self._sequence(1))
-        shape = (STEPS_PER_BLOCK, DEFAULT_DRAW + action_size)
-        return chain.from_iterable(rng.random(shape).tolist() for _ in count())
+    def step_rng(self, first_step: int, action_size: int) -> np.random.Generator:
+        """For the steps' uniform draws. A step gets the same ones whatever happened before it."""
+        bits = np.random.PCG64(self._sequence(1))
+        return np.random.Generator(bits.advance(first_step * (DEFAULT_DRAW + action_size)))
 
-    def policy_rng(self) -> np.random.Generator:
-        return np.random.default_rng(self._sequence(2))
+    def policy_rng(self, *lane: int) -> np.random.Generator:
+        return np.random.default_rng(self._sequence(2, *lane))
 
     def turns_rng(self) -> np.random.Generator:
-        """For the order in which several policies play this episode."""
+        """For the order in which several policies play this episode, or in which lanes are used."""
         return np.random.default_rng(self._sequence(3))
+
+
+class StepDraws:
+    """The draws of the episodes that are under way, each from its own seed."""
+
+    def __init__(self, n_lanes: int, action_size: int) -> None:
+        self._action_size = action_size
+        self._seeds: list[Any] = [None] * n_lanes
+        self._rngs: list[Any] = [None] * n_lanes
+        self._blocks = np.empty((n_lanes, STEPS_PER_BLOCK, DEFAULT_DRAW + action_size))
+        self._ends = np.zeros(n_lanes, int)  # the step after each block
+
+    def start(self, lane: int, seed: EpisodeSeed) -> None:
+        self._seeds[lane] = seed
+        self._rngs[lane] = None
+        self._ends[lane] = 0
+
+    def at(self, lanes: Array, steps: Array) -> Array:
+        ends = self._ends[lanes]
+        for row in (steps >= ends).nonzero()[0].tolist():
+            lane, step = int(lanes[row]), int(steps[row])
+            if self._rngs[lane] is None or step > ends[row]:
+                self._rngs[lane] = self._seeds[lane].step_rng(step, self._action_size)
+            self._rngs[lane].random(out=self._blocks[lane])
+            self._ends[lane] = ends[row] = step + STEPS_PER_BLOCK
+        return self._blocks[lanes, steps - ends]

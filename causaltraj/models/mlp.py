@@ -21,8 +21,8 @@ class MLP:
         """[outputs] for [inputs], or [rows, outputs] for [rows, inputs]."""
         *hidden, (weights, biases) = self.layers
         for inner, inner_biases in hidden:
-            inputs = np.maximum(inputs.dot(inner) + inner_biases, 0)
-        return inputs.dot(weights) + biases
+            inputs = np.maximum(inputs @ inner + inner_biases, 0)
+        return inputs @ weights + biases
 
     @property
     def n_inputs(self) -> int:

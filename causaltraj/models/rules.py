@@ -1,7 +1,7 @@
 """Rules over features, which name a log's states and say where a patch applies."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -43,12 +43,6 @@ class Rule:
     @cached_property
     def _bounds(self) -> list[tuple[int, float, float]]:
         return [(c.feature, single(c.above), single(c.at_most)) for c in self.conditions]
-
-    def holds(self, value_of: Callable[[int], float]) -> bool:
-        for feature, above, at_most in self._bounds:  # noqa: SIM110 (twice as fast)
-            if not above < value_of(feature) <= at_most:
-                return False
-        return True
 
     def holds_in(self, values: Array) -> Array:
         """[rows] for [rows, features]."""

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from scipy import special
@@ -22,8 +23,12 @@ MAX_KEPT_NUMBERS = 8000  # of each episode that signs are found on
 LAST_STEPS, LAST_SHARE = 10, 0.1
 
 
+def early_length(lengths: Any) -> Any:
+    return lengths - np.minimum(LAST_STEPS, np.int64(LAST_SHARE * lengths))
+
+
 def early_steps(values: Array) -> Array:
-    return values[: len(values) - min(LAST_STEPS, int(LAST_SHARE * len(values)))]
+    return values[: early_length(len(values))]
 
 
 def thinned(values: Array) -> Array:

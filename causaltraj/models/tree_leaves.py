@@ -37,7 +37,7 @@ class Formulas:
     def __call__(self, values: Array) -> Array:
         """For [features] or [rows, features], before any clipping."""
         used, weights, constants = self._arrays
-        return values[..., used] @ weights + constants
+        return values.take(used, -1) @ weights + constants
 
 
 class Targets(Protocol):

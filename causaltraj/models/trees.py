@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from causaltraj.core.batches import picked
 from causaltraj.core.text import number_text
 from causaltraj.core.types import Array
 
@@ -40,10 +41,44 @@ def weighted_sum(terms: Terms, values: Array) -> Any:
     return total
 
 
-def leaf_at(tree: Tree, values: Array) -> Any:
-    while type(tree) is Split:
-        tree = tree.above if tree.is_above(values) else tree.below
-    return tree
+class Forest:
+    """Several trees as arrays, so that every lane can go down its own at once."""
+
+    def __init__(self, trees: Sequence[Tree]) -> None:
+        listed = [
+            (root, path, node) for root, tree in enumerate(trees) for path, node in nodes(tree)
+        ]
+        numbers = {(root, path): number for number, (root, path, _) in enumerate(listed)}
+        splits = [entry for entry in listed if type(entry[2]) is Split]
+        self.nodes = [node for _, _, node in listed]
+        self._roots = np.array([numbers[root, ()] for root in range(len(trees))])
+        self._depths = np.array([max(len(path) for path, _ in nodes(tree)) for tree in trees])
+        # A leaf leads to itself. A spare term reads a row of zeros, which comes last.
+        shape = max((len(split.terms) for _, _, split in splits), default=0) or 1, len(listed)
+        self._features = np.full(shape, -1)
+        self._weights = np.zeros(shape, np.float32)
+        self._thresholds = np.zeros(len(listed), np.float32)
+        self._branches = np.arange(len(listed)).repeat(2)
+        for root, path, split in splits:
+            number = numbers[root, path]
+            for place, term in enumerate(split.terms):
+                self._features[place, number], self._weights[place, number] = term
+            self._thresholds[number] = split.threshold
+            for is_above in (False, True):
+                self._branches[2 * number + is_above] = numbers[root, (*path, is_above)]
+
+    def leaves_at(self, values: Array, trees: Array) -> Array:
+        """For float32 [lanes, features] and each lane's tree, the leaves' places in `nodes`."""
+        columns = np.zeros((values.shape[1] + 1, len(values)), np.float32)
+        columns[:-1] = values.T
+        node = self._roots[trees]
+        for _ in range(self._depths[trees].max()):
+            features = self._features.take(node, 1)
+            total, *others = picked(columns, features) * self._weights.take(node, 1)
+            for term in others:
+                total += term
+            node = self._branches[2 * node + (total > self._thresholds[node])]
+        return node if len(node) == len(values) else node.repeat(len(values))
 
 
 def nodes(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Tree]]:

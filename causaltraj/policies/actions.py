@@ -1,15 +1,17 @@
 """Action spaces as plain data."""
 
 import copy
-import math
-from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from causaltraj.core.batches import as_array
+from causaltraj.core.batches import as_array, stacked
 from causaltraj.core.errors import InputError
+from causaltraj.core.moments import by_lane
+from causaltraj.core.types import Array
 
 
 @dataclass(frozen=True)
@@ -79,35 +81,64 @@ class ActionSpace:
             return f"Discrete({self.low[0]} to {self.high[0]})"
         return f"{self.kind}(shape {tuple(self.shape)}, {min(self.low):g} to {max(self.high):g})"
 
+    @cached_property
+    def _bounds(self) -> tuple[Array, Array]:
+        return np.array(self.low), np.array(self.high)
+
     def coerce(self, action: Any, source: str = "The policy's action") -> Any:
         """The action in the form that is logged and handed to the environment."""
         if type(action) is int and self.low[0] <= action <= self.high[0] and self.is_discrete:
             return action
-        try:
-            values = as_array(action, float).reshape(self.shape)
-        except (TypeError, ValueError, RuntimeError, OverflowError):
-            values = np.array(np.nan)
-        flat = values.ravel().tolist()
-        # Continuous actions may overshoot: environments clip them, and agents rely on that.
-        if all(map(math.isfinite, flat)) and (self.is_continuous or self._holds(flat)):
-            return int(values) if self.is_discrete else values.astype(self.dtype)
+        with suppress(TypeError, ValueError, RuntimeError, OverflowError):
+            return self.rows(self.checked(as_array(action, float), 1))[0]
         raise InputError(
             f"{source} {str(action)[:80]} does not fit the action space {self}. "
             "It must be one action of this environment."
         )
 
-    def unflatten(self, action: Any) -> Any:
-        """As the simulator's own space has it."""
-        return action
+    def coerce_all(self, actions: Any, lanes: Array, source: str) -> Array:
+        """With a row for each of these lanes."""
+        try:
+            return self.checked(np.asarray(actions), len(lanes))
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            return np.array(by_lane(lanes, partial(self.coerce, source=source), actions))
 
-    def _holds(self, flat: Sequence[float]) -> bool:
-        bounded = zip(self.low, flat, self.high, strict=True)
-        return all(low <= value <= high and value % 1 == 0 for low, value, high in bounded)
+    def checked(self, values: Array, count: int) -> Array:
+        """As so many actions. A `ValueError` if they are none of this space."""
+        flat = values.reshape(count, len(self.low))
+        kind = flat.dtype.kind
+        if kind not in "biuf" or (kind == "f" and not np.isfinite(flat).all()):
+            raise ValueError
+        if self.is_discrete:
+            fits = self.low[0] <= flat.min() and flat.max() <= self.high[0]
+        else:  # Continuous actions may overshoot: environments clip them, and agents rely on that.
+            low, high = self._bounds
+            fits = self.is_continuous or ((low <= flat) & (flat <= high)).all()
+        if not fits or (kind == "f" and not self.is_continuous and (flat % 1).any()):
+            raise ValueError
+        return self.shaped(flat)
 
-    def uniform(self, draws: Sequence[float]) -> Any:
-        span = np.subtract(self.high, self.low)
-        offset = span * draws if self.is_continuous else np.floor((span + 1) * draws)
-        return (self.low + offset).astype(self.dtype).reshape(self.shape)
+    def shaped(self, flat: Array) -> Array:
+        """[lanes, numbers] as a new array of actions."""
+        return flat.reshape(len(flat), *self.shape).astype(int if self.is_discrete else self.dtype)
+
+    def rows(self, actions: Array) -> list[Any]:
+        """Copies, since an environment may clip its action in place."""
+        return actions.tolist() if self.is_discrete else list(map(np.array, actions))
+
+    def unflattened_rows(self, actions: Array) -> Any:
+        """As a vector simulator's own space has them."""
+        return actions
+
+    def lowest(self, count: int) -> Array:
+        return self.shaped(self._bounds[0][None].repeat(count, 0))
+
+    def uniform(self, draws: Array) -> Array:
+        """From [lanes, numbers] uniform draws."""
+        low, high = self._bounds
+        span = high - low
+        offsets = span * draws if self.is_continuous else np.floor((span + 1) * draws)
+        return self.shaped(low + offsets)
 
 
 @dataclass(frozen=True)
@@ -129,13 +160,23 @@ class FlatActions(ActionSpace):
                 ) from error
         return super().coerce(action, source)
 
-    def unflatten(self, action: Any) -> Any:
+    def unflattened_rows(self, actions: Array) -> Any:
         from gymnasium import spaces
 
-        return spaces.unflatten(self.unflattened, action)
+        own = self.unflattened
+        if isinstance(own, spaces.Box):
+            return actions.reshape(len(actions), *own.shape)
+        return stacked([spaces.unflatten(own, action) for action in actions])
 
-    def uniform(self, draws: Sequence[float]) -> Any:
-        """No draw is uniform here, so this is the space's own sample."""
+    def lowest(self, count: int) -> Array:
+        return self.shaped(np.zeros((count, len(self.low))).clip(*self._bounds))
+
+    def uniform(self, draws: Array) -> Array:
+        """No draw is uniform here, so these are the space's own samples."""
         space = copy.deepcopy(self.unflattened)
-        space.seed(int(draws[0] * 2**31))
-        return self.coerce(space.sample())
+
+        def sample(draw: float) -> Any:
+            space.seed(int(draw * 2**31))
+            return self.coerce(space.sample())
+
+        return np.array(list(map(sample, draws[:, 0])))

@@ -1,9 +1,11 @@
 """Finding the mask of legal actions: in the info, by `action_masks()`, or in the observation."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+
+from causaltraj.core.types import Array
 
 MASK_KEYS = ("action_mask", "action_masks")
 
@@ -29,3 +31,11 @@ def with_mask(info: Mapping[str, Any], env: Any, observation: Any) -> Any:
     mask = env_mask(env)
     mask = observed_mask(observation) if mask is None else mask
     return info if mask is None else {**info, "action_mask": mask}
+
+
+def stacked_masks(masks: Sequence[Any]) -> Array | None:
+    """[lanes, flags], with the parts of a MultiDiscrete action one after another."""
+    if any(mask is None for mask in masks):
+        return None
+    flat = [np.hstack(mask) if isinstance(mask, tuple) else mask for mask in masks]
+    return np.array(flat, bool).reshape(len(masks), -1)

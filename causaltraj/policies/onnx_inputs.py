@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from causaltraj.core.errors import InputError
+from causaltraj.core.moments import Observations
 from causaltraj.core.types import Array
 from causaltraj.policies.actors import Context
 from causaltraj.policies.masks import with_mask
@@ -116,13 +117,14 @@ def observation_batch(
     model: str, port: Port, names: Sequence[str], observations: Sequence[Any]
 ) -> Array:
     """`names` are all the inputs that take a part of the observation."""
+    observations = Observations.of(observations)
     first = observations[0]
     if isinstance(first, Mapping) and port.name in first:
-        observations = [observation[port.name] for observation in observations]
+        observations = observations.part(port.name)
     elif key := _only_fitting_key(port, names, first):
-        observations = [observation[key] for observation in observations]
+        observations = observations.part(key)
     elif isinstance(first, tuple) and len(first) == len(names) > 1:
-        observations = [observation[names.index(port.name)] for observation in observations]
+        observations = observations.part(names.index(port.name))
     elif isinstance(first, Mapping) or len(names) > 1:
         raise InputError(_unfilled(model, names, first))
     batch = np.array(observations, port.dtype)

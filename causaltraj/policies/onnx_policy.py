@@ -13,6 +13,7 @@ from causaltraj.core.caches import fingerprint
 from causaltraj.core.checks import check_choice
 from causaltraj.core.errors import InputError
 from causaltraj.core.files import existing_file
+from causaltraj.core.moments import Observations
 from causaltraj.core.types import Array
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.actors import Actor, Network, cumulative_probabilities
@@ -148,21 +149,19 @@ class OnnxPolicy(Network):
 
         remedy = f" If the output is the action itself, write {self._file}:=action."
 
-        def scored(observations: Sequence[Any], contexts: Any) -> tuple[Sequence[Any], Array]:
+        def scored(observations: Sequence[Any], contexts: Any) -> tuple[Array, Array]:
             names = [output.name, *[own] * (not stochastic and own is not None)]
             values, *chosen = self._run(names, observations, contexts)
             values = values.reshape(len(observations), -1)
             check_scores(self.name, values, space, remedy)
             if stochastic:
                 return cumulative_probabilities(odds(values, kind)), values
-            return list(chosen[0]) if chosen else top_actions(values, space, kind), values
+            return chosen[0] if chosen else top_actions(values, space, kind), values
 
-        def outputs(observations: Sequence[Any], contexts: Any) -> Sequence[Any]:
+        def outputs(observations: Sequence[Any], contexts: Any) -> Array:
             if scores:
                 return scored(observations, contexts)[0]
-            return list(
-                within_bounds(self._run([output.name], observations, contexts)[0], space, kind)
-            )
+            return within_bounds(self._run([output.name], observations, contexts)[0], space, kind)
 
         first = space.low[0] if space is not None and space.is_discrete else 0
         pure = not (output.is_random or self._roles.needs_context)
@@ -179,6 +178,7 @@ class OnnxPolicy(Network):
 
     def _run(self, names: Sequence[Any], observations: Sequence[Any], contexts: Any) -> list[Array]:
         """Each of these outputs, with a row for each observation."""
+        observations = Observations.of(observations)
         first = observations[0]
         given = [
             n
@@ -224,10 +224,12 @@ class OnnxPolicy(Network):
         return all(shape and not isinstance(shape[0], int) for _, _, shape in self._inputs.values())
 
 
-def _is_ragged(observations: Sequence[Any]) -> bool:
+def _is_ragged(observations: Observations) -> bool:
     """Do their sizes differ, as where a model takes any number of things?"""
+    if observations.whole is not None:
+        return False
     first = observations[0]
     if isinstance(first, dict):
-        return any(_is_ragged([own[name] for own in observations]) for name in first)
+        return any(_is_ragged(observations.part(name)) for name in first)
     is_sized = first.ndim > 0 if isinstance(first, np.ndarray) else isinstance(first, tuple | list)
     return is_sized and len(set(map(len, observations))) > 1

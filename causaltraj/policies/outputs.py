@@ -1,7 +1,5 @@
 """From a network's raw output to actions, whichever library ran it."""
 
-from typing import Any
-
 import numpy as np
 
 from causaltraj.core.errors import InputError
@@ -28,14 +26,14 @@ def check_scores(name: str, scores: Array, space: ActionSpace | None, remedy: st
         )
 
 
-def top_actions(scores: Array, space: ActionSpace | None, kind: str) -> list[Any]:
+def top_actions(scores: Array, space: ActionSpace | None, kind: str) -> Array:
     if space is None or space.is_discrete:
-        return list((scores.argmax(axis=1) + (space.low[0] if space else 0)).tolist())
+        return scores.argmax(axis=1) + (space.low[0] if space else 0)
     if space.kind == "MultiBinary":
-        return list(scores > (0.5 if kind == "probs" else 0))
+        return scores > (0.5 if kind == "probs" else 0)
     ends = np.cumsum(np.subtract(space.high, space.low) + 1)
     tops = [group.argmax(axis=1) for group in np.split(scores, ends[:-1], axis=1)]
-    return list(np.transpose(tops) + space.low)
+    return np.transpose(tops) + space.low
 
 
 def odds(scores: Array, kind: str) -> Array:

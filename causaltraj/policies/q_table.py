@@ -34,10 +34,10 @@ class QTable(Network):
         if stochastic:
             raise InputError("A Q-table does not say how to sample. Leave out stochastic.")
 
-        def scored(observations: Sequence[Any], contexts: Any) -> tuple[Sequence[Any], Any]:
+        def scored(observations: Sequence[Any], contexts: Any) -> tuple[Array, Any]:
             rows = np.array(list(map(self._row, observations)))
             if rows.ndim == 1:  # It holds the actions themselves.
-                return [int(a) if a.is_integer() else a for a in rows.tolist()], [None] * len(rows)
+                return rows if (rows % 1).any() else rows.astype(int), None
             check_scores(self.name, rows, space)
             return top_actions(rows, space, "scores"), rows
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from causaltraj.core.errors import InputError, import_extra, warn
+from causaltraj.core.moments import LazyList, Observations
 from causaltraj.core.specs import file_hash, name_of
 from causaltraj.core.types import Array
 from causaltraj.policies import old_gym
@@ -159,7 +160,9 @@ class Sb3Policy(Network):
             missing = [name for name in self._space if name not in _keys(observations[0])]
             if missing:
                 raise InputError(f"{self.name} needs the observation key {missing[0]!r}.")
-            batch = {name: np.array([o[name] for o in observations]) for name in self._space}
+            batch = {
+                name: np.array(Observations.of(observations).part(name)) for name in self._space
+            }
             shapes = [(batch[name].shape[1:], part.shape) for name, part in self._space.items()]
         else:
             batch = np.array(observations)
@@ -180,7 +183,7 @@ class Sb3Policy(Network):
         memories: Sequence[dict[str, Any]],
         deterministic: bool,
         masks: Mapping[str, Any],
-    ) -> list[Any]:
+    ) -> Array:
         network = self._loaded[0]
         state = None
         if hasattr(network, "lstm_actor"):
@@ -195,14 +198,17 @@ class Sb3Policy(Network):
         if state is not None:
             for index, memory in enumerate(memories):
                 memory["lstm"] = np.array(state)[:, :, index : index + 1]
-        return list(actions)
+        return np.asarray(actions)
 
-    def _top_actions(self, observations: Sequence[Any], contexts: Sequence[Context]) -> list[Any]:
-        memories = [c.memory for c in contexts] + [{}] * (BATCH_SIZE - len(contexts))
-        masks = self._masks(padded(contexts))
+    def _top_actions(self, observations: Sequence[Any], contexts: Sequence[Context]) -> Array:
+        spare: list[Any] = [{}] * (BATCH_SIZE - len(contexts))
+        memories = LazyList(
+            len(contexts) + len(spare), lambda: [c.memory for c in contexts] + spare
+        )
+        masks = self._masks(contexts, BATCH_SIZE)
         return self._predict(padded(observations), memories, True, masks)[: len(observations)]
 
-    def _masks(self, contexts: Sequence[Context]) -> dict[str, Array]:
+    def _masks(self, contexts: Sequence[Context], rows: int = 1) -> dict[str, Array]:
         """The keyword that a maskable policy takes, from where it came in training if possible."""
         if not self.needs_mask:
             return {}
@@ -216,15 +222,15 @@ class Sb3Policy(Network):
                 "an action_masks() method (the wrapper ActionMasker), or an info['action_mask']. "
                 "If you call a policy yourself, pass info= or env=."
             )
-        return {"action_masks": np.array(masks, bool)}
+        return {"action_masks": np.array(masks + masks[:1] * (rows - len(masks)), bool)}
 
-    def _probabilities(self, observations: Sequence[Any], contexts: Any) -> list[Any]:
+    def _probabilities(self, observations: Sequence[Any], contexts: Any) -> Array:
         network, data = self._loaded
         batch = self._batch(padded(observations))
         if hasattr(network, "get_distribution"):
             with import_extra("torch", "sb3").no_grad():
                 choice = network.get_distribution(
-                    network.obs_to_tensor(batch)[0], **self._masks(padded(contexts))
+                    network.obs_to_tensor(batch)[0], **self._masks(contexts, BATCH_SIZE)
                 )
             chances = choice.distribution.probs.numpy()
         elif "exploration_rate" not in data:
@@ -250,10 +256,9 @@ class Sb3Policy(Network):
         with _sampling, torch.random.fork_rng(devices=[]):
             for observation, context in zip(observations, contexts, strict=True):
                 torch.default_generator.manual_seed(int(context.rng.integers(2**63)))
-                actions += self._predict(
-                    [observation], [context.memory], False, self._masks([context])
-                )
-        return actions
+                masks = self._masks([context])
+                actions.append(self._predict([observation], [context.memory], False, masks)[0])
+        return np.array(actions)
 
 
 def _new_network(data: Mapping[str, Any]) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from causaltraj.core.errors import InputError, import_extra
+from causaltraj.core.moments import Observations
 from causaltraj.core.specs import file_hash, name_of
 from causaltraj.core.types import Array
 from causaltraj.policies.actions import ActionSpace
@@ -96,7 +97,7 @@ class TorchPolicy(Network):
                 f"Sampling from {self.name} needs Discrete actions. Leave out stochastic."
             )
 
-        def scored(observations: Sequence[Any], contexts: Any) -> tuple[Sequence[Any], Any]:
+        def scored(observations: Sequence[Any], contexts: Any) -> tuple[Array, Any]:
             values = self._outputs(observations)
             flat = values.reshape(len(values), -1)
             if space is None and values.dtype.kind == "f" and flat.shape[1] > 1 and not stochastic:
@@ -113,7 +114,7 @@ class TorchPolicy(Network):
                     raise InputError(
                         f"{self.name} gives no logits to sample from. Leave out stochastic."
                     )
-                return list(within_bounds(values, space, "action")), [None] * len(values)
+                return within_bounds(values, space, "action"), None
             check_scores(self.name, flat, space)
             if stochastic:
                 return cumulative_probabilities(odds(flat, "scores")), flat
@@ -148,7 +149,7 @@ class TorchPolicy(Network):
         torch = import_extra("torch", "sb3")
         if isinstance(first := observations[0], Mapping):
             names = (name for name, part in first.items() if not isinstance(part, str))
-            return {name: self._tensors([own[name] for own in observations]) for name in names}
+            return {name: self._tensors(Observations.of(observations).part(name)) for name in names}
         batch = torch.as_tensor(np.array(observations))
         is_index = batch.ndim == 1 and not batch.is_floating_point()
         return (

@@ -4,7 +4,7 @@ import copy
 import secrets
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,28 +15,23 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from causaltraj.core import limits
+from causaltraj.core.batches import as_arrays, rows_of
 from causaltraj.core.errors import InputError, warn
 from causaltraj.core.files import write_atomically
+from causaltraj.core.moments import LazyList, Observations
 from causaltraj.core.text import counted
 from causaltraj.core.types import Array
 from causaltraj.logs.designs import MUTATING
-from causaltraj.logs.observations import float_lists
 from causaltraj.logs.parts import Part
-from causaltraj.logs.schema import STEP_FEATURES
 from causaltraj.logs.settings import Setup, SystemOptions, checked_experiment
 from causaltraj.logs.store import LogWriter
-from causaltraj.policies.masks import observed_mask
-from causaltraj.recording.batches import (
-    StateNumbers,
-    default_actions,
-    entry,
-    feature_rows,
-    mixed,
-)
+from causaltraj.logs.streams import DEFAULT_DRAW
+from causaltraj.policies.masks import observed_mask, stacked_masks
 from causaltraj.recording.episodes import NONE, Columns, RunningEpisodes
 from causaltraj.recording.recorder import SECONDS_BETWEEN_PARTS, with_float_features
 from causaltraj.rollout.checks import refuse_other_setup
-from causaltraj.rollout.parts import observation_layouts
+from causaltraj.rollout.choosing import Chooser, Role, Turn
+from causaltraj.rollout.parts import PartBuilder, observation_layouts
 from causaltraj.rollout.system import inspect_env
 from causaltraj.states.bins import Bins, continuous_names, split_continuous
 from causaltraj.tasks.names import observation_names
@@ -95,11 +90,13 @@ class VectorExperiment:
         self._size = size
         # A resumed log goes on with other coins than it began with.
         self._rng = np.random.default_rng([experiment.seed or 0, writer.n_episodes])
-        self._states = StateNumbers(abstraction)
+        self._chooser = Chooser(interface.default, abstraction.reader())
+        design_used = self._setup.experiment.design
+        self._roles = [Role(design_used.control([design_used]))]
+        self._builder = PartBuilder(replace(interface, is_grid=False))
         self._episodes = RunningEpisodes(size)
-        self._salt = self._rng.integers(2**63, size=size, dtype=np.uint64)
-        space = interface.default.space
-        self._last = np.zeros((size, *space.shape), space.dtype)
+        self._memories: list[dict[Any, Any]] = [{} for _ in range(size)]
+        self._last = interface.default.space.lowest(size)
         self._written_at = time.monotonic()
         self._held_before = 0
         self._seen: Columns = {}
@@ -115,57 +112,44 @@ class VectorExperiment:
         if self._is_closed:
             raise InputError("The recorder is closed. Make a new one, which extends the log.")
         self._settle()
-        layouts = observation_layouts(self._interface, entry(observations, 0), None, {})
+        layouts = observation_layouts(self._interface, _as_lanes(observations, self._size)[0])
         self._writer.start(replace(self._setup, provenance=layouts))
         self.see(observations, np.ones(self._size, bool))
 
     def see(self, observations: Any, are_new: Array) -> None:
         """The observations for the next actions, and the copies in which they begin an episode."""
-        if count := int(are_new.sum()):
+        if are_new.any():
             self._episodes.begin(are_new)
-            self._salt[are_new] = self._rng.integers(2**63, size=count, dtype=np.uint64)
+            for lane in are_new.nonzero()[0].tolist():
+                self._memories[lane].clear()
         self.observed_masks = copy.deepcopy(observed_mask(observations))
-        self._seen = {"state": self._states.of(observations, self._size)}
-        if (features := self._interface.features) is not None:
-            self._seen[STEP_FEATURES] = feature_rows(features, observations, self._size)
+        turn = self._turn = Turn(self._chooser, _as_lanes(observations, self._size), self._roles)
+        turn.infos = LazyList(self._size, lambda: [{}] * self._size)
+        turn.envs = LazyList(self._size, lambda: [None] * self._size)
+        turn.memories = self._memories
+        self._seen = self._builder.watch(turn)
 
     def choose(self, actions: Any, masks: Any) -> tuple[Array, Array]:
         """The actions to take, and where they are the policy's."""
         if not self._seen or self._is_closed:
             raise InputError("No episode is under way. Call reset() before step().")
-        own = self._checked(actions)
-        design = self._setup.experiment.design
-        if design.name == "step":
-            draws = self._rng.random(self._size)
-        else:  # The same for a state throughout an episode.
-            draws = mixed(self._salt, self._seen["state"]) / 2.0**64
-        followed = draws >= design.rate
-        mutated = np.flatnonzero(~followed)
         if self.needs_masks and masks is None:
             raise InputError("action_mask needs info['action_mask'] or the method action_masks().")
-        taken = own.copy()
-        taken[mutated] = default_actions(
-            self._interface.default,
-            self._rng,
-            self._last[mutated],
-            self._episodes.step[mutated] > 0,
-            [entry(masks, index) for index in mutated.tolist()] if self.needs_masks else None,
-        )
-        self._last = taken
-        self._chosen = {"followed_policy": followed, "action": taken, "policy_action": own}
-        return taken.copy(), followed.copy()
+        turn = self._turn
+        turn.own = self._checked(actions)
+        turn.masks = masks if masks is None else stacked_masks(rows_of(masks, turn.seen.lanes))
+        turn.steps = self._episodes.step
+        turn.last = self._last
+        turn.draws = self._rng.random((self._size, DEFAULT_DRAW + self._last[0].size))
+        choice = turn.choose()
+        self._last = choice.action
+        self._chosen = choice._asdict() | {"propensity": choice.propensity + np.zeros(self._size)}
+        return choice.action.copy(), choice.followed.copy()
 
     def _checked(self, actions: Any) -> Array:
         space = self._interface.default.space
-        given = np.asarray(actions)
-        if given.size == self._last.size and given.dtype.kind in "biuf":
-            flat = given.reshape(self._size, -1)
-            is_whole = (
-                space.is_continuous
-                or ((flat >= space.low) & (flat <= space.high) & (flat % 1 == 0)).all()
-            )
-            if is_whole and np.isfinite(flat).all():
-                return given.reshape(self._last.shape).astype(space.dtype)
+        with suppress(TypeError, ValueError):
+            return space.checked(np.asarray(actions), self._size)
         raise InputError(
             f"The actions must be one for each of {self._size:,} copies, of the space {space}."
         )
@@ -218,22 +202,6 @@ class VectorExperiment:
 
     def _part(self, columns: Columns) -> Part:
         episode = self._writer.n_episodes + pd.factorize(columns["episode"])[0]
-        design = self._setup.experiment.design
-        state = columns["state"]
-        followed = columns["followed_policy"]
-        keys = pa.array(list(self._states.keys), pa.string())
-        steps = {
-            "episode": episode,
-            "step": columns["step"],
-            "state": keys.take(state),
-            "followed_policy": followed,
-            "propensity": np.where(design.is_tossed(episode, state), 1 - design.rate, followed),
-            "reward": columns["reward"],
-            **{name: self._actions(columns[name]) for name in ("action", "policy_action")},
-            **{name: columns[name] for name in ("terminated", "truncated")},
-        }
-        if STEP_FEATURES in columns:
-            steps[STEP_FEATURES] = float_lists(columns[STEP_FEATURES])
         numbers = np.arange(episode[0], episode[-1] + 1)
         episodes = {
             "episode": numbers,
@@ -241,24 +209,16 @@ class VectorExperiment:
             "layout": pa.nulls(len(numbers), pa.string()),
             "cut_short": np.zeros(len(numbers), bool),
         }
-        met = pd.unique(state)
-        samples = pa.array([self._states.samples[number] for number in met], pa.list_(pa.float32()))
-        return Part(
-            pa.table(steps),
-            pa.table(episodes),
-            pa.table({"state": keys.take(met), "features": samples}),
-        )
+        return self._builder.part_of(columns | {"episode": episode}, episodes)
 
-    def _actions(self, actions: Array) -> Any:
-        if self._interface.default.space.is_discrete:
-            return actions.astype(np.int64)
-        offsets = np.arange(len(actions) + 1, dtype=np.int32) * actions[0].size
-        return pa.ListArray.from_arrays(offsets, actions.ravel())
+
+def _as_lanes(observations: Any, size: int) -> Observations:
+    return Observations(np.arange(size), whole=as_arrays(observations))
 
 
 def _fitted(bins: Bins, batches: list[Any], size: int, single: Any) -> Bins:
     # An odd stride does not dwell on a few copies.
     places = range(0, len(batches) * size, 2 * (len(batches) * size // MAX_PILOT_ROWS // 2) + 1)
-    seen = [entry(batches[place // size], place % size) for place in places]
+    seen = [_as_lanes(batches[place // size], size)[place % size] for place in places]
     names = observation_names(single) or continuous_names(seen[0])
     return bins.fit([split_continuous(observation)[0] for observation in seen], names)

@@ -13,11 +13,15 @@ from pathlib import Path
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
+import numpy as np
 
+from causaltraj.core.batches import objects
 from causaltraj.core.errors import InputError, warn
+from causaltraj.core.moments import Observations
 from causaltraj.core.specs import name_of
 from causaltraj.core.types import AnyPath
 from causaltraj.logs.designs import FORKING
+from causaltraj.logs.schema import STEP_FEATURES
 from causaltraj.logs.settings import (
     Setup,
     SystemOptions,
@@ -26,25 +30,27 @@ from causaltraj.logs.settings import (
     given_options,
 )
 from causaltraj.logs.store import LogWriter
-from causaltraj.logs.streams import COIN
-from causaltraj.policies.masks import with_mask
+from causaltraj.logs.streams import StepDraws
 from causaltraj.policies.protocols import AbstractionLike
 from causaltraj.rollout.checks import refuse_other_setup
-from causaltraj.rollout.choosing import action_chooser
-from causaltraj.rollout.engine import Episode, Simulator, Step
+from causaltraj.rollout.choosing import FIRST, Chooser, Role, Turn
+from causaltraj.rollout.outcomes import Outcomes, end_numbers
 from causaltraj.rollout.parts import (
     EPISODES_PER_PART,
-    LoggedEpisode,
+    LoggedEpisodes,
     PartBuilder,
     observation_layouts,
 )
 from causaltraj.rollout.pilots.bins import with_fitted_bins
+from causaltraj.rollout.requests import Episodes
 from causaltraj.rollout.service import Rollouts
+from causaltraj.rollout.simulator import Simulator
 from causaltraj.rollout.system import Interface, System, env_facts, inspect_env
+from causaltraj.simulators.endings import Ending
 from causaltraj.simulators.environments import NOT_PLAIN, own_kwargs, own_max_steps
 from causaltraj.simulators.making import EnvMaker
 from causaltraj.simulators.probes import OLD_API, refuse_old_api
-from causaltraj.simulators.signals import as_flag, as_number, nan_test, nan_warning, reward_error
+from causaltraj.simulators.signals import as_flag, as_number, nan_row, nan_warning, reward_error
 from causaltraj.states.choice import has_floats, has_images
 
 # A process that is killed loses at most the episodes that ended in this time.
@@ -117,15 +123,17 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
             stack.pop_all()
         self._setup = writer.setup or Setup(system.settings, experiment)
         self._interface = interface
-        self._key = system.abstraction.key_function()
-        self._choose = action_chooser(interface.default)
+        self._chooser = Chooser(interface.default, system.abstraction.reader())
+        design_used = self._setup.experiment.design
+        self._roles = [Role(design_used.control([design_used]))]
+        self._draws = StepDraws(1, len(interface.default.space.low))
         self._buffer = _EpisodeBuffer(writer, interface)
         # Unlike atexit, this also runs when the recorder is dropped, and in a worker process.
         self._finish = Finalize(self, self._buffer.close, exitpriority=0)
-        self._steps: list[Step] | None = None
+        self._steps: list[dict[str, Any]] | None = None
         self._was_seeded = False
         self._discarded = 0
-        self._has_nan = nan_test(env.observation_space)
+        self._watches_nan = has_floats(env.observation_space)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -139,7 +147,7 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
         # Once the user has seeded the environment, its generator is theirs to run on.
         self._was_seeded |= seed is not None
         self._reset_seed = seed if self._was_seeded else streams.reset_seed()
-        options_text = (
+        self._options_text = (
             json.dumps(options, skipkeys=True, default=lambda _: NOT_PLAIN) if options else None
         )
         try:
@@ -149,40 +157,38 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
             refuse_old_api(self.env, self._reset_seed or 0, stepping=False)
             raise
         if self._buffer.writer.setup is None:
-            layouts = observation_layouts(self._interface, observation, self.env, info)
+            layouts = observation_layouts(self._interface, observation, self.env)
             self._buffer.writer.start(replace(self._setup, provenance=layouts))
-        self._trajectory = LoggedEpisode(number, reset_options=options_text)
-        self._watch = self._buffer.builder.watch(self.env, self._trajectory)
-        self._toss = self._setup.experiment.design.start_episode()
-        self._draws = streams.step_draws(len(self._interface.default.space.low))
-        self._see(observation, info)
+        self._number = number
+        self._memory: dict[Any, Any] = {}
+        self._draws.start(0, streams)
         self._steps = []
+        self._see(observation, info, self._steps)
         space = self._interface.default.space
         # Collectors such as Minari's want the same keys at a reset as at a step.
-        blank = {"followed_policy": True, "propensity": 1.0, "state": self._state}
+        blank = {"followed_policy": True, "propensity": 1.0, "state": self._turn.states[0]}
         return observation, {**blank, "action": space.coerce(space.low), **info}
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         if (steps := self._steps) is None:
             raise InputError("No episode is under way. Call reset() before step().")
-        default = self._interface.default
-        state = self._state
-        chosen = default.space.coerce(action)
-        draws = next(self._draws)
-        coin = self._toss(len(steps), state, self._observation, draws[COIN])
-        last = steps[-1].action if steps else None
-        taken = self._choose(coin, chosen, self._observation, self._info, draws, last)[-1]
+        space = self._interface.default.space
+        turn = self._turn
+        turn.own = np.array([space.coerce(action)])
+        choice = turn.choose()
+        (taken,) = space.rows(choice.action)
         if len(result := self.env.step(copy(taken))) == 4:
             raise InputError(f"Cannot record the environment. {OLD_API}")
         observation, reward, terminated, truncated, info = result
         if not math.isfinite(number := as_number(reward)):
             self._discard(reward_error(reward))
-        steps.append(Step(state, coin.followed, coin.propensity, number, taken, chosen))
+        steps.append({**self._columns, **choice._asdict(), "reward": [number]})
         if as_flag(terminated) or as_flag(truncated):
             self._end_episode(as_flag(terminated), as_flag(truncated))
         else:
-            self._see(observation, info)
-        told = {"followed_policy": coin.followed, "propensity": coin.propensity, "state": state}
+            self._see(observation, info, steps)
+        told = {"followed_policy": choice.followed.item(), "propensity": choice.propensity.item()}
+        told["state"] = turn.states[0]
         return observation, reward, terminated, truncated, info | told | {"action": taken}
 
     def close(self) -> None:
@@ -194,23 +200,26 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
             self._buffer.close()
             super().close()
 
-    def _see(self, observation: Any, info: dict[str, Any]) -> None:
-        info = with_mask(info, self.env, observation) if self._interface.default.masked else info
-        if self._has_nan is not None and self._has_nan(observation):
-            warn(nan_warning(f"episode {self._trajectory.episode}"))
-            self._has_nan = None
-        self._state = self._key(observation, self.env, info)
-        self._observation = observation
-        self._info = info
-        self._watch(self._state, observation, info, [])
-        if kept := self._trajectory.features:
+    def _see(self, observation: Any, info: dict[str, Any], steps: list[dict[str, Any]]) -> None:
+        turn = self._turn = Turn(self._chooser, Observations(FIRST, [observation]), self._roles)
+        turn.given_infos = [info]
+        turn.envs = [self.env]
+        turn.memories = [self._memory]
+        turn.steps = np.array([len(steps)])
+        turn.draws = self._draws.at(FIRST, turn.steps)
+        turn.last = steps[-1]["action"] if steps else self._interface.default.space.lowest(1)
+        if self._watches_nan and nan_row(turn.seen) is not None:
+            warn(nan_warning(f"episode {self._number}"))
+            self._watches_nan = False
+        self._columns = self._buffer.builder.watch(turn)
+        if (kept := self._columns.get(STEP_FEATURES)) is not None:
             layout = (self._buffer.writer.setup or self._setup).provenance.step_feature_layout
-            if len(kept[-1]) != sum(math.prod(part["shape"]) for part in layout or ()):
+            if kept.size != sum(math.prod(part["shape"]) for part in layout or ()):
                 self._discard("The features must be equally many at every step")
 
     def _discard(self, cause: str) -> None:
         """A bad step ends its own episode, and must not take the finished ones with it."""
-        where = f"episode {self._trajectory.episode}, step {len(self._steps or ())}"
+        where = f"episode {self._number}, step {len(self._steps or ())}"
         self._steps = None
         self._discarded = self._discarded + 1
         self._buffer.write()
@@ -220,8 +229,14 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
         steps = self._steps
         self._steps = None
         if steps:
-            played = Episode(steps, terminated, truncated, self._reset_seed)
-            self._buffer.add(self._trajectory, played)
+            columns = {name: np.concatenate([own[name] for own in steps]) for name in steps[0]}
+            ends = np.array([end_numbers(Ending(terminated=terminated), truncated, False)])
+            rewards, followed = columns["reward"][:, None], columns["followed"][:, None]
+            outcomes = Outcomes.of_steps(
+                rewards, followed, np.array([len(steps)]), ends, objects([""])
+            )
+            played = Episodes(outcomes, columns, self._reset_seed)
+            self._buffer.add(LoggedEpisodes((self._number, 0), played, 0, self._options_text))
 
 
 def with_float_features(options: SystemOptions, env: Any, logged: Setup | None) -> SystemOptions:
@@ -249,22 +264,22 @@ class _EpisodeBuffer:
 
     @property
     def n_episodes(self) -> int:
-        return self.writer.n_episodes + len(self.builder.trajectories)
+        return self.writer.n_episodes + len(self.builder.logged)
 
-    def add(self, trajectory: LoggedEpisode, played: Episode) -> None:
-        self.builder.add(trajectory, played)
+    def add(self, episode: LoggedEpisodes) -> None:
+        self.builder.logged.append(episode)
         is_due = time.monotonic() - self._written_at > SECONDS_BETWEEN_PARTS
-        if is_due or len(self.builder.trajectories) >= EPISODES_PER_PART:
+        if is_due or len(self.builder.logged) >= EPISODES_PER_PART:
             self.write()
 
     def write(self) -> None:
         before = self.writer.n_episodes
         try:
-            if self.builder.trajectories:
+            if self.builder.logged:
                 self.writer.append(self.builder.build())
         finally:
             # A part can be finished though its manifest is not, and must not be written twice.
-            if self.writer.n_episodes > before or not self.builder.trajectories:
+            if self.writer.n_episodes > before or not self.builder.logged:
                 self.builder = PartBuilder(self._interface)
                 self._written_at = time.monotonic()
 
@@ -288,12 +303,11 @@ class _KeptOpen(gym.Wrapper[Any, Any, Any, Any]):
 
 def _random_play(env: Any, interface: Interface, settings: SystemSettings) -> System:
     """A system for a pilot run, in which the policy is never followed."""
-    default = replace(interface.default, rule="random")
-    unused = default.space.coerce(default.space.low)
-    return System(
-        **vars(replace(interface, default=default)),
+    system = System(
+        **vars(interface),
         make_env=EnvMaker(partial(_KeptOpen, env), {}, ()),
-        policy=lambda observation: unused,
+        policy=None,
         settings=replace(settings, fast_path=False),
         **env_facts(env, settings.max_steps, shows_scores=False),
     )
+    return replace(system.without_policy(), settings=system.settings)

@@ -1,6 +1,6 @@
 """Is this the system that made a log?"""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +8,6 @@ from causaltraj.core.errors import InputError
 from causaltraj.logs.log import Log, parent_steps
 from causaltraj.logs.settings import Experiment, SystemSettings
 from causaltraj.logs.store import LogWriter
-from causaltraj.rollout.engine import Step
 from causaltraj.rollout.repeatability import nearly_equal
 from causaltraj.rollout.requests import Request
 from causaltraj.rollout.service import Rollouts
@@ -47,22 +46,18 @@ def replay_difference(rollouts: Rollouts, log: Log) -> str | None:
     ]
     for (number, rows), played in zip(logged, rollouts.here().play(requests), strict=True):
         # In their own loop, users may leave an episode before it ends.
-        departure = _departure(
-            rows, played.steps[: len(rows) if recorded else None], policy_repeats
-        )
-        if departure:
+        steps = {name: own[: len(rows) if recorded else None] for name, own in played.steps.items()}
+        if departure := _departure(rows, steps, policy_repeats):
             return f"replaying episode {number} gives {departure}"
     return None
 
 
-def _departure(rows: Any, steps: Sequence[Step], policy_repeats: bool) -> str | None:
-    if not nearly_equal([step.reward for step in steps], rows["reward"]):
+def _departure(rows: Any, steps: Mapping[str, Any], policy_repeats: bool) -> str | None:
+    if not nearly_equal(steps["reward"], rows["reward"]):
         return "other rewards or another length, so the environment differs"
-    if [step.state for step in steps] != rows["state"].to_list():
+    if steps["state"].tolist() != rows["state"].to_list():
         return "other states, so the abstraction or the environment differs"
-    if policy_repeats and not nearly_equal(
-        [step.policy_action for step in steps], rows["policy_action"]
-    ):
+    if policy_repeats and not nearly_equal(steps["policy_action"], rows["policy_action"]):
         return "other actions, so the policy differs"
     return None
 

@@ -4,12 +4,13 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from itertools import repeat
 from typing import Any, Self
 
 import numpy as np
 
-from causaltraj.logs.designs import FOLLOW, MUTATE, Toss, always_follow
+from causaltraj.core.moments import FOLLOW, Control, Decision, Moment
+from causaltraj.core.types import Array
 
 # A set of kept states is an integer with one bit per listed state, set where the policy acts.
 # Bit 0 stands for all states that are not listed.
@@ -23,11 +24,16 @@ class Mutating:
 
     steps: range
 
-    def start_episode(self) -> Toss:
-        steps = self.steps
-        if not steps:
-            return always_follow
-        return lambda step, state, observation, draw: MUTATE if step in steps else FOLLOW
+    @staticmethod
+    def control(controllers: Sequence["Mutating"]) -> Control:
+        starts, stops = np.array([(own.steps.start, own.steps.stop) for own in controllers]).T
+
+        def decide(moment: Moment, players: Array) -> Decision:
+            if len(players) == 1 and not controllers[players[0]].steps:
+                return FOLLOW
+            return Decision((moment.steps < starts[players]) | (moment.steps >= stops[players]))
+
+        return decide
 
 
 POLICY_ALONE = Mutating(range(0))
@@ -44,12 +50,13 @@ class Switched(ABC):
     family: Any
     switches: int  # a bit for each
 
-    @abstractmethod
-    def start_episode(self) -> Toss: ...
+    def evidence(self, moment: Moment) -> dict[str, Any]:
+        """The columns that `consulted` reads."""
+        return {"state": moment.states}
 
     @abstractmethod
-    def consulted(self, states: Sequence[Any]) -> int:
-        """The switches, on or off, that bear on an episode with these states."""
+    def consulted(self, steps: Mapping[str, Array]) -> int:
+        """The switches, on or off, that bear on an episode with these steps."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,18 +75,21 @@ class KeptStates(Switched):
     family: StateBits
     switches: int
 
-    def start_episode(self) -> Toss:
-        coins = (MUTATE, FOLLOW)
-        flags = self._flags
-        position = self.family.position.get
-        return lambda step, state, observation, draw: coins[flags[position(state, UNSEEN)]]
+    @staticmethod
+    def control(controllers: Sequence["KeptStates"]) -> Control:
+        """They are of one family."""
+        position = controllers[0].family.position
+        size = len(position) // 8 + 1
+        packed = (own.switches % 256**size for own in controllers)
+        flags = b"".join(switches.to_bytes(size, "little") for switches in packed)
+        table = np.frombuffer(flags, np.uint8).reshape(len(controllers), size)
 
-    def consulted(self, states: Sequence[Any]) -> int:
-        visited = {self.family.position.get(state, UNSEEN) for state in set(states)}
+        def decide(moment: Moment, players: Array) -> Decision:
+            bits = np.array(list(map(position.get, moment.states.tolist(), repeat(UNSEEN))))
+            return Decision((table[players, bits >> 3] >> (bits & 7)) & 1 == 1)
+
+        return decide
+
+    def consulted(self, steps: Mapping[str, Array]) -> int:
+        visited = {self.family.position.get(state, UNSEEN) for state in set(steps["state"])}
         return sum(1 << bit for bit in visited)
-
-    @cached_property
-    def _flags(self) -> bytes:
-        size = len(self.family.position)
-        packed = (self.switches & ((2 << size) - 1)).to_bytes(size // 8 + 1, "little")
-        return np.unpackbits(np.frombuffer(packed, np.uint8), bitorder="little").tobytes()

@@ -1,20 +1,25 @@
 """The default action, which replaces the policy's on a mutated step."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any, Self
 
 import numpy as np
 
+from causaltraj.core.batches import where_rows
 from causaltraj.core.errors import InputError
 from causaltraj.core.specs import name_of
+from causaltraj.core.types import Array
+from causaltraj.edits.edits import are_legal
 from causaltraj.logs.settings import POLICY_PREFIX, names_a_policy
 from causaltraj.logs.streams import DEFAULT_DRAW
 from causaltraj.policies.actions import ActionSpace
-from causaltraj.policies.actors import Actor, Network, actor_for
+from causaltraj.policies.actors import Actor, Network
+from causaltraj.policies.asking import Asker
 from causaltraj.policies.load import load_policy
+from causaltraj.policies.masks import stacked_masks
 from causaltraj.policies.sb3_policy import is_sb3_model
 
 MAX_ACTIONS_TO_TRY = 8
@@ -50,48 +55,51 @@ class DefaultAction:
                 ) from None
         return cls(space, np.asarray(space.coerce(rule, "The default action")).tolist(), masked)
 
-    def actor(self, stochastic: bool) -> Actor | None:
+    def asker(self, stochastic: bool, source: str = "The default policy's action") -> Asker | None:
         """A default that is a network samples if the studied policy does."""
         if self.policy is None:
             return None
         samples = isinstance(self.policy, Network) and (stochastic or self.policy.stochastic)
-        return actor_for(self.policy, self.space, samples)
+        return Asker(self.policy, self.space, samples, source=source)
 
-    def draw(self, draws: Sequence[float], last: Any, info: Mapping[str, Any]) -> Any:
-        """Where there is no last action to repeat, or the mask forbids it, one is drawn."""
-        if (action := self._set_action(last, info)) is not None:
-            return action
-        if self.space.is_discrete:
-            legal = self.legal(info)
-            return legal[int(draws[DEFAULT_DRAW] * len(legal))]
+    def actor(self, stochastic: bool) -> Actor | None:
+        asker = self.asker(stochastic)
+        return None if asker is None else asker.actor
+
+    def draw(self, draws: Array, last: tuple[Array, Array] | None, masks: Any) -> Array:
+        """For as many lanes as `draws` has rows. `last` is their last actions, and who has one.
+
+        Where there is no last action to repeat, or the mask forbids it, one is drawn.
+        """
+        draws = draws[:, DEFAULT_DRAW:]
         if self.masked:
-            choices = zip(self._legal_parts(info), draws[DEFAULT_DRAW:], strict=True)
-            return np.array(
-                [part[int(draw * len(part))] for part, draw in choices], self.space.dtype
-            )
-        return self.space.uniform(draws[DEFAULT_DRAW:])
+            parts = zip(self._legal_parts(masks), draws.T, strict=True)
+            places = [_drawn_place(legal, draw) for legal, draw in parts]
+            drawn = self.space.shaped(np.column_stack(places) + self.space.low)
+        else:
+            drawn = self.space.uniform(draws)
+        if self.rule == "random":
+            return drawn
+        actions, is_set = self._set_actions(len(draws), last, masks)
+        return where_rows(is_set, actions, drawn)
 
     def options(
-        self,
-        draws: Sequence[float],
-        last: Any,
-        info: Mapping[str, Any],
-        most: int = MAX_ACTIONS_TO_TRY,
+        self, draws: Array, last: Any, mask: Any, most: int = MAX_ACTIONS_TO_TRY
     ) -> list[Any]:
-        """Equally likely default actions: all where they are few, else one draw.
+        """For one step, equally likely default actions: all where they are few, else one draw.
 
         None stands for the action of a policy, which only the episode itself can ask.
         """
         if self.policy is not None:
             return [None]
-        if self._set_action(last, info) is None and not self.is_drawn_once(last, info, most):
-            return list(self.legal(info))
-        return [self.draw(draws, last, info)]
+        if self._is_random(last, mask) and not self.is_drawn_once(last, mask, most):
+            return list(self.legal(mask))
+        return self.space.rows(self.draw(draws[None], _one_last(last), stacked_masks([mask])))
 
-    def is_drawn_once(self, last: Any, info: Mapping[str, Any], most: int) -> bool:
+    def is_drawn_once(self, last: Any, mask: Any, most: int) -> bool:
         """Is the action random, with too many to try them all?"""
-        is_few = self.space.is_discrete and len(self.legal(info)) <= most
-        return self._set_action(last, info) is None and not is_few
+        is_few = self.space.is_discrete and len(self.legal(mask)) <= most
+        return self._is_random(last, mask) and not is_few
 
     @property
     def n_forks(self) -> int:
@@ -100,43 +108,54 @@ class DefaultAction:
         tries_all = self.space.is_discrete and self.rule == "random"
         return n_actions - 1 if tries_all and n_actions <= MAX_ACTIONS_TO_TRY else 1
 
-    def _set_action(self, last: Any, info: Mapping[str, Any]) -> Any:
-        if self.rule == "random":
-            return None
-        action = last if self.rule == "repeat" else self.space.coerce(self.rule)
-        if action is None or not self.masked:
-            return action
-        parts = zip(np.ravel(action), self._legal_parts(info), strict=True)
-        return action if all(value in legal for value, legal in parts) else None
+    def _is_random(self, last: Any, mask: Any) -> bool:
+        if self.rule == "random" or self.policy is not None:
+            return self.rule == "random"
+        return not self._set_actions(1, _one_last(last), stacked_masks([mask]))[1][0]
 
-    def legal(self, info: Mapping[str, Any]) -> Sequence[int]:
+    def _set_actions(self, count: int, last: Any, masks: Any) -> tuple[Array, Array]:
+        """The fixed or repeated actions, and where they can be taken."""
+        if self.rule == "repeat":
+            actions, is_set = last or (self.space.lowest(count), np.zeros(count, bool))
+        else:
+            actions = self.space.shaped(np.tile(np.ravel(self.rule), (count, 1)))
+            is_set = np.ones(count, bool)
+        if self.masked:
+            self._legal_parts(masks)
+            is_set = is_set & are_legal(actions, self.space, masks).all(axis=1)
+        return actions, is_set
+
+    def legal(self, mask: Any) -> Sequence[int]:
         """Of a Discrete space."""
+        low = self.space.low[0]
         if not self.masked:
-            return range(self.space.low[0], self.space.high[0] + 1)
-        return self._legal_parts(info)[0]
+            return range(low, self.space.high[0] + 1)
+        return list((low + np.flatnonzero(self._legal_parts(stacked_masks([mask]))[0])).tolist())
 
-    def _legal_parts(self, info: Mapping[str, Any]) -> list[list[int]]:
-        """For each number of the action. The mask holds their flags one after another."""
-        ranges = [
-            range(low, high + 1) for low, high in zip(self.space.low, self.space.high, strict=True)
-        ]
-        mask = info.get("action_mask")
-        size = sum(map(len, ranges))
-        parts = []
-        if (
-            mask is not None
-            and len(flags := np.hstack(mask) if isinstance(mask, tuple) else mask) == size
-        ):
-            remaining = iter(flags)
-            parts = [[value for value in values if next(remaining)] for values in ranges]
-        if not parts or not all(parts):
-            raise InputError(
-                f"info['action_mask'], that key of the observation, or the environment's "
-                f"action_masks() must flag the legal ones of {size} actions at every step, but the "
-                f"mask is {mask}. Provide it, or "
-                "leave out the action mask option."
-            )
-        return parts
+    def _legal_parts(self, masks: Any) -> list[Array]:
+        """[lanes, values] for each number of the action."""
+        ends = np.cumsum(np.subtract(self.space.high, self.space.low) + 1)
+        if masks is not None and masks.shape[1] == ends[-1]:
+            parts = np.split(masks, ends[:-1], axis=1)
+            has_some = np.all([part.any(axis=1) for part in parts], axis=0)
+            if has_some.all():
+                return parts
+            masks = masks[~has_some]
+        raise InputError(
+            f"info['action_mask'], that key of the observation, or the environment's "
+            f"action_masks() must flag the legal ones of {ends[-1]} actions at every step, but the "
+            f"mask is {None if masks is None else masks[0] * 1}. Provide it, or "
+            "leave out the action mask option."
+        )
+
+
+def _drawn_place(legal: Array, draws: Array) -> Array:
+    counts = legal.cumsum(axis=1)
+    return (counts > (draws * counts[:, -1]).astype(int)[:, None]).argmax(axis=1)
+
+
+def _one_last(action: Any) -> tuple[Array, Array] | None:
+    return None if action is None else (np.array([action]), np.ones(1, bool))
 
 
 def default_policy_source(rule: Any) -> Any:

@@ -1,328 +1,302 @@
-"""The one loop that steps environments. Verbs reach it only through `Rollouts`.
+"""The one loop that steps simulators. Verbs reach it only through `Rollouts`.
 
-An episode is a generator that pauses whenever it needs an answer from a policy that takes
-batches, or a step of a vector simulator. `Simulator.run` keeps several such episodes going and
-serves them together.
+Every step is taken for all playing lanes at once. Python deals with single episodes only where
+they begin and end.
 """
 
 import math
+import random
 import traceback
-from collections import Counter
-from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
-from functools import cached_property, partial
-from itertools import islice
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from causaltraj.core.errors import EpisodeError, InputError, warn
-from causaltraj.logs.designs import Override, Toss, always_follow
-from causaltraj.logs.streams import COIN, POLICY_DRAW, EpisodeSeed
-from causaltraj.policies.actors import Context, Network, actor_for
-from causaltraj.policies.masks import with_mask
-from causaltraj.rollout.choosing import action_chooser
-from causaltraj.rollout.pool import CopyPool
-from causaltraj.rollout.rounds import Move, Rounds, Start
-from causaltraj.rollout.system import System
-from causaltraj.simulators.endings import CUT_SHORT, Ending
-from causaltraj.simulators.monitors import is_same_amount, monitored_layer, reported_return
+from causaltraj.core.batches import where_rows
+from causaltraj.core.caches import fingerprint
+from causaltraj.core.errors import EpisodeError, InputError
+from causaltraj.core.moments import Controller, lazy
+from causaltraj.core.types import Array
+from causaltraj.policies.actors import Context
+from causaltraj.rollout.choosing import Choice, Controls, Turn
+from causaltraj.rollout.ends import Ends
+from causaltraj.rollout.requests import NOT_REPRODUCIBLE, Episodes, Fork, Job, Reader, Request
+from causaltraj.rollout.seating import CopySeating, RoundSeating, Seat, Ticket
+from causaltraj.rollout.simulator import STEPS, Simulator
+from causaltraj.rollout.tape import Tape
 from causaltraj.simulators.probes import refuse_old_api
-from causaltraj.simulators.signals import as_flag, as_number, nan_test, nan_warning, reward_error
-from causaltraj.simulators.witness import Witness
-from causaltraj.states.abstractions import KeyFunction
-from causaltraj.states.features import POLICY_OUTPUT, PolicyOutput
-
-NUMBERS = (float, int, np.floating)
-# What a simulator counts: steps, and episodes that we cut, whose rewards a monitor in the wrappers
-# corrected, whose return one in the info corrected, and that had no such info.
-STEPS, CUT, METERED, REPORTED, UNREPORTED = range(5)
+from causaltraj.simulators.signals import nan_row, nan_warning, reward_error
+from causaltraj.simulators.snapshots import renew_noise
 
 
-class Step(NamedTuple):
-    state: Any  # its key, or a gate's reading of it
-    followed: bool
-    propensity: float
-    reward: float
-    action: Any
-    policy_action: Any  # None where a lazy episode did not ask for it
+def play(
+    simulator: Simulator,
+    jobs: Iterable[Job],
+    controllers: Sequence[Controller],
+    reader: Reader,
+    horizon: int | None = None,
+) -> list[Any]:
+    """Each job's result. The jobs' requests may name these controllers.
+
+    A request that has no horizon of its own, and passes this one, gets None for its result.
+    """
+    return Loop(simulator, controllers, reader, horizon).run(list(jobs))
 
 
-class Episode(NamedTuple):
-    steps: list[Step]
-    terminated: bool
-    truncated: bool
-    reset_seed: int | None
-    cut_short: bool = False  # by the limit that we impose on environments without one
-    stopped: bool = False  # by the request's horizon, before its real end
-    ending: Ending = Ending()
+class Loop:
+    """Its arrays have a row for each lane. Time is counted in ticks, one for each step of all."""
 
-
-class Question(NamedTuple):
-    observation: Any
-    identity: Hashable
-    context: Context
-    origin: str
-
-
-Playing = Generator[Any, Any, Any]
-Observer = Callable[[str, Any, dict[str, Any], list[float]], None]  # state, obs, info, draws
-
-
-class Simulator:
     def __init__(
-        self, system: System, tell: Callable[[str], None] = warn, pool: CopyPool | None = None
-    ) -> None:
-        """`tell` takes warnings, which a worker must hand to its parent."""
-        self.system = system
-        self.pool = pool or CopyPool(system)
-        self.actor = actor_for(system.policy, system.default.space, system.settings.stochastic)
-        self.default_actor = system.default.actor(system.settings.stochastic)
-        self.tally = Counter[int]()
-        self._tell = tell
-        self._asks_first = system.needs_policy
-        self._answers = system.caches["answers", self._asks_first]
-
-    @cached_property
-    def _key(self) -> KeyFunction:
-        """Late, since an abstraction may still await its pilot."""
-        return self.system.abstraction.key_function()
-
-    @property
-    def can_interleave(self) -> bool:
-        """Episodes that share a memory or a generator cannot take turns."""
-        other = self.default_actor
-        if self.system.lanes is not None:
-            return self.actor.can_play_lanes and not (other and other.has_own_memory)
-        has_memory = other is not None and not (other.pure or other.batched)
-        return self.actor.batched and not (has_memory or self.system.seeds_globally)
-
-    @property
-    def is_pure(self) -> bool:
-        """Do the actions depend on nothing but the observation and the step's draws?"""
-        return self.actor.pure and (self.default_actor is None or self.default_actor.pure)
-
-    def warn_once(self, message: str) -> None:
-        """Once for the system, since each simulator would find the same again."""
-        if not (told := self.system.caches["warnings"]):
-            self._tell(told.remember(message, message))
-
-    def close(self) -> None:
-        self.pool.close()
-
-    def play(
         self,
-        env: Any,
-        seed: EpisodeSeed,
-        toss: Toss = always_follow,
-        *,
-        observe: Observer | None = None,
-        perceive: Callable[[Any], Any] | None = None,
-        prefix: Sequence[Any] = (),
-        lazy: bool = False,
-        horizon: int | None = None,
-        start: int = 0,
-    ) -> Playing:
-        """Play one episode, whose first actions are those of `prefix`.
+        simulator: Simulator,
+        controllers: Sequence[Controller],
+        reader: Reader,
+        horizon: int | None,
+    ) -> None:
+        self._simulator = simulator
+        self._system = system = simulator.system
+        self._reader = reader
+        self._horizon = horizon
+        self._controls = Controls(controllers)
+        self._numbers = {id(controller): number for number, controller in enumerate(controllers)}
+        self.seating = CopySeating(simulator) if system.lanes is None else RoundSeating(simulator)
+        count = self.seating.lanes.count
+        self._ends = Ends(simulator, self.seating.lanes)
+        self._tape = Tape(np.arange(count))
+        self._results: dict[Job, Any] = {}
+        self._watches_nan = system.has_floats
+        self._forks: dict[int, list[Seat]] = defaultdict(list)  # by tick
+        self._is_playing = np.zeros(count, bool)
+        self._players = np.zeros(count, int)
+        self._deadlines = np.zeros(count, int)
+        self._prefixes: dict[int, Array] = {}  # by lane, the actions that are still to be given
+        self.tick = 0
+        self.seats = np.empty(count, object)
+        self.step_zero = np.zeros(count, int)  # the tick of the episode's first step
+        self.last = system.default.space.lowest(count)
+        self.memories: dict[int, dict[Any, Any]] = defaultdict(dict)
+        self.contexts: dict[int, dict[str, Context]] = defaultdict(dict)
 
-        If `lazy`, a pure policy is not asked for actions that would go unused. `start` is the step
-        at which the environment's reset leaves it. `perceive` edits what the policy is shown,
-        where the abstraction has it asked first.
-        """
-        # Locals, since attribute look-ups would take a tenth of a quick environment's time.
-        system = self.system
-        actor = self.actor
-        key_of = self._key
-        answers = self._answers
-        asks_first = self._asks_first
-        lanes = system.lanes
-        function = actor.function
-        unflatten = system.default.space.unflatten
-        coerce = system.default.space.coerce
-        is_discrete = system.default.space.is_discrete
-        is_masked = system.default.masked
-        must_ask = not (lazy and actor.pure)
-        may_skip = lazy and actor.is_stateless
-        n_given = len(prefix)
-        pack = tuple.__new__  # Step(...) takes three times as long.
-
-        env_seed = system.settings.env_seed
-        reset_seed = seed.reset_seed() if env_seed is None else env_seed
-        origin = f"{seed.purpose.name.lower()} episode {seed.episode} (reset seed {reset_seed})"
-        if lanes is not None:  # No seed of its own repeats a lane's episode.
-            origin = f"a lane's {seed.purpose.name.lower()} episode"
-        context = Context(seed.policy_rng, env)
-        if function is not None and context.tensors is not None:
-            function = partial(context.tensors.call, function)
-        choose = action_chooser(system.default, self.default_actor, Context(seed.policy_rng, env))
-        has_nan = nan_test(env.observation_space)
-        end = min(system.step_limit, horizon or system.step_limit)
-        all_draws = islice(seed.step_draws(len(system.default.space.low)), start, None)
-        steps: list[Step] = []
-        action = prefix[start - 1] if start else None
-        identity = None
-        reward: Any = 0.0
-        terminated = truncated = is_metered = False
-        meter = Witness.of(monitored_layer(env)) if system.has_meter else None
-        try:
-            if lanes is None:
-                observation, info = env.reset(seed=reset_seed)
-            else:
-                context.lane, observation, info = yield Start(reset_seed)
-            for one in filter(None, (actor, self.default_actor)):
-                one.reset()
-            for witness in filter(None, (meter, system.endings.witness(env))):
-                witness.start_episode()
-            for step, draws in zip(range(start, end), all_draws, strict=False):
-                own = None
-                if is_masked:
-                    info = with_mask(info, env, observation)
-                if has_nan is not None and has_nan(observation):
-                    self.warn_once(nan_warning(f"{origin}, step {step}"))
-                    has_nan = None
-                if asks_first:
-                    context.info = info
-                    shown = observation if perceive is None else perceive(observation)
-                    own, scores = yield from self._scored(shown, context, origin, draws)
-                    info = {**info, POLICY_OUTPUT: PolicyOutput(own, scores, action)}
-                state = key_of(observation, env, info)
-                if observe is not None:
-                    observe(state, observation, info, draws)
-
-                decision = toss(step, state, observation, draws[COIN])
-                if asks_first or (may_skip and type(decision) is Override):
-                    pass
-                elif function is not None:
-                    own = coerce(function(observation))
-                elif must_ask or (decision.followed and step >= n_given):
-                    identity = actor.identify(observation) if actor.pure else None
-                    answer = answers.get(identity) if actor.pure else None
-                    if answer is None:
-                        context.info = info
-                        answer = yield Question(observation, identity, context, origin)
-                    own = actor.pick(answer, draws[POLICY_DRAW]) if actor.sampled else answer
-                (followed, propensity), own, action = choose(
-                    decision, own, observation, info, draws, action
-                )
-                if step < n_given:
-                    action = prefix[step]
-
-                sent = action if is_discrete else action.copy()
-                observation, reward, terminated, truncated, info = (
-                    env.step(sent) if lanes is None else (yield Move(unflatten(sent)))
-                )
-                reward = float(reward) if isinstance(reward, NUMBERS) else as_number(reward)
-                if meter is not None:
-                    given, reward = reward, meter.take_reward()
-                    is_metered = is_metered or not is_same_amount(given, reward)
-                if not math.isfinite(reward):
-                    raise InputError(f"{reward_error(reward)}.")
-                steps.append(pack(Step, (state, followed, propensity, reward, action, own)))
-                if terminated or truncated:
-                    terminated = as_flag(terminated)
-                    truncated = as_flag(truncated)
-                    if terminated or truncated:  # A list that holds False is true.
-                        break
-            has_ended = bool(terminated or truncated)
-            stopped = not has_ended and end < system.step_limit
-            cut_short = not (has_ended or stopped) and system.settings.max_steps is None
-            ending = Ending(CUT_SHORT * cut_short)
-            truncated = truncated if has_ended else True
-            if not (stopped or cut_short):
-                last = observation, reward, bool(terminated), truncated, info
-                ending = system.endings.of(env, last, start + len(steps) == system.step_limit)
-            if not (stopped or start or meter) and system.reads_monitors:
-                self._settle_return(steps, info)
-        except InputError as error:
-            raise InputError(f"{error} Found in {origin}, step {start + len(steps)}.") from error
-        except (Exception, SystemExit) as error:
-            if not steps and isinstance(error, Exception) and lanes is None:
-                refuse_old_api(env, reset_seed, stepping=True)
-            raise _failure(f"{origin}, step {start + len(steps)}") from error
-        finally:
-            self.tally[STEPS] += len(steps)
-        self.tally[CUT] += cut_short
-        self.tally[METERED] += is_metered
-        own_seed = reset_seed if lanes is None else None
-        return Episode(steps, bool(terminated), truncated, own_seed, cut_short, stopped, ending)
-
-    def _settle_return(self, steps: list[Step], info: Any) -> None:
-        """Where the info has another return than the rewards add up to, the last makes it up."""
-        if (reported := reported_return(info)) is None:
-            self.tally[UNREPORTED] += 1
-        elif not is_same_amount(total := sum(step.reward for step in steps), reported):
-            if not math.isfinite(reported):
-                raise InputError(f"{reward_error(reported)}.")
-            steps[-1] = steps[-1]._replace(reward=steps[-1].reward + reported - total)
-            self.tally[REPORTED] += 1
-
-    def _scored(self, observation: Any, context: Context, origin: str, draws: Any) -> Playing:
-        """The policy's action, and its scores if it shows any."""
-        actor = self.actor
-        if actor.function is not None:
-            return self.system.default.space.coerce(context.call(actor.function, observation)), None
-        identity = actor.identify(observation) if actor.pure else None
-        answer = self._answers.get(identity) if actor.pure else None
-        output, scores = answer or (yield Question(observation, identity, context, origin))
-        return actor.pick(output, draws[POLICY_DRAW]) if actor.sampled else output, scores
-
-    def run(self, jobs: Iterable[Playing]) -> list[Any]:
-        """Each job's result, in order. A job holds at most one copy of the pool at a time."""
-        max_running = self.system.copies.max_open if self.can_interleave else 1
-        if (lanes := self.system.lanes) is not None:
-            options = self.system.settings.reset_options
-            return Rounds(lanes, self.pool.seating, max_running, options, self._answer).run(jobs)
-        results: list[Any] = []
-        waiting: list[tuple[Question, int, Playing]] = []
-
-        def advance(answer: Any, index: int, job: Playing) -> None:
-            try:
-                waiting.append((job.send(answer), index, job))
-            except StopIteration as stop:
-                results[index] = stop.value
-
-        def answer_waiting() -> None:
-            asked = waiting.copy()
-            waiting.clear()
-            answers = self._answer([question for question, _, _ in asked])
-            for answer, (_, index, job) in zip(answers, asked, strict=True):
-                advance(answer, index, job)
-
+    def run(self, jobs: Sequence[Job]) -> list[Any]:
         for job in jobs:
-            while len(waiting) >= max_running:
-                answer_waiting()
-            results.append(None)
-            advance(None, len(results) - 1, job)
-        while waiting:
-            answer_waiting()
-        return results
+            self._advance(job, None)
+        while self._start():
+            playing = self._is_playing.nonzero()[0]
+            try:
+                ended = self._play_until_an_end(playing)
+            except (Exception, SystemExit) as error:
+                lanes = [error.lane] if hasattr(error, "lane") else playing.tolist()
+                raise self._placed(error, self.seats[lanes]) from error
+            self._is_playing[ended] = False
+            for seat in self.seating.finished(ended, self.seats, self._is_playing):
+                self._advance(seat.ticket.job, self._result(seat), is_next=True)
+        return [self._results[job] for job in jobs]
 
-    def _answer(self, questions: Sequence[Question]) -> list[Any]:
-        if not self.actor.pure:
-            return self._ask(questions)
-        distinct = {question.identity: question for question in questions}
-        answers = dict(zip(distinct, self._ask(list(distinct.values())), strict=True))
-        return [self._answers.remember(q.identity, answers[q.identity]) for q in questions]
-
-    def _ask(self, questions: Sequence[Question]) -> list[Any]:
-        observations, _, contexts, origins = zip(*questions, strict=True)
-        ask = self.actor.scored_outputs if self._asks_first else self.actor.outputs
+    def _advance(self, job: Job, result: Any, is_next: bool = False) -> None:
         try:
-            outputs = ask(observations, contexts)
-        except InputError:
-            raise
-        except Exception as error:
-            policy = self.system.policy
-            if isinstance(policy, Network) and not policy.is_users_code:
-                raise InputError(f"{policy.name} cannot take the observation: {error}") from error
-            raise _failure(" or ".join(dict.fromkeys(origins))) from error
-        coerce = self.system.default.space.coerce
-        if self.actor.sampled:
-            return list(outputs)
-        return (
-            [(coerce(o), s) for o, s in outputs] if self._asks_first else list(map(coerce, outputs))
-        )
+            self.seating.add(Ticket(job, job.send(result)), is_next)
+        except StopIteration as stop:
+            self._results[job] = stop.value
+
+    def _start(self) -> bool:
+        """Begin what episodes can begin. Is any lane playing then?"""
+        if seats := self.seating.take_seats(self._is_playing):
+            for seat in seats:
+                self._seat(seat)
+            if self._system.lanes is not None:
+                self._tape = Tape(
+                    np.concatenate([seat.lanes for seat in seats]), self.tick, self._tape
+                )
+                self.memories.clear()
+                self.contexts.clear()
+            try:
+                self.seating.reset(seats)
+                self._simulator.reset_policies()
+            except (Exception, SystemExit) as error:
+                failed = self.seats[[error.lane]] if hasattr(error, "lane") else seats
+                raise self._placed(error, failed) from error
+        return bool(seats) or bool(self._is_playing.any())
+
+    def _seat(self, seat: Seat) -> None:
+        request = seat.ticket.request
+        lanes = seat.lanes
+        limit = self._system.step_limit
+        seat.first_tick = self.tick
+        step_zero = self.tick - request.start
+        self.seats[lanes] = seat
+        self._is_playing[lanes] = True
+        self._players[lanes] = self._numbers[id(request.controller)]
+        self.step_zero[lanes] = step_zero
+        self._deadlines[lanes] = step_zero + min(limit, request.horizon or self._horizon or limit)
+        for held in (self.memories, self.contexts, self._prefixes):
+            held.pop(seat.lane, None)
+        if request.start:
+            self.last[lanes] = request.prefix[request.start - 1]
+        if len(request.prefix) > request.start:
+            self._prefixes[seat.lane] = np.array(request.prefix[request.start :])
+        if request.fork:
+            self._forks[step_zero + request.fork.step].append(seat)
+
+    def _play_until_an_end(self, playing: Array) -> Array:
+        """Gives the lanes whose episodes ended."""
+        lanes = self.seating.lanes
+        chooser = self._simulator.chooser
+        reader = self._reader
+        space = self._system.default.space
+        roles = self._controls.roles(self._players[playing])
+        deadlines = self._deadlines[playing]
+        deadline = deadlines.min()
+        rows = playing if len(playing) < lanes.count else slice(None)
+        self._tape.play(playing, min(seat.first_tick for seat in self.seating.seated))
+        while True:
+            moment = _Moment(chooser, lanes.observations(playing), roles)
+            moment.loop = self
+            if self._watches_nan and (row := nan_row(moment.seen)) is not None:
+                self._simulator.warn_once(nan_warning(self._place(self.seats[playing[row]])))
+                self._watches_nan = False
+            for seat in self._forks.pop(self.tick, ()):
+                self._fork(seat, moment)
+            columns = reader.columns(moment)
+            choice = self._choose(moment) if self._prefixes else moment.choose(reader.is_lazy)
+            for name in reader.kept:
+                columns[name] = getattr(choice, name)
+            rewards, ends = lanes.advance(playing, choice.action, space)
+            if not math.isfinite(rewards.sum()):
+                _refuse_rewards(rewards, playing)
+            columns["reward"] = rewards
+            self._tape.write(self.tick, columns)
+            self.last[rows] = choice.action
+            if ends is not None or self.tick + 1 == deadline:
+                break
+            self.tick += 1
+        ends = np.zeros(len(playing), int) if ends is None else ends
+        is_over = (ends > 0) | (deadlines == self.tick + 1)
+        ended = playing[is_over]
+        self._ends.note(ended, ends[is_over], self.tick + 1 - self.step_zero[ended], self.seats)
+        self.tick += 1
+        return ended
+
+    def _choose(self, moment: Turn) -> Choice:
+        """Where some episodes' first actions are given."""
+        given = self.last.copy()
+        is_free = np.ones(len(given), bool)
+        for lane, prefix in list(self._prefixes.items()):
+            step = self.tick - self.seats[lane].first_tick
+            if step < len(prefix) and self._is_playing[lane]:
+                given[lane] = prefix[step]
+                is_free[lane] = False
+            else:
+                del self._prefixes[lane]
+        playing = moment.seen.lanes
+        choice = moment.choose(self._reader.is_lazy, is_free := is_free[playing])
+        return choice._replace(action=where_rows(is_free, choice.action, given[playing]))
+
+    def _fork(self, seat: Seat, moment: Turn) -> None:
+        """Check the observation, and renew the noise."""
+        fork = seat.ticket.request.fork or Fork(0)
+        if self.seats[seat.lane] is not seat or not self._is_playing[seat.lane]:
+            return
+        observation = moment.seen[moment.seen.lanes.searchsorted(seat.lane)]
+        if fork.view is not None and fingerprint(observation) != fork.view:
+            error = InputError(NOT_REPRODUCIBLE)
+            vars(error)["lane"] = seat.lane
+            raise error
+        if fork.noise_seed is not None:
+            renew_noise(seat.copy, fork.noise_seed, seat.emulator_noise)
+            if self._system.seeds_globally:
+                np.random.seed(fork.noise_seed)  # noqa: NPY002
+                random.seed(fork.noise_seed)
+
+    def _result(self, seat: Seat) -> Any:
+        request = seat.ticket.request
+        lengths = self._ends.steps[seat.lanes] - request.start
+        longest = int(lengths.max())
+        self._simulator.tally[STEPS] += int(lengths.sum())
+        self._simulator.pool.longest = max(self._simulator.pool.longest, longest)
+        columns = self._tape.read(seat.first_tick, longest, seat.lanes)
+        try:
+            outcomes = self._ends.outcomes(seat.lanes, lengths, columns)
+            if request.horizon is None and outcomes.stopped.any():
+                return None
+            steps = Tape.by_episode(columns, lengths) if self._reader.reads_steps else {}
+            episodes = Episodes(outcomes, steps, seat.reset_seed)
+            return self._reader.result(request, episodes, seat.env)
+        finally:
+            self.seating.release(seat)
+
+    def _place(self, seat: Seat) -> str:
+        seed = seat.ticket.request.seed
+        purpose = seed.purpose.name.lower()
+        episode = f"{purpose} episode {seed.episode} (reset seed {seat.reset_seed})"
+        if seat.reset_seed is None:  # No seed of its own repeats a lane's episode.
+            episode = f"a lane's {purpose} episode"
+        return f"{episode}, step {self.tick - self.step_zero[seat.lane]}"
+
+    def _placed(self, error: BaseException, seats: Any) -> Exception:
+        """The traceback goes into the message, which survives any executor."""
+        first = seats[0]
+        places = " or ".join(dict.fromkeys(map(self._place, seats)))
+        if isinstance(error, InputError):
+            return InputError(f"{error} Found in {places}.")
+        failure = EpisodeError(f"Your code raised in {places}:\n{traceback.format_exc().rstrip()}")
+        is_first_step = first.first_tick == self.tick and first.reset_seed is not None
+        if is_first_step and isinstance(error, Exception):
+            refuse_old_api(first.env, first.reset_seed, stepping=True)
+        return failure
 
 
-def _failure(where: str) -> EpisodeError:
-    """The traceback goes into the message, which survives any executor."""
-    return EpisodeError(f"Your code raised in {where}:\n{traceback.format_exc().rstrip()}")
+def _refuse_rewards(rewards: Array, lanes: Array) -> None:
+    for row in np.flatnonzero(~np.isfinite(rewards))[:1]:
+        error = InputError(f"{reward_error(rewards[row])}.")
+        vars(error)["lane"] = lanes[row]
+        raise error
+
+
+class _Moment(Turn):
+    loop: Loop
+
+    @lazy
+    def given_infos(self) -> Any:
+        return self.loop.seating.lanes.infos(self.seen.lanes)
+
+    @lazy
+    def given_masks(self) -> Any:
+        return self.loop.seating.lanes.masks(self.seen.lanes)
+
+    @lazy
+    def envs(self) -> Any:
+        return self.loop.seating.envs(self.seen.lanes)
+
+    @lazy
+    def requests(self) -> Sequence[Request]:
+        return [seat.ticket.request for seat in self.loop.seats[self.seen.lanes]]
+
+    @lazy
+    def steps(self) -> Array:
+        return self.loop.tick - self.loop.step_zero[self.seen.lanes]
+
+    @lazy
+    def draws(self) -> Array:
+        return self.loop.seating.draws(self.seen.lanes, self.steps)
+
+    @lazy
+    def last(self) -> Array:
+        return self.loop.last[self.seen.lanes]
+
+    @lazy
+    def memories(self) -> Any:
+        return list(map(self.loop.memories.__getitem__, self.seen.lanes.tolist()))
+
+    def contexts(self, name: str) -> Sequence[Context]:
+        found = []
+        for lane, env, info in zip(self.seen.lanes.tolist(), self.envs, self.infos, strict=True):
+            if (context := (own := self.loop.contexts[lane]).get(name)) is None:
+                seat = self.loop.seats[lane]
+                apart = [lane] * (seat.reset_seed is None)  # A request may have several lanes.
+                context = Context(partial(seat.ticket.request.seed.policy_rng, *apart), env)
+                own[name] = context
+            context.info = info
+            found.append(context)
+        return found

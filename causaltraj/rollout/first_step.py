@@ -1,34 +1,35 @@
 """What only an episode's first step can tell of a system."""
 
+import copy
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
+from causaltraj.core.batches import objects
+from causaltraj.core.moments import Moment
 from causaltraj.logs.observations import Place, feature_layout, feature_names, places_of
 from causaltraj.logs.streams import EpisodeSeed
-from causaltraj.rollout.engine import Episode
 from causaltraj.rollout.requests import Reader, Request
 from causaltraj.rollout.service import Rollouts
 from causaltraj.states.features import Features
 
 
+@dataclass(frozen=True)
 class _FirstStepReader(Reader):
-    def __init__(self, read: Callable[[Any, Any, Any], Any], request: Request, env: Any) -> None:
-        self._read = read
-        self._env = env
+    read: Callable[[Any, Any, Any], Any]
 
-    def observe(self, state: Any, observation: Any, info: Any, draws: Any) -> None:
-        self._found = self._read(observation, self._env, info)
-
-    def result(self, episode: Episode) -> Any:
-        return self._found
+    def columns(self, moment: Moment) -> dict[str, Any]:
+        scores = None if moment.scores is None else moment.scores[0]
+        found = self.read(copy.deepcopy(moment.seen[0]), moment.envs[0], scores)
+        return {"found": objects([found])}
 
 
 def at_first_step(
     rollouts: Rollouts, seed: EpisodeSeed, read: Callable[[Any, Any, Any], Any]
 ) -> Any:
-    """`read` takes the observation, the environment and the info."""
-    return rollouts.here().play([Request(seed, horizon=1)], partial(_FirstStepReader, read))[0]
+    """`read` takes the observation, the environment and the policy's scores."""
+    (episode,) = rollouts.here().play([Request(seed, horizon=1)], _FirstStepReader(read))
+    return episode.steps["found"][0]
 
 
 def names_of_features(rollouts: Rollouts, seed: EpisodeSeed, features: Features) -> list[str]:

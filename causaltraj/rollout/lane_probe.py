@@ -8,15 +8,16 @@ import numpy as np
 from causaltraj.core.errors import InputError
 from causaltraj.core.types import Array
 from causaltraj.logs.streams import EpisodeSeed, Purpose
-from causaltraj.rollout.engine import Simulator
 from causaltraj.rollout.pool import Copies
+from causaltraj.rollout.simulator import Simulator
 from causaltraj.rollout.system import System
-from causaltraj.simulators.lanes import Lanes
+from causaltraj.simulators.lanes import VectorLanes
 from causaltraj.simulators.sharing import groups_differ, random_round, repeats_its_luck
 
 PROBE_ROUNDS, AUDIT_ROUNDS = 12, 3
 # A false alarm of the probe costs only time. One of the audit costs the work.
 PROBE_ERROR_RATE, AUDIT_ERROR_RATE = 1e-3, 1e-6
+MIN_BUDGET_PER_WIDTH = 250_000  # so that a small budget still buys many seeds
 IN_LANES = (
     "Episodes were played in the lanes of a vector simulator, in one process. A lane cannot be "
     "replayed alone, so no seed is offered."
@@ -51,7 +52,9 @@ NO_FORKS = (
 
 
 @contextmanager
-def probed_lanes(system: System, lanes: Lanes, first: EpisodeSeed) -> Iterator[Copies]:
+def probed_lanes(
+    system: System, lanes: VectorLanes, first: EpisodeSeed, steps: int
+) -> Iterator[Copies]:
     """With an audit after the work. Neither counts toward a budget, as idle lanes do not."""
 
     def rounds(start: int, count: int) -> list[Array]:
@@ -78,7 +81,8 @@ def probed_lanes(system: System, lanes: Lanes, first: EpisodeSeed) -> Iterator[C
     if reason:
         yield Copies(is_plain_loop=True, reason=reason)
         return
-    yield Copies(min(lanes.count, system.settings.max_copies or lanes.count), reason=IN_LANES)
+    width = int(np.clip(steps // MIN_BUDGET_PER_WIDTH, 1, system.budget_scale))
+    yield Copies(system.n_lanes, reason=IN_LANES, width=width)
     with suppress(KeyboardInterrupt):  # The work is done, and must not be lost.
         both = [before, rounds(PROBE_ROUNDS, AUDIT_ROUNDS)] if before else []
         if both and groups_differ([np.concatenate(own) for own in both], AUDIT_ERROR_RATE):

@@ -9,10 +9,10 @@ from dataclasses import replace
 from causaltraj.core.errors import InputError, exits_as_errors
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.rollout.budgets import Budget
-from causaltraj.rollout.engine import Simulator
 from causaltraj.rollout.lane_probe import probed_lanes
 from causaltraj.rollout.repeatability import Trace, TraceReader, probe
 from causaltraj.rollout.service import Rollouts
+from causaltraj.rollout.simulator import Simulator
 from causaltraj.rollout.system import System
 from causaltraj.rollout.workers import may_use_threads
 
@@ -30,7 +30,7 @@ def open_rollouts(
     """The probe plays the stream that starts at `first`, and counts toward the `steps`."""
     budget = Budget(steps)
     if system.lanes is not None:
-        with exits_as_errors(), probed_lanes(system, system.lanes, first) as copies:
+        with exits_as_errors(), probed_lanes(system, system.lanes, first, steps) as copies:
             simulator = Simulator(replace(system, copies=copies))
             with closing(Rollouts(simulator, budget=budget)) as rollouts:
                 yield rollouts
@@ -50,6 +50,6 @@ def _audit(rollouts: Rollouts, trace: Trace) -> None:
     """In a copy that the work has used. Its steps were counted beforehand."""
     auditing = rollouts.of(rollouts.system.without_states().with_rewards_as_given())
     auditing.budget = Budget()
-    (again,) = auditing.play([trace.repeat], TraceReader)
+    (again,) = auditing.play([trace.repeat], TraceReader())
     if again.seen != trace.seen:
         raise InputError(DRIFTED)

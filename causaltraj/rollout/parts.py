@@ -2,150 +2,151 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from operator import itemgetter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
 
+from causaltraj.core.batches import objects
 from causaltraj.core.errors import InputError
+from causaltraj.core.moments import Moment
 from causaltraj.core.types import Array
 from causaltraj.logs.observations import feature_layout, flatten
 from causaltraj.logs.parts import Part, seed_columns
 from causaltraj.logs.schema import POSE_COLUMNS, REQUIRED, STEP_FEATURES
 from causaltraj.logs.settings import LogProvenance
-from causaltraj.rollout.engine import Episode, Observer, Step
-from causaltraj.rollout.requests import Fork, Reader, Request
+from causaltraj.rollout.requests import Episodes, Fork, Reader, Request
 from causaltraj.rollout.system import Interface
-from causaltraj.tasks.grids import grid_world
+from causaltraj.simulators.endings import CUT_SHORT
+from causaltraj.tasks.grids import GridWorld, grid_world
 
 EPISODES_PER_PART = 100
-MAX_LANES_PER_PART = 1000  # whose steps are all in memory
+Order = tuple[int, int]  # an episode's number, and its fork's
 
 
 @dataclass
-class LoggedEpisode:
-    """An episode or a fork, while it is watched and after."""
+class LoggedEpisodes:
+    """An episode, a fork, or several episodes with running numbers."""
 
-    episode: int
-    fork: int = 0
+    order: Order
+    played: Episodes
     start: int = 0  # a fork's earlier steps are its parent's, and are not logged again
-    layout: str | None = None
     reset_options: str | None = None  # as JSON, in a recorder's log
-    poses: list[tuple[int, int, int]] = field(default_factory=list)
-    features: list[Array] = field(default_factory=list)
     extra: Mapping[str, Array] = field(default_factory=dict)  # further columns, from `start` on
-    played: Episode = field(init=False)
 
 
-class PartBuilder:
+class PartBuilder(Reader):
+    """As a reader, it adds the episodes that it reads to its part."""
+
     def __init__(self, interface: Interface) -> None:
-        self.space = interface.default.space
-        self._features = interface.features
-        self.trajectories: list[LoggedEpisode] = []
-        self._samples: dict[str, tuple[tuple[int, int], Array]] = {}
+        self._interface = interface
+        self.logged: list[LoggedEpisodes] = []
+        self._samples: dict[str, tuple[Order, Array]] = {}
 
-    def watch(self, env: Any, trajectory: LoggedEpisode) -> Observer:
-        """An observer that notes poses, features and each state's first observation."""
+    def columns(self, moment: Moment) -> dict[str, Any]:
+        # A vector simulator's lanes always play in the same order, so time decides among them.
+        requests = moment.requests if moment.seen.whole is None else ()
+        return self.watch(moment, list(map(_order, requests)))
+
+    def watch(self, moment: Moment, orders: Sequence[Order] = ()) -> dict[str, Any]:
+        """The step's columns. Each state keeps the observation of its first episode, or time."""
         samples = self._samples
-        poses = trajectory.poses
-        number = (trajectory.episode, trajectory.fork)
-        grid = grid_world(env)
-        core = env.unwrapped
-        features = self._features
+        states = moment.states.tolist()
+        if orders or not all(map(samples.__contains__, set(states))):
+            for row, state in enumerate(states):
+                sample = samples.get(state)
+                if sample is None or (orders and sample[0] > orders[row]):
+                    samples[state] = orders[row] if orders else (0, 0), flatten(moment.seen[row])
+        columns = {"state": moment.states}
+        if self._interface.is_grid:
+            columns |= {"pose": poses(moment.envs), "layout": first_layouts(moment)}
+        if (features := self._interface.features) is not None:
+            columns[STEP_FEATURES] = features.rows(moment)
+        return columns
 
-        def observe(state: str, observation: Any, info: Any, draws: Any) -> None:
-            # Batched episodes interleave, so "first" goes by episode number and not by time.
-            sample = samples.get(state)
-            if sample is None or sample[0] > number:
-                samples[state] = number, flatten(observation)
-            if grid is not None:
-                if not poses:
-                    trajectory.layout = grid.layout(core)
-                poses.append(grid.pose(core))
-            if features is not None:
-                trajectory.features.append(features.row(observation, env, info))
-
-        return observe
-
-    def add(self, trajectory: LoggedEpisode, played: Episode) -> None:
-        trajectory.played = played
-        self.trajectories.append(trajectory)
+    def result(self, request: Request, episodes: Episodes, env: Any) -> Any:
+        self.logged.append(
+            LoggedEpisodes(_order(request), episodes, (request.fork or Fork(0)).step)
+        )
+        return self.logged[-1]
 
     def build(self) -> Part:
-        ordered = sorted(self.trajectories, key=lambda t: (t.episode, t.fork))
-        steps = self._steps(ordered)
-        parents = [trajectory for trajectory in ordered if not trajectory.fork]
-        episodes = {
-            "episode": pa.array([t.episode for t in parents], pa.int64()),
-            **seed_columns([t.played.reset_seed for t in parents]),
-            "layout": pa.array([t.layout for t in parents], pa.string()),
-            "cut_short": [t.played.cut_short for t in parents],
-        }
-        if any(t.reset_options for t in parents):
-            episodes["reset_options"] = pa.array([t.reset_options for t in parents], pa.string())
-        states = steps["state"].unique()
-        features = [self._samples[state][1] for state in states.to_pylist()]
-        described = {"state": states, "features": _lists(features, np.float32)}
-        return Part(steps, pa.table(episodes), pa.table(described))
-
-    def _steps(self, ordered: list[LoggedEpisode]) -> pa.Table:
-        rows = [row for t in ordered for row in t.played.steps[t.start :]]
-        states, flags, propensities, rewards, actions, chosen = (
-            list(map(itemgetter(index), rows)) for index in range(len(Step._fields))
+        ordered = sorted(self.logged, key=lambda own: own.order)
+        played = Episodes.joined([own.played for own in ordered])
+        counts = [len(own.played.outcomes) for own in ordered]
+        numbers = np.concatenate(
+            [own.order[0] + np.arange(n) for own, n in zip(ordered, counts, strict=True)]
         )
-        lengths = [len(t.played.steps) - t.start for t in ordered]
-        is_last = np.isin(np.arange(len(rows)), np.cumsum(lengths) - 1)
-        episode = np.repeat([t.episode for t in ordered], lengths)
-        state = pa.array(states, pa.string())
-        followed = np.array(flags)
-        reward = np.array(rewards)
-        step = np.concatenate([np.arange(t.start, len(t.played.steps)) for t in ordered])
-        columns = {
-            "episode": episode,
-            "step": step,
-            "state": state,
-            "followed_policy": followed,
-            "propensity": np.array(propensities),
-            "reward": reward,
-            "action": self._actions(actions),
-            "policy_action": self._actions(chosen),
-            "terminated": is_last & np.repeat([t.played.terminated for t in ordered], lengths),
-            "truncated": is_last & np.repeat([t.played.truncated for t in ordered], lengths),
+        episode, is_last, outcomes = played.episode, played.is_last, played.outcomes
+        first_rows = episode.searchsorted(np.arange(len(outcomes)))
+        steps = {
+            "episode": numbers[episode],
+            "step": np.arange(len(episode)) - first_rows[episode],
+            **played.steps,
+            "terminated": is_last & outcomes.terminated[episode],
+            "truncated": is_last & outcomes.truncated[episode],
         }
+        if any(own.start for own in ordered):
+            is_new = steps["step"] >= np.repeat([own.start for own in ordered], counts)[episode]
+            steps = {name: column[is_new] for name, column in steps.items()}
         for name in ordered[0].extra:
-            columns[name] = np.concatenate([t.extra[name] for t in ordered])
-        if ordered[0].poses:
-            poses = [pose for t in ordered for pose in t.poses[t.start : len(t.played.steps)]]
-            for axis, name in enumerate(POSE_COLUMNS):
-                columns[name] = np.array([pose[axis] for pose in poses], np.int16)
-        if self._features is not None:
-            kept = [row for t in ordered for row in t.features[t.start : len(t.played.steps)]]
-            if len(set(map(len, kept))) > 1:
-                raise InputError("The features must be equally many at every step.")
-            columns[STEP_FEATURES] = _lists(kept, np.float32)
-        return pa.table(columns)
+            steps[name] = np.concatenate([own.extra[name] for own in ordered])
+        parents = [
+            own
+            for own, n in zip(ordered, counts, strict=True)
+            for _ in range(n)
+            if not own.order[1]
+        ]
+        is_parent = np.repeat([not own.order[1] for own in ordered], counts)
+        layouts = played.steps["layout"][first_rows[is_parent]] if self._interface.is_grid else None
+        described = {
+            **seed_columns([own.played.reset_seed for own in parents]),
+            "layout": pa.array([None] * len(parents) if layouts is None else layouts, pa.string()),
+            "cut_short": outcomes.given_labels[is_parent] == CUT_SHORT,
+        }
+        if any(own.reset_options for own in parents):
+            described["reset_options"] = pa.array([t.reset_options for t in parents], pa.string())
+        return self.part_of(steps, {"episode": numbers[is_parent], **described})
 
-    def _actions(self, actions: list[Any]) -> Any:
-        if self.space.is_discrete:
-            return np.array(actions, np.int64)
-        return _lists([action.ravel() for action in actions], self.space.dtype)
+    def part_of(self, steps: Mapping[str, Array], episodes: Mapping[str, Any]) -> Part:
+        """`steps` has the columns as they were watched and chosen, and any further ones."""
+        steps = dict(steps)
+        steps.pop("layout", None)
+        columns = {
+            **{name: steps.pop(name) for name in ("episode", "step")},
+            "state": pa.array(steps.pop("state"), pa.string()),
+            "followed_policy": steps.pop("followed"),
+            **{name: steps.pop(name) for name in ("propensity", "reward")},
+            **{name: self._actions(steps.pop(name)) for name in ("action", "policy_action")},
+        }
+        last = dict(zip(POSE_COLUMNS, steps.pop("pose").T, strict=True)) if "pose" in steps else {}
+        if STEP_FEATURES in steps:
+            last[STEP_FEATURES] = _lists(steps.pop(STEP_FEATURES))
+        states = columns["state"].unique()
+        samples = [self._samples[state][1] for state in states.to_pylist()]
+        described = {"state": states, "features": pa.array(samples, pa.list_(pa.float32()))}
+        return Part(pa.table(columns | steps | last), pa.table(episodes), pa.table(described))
+
+    def _actions(self, actions: Array) -> Any:
+        return actions if self._interface.default.space.is_discrete else _lists(actions)
 
 
-class PartReader(Reader):
-    """Adds its episode to a part."""
+def _order(request: Request) -> Order:
+    return request.seed.episode, request.fork.number if request.fork else 0
 
-    is_lazy = False
 
-    def __init__(self, builder: PartBuilder, request: Request, env: Any) -> None:
-        fork = request.fork or Fork(0)
-        self._builder = builder
-        self.logged = LoggedEpisode(request.seed.episode, fork.number, fork.step)
-        self.observe = builder.watch(env, self.logged)
+def poses(envs: Sequence[Any]) -> Array:
+    grid = cast(GridWorld, grid_world(envs[0]))
+    return np.array([grid.pose(env.unwrapped) for env in envs], np.int16)
 
-    def result(self, episode: Episode) -> Any:
-        self._builder.add(self.logged, episode)
-        return self.logged
+
+def first_layouts(moment: Moment) -> Array:
+    """None but at an episode's first step."""
+    layouts = objects([None] * len(moment.seen))
+    for row in (moment.steps == 0).nonzero()[0]:
+        env = moment.envs[row]
+        layouts[row] = cast(GridWorld, grid_world(env)).layout(env.unwrapped)
+    return layouts
 
 
 def joined_parts(pieces: Sequence[Part]) -> Part:
@@ -164,17 +165,17 @@ def scalar_columns(interface: Interface) -> list[str]:
 
 
 def observation_layouts(
-    interface: Interface, observation: Any, env: Any, info: Any
+    interface: Interface, observation: Any, env: Any = None, scores: Any = None
 ) -> LogProvenance:
     """The names and shapes of the numbers that a log keeps, from one observation."""
     if interface.features is None:
         return LogProvenance(feature_layout(observation))
-    per_step = feature_layout(interface.features.values(observation, env, info))
+    per_step = feature_layout(interface.features.values(observation, env, scores))
     if not per_step:
         raise InputError("The features hold no number. Return numbers, an array or a dict of them.")
     return LogProvenance(feature_layout(observation), per_step)
 
 
-def _lists(vectors: list[Array], dtype: Any) -> pa.Array:
-    offsets = np.cumsum([0, *map(len, vectors)], dtype=np.int32)
-    return pa.ListArray.from_arrays(offsets, np.concatenate(vectors, dtype=dtype))
+def _lists(rows: Array) -> pa.Array:
+    offsets = np.arange(len(rows) + 1, dtype=np.int32) * rows[0].size
+    return pa.ListArray.from_arrays(offsets, rows.ravel())

@@ -1,8 +1,8 @@
 """The open copies of an environment."""
 
+from collections import defaultdict
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from causaltraj.rollout.rounds import Seating
 from causaltraj.tasks.recognition import is_minigrid
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ class Copies(NamedTuple):
     is_exclusive: bool = False  # workers that share a process must take turns
     is_plain_loop: bool = False  # one copy in one process plays all episodes, one after another
     reason: str = ""  # how a vector simulator was played, for a result's notes
+    width: int = 1  # the episodes that one seed of a trial stands for, each in a lane
 
 
 class CopyPool:
@@ -24,7 +25,9 @@ class CopyPool:
         self._open: list[Any] = []
         self._idle: list[Any] = []
         self._others: dict[str, CopyPool] = {}
-        self.seating = Seating()
+        self.longest = 0  # the steps of any episode so far
+        # By the number of lanes that play: each seed's round, and its first place in that.
+        self.places: dict[int, dict[Any, tuple[Any, int]]] = defaultdict(dict)
 
     def take(self) -> Any:
         if self._idle:
@@ -40,8 +43,7 @@ class CopyPool:
         return env
 
     def give_back(self, env: Any) -> None:
-        if self._system.lanes is None:
-            self._idle.append(env)
+        self._idle.append(env)
 
     def beside(self, system: "System") -> "CopyPool":
         """The pool for a system that may wrap the environment otherwise. It closes with this."""

@@ -4,22 +4,24 @@ import copy
 import time
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import closing, suppress
-from itertools import zip_longest
+from dataclasses import replace
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from causaltraj.core.batches import objects
 from causaltraj.core.caches import fingerprint
+from causaltraj.core.moments import Moment
 from causaltraj.logs.designs import StepDesign
 from causaltraj.logs.settings import Reproducible
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.policies.actors import BATCH_SIZE
 from causaltraj.rollout.budgets import Budget
-from causaltraj.rollout.engine import Episode, Simulator
-from causaltraj.rollout.pool import Copies, CopyPool
-from causaltraj.rollout.requests import Reader, Request
+from causaltraj.rollout.pool import Copies
+from causaltraj.rollout.requests import Episodes, Reader, Request
 from causaltraj.rollout.service import Rollouts
+from causaltraj.rollout.simulator import Simulator
 from causaltraj.rollout.system import System
 from causaltraj.simulators.environments import is_library_code
 from causaltraj.simulators.signals import as_number
@@ -40,28 +42,29 @@ MAX_SECONDS_OF_RESETS = 2
 
 class Trace(NamedTuple):
     request: Request
-    episode: Episode
-    views: list[Hashable]  # fingerprints of the observations
+    episode: Episodes
+
+    @property
+    def views(self) -> list[Hashable]:
+        """Fingerprints of the observations."""
+        return list(self.episode.steps["view"])
 
     @property
     def repeat(self) -> Request:
-        return self.request._replace(prefix=[step.action for step in self.episode.steps])
+        actions = self.episode.steps["action"]
+        return self.request._replace(prefix=actions.tolist() if actions.ndim == 1 else actions)
 
     @property
     def seen(self) -> list[tuple[Hashable, float]]:
-        return [(v, step.reward) for v, step in zip(self.views, self.episode.steps, strict=True)]
+        return list(zip(self.views, self.episode.steps["reward"].tolist(), strict=True))
 
 
 class TraceReader(Reader):
-    def __init__(self, request: Request, env: Any) -> None:
-        super().__init__(request, env)
-        self._views: list[Hashable] = []
+    def columns(self, moment: Moment) -> dict[str, Any]:
+        return {"view": objects(moment.seen.each(fingerprint))}
 
-    def observe(self, state: Any, observation: Any, info: Any, draws: Any) -> None:
-        self._views.append(fingerprint(observation))
-
-    def result(self, episode: Episode) -> Trace:
-        return Trace(self.request, episode, self._views)
+    def result(self, request: Request, episodes: Episodes, env: Any) -> Trace:
+        return Trace(request, episodes)
 
 
 class Probe(NamedTuple):
@@ -83,9 +86,9 @@ def probe(system: System, first: EpisodeSeed, budget: Budget, has_threads: bool)
     requests = [Request(seed, design, horizon=horizon) for seed in first.episodes(EPISODES)]
     simulator = Simulator(system)
     with closing(Rollouts(simulator, budget=budget)) as rollouts:
-        traces = rollouts.play(requests, TraceReader)
+        traces = rollouts.play(requests, TraceReader())
         # Backward, or starts that come in turn could fall in step with the seeds.
-        again = rollouts.play([trace.repeat for trace in traces[::-1]], TraceReader)[::-1]
+        again = rollouts.play([trace.repeat for trace in traces[::-1]], TraceReader())[::-1]
         if [trace.seen for trace in traces] != [trace.seen for trace in again]:
             return AS_PLAIN_LOOP
         env = simulator.pool.take()
@@ -94,24 +97,33 @@ def probe(system: System, first: EpisodeSeed, budget: Budget, has_threads: bool)
 
     max_open = min(system.settings.max_copies or BATCH_SIZE, BATCH_SIZE)
     wants_several = max_open > 1 and (simulator.can_interleave or has_threads)
-    is_independent = repeats and wants_several and _repeat_in_new_copies(system, traces, budget)
+    if not simulator.can_interleave:  # Only the environment is on trial.
+        system = system.without_policy()
+    wants_several &= not system.seeds_globally
+    together = _in_new_copies(system, traces, budget) if repeats and wants_several else None
+    is_independent = together is not None
     if not is_independent:
-        repeats = repeats and all(_repeat_in_new_copies(system, [t], budget) for t in traces)
+        repeats = repeats and all(_in_new_copies(system, [trace], budget) for trace in traces)
     if not repeats:
         return AS_PLAIN_LOOP
-    if any(t.episode.stopped and len(t.views) < MIN_STOPPED_STEPS for t in traces):
+    if any(t.episode.outcomes.stopped[0] and len(t.views) < MIN_STOPPED_STEPS for t in traces):
         is_independent = False
-    copies = Copies(max_open if is_independent else 1, has_threads and not is_independent)
+    # A function may keep a memory, or read the environment itself, and so know only one episode.
+    is_policy_alike = simulator.actor.batched or _act_alike(traces, together or ())
+    copies = Copies(
+        max_open if is_independent and is_policy_alike else 1, has_threads and not is_independent
+    )
     return Probe(
         # A counter may change the task in ways that no probe meets, and each copy has its own.
         AS_PLAIN_LOOP.copies if has_counters else copies,
-        Reproducible(True, nearly_equal(*map(_policy_actions, (traces, again)))),
+        Reproducible(True, _act_alike(traces, again)),
         traces[0] if is_users else None,
     )
 
 
-def _policy_actions(traces: Sequence[Trace]) -> list[Any]:
-    return [step.policy_action for trace in traces for step in trace.episode.steps]
+def _act_alike(ours: Sequence[Trace], theirs: Sequence[Trace]) -> bool:
+    actions = ([t.episode.steps["policy_action"] for t in own] for own in (ours, theirs))
+    return len(ours) == len(theirs) and all(map(nearly_equal, *actions))
 
 
 def _wear(env: Any, trace: Trace, budget: Budget) -> tuple[bool, bool]:
@@ -158,15 +170,18 @@ def _own_numbers(env: Any) -> list[float]:
     return [float(array.sum()) for array in arrays if array.dtype.kind in "biuf"]
 
 
-def _repeat_in_new_copies(system: System, traces: Sequence[Trace], budget: Budget) -> bool:
-    """Replay the episodes side by side, a step of each in turn."""
-    with closing(CopyPool(system)) as pool, suppress(Exception):  # as when a second cannot open
-        envs = [pool.take() for _ in traces]
-        if len({id(env.unwrapped) for env in envs}) < len(envs):
-            return False
-        replays = [_replay(env, trace, budget) for env, trace in zip(envs, traces, strict=True)]
-        return all(all(matches) for matches in zip_longest(*replays, fillvalue=True))
-    return False
+def _in_new_copies(system: System, traces: Sequence[Trace], budget: Budget) -> list[Trace] | None:
+    """The episodes, replayed side by side. None unless they go as they did."""
+    simulator = Simulator(replace(system, copies=Copies(len(traces))))
+    rollouts = Rollouts(simulator, budget=budget)
+    with closing(rollouts), suppress(Exception):  # as when a second cannot open
+        envs = [simulator.pool.take() for _ in traces]
+        for env in envs:
+            simulator.pool.give_back(env)
+        if len({id(env.unwrapped) for env in envs}) == len(envs):
+            again = rollouts.play([trace.repeat for trace in traces], TraceReader())
+            return again if [t.seen for t in traces] == [t.seen for t in again] else None
+    return None
 
 
 def _replay(env: Any, trace: Trace, budget: Budget) -> Iterator[bool]:

@@ -1,20 +1,16 @@
 """What a verb asks the service to play, and what it reads off each episode."""
 
-import random
-from collections.abc import Callable, Hashable, Sequence
-from itertools import count
+from collections.abc import Generator, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from causaltraj.core.caches import fingerprint
-from causaltraj.core.errors import InputError
-from causaltraj.logs.designs import Controller
+from causaltraj.core.moments import Controller, Moment
+from causaltraj.core.types import Array
 from causaltraj.logs.streams import EpisodeSeed
-from causaltraj.rollout.controllers import POLICY_ALONE, Switched
-from causaltraj.rollout.engine import Episode, Observer, Playing, Simulator
-from causaltraj.rollout.outcomes import Outcome
-from causaltraj.simulators.snapshots import Resumed, Snapshot, emulator_noise, renew_noise
+from causaltraj.rollout.controllers import POLICY_ALONE
+from causaltraj.rollout.outcomes import Outcomes
+from causaltraj.simulators.snapshots import Snapshot
 
 NOT_REPRODUCIBLE = (
     "The environment cannot be reproduced from its seed and actions, as forks need. Make it draw "
@@ -33,13 +29,14 @@ class Fork(NamedTuple):
 
 
 class Request(NamedTuple):
-    """One episode, as plain data."""
+    """One episode as plain data, or several in the lanes of a vector simulator."""
 
     seed: EpisodeSeed
     controller: Controller = POLICY_ALONE
-    prefix: Sequence[Any] = ()  # its first actions
+    prefix: Any = ()  # its first actions
     horizon: int | None = None  # the step at which it is stopped
     fork: Fork | None = None
+    episodes: int = 1
 
     @property
     def start(self) -> int:
@@ -47,75 +44,65 @@ class Request(NamedTuple):
         return self.fork.step if self.fork and self.fork.snapshot else 0
 
 
+# It yields requests one after another, is sent the result of each, and returns its own.
+Job = Generator[Request, Any, Any]
+
+
+class Episodes(NamedTuple):
+    """The columns of `steps` have a row for each step, and each episode's are adjacent."""
+
+    outcomes: Outcomes
+    steps: Mapping[str, Array]
+    reset_seed: int | None = None  # of a single episode that it repeats
+
+    @classmethod
+    def joined(cls, parts: Sequence["Episodes"]) -> "Episodes":
+        names = parts[0].steps if parts else ()
+        steps = {name: np.concatenate([part.steps[name] for part in parts]) for name in names}
+        return cls(Outcomes.joined(part.outcomes for part in parts), steps)
+
+    @property
+    def episode(self) -> Array:
+        """Per step, the place of its episode."""
+        return np.repeat(np.arange(len(self.outcomes)), self.outcomes.steps.astype(int))
+
+    @property
+    def is_last(self) -> Array:
+        return np.diff(self.episode, append=-1) != 0
+
+
 class Reader:
-    """Watches one episode where it is played, so that only its result has to travel."""
+    """Reads episodes where they are played, so that only its results have to travel.
 
+    Their steps have the `reward`, the parts of the choice that are `kept`, and its own `columns`.
+    """
+
+    kept: Sequence[str] = ("followed", "propensity", "action", "policy_action")
     is_lazy = False  # it does not read the policy's action at steps where that goes unused
-    observe: Any = None  # an `Observer`, called before each step
+    reads_steps = True
 
-    def __init__(self, request: Request, env: Any) -> None:
-        self.request = request
-        self.env = env
+    def columns(self, moment: Moment) -> dict[str, Any]:
+        return {"state": moment.states}
 
-    def result(self, episode: Episode) -> Any:
-        return episode
-
-
-Read = Callable[[Request, Any], Reader]
+    def result(self, request: Request, episodes: Episodes, env: Any) -> Any:
+        """`env` is as the episode left it."""
+        return episodes
 
 
-class OutcomeReader(Reader):
+class LazyReader(Reader):
+    kept = ("followed",)
     is_lazy = True
 
-    def result(self, episode: Episode) -> Any:
-        states, followed, _, rewards, *_ = zip(*episode.steps, strict=True)
-        controller = self.request.controller
-        consulted = controller.consulted(states) if isinstance(controller, Switched) else 0
-        return Outcome.of(rewards, sum(followed), consulted, episode.ending)
+
+class OutcomeReader(LazyReader):
+    reads_steps = False
+
+    def columns(self, moment: Moment) -> dict[str, Any]:
+        return {}
+
+    def result(self, request: Request, episodes: Episodes, env: Any) -> Any:
+        return episodes.outcomes
 
 
-def play_request(
-    simulator: Simulator, request: Request, read: Read, horizon: int | None = None
-) -> Playing:
-    """The reader's result. None if the request has no horizon and passes the one given here."""
-    copy = simulator.pool.take()
-    fork = request.fork
-    env = Resumed(copy, fork.snapshot) if fork and fork.snapshot else copy
-    reader = read(request, env)
-    observe = reader.observe
-    if fork and (fork.view is not None or fork.noise_seed is not None):
-        observe = _forking(simulator, copy, fork, request.start, observe)
-    episode = yield from simulator.play(
-        env,
-        request.seed,
-        request.controller.start_episode(),
-        observe=observe,
-        perceive=getattr(request.controller, "perceive", None),
-        prefix=request.prefix,
-        lazy=reader.is_lazy,
-        horizon=request.horizon or horizon,
-        start=request.start,
-    )
-    result = None if episode.stopped and request.horizon is None else reader.result(episode)
-    simulator.pool.give_back(copy)
-    return result
-
-
-def _forking(simulator: Simulator, env: Any, fork: Fork, start: int, inner: Any) -> Observer:
-    """An observer that, at the fork's step, checks the observation and renews the noise."""
-    steps = count(start)
-    emulator = None if fork.noise_seed is None else emulator_noise(env, fork.noise_seed)
-
-    def observe(state: Any, observation: Any, info: Any, draws: Any) -> None:
-        if next(steps) == fork.step:
-            if fork.view is not None and fingerprint(observation) != fork.view:
-                raise InputError(NOT_REPRODUCIBLE)
-            if fork.noise_seed is not None:
-                renew_noise(env, fork.noise_seed, emulator)
-            if fork.noise_seed is not None and simulator.system.seeds_globally:
-                np.random.seed(fork.noise_seed)  # noqa: NPY002
-                random.seed(fork.noise_seed)
-        if inner is not None:
-            inner(state, observation, info, draws)
-
-    return observe
+EPISODES = Reader()
+OUTCOMES = OutcomeReader()

@@ -20,19 +20,19 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from causaltraj.core.errors import InputError, exits_as_errors, warn
-from causaltraj.logs.designs import Controller, Toss, always_follow
+from causaltraj.core.moments import Controller
 from causaltraj.logs.log import cut_note, fixed_reset_note
 from causaltraj.logs.settings import Reproducible
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.models.batch import Batch
-from causaltraj.policies.actors import BATCH_SIZE
+from causaltraj.rollout import engine
 from causaltraj.rollout.budgets import HORIZON_GROWTH, Budget
-from causaltraj.rollout.controllers import Switched
-from causaltraj.rollout.engine import CUT, METERED, REPORTED, STEPS, UNREPORTED, Playing, Simulator
-from causaltraj.rollout.fixed_steps import play_span, spans_for
-from causaltraj.rollout.outcomes import Outcome, Outcomes
-from causaltraj.rollout.requests import OutcomeReader, Read, Reader, Request
-from causaltraj.rollout.reuse import Known, play_in_turn, recall
+from causaltraj.rollout.controllers import POLICY_ALONE, Mutating, Switched
+from causaltraj.rollout.fixed_steps import BatchReader, batch_of, play_span, spans_for
+from causaltraj.rollout.outcomes import Outcomes
+from causaltraj.rollout.requests import EPISODES, OUTCOMES, Episodes, Job, Reader, Request
+from causaltraj.rollout.reuse import Known, SwitchReader, play_in_turn, recall
+from causaltraj.rollout.simulator import CUT, METERED, REPORTED, STEPS, UNREPORTED, Simulator
 from causaltraj.rollout.system import System
 from causaltraj.rollout.workers import Runner, Task
 from causaltraj.simulators.monitors import MONITORED, PARTLY_MONITORED
@@ -42,8 +42,7 @@ from causaltraj.states.abstractions import StateAbstraction
 MIN_SEEDS_TO_SPREAD = 16
 # A round of fewer requests would leave workers idle and a network's batches small.
 MIN_REQUESTS_PER_ROUND = 32
-MAX_REQUESTS_PER_TASK = 256
-ROUNDS_PER_TASK = 4  # of a vector simulator
+MIN_JOBS_PER_TASK, MAX_REQUESTS_PER_TASK = 256, 2048
 TASKS_PER_WORKER = 3  # to even out their lengths, unless a policy needs large batches
 PLAIN_LOOP = (
     "The environment was made once and reset again and again, in one process, since its episodes "
@@ -85,8 +84,7 @@ class OtherPolicy:
 
     rollouts: "Rollouts"
 
-    def start_episode(self) -> Toss:
-        return always_follow
+    control = staticmethod(Mutating.control)  # It is never played as it is.
 
 
 class Rollouts:
@@ -135,6 +133,21 @@ class Rollouts:
     def close(self) -> None:
         self.simulator.close()
 
+    @property
+    def width(self) -> int:
+        """How many episodes a request of a trial should ask for."""
+        return self.system.copies.width if self.simulator.can_interleave else 1
+
+    @property
+    def round_size(self) -> int:
+        """The episodes in one round of such requests. 1 unless they are wide."""
+        return self.width * (self.simulator.max_playing // self.width) if self.width > 1 else 1
+
+    def requests(self, seeds: Iterable[EpisodeSeed], episodes: int) -> Iterator[Request]:
+        """For so many episodes of the policy alone, each request as wide as it can be."""
+        for done, seed in zip(range(0, episodes, self.width), seeds, strict=False):
+            yield Request(seed, episodes=min(self.width, episodes - done))
+
     def caveats(self) -> list[str]:
         """A result's notes on how its episodes were played."""
         tally = self.budget.tally
@@ -155,20 +168,22 @@ class Rollouts:
     def repeats_one(self, outcomes: Outcomes) -> bool:
         """Are these copies of one episode, because `env_seed` leaves nothing to chance?"""
         is_fixed = self.system.settings.env_seed is not None and not self.simulator.actor.sampled
-        courses = set(zip(outcomes.returns, outcomes.steps, strict=True))
-        return is_fixed and self.reproducible.env and len(courses) == 1 < len(outcomes.steps)
+        if not (is_fixed and self.reproducible.env):
+            return False
+        return len(set(zip(outcomes.returns, outcomes.steps, strict=True))) == 1 < len(outcomes)
 
-    def plays_again(self, episodes: Sequence[tuple[Request, Outcome]]) -> bool:
+    def plays_again(self, episodes: Sequence[tuple[Request, Outcomes]]) -> bool:
         """Do these repeat, as many as the budget allows? Only then may their seeds be offered."""
         for request, outcome in episodes if self.reproducible.policy else ():
-            if outcome.steps <= self.budget.left:
-                (again,) = self.play([request._replace(horizon=outcome.steps)], OutcomeReader)
-                is_alike = np.allclose(again[:2], outcome[:2], rtol=1e-4)
-                if not is_alike or again.ending != outcome.ending:
+            if (steps := int(outcome.steps[0])) <= self.budget.left:
+                (again,) = self.play([request._replace(horizon=steps)], OUTCOMES)
+                is_alike = np.allclose(again.returns, outcome.returns, rtol=1e-4)
+                ends = ((own.steps, own.terminated, own.given_labels) for own in (again, outcome))
+                if not is_alike or next(ends) != next(ends):
                     return False
         return self.reproducible.policy
 
-    def play(self, requests: Sequence[Request], read: Read = Reader) -> list[Any]:
+    def play(self, requests: Sequence[Request], read: Reader = EPISODES) -> list[Any]:
         """What `read` makes of each episode. Under a limited budget, their horizons must fit it."""
         if self.budget.is_limited:
             self._require(sum(self._max_steps(r, self.system.step_limit) for r in requests))
@@ -192,7 +207,7 @@ class Rollouts:
             advance(n_played // len(controllers) - n_shown)
             n_shown = n_played // len(controllers)
 
-        found = self._play(requests, OutcomeReader, None, show)
+        found = self._play(requests, OUTCOMES, None, show)
         if n_shown < len(seeds):
             advance(len(seeds) - n_shown)
         return Outcomes.side_by_side(found[n :: len(controllers)] for n in range(len(controllers)))
@@ -200,7 +215,7 @@ class Rollouts:
     def play_groups(
         self,
         groups: Iterable[Sequence[Request]],
-        read: Read = OutcomeReader,
+        read: Reader = OUTCOMES,
         allowance: float = math.inf,
     ) -> Groups:
         """Whole groups, in order, until `allowance` steps are spent or the budget could be passed.
@@ -214,6 +229,9 @@ class Rollouts:
         upcoming = iter(groups)
         results: list[list[Any]] = []
         reserved, used = 1, 1  # steps so far, whose ratio foretells the cost of further groups
+        has_rounds = self.system.lanes is not None
+        if has_rounds and (longest := self.simulator.pool.longest):  # A timid start wastes rounds.
+            reserved, used = self.system.step_limit, longest
         while True:
             chosen: list[Sequence[Request]] = []
             worst = n_requests = 0
@@ -222,10 +240,10 @@ class Rollouts:
             while (group := waiting.pop() if waiting else next(upcoming, None)) is not None:
                 if not chosen and not self._repeats(group):
                     # A second try would be another episode, and likely a shorter one.
-                    horizon = max(horizon, budget.left // len(group))
+                    horizon = max(horizon, budget.left // sum(r.episodes for r in group))
                 costs = [cost for r in group if (cost := self._max_steps(r, horizon))]
                 total = worst + sum(costs)
-                share = 1 if n_requests < MIN_REQUESTS_PER_ROUND else 0.5
+                share = 1 if has_rounds or n_requests < MIN_REQUESTS_PER_ROUND else 0.5
                 is_wanted = total <= room or total * used / reserved <= share * room
                 if costs and (total > budget.left or not (is_wanted or (room > 0 and not worst))):
                     waiting.append(group)
@@ -233,6 +251,14 @@ class Rollouts:
                 chosen.append(group)
                 worst = total
                 n_requests += len(costs)
+            if has_rounds and waiting and chosen:
+                # A round takes the same time however few of its lanes play, so cut at a whole one.
+                per_round = self.simulator.max_playing // chosen[0][0].episodes
+                expected = per_round * worst / len(chosen) * used / reserved
+                is_spent = len(results) >= per_round and expected > min(room, budget.left)
+                for _ in range(len(chosen) % per_round * (is_spent or len(chosen) > per_round)):
+                    worst -= sum(self._max_steps(request, horizon) for request in chosen[-1])
+                    waiting.append(chosen.pop())
             if not chosen:
                 return Groups(results)
             before = budget.spent
@@ -244,13 +270,13 @@ class Rollouts:
             used += budget.spent - before
 
     def play_each(
-        self, requests: Iterable[Request], read: Read = OutcomeReader, allowance: float = math.inf
+        self, requests: Iterable[Request], read: Reader = OUTCOMES, allowance: float = math.inf
     ) -> list[Any]:
         """The first of these episodes, as many as the steps allow."""
         return self.play_in_order(requests, read, allowance).results
 
     def play_in_order(
-        self, requests: Iterable[Request], read: Read = OutcomeReader, allowance: float = math.inf
+        self, requests: Iterable[Request], read: Reader = OUTCOMES, allowance: float = math.inf
     ) -> Groups:
         """The same, with the episode that was left unfinished, for results that must name it."""
         groups = self.play_groups(([request] for request in requests), read, allowance)
@@ -263,7 +289,8 @@ class Rollouts:
         self._require(steps)
         spans = spans_for(self.budget.spent, steps, episode_length, self.system.copies.max_open)
         job = partial(play_span, controller=controller, stream=stream)
-        return Batch.joined(self._run_jobs(job, spans, 1))
+        played = self._run_jobs(job, spans, lambda _: [controller], BatchReader(), None)
+        return batch_of(Episodes.joined([episode for own in played for episode in own]))
 
     def map_spans(
         self,
@@ -288,7 +315,8 @@ class Rollouts:
     def _max_steps(self, request: Request, horizon: int) -> int:
         if self._recall(request) is not None:
             return 0
-        return min(request.horizon or horizon, self.system.step_limit) - request.start
+        steps = min(request.horizon or horizon, self.system.step_limit) - request.start
+        return steps * request.episodes
 
     def _repeats(self, requests: Sequence[Request]) -> bool:
         return all(self._service(request).reproducible.policy for request in requests)
@@ -296,7 +324,7 @@ class Rollouts:
     def _service(self, request: Request) -> "Rollouts":
         return request.controller.rollouts if isinstance(request.controller, OtherPolicy) else self
 
-    def _finish(self, groups: Sequence[Sequence[Request]], read: Read, horizon: int) -> Groups:
+    def _finish(self, groups: Sequence[Sequence[Request]], read: Reader, horizon: int) -> Groups:
         """Play under ever longer horizons, and give the groups before the first unfinished one."""
         budget = self.budget
         requests = [request for group in groups for request in group]
@@ -322,7 +350,7 @@ class Rollouts:
     def _play(
         self,
         requests: Sequence[Request],
-        read: Read,
+        read: Reader,
         horizon: int | None,
         advance: Callable[[int], None] | None = None,
     ) -> list[Any]:
@@ -336,7 +364,7 @@ class Rollouts:
             indices = list(run)
             own = [requests[index] for index in indices]
             if service is not self:
-                own = [Request(request.seed, horizon=request.horizon) for request in own]
+                own = [request._replace(controller=POLICY_ALONE) for request in own]
             found = service._play_own(own, read, horizon, advance)
             for index, result in zip(indices, found, strict=True):
                 results[index] = result
@@ -345,17 +373,19 @@ class Rollouts:
     def _play_own(
         self,
         requests: Sequence[Request],
-        read: Read,
+        read: Reader,
         horizon: int | None,
         advance: Callable[[int], None] | None,
     ) -> list[Any]:
-        are_outcomes = read is OutcomeReader
+        are_outcomes = read is OUTCOMES
         results = [self._recall(request) if are_outcomes else None for request in requests]
+        switched = (r.controller for r in requests if isinstance(r.controller, Switched))
+        if are_outcomes and self.system.lanes is None and (example := next(switched, None)):
+            read = SwitchReader(example)
 
         def play(chains: Sequence[Sequence[int]]) -> None:
-            job = partial(play_in_turn, read=read, horizon=horizon)
             asked = [[requests[index] for index in chain] for chain in chains]
-            found = self._run_jobs(job, asked, max(map(len, chains), default=1))
+            found = self._run_jobs(play_in_turn, asked, _controllers_of, read, horizon)
             for chain, own in zip(chains, found, strict=True):
                 for index, result in zip(chain, own, strict=True):
                     results[index] = result
@@ -383,7 +413,7 @@ class Rollouts:
         play([[index] for index in rest if results[index] is None])
         return results
 
-    def _recall(self, request: Request) -> Outcome | None:
+    def _recall(self, request: Request) -> Outcomes | None:
         controller = request.controller
         if not isinstance(controller, Switched) or self.system.copies.is_plain_loop:
             return None
@@ -392,24 +422,31 @@ class Rollouts:
 
     def _remember(self, request: Request, result: Any) -> None:
         controller = request.controller
-        is_new = isinstance(result, Outcome) and self._recall(request) is None
+        is_new = isinstance(result, Outcomes) and self._recall(request) is None
         if is_new and isinstance(controller, Switched):
             known = self._known.setdefault(controller.family, {}).setdefault(request.seed, [])
             known.append((controller.switches, result))
 
     def _run_jobs(
-        self, job: Callable[..., Playing], items: Sequence[Any], requests_per_item: int
+        self,
+        job: Callable[[Any], Job],
+        items: Sequence[Any],
+        controllers_of: Callable[[Any], Sequence[Controller]],
+        read: Reader,
+        horizon: int | None,
     ) -> Iterator[Any]:
         """Each item's result, from tasks of about equal size for all workers."""
         n_workers = self._runner.n_workers
-        max_size = max(BATCH_SIZE, MAX_REQUESTS_PER_TASK // requests_per_item)
-        if self.system.lanes is not None:
-            max_size = max(max_size, ROUNDS_PER_TASK * self.system.copies.max_open)
+        longest = max((len(controllers_of(item)) for item in items), default=1)
+        max_size = max(MIN_JOBS_PER_TASK, MAX_REQUESTS_PER_TASK // longest)
+        if self.system.lanes is not None:  # A round must not be torn apart.
+            max_size = max(len(items), 1)
         n_rounds = -(-len(items) // (n_workers * max_size))
-        if n_workers > 1 and not self.simulator.can_interleave:
+        if n_workers > 1 and self.simulator.max_playing == 1:
             n_rounds = max(n_rounds, TASKS_PER_WORKER)
         blocks = _split(items, n_workers * n_rounds)
-        for results in self._run(partial(_run_block, job, block) for block in blocks):
+        play = partial(_run_block, job, controllers_of, read, horizon)
+        for results in self._run(partial(play, block) for block in blocks):
             yield from results
 
     def _run(self, tasks: Iterable[Task]) -> Iterator[Any]:
@@ -447,8 +484,20 @@ def _counted(task: Task, simulator: Simulator) -> tuple[Any, Counter[int]]:
     return result, simulator.tally - before
 
 
-def _run_block(job: Callable[..., Playing], items: Sequence[Any], simulator: Simulator) -> Any:
-    return simulator.run(job(simulator, item) for item in items)
+def _controllers_of(requests: Sequence[Request]) -> list[Controller]:
+    return [request.controller for request in requests]
+
+
+def _run_block(
+    job: Callable[[Any], Job],
+    controllers_of: Callable[[Any], Sequence[Controller]],
+    read: Reader,
+    horizon: int | None,
+    items: Sequence[Any],
+    simulator: Simulator,
+) -> list[Any]:
+    distinct = {id(one): one for item in items for one in controllers_of(item)}
+    return engine.play(simulator, map(job, items), list(distinct.values()), read, horizon)
 
 
 def _with_service(task: Callable[[Rollouts, range], Any], span: range, simulator: Simulator) -> Any:

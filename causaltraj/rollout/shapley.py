@@ -10,7 +10,7 @@ from causaltraj.core.types import Array
 from causaltraj.logs.log import Log
 from causaltraj.logs.streams import Purpose
 from causaltraj.rollout.controllers import UNSEEN, KeptStates, StateBits
-from causaltraj.rollout.requests import OutcomeReader, Request
+from causaltraj.rollout.requests import OUTCOMES, Request
 from causaltraj.rollout.service import Rollouts
 from causaltraj.stats.intervals import MIN_EPISODES
 
@@ -47,7 +47,7 @@ def shapley_gains(
                 for number in numbers
                 for kept in _handing_back(orders[number])
             ]
-            returns += [found.total_reward for found in rollouts.play(requests, OutcomeReader)]
+            returns += [found.returns[0] for found in rollouts.play(requests, OUTCOMES)]
             advance(len(numbers))
     gains = np.diff(np.reshape(returns, (episodes, len(keys) + 1)))
     return np.take_along_axis(gains, np.argsort(orders), axis=1)

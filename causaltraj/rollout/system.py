@@ -14,7 +14,7 @@ from causaltraj.core.types import Array
 from causaltraj.logs.settings import CODE_OPTIONS, DEFAULT_POLICY, SystemOptions, SystemSettings
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.policies.actions import ActionSpace
-from causaltraj.policies.actors import Network, actor_for
+from causaltraj.policies.actors import BATCH_SIZE, Network, actor_for
 from causaltraj.policies.load import load_policy
 from causaltraj.policies.sb3_policy import Sb3Policy
 from causaltraj.rollout.agent_checks import warn_of_doubts, warn_of_running_statistics
@@ -23,14 +23,14 @@ from causaltraj.rollout.pool import Copies
 from causaltraj.simulators.endings import Endings, load_endings
 from causaltraj.simulators.environments import action_space_of, plain_kwargs, step_cap
 from causaltraj.simulators.flat_actions import with_flat_actions
-from causaltraj.simulators.lanes import Lanes
+from causaltraj.simulators.lanes import VectorLanes
 from causaltraj.simulators.making import EnvMaker, env_maker
 from causaltraj.simulators.monitors import monitored_layer
 from causaltraj.simulators.probes import mission_varies, refuse_old_api, seeds_globally
 from causaltraj.simulators.sb3_envs import StackedFrames, frames_to_stack
-from causaltraj.states.abstractions import ONE_STATE, StateAbstraction
+from causaltraj.states.abstractions import ONE_STATE, StateAbstraction, UserCode
 from causaltraj.states.catalogue import is_auto, load_abstraction
-from causaltraj.states.choice import choose_abstraction, has_images
+from causaltraj.states.choice import choose_abstraction, has_floats, has_images
 from causaltraj.states.features import Features, load_features
 from causaltraj.states.vocabulary import Vocabulary
 from causaltraj.tasks.grids import grid_world
@@ -77,6 +77,7 @@ class System(Interface):
     endings: Endings = field(default_factory=Endings)
     task_features: Features | None = None  # for rules to read, where the observation is a code
     task: str = ""  # the name of Gymnasium's class, if the observations are that one's own
+    has_floats: bool = False  # in its observations
     seeds_globally: bool = False  # its reset seeds NumPy's or Python's global generator
     has_meter: bool = False  # a monitor sits under wrappers that may change the rewards
     reads_monitors: bool = True
@@ -84,9 +85,32 @@ class System(Interface):
     caches: SharedCaches = field(default_factory=SharedCaches)
 
     @property
-    def lanes(self) -> Lanes | None:
+    def lanes(self) -> VectorLanes | None:
         """Of a vector simulator."""
         return self.make_env.opened.lanes
+
+    @property
+    def n_lanes(self) -> int:
+        """That may play in one round of a vector simulator."""
+        count = self.lanes.count if self.lanes else 1
+        return min(count, self.settings.max_copies or count)
+
+    @property
+    def budget_scale(self) -> int:
+        """By which default budgets grow. They suit 32 copies, and more lanes buy as much more.
+
+        That holds only where no function of the user's is called lane by lane.
+        """
+        default = self.default.actor(self.settings.stochastic)
+        actors = [actor_for(self.policy, self.default.space, self.settings.stochastic), default]
+        takes_batches = all(a is None or a.batched or a.takes_arrays for a in actors)
+        has_code = isinstance(self.abstraction, UserCode) or (
+            self.features and self.features.function
+        )
+        is_quick = takes_batches and self.default_features.is_readable and not has_code
+        return (
+            max(1, self.n_lanes // BATCH_SIZE) if is_quick and not self.settings.plain_loop else 1
+        )
 
     @property
     def default_budget(self) -> int:
@@ -139,6 +163,13 @@ class System(Interface):
         default = replace(self.default, rule="random", policy=None)
         settings = replace(self.settings, default_action="random")
         return replace(self, default=default, settings=settings)
+
+    def without_policy(self) -> Self:
+        """For episodes whose actions are all given, or random."""
+        (action,) = self.default.space.rows(self.default.space.lowest(1))
+        settings = replace(self.settings, stochastic=False)
+        unused = replace(self, policy=lambda _: action, settings=settings, caches=SharedCaches())
+        return unused.with_random_default()
 
     def with_logged_abstraction(self, logged: SystemSettings) -> Self:
         """With another log's built-in abstraction, as it was fitted there."""
@@ -236,6 +267,7 @@ def env_facts(env: Any, max_steps: int | None, shows_scores: bool) -> dict[str, 
         "observation_names": observation_names(env),
         "step_limit": max_steps or step_cap(env),
         "task_features": Features(coded) if (coded := task_features(env)) else None,
+        "has_floats": has_floats(env.observation_space),
         "task": observed_task(env),
     }
 

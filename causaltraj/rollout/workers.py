@@ -16,7 +16,7 @@ import cloudpickle
 from causaltraj.core.errors import EpisodeError, InputError
 from causaltraj.core.executors import sealed, worker_count
 from causaltraj.core.modules import is_users_module
-from causaltraj.rollout.engine import Simulator
+from causaltraj.rollout.simulator import Simulator
 from causaltraj.simulators.registry import packed_registry, restore_registry
 
 Task = Callable[[Simulator], Any]

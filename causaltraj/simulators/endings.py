@@ -33,12 +33,6 @@ class Ending(NamedTuple):
     has_flag: bool = False  # of success
     lacks_flag: bool = False  # so it is a failure if other episodes have one
 
-    def without_success(self) -> "Ending":
-        """Once it is known that the task flags its successes."""
-        if self.failed or not self.lacks_flag:
-            return self
-        return self._replace(label=UNSUCCESSFUL if self.terminated else TIMED_OUT, failed=True)
-
 
 @dataclass(frozen=True)
 class Endings:

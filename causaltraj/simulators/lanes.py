@@ -1,4 +1,4 @@
-"""The one interface to a simulator that steps many lanes at once."""
+"""The one interface to a simulator, and what all vector simulators have in common."""
 
 import weakref
 from abc import ABC, abstractmethod
@@ -8,14 +8,23 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from causaltraj.core.batches import as_array, infos_of, map_leaves, rows_of, stacked, with_rows
+from causaltraj.core.batches import (
+    as_array,
+    as_arrays,
+    infos_of,
+    rows_of,
+    stacked,
+)
 from causaltraj.core.errors import InputError
+from causaltraj.core.moments import Observations
 from causaltraj.core.tensors import Tensors
 from causaltraj.core.types import Array
+from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.masks import observed_mask
 from causaltraj.simulators.signals import IS_NEXT_START
 
 FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation")
+TERMINATED, TRUNCATED = 1, 2  # a step's flags, which add up
 
 
 class Transition(NamedTuple):
@@ -29,6 +38,38 @@ class Transition(NamedTuple):
 
 
 class Lanes(ABC):
+    """A lane holds one episode at a time. Each method takes some lanes, in rising order."""
+
+    count: int
+
+    @abstractmethod
+    def observations(self, lanes: Array) -> Observations: ...
+
+    @abstractmethod
+    def infos(self, lanes: Array) -> list[Any]: ...
+
+    @abstractmethod
+    def advance(self, lanes: Array, actions: Array, space: ActionSpace) -> tuple[Array, Any]:
+        """One step's rewards and flags. The flags are None if none is set."""
+
+    @abstractmethod
+    def last_steps(self, lanes: Array) -> Sequence[tuple[Any, float, Any]]:
+        """The last observation, reward and info of episodes that have just ended."""
+
+    def masks(self, lanes: Array) -> Array | None:
+        """Of the legal actions, if they come as one array."""
+        return None
+
+    def may_tell(self, keys: Sequence[str]) -> bool:
+        """Could the last step's infos hold any of these?"""
+        return True
+
+    def was_metered(self, lane: int) -> bool:
+        """Did a monitor correct a reward of this lane's episode?"""
+        return False
+
+
+class VectorLanes(Lanes):
     """A reset starts an episode in every lane, and only that episode counts.
 
     What a lane does after its end is ignored. So the step that resets it belongs to no episode,
@@ -57,6 +98,7 @@ class Lanes(ABC):
     def reset(self, seed: int | None, options: Any) -> Transition:
         observations, infos = self._reset(seed, options)
         self.tensors.note(observations)
+        self._actions: Any = None
         never = np.zeros(self.count, bool)
         return self._arrive(observations, np.zeros(self.count), never, never, infos)
 
@@ -65,10 +107,42 @@ class Lanes(ABC):
         actions = self._legal(actions, playing)
         return self._arrive(*self._step(self.tensors.restored(actions), playing))
 
+    def observations(self, lanes: Array) -> Observations:
+        return Observations(lanes, None, self.last.observations, self.tensors)
+
+    def infos(self, lanes: Array) -> list[Any]:
+        return infos_of(self.last.infos, lanes, self.count)
+
+    def masks(self, lanes: Array) -> Array | None:
+        infos = self.last.infos
+        masks = infos.get("action_mask") if isinstance(infos, Mapping) else None
+        is_array = getattr(masks, "ndim", 0) > 1 and len(masks) == self.count  # type: ignore[arg-type]
+        return as_array(masks)[lanes] if is_array else None
+
+    def may_tell(self, keys: Sequence[str]) -> bool:
+        infos = self.last.infos
+        return not isinstance(infos, Mapping) or any(key in infos for key in keys)
+
+    def advance(self, lanes: Array, actions: Array, space: ActionSpace) -> tuple[Array, Any]:
+        rows = lanes if len(lanes) < self.count else slice(None)
+        if self._actions is None:  # An idle lane needs an action too.
+            self._actions = actions[:1].repeat(self.count, 0)
+        self._actions[rows] = actions
+        # A copy, since a simulator may clip its actions in place.
+        _, rewards, terminated, truncated, _ = self.step(
+            space.unflattened_rows(self._actions.copy()), lanes
+        )
+        flags = (terminated.view(np.uint8) + TRUNCATED * truncated.view(np.uint8))[rows]
+        return rewards[rows], flags if flags.any() else None
+
+    def last_steps(self, lanes: Array) -> Sequence[tuple[Any, float, Any]]:
+        observations, infos = self.views(lanes)
+        return list(zip(observations, self.last.rewards[lanes].tolist(), infos, strict=True))
+
     def _arrive(self, *signals: Any) -> Transition:
         observations, rewards, terminated, truncated, infos = signals
         self.last = Transition(
-            map_leaves(as_array, observations),
+            as_arrays(observations),
             self._column(rewards, "rewards", float),
             self._column(terminated, "terminated flags", bool),
             self._column(truncated, "truncated flags", bool),
@@ -106,7 +180,7 @@ class Lanes(ABC):
     def views(self, lanes: Array) -> tuple[list[Any], list[dict[str, Any]]]:
         """These lanes' observations and infos. Where an episode has just ended, its last ones."""
         observations = rows_of(self.last.observations, lanes)
-        infos = infos_of(self.last.infos, lanes, self.count)
+        infos = self.infos(lanes)
         for row in np.flatnonzero((self.last.terminated | self.last.truncated)[lanes]):
             info = infos[row]
             kept = [info[key] for key in FINAL_OBSERVATION_KEYS if info.get(key) is not None]
@@ -120,15 +194,11 @@ class Lanes(ABC):
                 infos[row][IS_NEXT_START] = True
         return observations, infos
 
-    def whole_batch(self, lanes: Array, observations: Sequence[Any]) -> Any:
-        """Every lane's observation in its own row, where these lanes are shown those given."""
-        return with_rows(self.last.observations, lanes, stacked(observations))
-
 
 class LanesAsEnv(gym.Env[Any, Any]):
     """Shows one lane's spaces. A simulator of a single lane is also played through it."""
 
-    def __init__(self, lanes: Lanes, is_alone: bool) -> None:
+    def __init__(self, lanes: VectorLanes, is_alone: bool) -> None:
         self.simulator_lanes = lanes
         self.simulator_tensors = lanes.tensors
         self.is_alone = is_alone

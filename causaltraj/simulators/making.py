@@ -22,7 +22,7 @@ from gymnasium.envs.registration import (
 from causaltraj.core.errors import InputError
 from causaltraj.core.specs import load_spec, name_of
 from causaltraj.simulators.copies import one_copy
-from causaltraj.simulators.lanes import Lanes, LanesAsEnv
+from causaltraj.simulators.lanes import LanesAsEnv, VectorLanes
 from causaltraj.simulators.probes import OLD_API, own_global_noise
 from causaltraj.simulators.sb3_envs import WholeResets
 from causaltraj.simulators.vectors import ENVPOOL_PREFIX, EnvPoolLanes, adapted, is_vector
@@ -42,7 +42,7 @@ VECTOR_NEEDS = "A vector simulator needs single_observation_space and single_act
 class Opened:
     """What a maker's first call found out about a vector simulator."""
 
-    lanes: Lanes | None = None  # which then serve every call
+    lanes: VectorLanes | None = None  # which then serve every call
     has_like_copies: bool = False
 
 
@@ -100,7 +100,7 @@ class EnvMaker:
             made = gym.make_vec(self.source, **options)
         else:
             made = gym.make(self.source, **{"disable_env_checker": True, **options})
-        if isinstance(made, Lanes):
+        if isinstance(made, VectorLanes):
             self.opened.lanes = made
             return self._made(options)
         if not is_vector(made):
@@ -126,7 +126,7 @@ def _wraps_vectors(wrap: Any) -> bool:
     return is_class and (issubclass(kind, gym.vector.VectorEnv) or hasattr(kind, "env_method"))
 
 
-def _wrapped_lanes(envs: Any, wrappers: Sequence[Callable[[Any], Any]]) -> Lanes:
+def _wrapped_lanes(envs: Any, wrappers: Sequence[Callable[[Any], Any]]) -> VectorLanes:
     for wrap in wrappers:
         try:
             envs = wrap(envs)
@@ -199,7 +199,7 @@ def takes_logged_kwargs(env: Any, logged: str) -> bool:
 def _env_source(
     env: Any, wrappers: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> EnvSpec | Callable[..., Any]:
-    if isinstance(env, Lanes):
+    if isinstance(env, VectorLanes):
         return lambda **_: env
     if is_vector(env):
         if kwargs:

@@ -1,15 +1,16 @@
 """Rewards, flags and observations in whatever form environments return them."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from causaltraj.core.errors import InputError
+from causaltraj.core.moments import Observations
 from causaltraj.logs.observations import leaves
-from causaltraj.states.choice import has_floats
 
+SMALL_ARRAY = 1000
 IS_NEXT_START = "_is_next_start"  # in a last info, where the observation may be a new episode's
 
 
@@ -38,25 +39,29 @@ def last_info(info: Any) -> Mapping[str, Any]:
     return final if isinstance(final, Mapping) else info or {}
 
 
-def nan_test(space: Any) -> Callable[[Any], bool] | None:
-    """The quickest test for NaN in this space's observations; None if they hold no floats."""
-    if not has_floats(space):
+def nan_row(seen: Observations) -> int | None:
+    """The first whose observation holds NaN."""
+    first = seen.rows[0] if seen.whole is None else None
+    if isinstance(first, int):
         return None
-    if len(space.shape or ()) == 1 and space.shape[0] <= 64:
-        return _short_vector_has_nan
-    return _has_nan
-
-
-def _short_vector_has_nan(observation: Any) -> bool:
     try:
-        return math.isnan(sum(observation.tolist())) and _has_nan(observation)
-    except (AttributeError, TypeError):  # It is not the array that its space promises.
-        return _has_nan(observation)
+        if type(first) is np.ndarray and first.size <= SMALL_ARRAY:
+            is_suspect = _has_nan(np.array(seen.rows))
+        else:
+            is_suspect = _has_nan(seen.whole) if first is None else any(map(_has_nan, seen))
+    except ValueError:  # Their sizes differ.
+        is_suspect = True
+    return (
+        next((row for row, one in enumerate(seen) if _has_nan(one)), None) if is_suspect else None
+    )
 
 
 def _has_nan(observation: Any) -> bool:
-    arrays = (np.asarray(leaf) for _, leaf in leaves(observation))
-    return any(array.dtype.kind == "f" and np.isnan(array).any() for array in arrays)
+    if type(observation) is np.ndarray:
+        return (
+            observation.dtype.kind == "f" and observation.size > 0 and math.isnan(observation.min())
+        )
+    return any(_has_nan(np.asarray(leaf)) for _, leaf in leaves(observation))
 
 
 def nan_warning(where: str) -> str:

@@ -1,4 +1,4 @@
-"""Adapters from each library's vector simulator to `Lanes`."""
+"""Adapters from each library's vector simulator to `VectorLanes`."""
 
 import copy
 import warnings
@@ -12,7 +12,7 @@ from causaltraj.core.batches import as_array, map_leaves, rows_of, with_rows
 from causaltraj.core.caches import fingerprint
 from causaltraj.core.errors import InputError, import_extra
 from causaltraj.core.types import Array
-from causaltraj.simulators.lanes import Lanes
+from causaltraj.simulators.lanes import VectorLanes
 
 ENVPOOL_PREFIX = "envpool:"
 ENVPOOL_LANES = 16  # A robot's lane takes a third of a second to make.
@@ -34,7 +34,7 @@ def is_vector(envs: Any) -> bool:
     return _is_sb3(envs) or all(_attribute(envs, name) is not None for name in names)
 
 
-def adapted(envs: Any) -> Lanes:
+def adapted(envs: Any) -> VectorLanes:
     if _is_sb3(envs):
         return Sb3Lanes(envs)
     return EnvPoolLanes(envs.spec, envs) if hasattr(envs, "async_reset") else GymnasiumLanes(envs)
@@ -58,7 +58,7 @@ def autoreset_mode(envs: Any) -> AutoresetMode | None:
     return None if mode is None else AutoresetMode(mode)
 
 
-class GymnasiumLanes(Lanes):
+class GymnasiumLanes(VectorLanes):
     def __init__(self, envs: Any) -> None:
         spaces = [_attribute(envs, f"single_{name}_space") for name in ("observation", "action")]
         limits = (
@@ -102,7 +102,7 @@ class GymnasiumLanes(Lanes):
         return infos
 
 
-class Sb3Lanes(Lanes):
+class Sb3Lanes(VectorLanes):
     shows_last_observation = False
 
     def __init__(self, envs: Any) -> None:
@@ -144,7 +144,7 @@ class Sb3Lanes(Lanes):
         return [{"action_mask": mask, **info} for mask, info in zip(masks, infos, strict=True)]
 
 
-class EnvPoolLanes(Lanes):
+class EnvPoolLanes(VectorLanes):
     """EnvPool takes its seed only when it is made, and can leave idle lanes standing."""
 
     are_independent = True

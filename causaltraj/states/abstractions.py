@@ -1,30 +1,61 @@
 """Abstractions: what makes two observations the same state."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 
+from causaltraj.core.batches import objects
 from causaltraj.core.caches import BoundedCache, fingerprint
 from causaltraj.core.errors import InputError
+from causaltraj.core.moments import Moment
+from causaltraj.core.types import Array
 from causaltraj.logs.keys import key_of
+from causaltraj.logs.observations import flat_parts
+from causaltraj.logs.streams import GOLDEN_RATIO
 from causaltraj.states.features import Features
 from causaltraj.tasks.words import COMPASS
 
 KeyFunction = Callable[[Any, Any, Any], str]  # of the observation, the environment and the info
+StateReader = Callable[[Moment], Array]
 
 
 @dataclass(frozen=True)
-class StateAbstraction(ABC):
+class StateAbstraction:
     name: str  # as the user writes it, or the name of their code
 
     needs_policy: ClassVar[bool] = False  # its keys depend on what the policy says
 
-    @abstractmethod
     def key_function(self) -> KeyFunction:
-        """A new function, with its own cache."""
+        """A new function, with its own cache. A kind that has its own `reader` needs none."""
+        raise NotImplementedError
+
+    def cells(self, parts: list[Array]) -> Iterable[Array] | None:
+        """For an observation's [lanes, numbers] parts, columns that agree only where keys do."""
+        return None
+
+    def reader(self) -> StateReader:
+        """Of a vector simulator's lanes in one cell, only the first is asked for its key."""
+        key = self.key_function()
+        known = BoundedCache()
+
+        def read(moment: Moment) -> Array:
+            seen = moment.seen
+            parts = None if seen.whole is None else flat_parts(seen)
+            if (columns := parts and self.cells(parts)) is None:
+                return objects(seen.each(key, moment.envs, moment.infos))
+            codes, cells = pd.factorize(_hashes(columns))
+            keys = list(map(known.get, cells.tolist()))
+            if None in keys:
+                rows = np.empty(len(cells), int)
+                rows[codes] = np.arange(len(codes))
+                for code in (code for code, found in enumerate(keys) if found is None):
+                    keys[code] = known.remember(int(cells[code]), key(seen[rows[code]], None, {}))
+            return objects(keys)[codes]
+
+        return read
 
     @property
     def is_fitted(self) -> bool:
@@ -54,6 +85,9 @@ class Exact(StateAbstraction):
     def key_function(self) -> KeyFunction:
         return cached_keys(fingerprint, lambda observation: observation)
 
+    def cells(self, parts: list[Array]) -> Iterable[Array]:
+        return (column for part in parts for column in part.T)
+
 
 class Rounded(StateAbstraction):
     def key_function(self) -> KeyFunction:
@@ -74,6 +108,11 @@ class Rounded(StateAbstraction):
             return fingerprint(rounded(observation))
 
         return cached_keys(identify, rounded)
+
+    def cells(self, parts: list[Array]) -> Iterable[Array]:
+        for part in parts:
+            is_float = part.dtype.kind == "f"
+            yield from (np.rint(part.astype(float) * 10.0**self.argument) if is_float else part).T
 
 
 class MiniGridView(StateAbstraction):
@@ -125,11 +164,23 @@ class UserCode(StateAbstraction):
         return lambda observation, env, info: key_of(code(observation))
 
 
-def _one_state(observation: Any) -> str:
-    return "any"
+class OneState(StateAbstraction):
+    def reader(self) -> StateReader:
+        return lambda moment: np.full(len(moment.seen), "any", object)
 
 
-ONE_STATE = UserCode("one state", _one_state)  # for pilots, before an abstraction is fitted
+ONE_STATE = OneState("one state")  # for pilots, before an abstraction is fitted
+
+
+def _hashes(columns: Iterable[Array]) -> Array:
+    """Of each row, by a multiplicative hash with a shift."""
+    hashes: Any = np.uint64(1)
+    for column in columns:
+        words = column.astype(float).view(np.uint64) if column.dtype.kind == "f" else column
+        hashes = (hashes + words.astype(np.uint64)) * np.uint64(GOLDEN_RATIO)
+        hashes ^= hashes >> np.uint64(32)
+        hashes *= np.uint64(GOLDEN_RATIO)
+    return hashes
 
 
 def cached_keys(identify: Callable[[Any], Hashable], value: Callable[[Any], Any]) -> KeyFunction:

@@ -1,13 +1,14 @@
 """The abstraction `bins:N`, which cuts each float into equally filled bins."""
 
 from bisect import bisect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from causaltraj.core.text import number
+from causaltraj.core.types import Array
 from causaltraj.logs.observations import feature_names, leaves
 from causaltraj.states.abstractions import KeyFunction, StateAbstraction, cached_keys
 
@@ -41,6 +42,12 @@ class Bins(StateAbstraction):
             return (*map(bisect, edges, floats), *others)
 
         return cached_keys(cell, cell)
+
+    def cells(self, parts: list[Array]) -> Iterable[Array]:
+        edges = iter(self.edges or ())
+        for column in (column for part in parts for column in part.T):
+            is_float = column.dtype.kind == "f"
+            yield np.searchsorted(next(edges), column, "right") if is_float else column
 
     def to_data(self) -> dict[str, Any]:
         return {"bin_edges": self.edges} | ({"bin_names": self.names} if self.names else {})

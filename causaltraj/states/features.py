@@ -1,28 +1,25 @@
 """Features: the numbers of a step that gates and rules are learned from, and that a log keeps."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from causaltraj.core.errors import InputError
+from causaltraj.core.moments import Moment
 from causaltraj.core.specs import load_spec, name_of
 from causaltraj.core.types import Array
-from causaltraj.logs.observations import flatten, leaves
+from causaltraj.logs.observations import flat_parts, flatten, leaves
 from causaltraj.tasks.coded_features import CODES, Digit, decoded, digits_of
 
-# Where features need it, the policy is asked first, and its answer stands in the info.
-POLICY_OUTPUT = "causaltraj.policy_output"
 MIN_IMAGE_SIDE = 24
 THUMBNAIL_SIDE = 8
-
-
-class PolicyOutput(NamedTuple):
-    action: Any
-    scores: Array | None  # logits or Q-values, if the policy shows them
-    last_action: Any  # the one taken at the step before
+UNEVEN = (
+    "The features must be equally many at every step. If the observation's size changes, name a "
+    "function that gives a fixed set of numbers (--features), or the state (--abstraction)."
+)
 
 
 @dataclass(frozen=True)
@@ -45,16 +42,32 @@ class Features:
         is_code = self.function is None and CODES.fullmatch(self.source)
         return digits_of(self.source) if is_code else ()
 
-    def values(self, observation: Any, env: Any, info: Mapping[str, Any]) -> Any:
-        """Numbers, an array, or a dict of them by name."""
+    def values(self, observation: Any, env: Any = None, scores: Any = None) -> Any:
+        """Numbers, an array, or a dict of them by name. `scores` are the policy's."""
         if self.function is not None:
             return self.function(observation)
         if self.digits:
-            return decoded(self.source, observation)
-        return SOURCES[self.source](observation, env, info)
+            return decoded(self.source, flatten(observation))
+        return SOURCES[self.source](observation, env, scores)
 
-    def row(self, observation: Any, env: Any, info: Mapping[str, Any]) -> Array:
-        return flatten(self.values(observation, env, info))
+    def rows(self, moment: Moment, width: int | None = None) -> Array:
+        """[lanes, features] in float32. Given a `width`, a row of any other holds NaN."""
+        seen = moment.seen
+        is_plain = self.function is None and (self.source == "observation" or self.digits)
+        if is_plain and (parts := flat_parts(seen)):
+            numbers = np.concatenate(parts, axis=1, dtype=np.float32)
+            rows: Any = decoded(self.source, numbers) if self.digits else numbers
+            if width in (None, rows.shape[1]):
+                return rows
+        else:
+            scores = moment.scores if self.needs_policy else None
+            scores = [None] * len(seen) if scores is None else scores
+            rows = seen.each(lambda *one: flatten(self.values(*one)), moment.envs, scores)
+        if width is not None:
+            rows = [row if len(row) == width else np.full(width, np.nan) for row in rows]
+        if len(set(map(len, rows))) > 1:
+            raise InputError(UNEVEN)
+        return np.array(rows, np.float32)
 
 
 def load_features(given: Any) -> Features | None:
@@ -84,9 +97,8 @@ def is_image(shape: Sequence[int]) -> bool:
     return len(shape) > 1 and sorted(shape)[-2] >= MIN_IMAGE_SIDE
 
 
-def _outputs(observation: Any, env: Any, info: Mapping[str, Any]) -> Any:
+def _outputs(observation: Any, env: Any, scores: Any) -> Any:
     """The policy has already turned its pixels into what matters."""
-    scores = info[POLICY_OUTPUT].scores if POLICY_OUTPUT in info else None
     if scores is None:
         raise InputError(
             "The features 'outputs' need a policy that shows logits or Q-values: an ONNX file or "
@@ -102,13 +114,13 @@ def _outputs(observation: Any, env: Any, info: Mapping[str, Any]) -> Any:
     return {"policy": summary, "observation": others}
 
 
-def _ram(observation: Any, env: Any, info: Mapping[str, Any]) -> Any:
+def _ram(observation: Any, env: Any, scores: Any) -> Any:
     if not hasattr(getattr(env, "unwrapped", None), "ale"):
         raise InputError("The features 'ram' read an Atari game. Pass that environment (env=).")
     return {"ram": env.unwrapped.ale.getRAM()}
 
 
-def _thumbnail(observation: Any, env: Any, info: Mapping[str, Any]) -> Any:
+def _thumbnail(observation: Any, env: Any, scores: Any) -> Any:
     return {
         name: _block_means(np.asarray(leaf)) if is_image(np.shape(leaf)) else leaf
         for name, leaf in leaves(observation)
@@ -123,8 +135,8 @@ def _block_means(image: Array) -> Array:
     return image
 
 
-SOURCES: dict[str, Callable[[Any, Any, Mapping[str, Any]], Any]] = {
-    "observation": lambda observation, env, info: observation,
+SOURCES: dict[str, Callable[[Any, Any, Any], Any]] = {
+    "observation": lambda observation, env, scores: observation,
     "outputs": _outputs,
     "ram": _ram,
     "thumbnail": _thumbnail,

@@ -2,32 +2,24 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any, NamedTuple
+from itertools import repeat
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 from scipy import special
 
 from causaltraj.core.errors import InputError
+from causaltraj.core.moments import Control, Decision, Moment
 from causaltraj.core.types import Array
-from causaltraj.logs.designs import Coin, Toss
 from causaltraj.models.mlp import MLP
-from causaltraj.states.abstractions import StateAbstraction
-from causaltraj.states.features import POLICY_OUTPUT, Features
+from causaltraj.states.abstractions import StateAbstraction, StateReader
+from causaltraj.states.features import Features
 
 MAX_ONE_HOT_ACTIONS = 32
-
-
-class Reading(NamedTuple):
-    """Stands in for the state while a gate is learned or played, so that no pixel is kept."""
-
-    inputs: Any  # the features and the policy's action as a row, or a state's key
-    spread: float  # of the policy's logits or Q-values; NaN if it shows none
-    action: Any = None  # the policy's own
-    mask: Any = None  # of the legal actions, if the step's info has one
 
 
 @dataclass(frozen=True)
@@ -48,63 +40,52 @@ class ActionCode:
         low, high = (np.array(self.space[end], np.float32) for end in ("low", "high"))
         return (low + high) / 2, 2 / np.where(high > low, high - low, np.float32(1))
 
-    def __call__(self, action: Any) -> Array:
+    def __call__(self, actions: Array) -> Array:
+        """[rows, numbers]"""
         if self._one_hot is not None:
-            return self._one_hot[action - self.space["low"][0]]
+            return self._one_hot.take(actions - self.space["low"][0], 0)
         centre, factor = self._scaling
-        return (np.asarray(action, np.float32).ravel() - centre) * factor
-
-    def of_all(self, actions: Array) -> Array:
-        if self._one_hot is not None:
-            return self(actions)
-        return (actions.reshape(len(actions), -1) - self._scaling[0]) * self._scaling[1]
+        return (actions.reshape(len(actions), -1).astype(np.float32) - centre) * factor
 
 
 @dataclass(frozen=True)
 class FeatureReader(StateAbstraction):
+    """In place of a state, the features and the policy's action, so that no pixel is kept."""
+
     features: Features
     code: ActionCode
     repeats: bool  # the default action is the last one, so the effect depends on that too
 
     needs_policy = True
 
-    def key_function(self) -> Callable[[Any, Any, Any], Any]:
-        row = self.features.row
-        code = self.code
-        repeats = self.repeats
-
-        def read(observation: Any, env: Any, info: Any) -> Reading:
-            action, scores, last = info[POLICY_OUTPUT]
-            parts = [row(observation, env, info), code(action)]
-            if repeats:
-                parts.append(
-                    np.ones_like(parts[1]) if last is None else np.abs(parts[1] - code(last))
-                )
-            return Reading(np.concatenate(parts), _spread(scores), action, info.get("action_mask"))
+    def reader(self) -> StateReader:
+        def read(moment: Moment) -> Array:
+            parts = [self.features.rows(moment), own := self.code(moment.own)]
+            if self.repeats:
+                changes = np.abs(own - self.code(moment.last))
+                parts.append(np.where(moment.steps[:, None] > 0, changes, np.float32(1)))
+            return np.concatenate(parts, axis=1)
 
         return read
 
 
 @dataclass(frozen=True)
 class KeyReader(StateAbstraction):
+    """The states, with the policy's scores at hand."""
+
     abstraction: StateAbstraction
 
     needs_policy = True
 
-    def key_function(self) -> Callable[[Any, Any, Any], Any]:
-        key = self.abstraction.key_function()
-
-        def read(observation: Any, env: Any, info: Any) -> Reading:
-            action, scores, _ = info[POLICY_OUTPUT]
-            return Reading(
-                key(observation, env, info), _spread(scores), action, info.get("action_mask")
-            )
-
-        return read
+    def reader(self) -> StateReader:
+        return self.abstraction.reader()
 
 
-def _spread(scores: Array | None) -> float:
-    return math.nan if scores is None else max(values := scores.tolist()) - min(values)
+def spreads(moment: Moment) -> Array:
+    """Of the policy's logits or Q-values; NaN if it shows none."""
+    if moment.scores is None:
+        return np.full(len(moment.seen), np.nan)
+    return np.ptp(moment.scores.astype(float), axis=1)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -116,7 +97,7 @@ class GateModel(ABC):
     spread_quantiles: Sequence[float] = ()  # of the policy's own spread there, for the baseline
 
     @abstractmethod
-    def score(self, inputs: Any) -> float: ...
+    def score(self, inputs: Array) -> Array: ...
 
     @property
     def is_flat(self) -> bool:
@@ -135,13 +116,14 @@ class NetworkGate(GateModel):
     network: MLP
     source: str  # of the features
 
-    def score(self, inputs: Array) -> float:
-        if len(inputs) != self.network.n_inputs:
+    def score(self, inputs: Array) -> Array:
+        if inputs.shape[1] != self.network.n_inputs:
             raise InputError(
                 f"The gate takes {self.network.n_inputs} numbers a step, with the action's, not "
-                f"{len(inputs)}. Use the environment and features that it was learned on."
+                f"{inputs.shape[1]}. Use the environment and features that it was learned on."
             )
-        return self.network(inputs).item()
+        # Row by row, or the last bits would depend on how many lanes play.
+        return self.network(inputs[:, None]).ravel().astype(float)
 
     def to_data(self) -> dict[str, Any]:
         return super().to_data() | {"network": self.network.to_data(), "source": self.source}
@@ -152,8 +134,8 @@ class TableGate(GateModel):
     scores: Mapping[str, float]
     unseen: float  # the score of a state that is not listed
 
-    def score(self, inputs: str) -> float:
-        return self.scores.get(inputs, self.unseen)
+    def score(self, inputs: Array) -> Array:
+        return np.fromiter(map(self.scores.get, inputs, repeat(self.unseen)), float, len(inputs))
 
     def to_data(self) -> dict[str, Any]:
         return super().to_data() | {"scores": dict(self.scores), "unseen": self.unseen}
@@ -182,11 +164,6 @@ def offset_for(scores: Array, share: float) -> float:
     return float(optimize.brentq(lambda b: special.expit(scores + b).mean() - share, *bracket))
 
 
-def follow_probability(log_odds: float) -> float:
-    """A step that cannot be scored is left to the policy."""
-    return 1.0 if math.isnan(log_odds) else 0.5 + math.tanh(log_odds / 2) / 2
-
-
 @dataclass(frozen=True, eq=False)
 class GateController:
     """A coin at every step, whose propensity rises with the gate's score."""
@@ -195,13 +172,20 @@ class GateController:
     offset: float
     bounds: tuple[float, float] = (0.0, 1.0)
 
-    def propensity(self, reading: Reading) -> float:
-        score = self.model.score(reading.inputs) if self.model and math.isfinite(self.offset) else 0
-        return min(max(follow_probability(score + self.offset), self.bounds[0]), self.bounds[1])
+    @staticmethod
+    def control(controllers: Sequence["GateController"]) -> Control:
+        """Those that have a model have the same."""
+        model = next((gate.model for gate in controllers if gate.model), None)
+        offsets, lowest, highest = np.array([(g.offset, *g.bounds) for g in controllers]).T
+        is_scored = np.isfinite(offsets) & [gate.model is not None for gate in controllers]
 
-    def start_episode(self) -> Toss:
-        def toss(step: int, reading: Any, observation: Any, draw: float) -> Coin:
-            propensity = self.propensity(reading)
-            return Coin(draw < propensity, propensity)
+        def toss(moment: Moment, players: Array) -> Decision:
+            log_odds = offsets[players]
+            if model is not None and (scored := is_scored[players]).any():
+                log_odds = log_odds + np.where(scored, model.score(moment.states), 0)
+            # A step that cannot be scored is left to the policy.
+            chances = np.fmin(0.5 + np.tanh(log_odds / 2) / 2, highest[players])
+            chances = np.maximum(chances, lowest[players])
+            return Decision(moment.coins < chances, chances)
 
         return toss

@@ -1,15 +1,18 @@
 """The abstraction `rules:N`: a few states that summarize what a gate learned in a pilot."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
+from causaltraj.core.batches import objects
 from causaltraj.core.errors import InputError
+from causaltraj.core.moments import Moment
 from causaltraj.core.text import counted
-from causaltraj.models.trees import conditions_on, leaf_at, leaves, tree_from_data
-from causaltraj.states.abstractions import KeyFunction, StateAbstraction
+from causaltraj.core.types import Array
+from causaltraj.models.trees import Forest, conditions_on, leaves, tree_from_data
+from causaltraj.states.abstractions import StateAbstraction, StateReader
 from causaltraj.states.features import Features, features_named
 from causaltraj.states.gate_models import ActionCode, FeatureReader, gate_from_data
 from causaltraj.states.vocabulary import Vocabulary
@@ -46,28 +49,28 @@ class Rules(StateAbstraction):
     def with_features(self, features: Features | None) -> Self:
         return replace(self, features=features or self.features)
 
-    def key_function(self) -> KeyFunction:
+    def reader(self) -> StateReader:
         fitted = self.fitted or {}
-        tree = tree_from_data(fitted["tree"])
+        forest = Forest([tree_from_data(fitted["tree"])])
+        keys = objects(forest.nodes)
         features = features_named(fitted["source"], self.features)
-        read: Callable[[Any, Any, Any], Any] = features.row
+        read: StateReader = features.rows
         if "gate" in fitted:
             gate = gate_from_data(fitted["gate"])
-            inputs = FeatureReader(
-                "", features, ActionCode(fitted["action_space"]), fitted["repeats"]
-            ).key_function()
-            read = lambda *seen: np.array([gate.score(inputs(*seen).inputs)], np.float32)  # noqa: E731
+            code = ActionCode(fitted["action_space"])
+            inputs = FeatureReader("", features, code, fitted["repeats"]).reader()
+            read = lambda moment: gate.score(inputs(moment))[:, None].astype(np.float32)  # noqa: E731
 
-        def key(observation: Any, env: Any, info: Any) -> str:
-            values = read(observation, env, info)
-            if len(values) != len(fitted["names"]):
+        def read_keys(moment: Moment) -> Array:
+            values = read(moment)
+            if values.shape[1] != len(fitted["names"]):
                 raise InputError(
                     f"The rules are over {len(fitted['names'])} features, but this step has "
-                    f"{len(values)}. Use the environment and features that they were fitted on."
+                    f"{values.shape[1]}. Use the environment and features that they were fitted on."
                 )
-            return leaf_at(tree, values)
+            return keys[forest.leaves_at(values, np.zeros(1, int))]
 
-        return key
+        return read_keys
 
     @property
     def needs(self) -> Mapping[str, float]:

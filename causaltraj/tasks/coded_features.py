@@ -4,12 +4,11 @@ import re
 from collections.abc import Sequence
 from functools import cache
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from causaltraj.core.types import Array
-from causaltraj.logs.observations import flatten
 from causaltraj.tasks.words import COMPASS, OBJECTS, TAXI_STOPS, place_words
 
 # A grid is named by its width, and a view by its side.
@@ -68,7 +67,10 @@ def _columns(source: str) -> Array:
     return np.array(rows).T
 
 
-def decoded(source: str, observation: Any) -> Array:
+def decoded(source: str, numbers: Array) -> Array:
+    """From an observation's flat numbers, or from a row of them for each lane."""
     index, divisor, modulus, equals = _columns(source)
-    values = flatten(observation).astype(int)[index] // divisor % modulus
+    values = numbers.astype(np.int32).take(index, -1)
+    if source.partition(":")[0] != "view":
+        values = values // divisor % modulus
     return np.where(equals < 0, values, values == equals).astype(np.float32)

@@ -83,10 +83,7 @@ class Guard:
     def watch(self, baseline: Outcomes, candidate: Outcomes) -> Watch:
         """The two need not have played the same episodes."""
         is_flagged = any(side.is_flagged for side in (baseline, candidate, self.random))
-        sides = [
-            side if side.is_flagged == is_flagged else Outcomes(side.episodes, is_flagged)
-            for side in (baseline, candidate, self.random)
-        ]
+        sides = [side.flagged(is_flagged) for side in (baseline, candidate, self.random)]
         failed = np.concatenate([side.failed for side in sides])
         if self.unchecked and set(self.unchecked).difference(*(side.labels for side in sides)):
             failed[failed == 0] = np.nan
@@ -114,6 +111,6 @@ def _random_play(rollouts: Rollouts, first: EpisodeSeed) -> Outcomes:
     seeds = first.stream(Purpose.PILOT).episodes(RANDOM_EPISODES)
     requests = (Request(seed, DEFAULT_ALONE) for seed in seeds)
     try:
-        return Outcomes.of(playing.play_each(requests, allowance=steps))
+        return Outcomes.joined(playing.play_each(requests, allowance=steps))
     except EpisodeError:  # The task refuses random actions. Fewer endings are then shown good.
         return Outcomes()

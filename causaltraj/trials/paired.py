@@ -1,13 +1,15 @@
 """Playing several policies on one stream of episodes, with common random numbers."""
 
 import math
+import sys
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from causaltraj.logs.designs import Controller
+from causaltraj.core.moments import Controller
 from causaltraj.logs.streams import EpisodeSeed
-from causaltraj.rollout.outcomes import Outcome, Outcomes
+from causaltraj.rollout.outcomes import Outcomes
 from causaltraj.rollout.requests import Request
 from causaltraj.rollout.service import Rollouts, Unfinished
 from causaltraj.trials.guard import Guard
@@ -23,35 +25,45 @@ class PairedTrial:
         fresh: Iterator[EpisodeSeed],
         guard: Guard,
         controller_of: Callable[[Any], Controller] = lambda player: player,
+        max_episodes: int = sys.maxsize,
     ) -> None:
         self.rollouts = rollouts
         self.guard = guard
         self._fresh = fresh
         self._controller_of = controller_of
+        self._width = rollouts.width
+        self._least = min(rollouts.round_size, max_episodes)
         self._seeds: list[EpisodeSeed] = []
-        self._played: dict[Hashable, list[Outcome]] = {}
-        self._outcomes: dict[tuple[Hashable, int], Outcomes] = {}
+        self._played: dict[Hashable, Outcomes] = defaultdict(Outcomes)
         self._unfinished: dict[Hashable, Unfinished | None] = {}
         self._is_flagged = guard.random.is_flagged
 
+    def rounded(self, episodes: int) -> int:
+        """Fewer than a round of a wide simulator would take as long."""
+        return max(episodes, self._least)
+
     def play(self, players: Sequence[Any], episodes: int, allowance: float = math.inf) -> None:
         """The first `episodes` of each, as far as the steps allow."""
-        played = {player: self._played.setdefault(player, []) for player in players}
-        controllers = {player: self._controller_of(player) for player in played}
-        numbers = range(min(map(len, played.values())), episodes)
-        done = {player: len(own) for player, own in played.items()}
+        width = self._width
+        controllers = {player: self._controller_of(player) for player in players}
+        done = {player: len(self._played[player]) // width for player in controllers}
+        numbers = range(min(done.values()), -(-self.rounded(episodes) // width))
 
         def due(number: int) -> list[Any]:
-            return [player for player in played if done[player] <= number]
+            return [player for player in done if done[player] <= number]
 
-        groups = ([Request(self._seed(n), controllers[p]) for p in due(n)] for n in numbers)
+        groups = (
+            [Request(self._seed(n), controllers[player], episodes=width) for player in due(n)]
+            for n in numbers
+        )
         results, unfinished = self.rollouts.play_groups(groups, allowance=allowance)
+        parts = {player: [self._played[player]] for player in done}
         for number, outcomes in zip(numbers, results, strict=False):
             for player, outcome in zip(due(number), outcomes, strict=True):
-                played[player].append(outcome)
-                self._is_flagged |= outcome.ending.has_flag
-        self._unfinished |= dict.fromkeys(played, unfinished)
-        self._outcomes.clear()
+                parts[player].append(outcome)
+        self._played |= {player: Outcomes.joined(own) for player, own in parts.items() if own[1:]}
+        self._is_flagged |= any(self._played[player].is_flagged for player in parts)
+        self._unfinished |= dict.fromkeys(parts, unfinished)
 
     def compare(
         self, baseline: Any, candidates: Sequence[Any], episodes: int, allowance: float = math.inf
@@ -59,13 +71,12 @@ class PairedTrial:
         """Each candidate against the baseline, all on the same episodes."""
         players = [baseline, *candidates]
         self.play(players, episodes, allowance)
-        count = min(episodes, *(len(self._played[player]) for player in players))
+        count = min(self.rounded(episodes), *(len(self._played[player]) for player in players))
         return [self.result(baseline, candidate, count) for candidate in candidates]
 
     def outcomes(self, player: Any, episodes: int | None = None) -> Outcomes:
         """Of the episodes that were played so far."""
-        own = self._played.get(player, [])[:episodes]
-        return self._outcomes.setdefault((player, len(own)), Outcomes(own, self._is_flagged))
+        return self._played[player].first(episodes).flagged(self._is_flagged)
 
     def result(self, baseline: Any, candidate: Any, episodes: int | None = None) -> TrialResult:
         count = min(len(self.outcomes(player, episodes)) for player in (baseline, candidate))

@@ -22,7 +22,7 @@ def race(
     """Each candidate's last result. `looks` are the numbers of episodes at which to judge."""
     budget = trial.rollouts.budget
     stop = budget.spent + allowance
-    looks = list(looks)
+    looks = sorted(set(map(trial.rounded, looks)))
     results: dict[Any, TrialResult] = {}
     for count in looks:
         found = trial.compare(baseline, candidates, count, stop - budget.spent)

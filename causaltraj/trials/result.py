@@ -45,13 +45,7 @@ class TrialResult:
         return replace(self, before=before, after=after, seeds=self.seeds[:count])
 
     def joined(self, other: "TrialResult") -> "TrialResult":
-        sides = Outcomes.side_by_side(
-            (
-                [*self.before.episodes, *other.before.episodes],
-                [*self.after.episodes, *other.after.episodes],
-            ),
-            self.before.is_flagged,
-        )
+        sides = Outcomes.side_by_side([(self.before, other.before), (self.after, other.after)])
         seeds = [*self.seeds, *other.seeds]
         return TrialResult(
             sides[0], sides[1], seeds, self.guard, self.unfinished or other.unfinished

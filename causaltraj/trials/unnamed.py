@@ -51,9 +51,7 @@ class UnnamedEndings:
 
     @cached_property
     def _all(self) -> Outcomes:
-        sides = self.baseline, self.candidate, self.random
-        episodes = [episode for side in sides for episode in side.episodes]
-        return Outcomes(episodes, self.baseline.is_flagged)
+        return Outcomes.joined([self.baseline, self.candidate, self.random])
 
     @cached_property
     def _sides(self) -> tuple[Array, Array, Array]:
@@ -61,13 +59,9 @@ class UnnamedEndings:
         return side == 0, side == 1, side == 2
 
     @cached_property
-    def _last_rewards(self) -> Array:
-        return self._all.column("last_reward")
-
-    @cached_property
     def _step_reward(self) -> float:
         """The sum of the baseline's, before its last steps. Its sign says whether lasting pays."""
-        return float((self._all.returns - self._last_rewards)[self._sides[0]].sum())
+        return float((self._all.returns - self._all.last_rewards)[self._sides[0]].sum())
 
     @cached_property
     def _is_full(self) -> Array:
@@ -76,14 +70,14 @@ class UnnamedEndings:
     @cached_property
     def _earlier_rewards(self) -> Array:
         """Each episode's mean before its last step."""
-        return (self._all.returns - self._last_rewards) / np.maximum(self._all.steps - 1, 1)
+        return (self._all.returns - self._all.last_rewards) / np.maximum(self._all.steps - 1, 1)
 
     @cached_property
     def _payoffs(self) -> Array:
         is_policy = ~self._sides[2]
-        last = self._last_rewards
-        lowest = self._all.column("lowest_reward")[is_policy].min()
-        highest = self._all.column("highest_reward")[is_policy].max()
+        last = self._all.last_rewards
+        lowest = self._all.lowest_rewards[is_policy].min()
+        highest = self._all.highest_rewards[is_policy].max()
         if lowest > highest:  # Episodes of one step.
             lowest = highest = 0.0
         margin = MARGIN * np.median(np.abs(self._earlier_rewards[is_policy]))
@@ -105,7 +99,7 @@ class UnnamedEndings:
         """
         usual = has_label & self._sides[0]
         usual = usual if usual.sum() >= MIN_TO_COMPARE else has_label & ~self._sides[2]
-        last = self._last_rewards
+        last = self._all.last_rewards
         earlier = self._earlier_rewards
         alone, beside = (v - np.median(v[usual]) for v in (last, last - earlier))
         size = max(abs(np.median(last[usual])), np.median(np.abs(earlier[usual])))
@@ -121,13 +115,15 @@ class UnnamedEndings:
     @cached_property
     def kinds(self) -> dict[Kind, Array]:
         """Those that either policy met, each with its episodes."""
-        terminated = np.array([ending.terminated for ending in self._all.endings])
+        terminated = self._all.terminated
         # Where steps cost, or the end pays, an end that comes sooner is still the same end.
         is_race = terminated & ((self._step_reward < 0) | (self._payoffs == Payoff.BONUS))
         labels = self._all.labels
         is_early = ~(self._is_full | is_race)
         is_met = ~self.is_named & ~self._sides[2]
-        met = zip(labels[is_met], is_early[is_met].tolist(), self._payoffs[is_met], strict=True)
+        met = zip(
+            labels[is_met], is_early[is_met].tolist(), self._payoffs[is_met].tolist(), strict=True
+        )
         return {
             Kind(label, early, Payoff(payoff)): ~self.is_named
             & (labels == label)
@@ -205,8 +201,8 @@ class UnnamedEndings:
 
     def _is_rewarded(self, kind: Kind) -> bool:
         """With a bonus that no other way of ending gets."""
-        others = self._last_rewards[(self._all.labels != kind.label) & ~self._sides[2]]
-        usual = np.median(self._last_rewards[self.kinds[kind]])
+        others = self._all.last_rewards[(self._all.labels != kind.label) & ~self._sides[2]]
+        usual = np.median(self._all.last_rewards[self.kinds[kind]])
         return kind.payoff == Payoff.BONUS and bool(usual > others.max(initial=0))
 
     def words(self, kinds: list[Kind]) -> str:

@@ -144,7 +144,7 @@ class _Learner:
         width = first.inputs.shape[1]
         self._scaling = Scaling(first.inputs)
         self._code = code
-        n_draw_terms = 0 if code is None else len(code(first.action[0]))
+        n_draw_terms = 0 if code is None else code(first.action[:1]).shape[1]
         self._values = ValueModel(width, 1, rng)
         self._effects = Trainer([width, *HIDDEN, 2 + n_draw_terms], rng)
         self._scores = Trainer([width, *HIDDEN, 1], rng)
@@ -182,7 +182,7 @@ class _Learner:
         treatment_residual = played.followed - played.propensity
         terms = [treatment_residual, np.ones(len(inputs))]
         if self._code is not None:
-            terms.append(self._code.of_all(played.action) * ~played.followed[:, None])
+            terms.append(self._code(played.action) * ~played.followed[:, None])
         smooth = self._effects.fit_slopes(inputs, np.column_stack(terms), advantage, updates)[:, 0]
         rough = boosted_fit(inputs, advantage / treatment_residual, treatment_residual**2)
         return (smooth + rough) / 2

@@ -6,19 +6,23 @@ A fork has its parent's seeds, so both meet the same random numbers before and a
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from copy import copy
+from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
 import numpy as np
 
+from causaltraj.core.batches import objects
 from causaltraj.core.errors import InputError, warn
+from causaltraj.core.moments import Moment
+from causaltraj.core.types import Array
 from causaltraj.logs.streams import COIN, EpisodeSeed, Purpose
 from causaltraj.rollout.controllers import Mutating
 from causaltraj.rollout.defaults import DefaultAction
-from causaltraj.rollout.engine import Episode
-from causaltraj.rollout.parts import PartBuilder, PartReader
-from causaltraj.rollout.requests import Fork, Request
+from causaltraj.rollout.outcomes import Outcomes
+from causaltraj.rollout.parts import PartBuilder
+from causaltraj.rollout.requests import Episodes, Fork, Reader, Request
 from causaltraj.rollout.service import Rollouts
 
 PILOT_EPISODES = 200
@@ -33,7 +37,7 @@ VISITS_AT_FULL_RATE = 4
 def plan_forks(rollouts: Rollouts, seed: int, share: float, episodes: int) -> dict[str, Any]:
     """Fork chances that fall with a state's visits in a pilot run, and average `share`."""
     played = _pilot(rollouts.here(), seed, share, episodes)
-    visits = Counter(step.state for episode in played for step in episode.steps)
+    visits = Counter(Episodes.joined(played).steps["state"])
     # Each state gets min(its visits, quota) forks. Find the quota that spends the budget.
     counts = np.sort(list(visits.values()))
     spent = np.cumsum(counts) + counts * np.arange(len(counts))[::-1]
@@ -46,36 +50,37 @@ def plan_forks(rollouts: Rollouts, seed: int, share: float, episodes: int) -> di
     return plan | {"rows_per_episode": round(rows), "steps_per_episode": round(steps)}
 
 
-def _pilot(rollouts: Rollouts, seed: int, share: float, episodes: int) -> list[Episode]:
+def _pilot(rollouts: Rollouts, seed: int, share: float, episodes: int) -> list[Episodes]:
     """On-policy episodes, in doubling batches while they cost little beside the job itself."""
-    played: list[Episode] = []
+    played: list[Episodes] = []
     while len(played) < PILOT_EPISODES:
         numbers = range(len(played), min(max(1, 2 * len(played)), PILOT_EPISODES))
         seeds = (EpisodeSeed(seed, Purpose.PILOT, number) for number in numbers)
         played += rollouts.play(list(map(Request, seeds)))
-        lengths = np.array([len(episode.steps) for episode in played])
+        lengths = Outcomes.joined(episode.outcomes for episode in played).steps
         job = episodes * np.mean(lengths + share * rollouts.system.default.n_forks * lengths**2)
         if lengths.sum() >= min(PILOT_STEPS, job / 2):
             break
     return played
 
 
-def _fork_chance(plan: Mapping[str, Any], state: str, visit: int) -> float:
-    return float(
-        plan["chances"].get(state, plan["otherwise"]) * min(1, VISITS_AT_FULL_RATE / visit)
-    )
+def _fork_chances(plan: Mapping[str, Any], states: Array) -> Array:
+    """For each step of an episode."""
+    visits = Counter[str]()
+    chances = []
+    for state in states:
+        visits[state] += 1
+        full = plan["chances"].get(state, plan["otherwise"])
+        chances.append(full * min(1, VISITS_AT_FULL_RATE / visits[state]))
+    return np.array(chances, float)
 
 
 def _expected_cost(
-    plan: Mapping[str, Any], episode: Episode, default: DefaultAction
+    plan: Mapping[str, Any], episode: Episodes, default: DefaultAction
 ) -> tuple[float, float]:
     """The rows logged and the steps played, if forks last as long as their parent."""
-    visits = Counter[str]()
-    length = len(episode.steps)
-    forks = []
-    for step in episode.steps:
-        visits[step.state] += 1
-        forks.append(default.n_forks * _fork_chance(plan, step.state, visits[step.state]))
+    forks = default.n_forks * _fork_chances(plan, episode.steps["state"])
+    length = len(forks)
     return length + np.dot(forks, np.arange(length, 0, -1)), length * (1 + sum(forks))
 
 
@@ -93,63 +98,51 @@ def announce_cost(plan: Mapping[str, Any], episodes: int, progress: bool) -> Non
         print(cost, file=sys.stderr)
 
 
-class _ParentReader(PartReader):
-    """Throws the coins that select steps for forking."""
+@dataclass(frozen=True)
+class _ParentReader(Reader):
+    """Also keeps the draws that select steps for forking, and the masks there."""
 
-    def __init__(
-        self, plan: Mapping[str, Any], builder: PartBuilder, request: Request, env: Any
-    ) -> None:
-        super().__init__(builder, request, env)
-        self._plan = plan
-        self._visits: Counter[str] = Counter()
-        self._chances: list[float] = []
-        self._selected: dict[int, tuple[list[float], dict[str, Any]]] = {}
-        self._watch = self.observe
-        self.observe = self._select
+    builder: PartBuilder
 
-    def _select(self, state: str, observation: Any, info: Any, draws: list[float]) -> None:
-        self._watch(state, observation, info, draws)
-        self._visits[state] += 1
-        chance = _fork_chance(self._plan, state, self._visits[state])
-        if draws[COIN] < chance:
-            mask = info.get("action_mask")
-            kept = {"action_mask": None if mask is None else list(mask)}
-            self._selected[len(self._chances)] = draws, kept
-        self._chances.append(chance)
+    def columns(self, moment: Moment) -> dict[str, Any]:
+        masks = objects([copy(info.get("action_mask")) for info in moment.infos])
+        return self.builder.columns(moment) | {"draws": moment.draws, "mask": masks}
 
-    def result(self, episode: Episode) -> Any:
-        length = len(self._chances)
-        self.logged.extra = _fork_columns(0, length) | {
-            "forked": np.isin(np.arange(length), list(self._selected)),
-            "fork_probability": np.array(self._chances, float),
-        }
-        return super().result(episode), self._selected
+    def result(self, request: Request, episodes: Episodes, env: Any) -> Any:
+        steps = dict(episodes.steps)
+        draws, masks = steps.pop("draws"), steps.pop("mask")
+        return self.builder.result(request, episodes._replace(steps=steps), env), draws, masks
 
 
 def play_with_forks(
     rollouts: Rollouts, builder: PartBuilder, plan: Mapping[str, Any], seeds: Sequence[EpisodeSeed]
 ) -> None:
-    parents = rollouts.play(list(map(Request, seeds)), partial(_ParentReader, plan, builder))
-    planned = [
-        (parent, request, weight)
-        for seed, (parent, selected) in zip(seeds, parents, strict=True)
-        for request, weight in _forks_of(seed, parent.played, selected, rollouts.system.default)
-    ]
-    forks = rollouts.play([request for _, request, _ in planned], partial(PartReader, builder))
+    parents = rollouts.play(list(map(Request, seeds)), _ParentReader(builder))
+    planned = []
+    for seed, (parent, draws, masks) in zip(seeds, parents, strict=True):
+        chances = _fork_chances(plan, parent.played.steps["state"])
+        is_forked = draws[:, COIN] < chances
+        parent.extra = _fork_columns(0, len(chances))
+        parent.extra |= {"forked": is_forked, "fork_probability": chances}
+        selected = {step: (draws[step], masks[step]) for step in np.flatnonzero(is_forked).tolist()}
+        found = _forks_of(seed, parent.played, selected, rollouts.system.default)
+        planned += [(parent, request, weight) for request, weight in found]
+    forks = rollouts.play([request for _, request, _ in planned], builder)
     for (parent, _, weight), fork in zip(planned, forks, strict=True):
-        _check_replay(parent.played, fork.played, fork.start, fork.episode)
-        fork.extra = _fork_columns(fork.fork, len(fork.played.steps) - fork.start)
+        episode, number = fork.order
+        _check_replay(parent.played, fork.played, fork.start, episode)
+        fork.extra = _fork_columns(number, len(fork.played.steps["state"]) - fork.start)
         fork.extra["fork_weight"][0] = weight
 
 
 def _forks_of(
-    seed: EpisodeSeed, parent: Episode, selected: Mapping[int, Any], default: DefaultAction
+    seed: EpisodeSeed, parent: Episodes, selected: Mapping[int, Any], default: DefaultAction
 ) -> Iterator[tuple[Request, float]]:
     """Each fork, and its action's chance under the default."""
-    actions = [step.action for step in parent.steps]
+    actions = default.space.rows(parent.steps["action"])
     numbers = count(1)
-    for start, (draws, info) in selected.items():
-        options = default.options(draws, actions[start - 1] if start else None, info)
+    for start, (draws, mask) in selected.items():
+        options = default.options(draws, actions[start - 1] if start else None, mask)
         for option in options:
             if np.array_equal(option, actions[start]):
                 continue  # The parent already shows what its own action leads to.
@@ -168,10 +161,10 @@ def _fork_columns(number: int, length: int) -> dict[str, Any]:
     }
 
 
-def _check_replay(parent: Episode, fork: Episode, start: int, number: int) -> None:
-    def history(episode: Episode) -> tuple[list[str], list[float]]:
+def _check_replay(parent: Episodes, fork: Episodes, start: int, number: int) -> None:
+    def history(episode: Episodes) -> tuple[list[str], list[float]]:
         steps = episode.steps
-        return [s.state for s in steps[: start + 1]], [s.reward for s in steps[:start]]
+        return steps["state"][: start + 1].tolist(), steps["reward"][:start].tolist()
 
     if history(parent) != history(fork):
         raise irreproducible(f"episode {number} went another way when it was replayed")

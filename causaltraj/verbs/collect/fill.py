@@ -20,13 +20,10 @@ from causaltraj.rollout.first_step import at_first_step
 from causaltraj.rollout.lane_probe import NO_FORKS
 from causaltraj.rollout.parts import (
     EPISODES_PER_PART,
-    MAX_LANES_PER_PART,
     PartBuilder,
-    PartReader,
     joined_parts,
     observation_layouts,
 )
-from causaltraj.rollout.requests import Request
 from causaltraj.rollout.service import Rollouts
 from causaltraj.verbs.collect import branches
 
@@ -90,7 +87,7 @@ def _fill(
 ) -> None:
     size = branches.FORKED_EPISODES_PER_PART if setup.experiment.fork_plan else EPISODES_PER_PART
     if rollouts.system.lanes is not None:
-        size = max(size, min(rollouts.system.copies.max_open, MAX_LANES_PER_PART))
+        size = max(size, rollouts.simulator.max_playing // rollouts.width * rollouts.width)
     done = writer.n_episodes
     starts = range(done - done % size, episodes, size) if done < episodes else ()
     spans = [range(max(start, done), min(start + size, episodes)) for start in starts]
@@ -110,10 +107,10 @@ def _fill(
 
 def _play_part(setup: Setup, rollouts: Rollouts, numbers: range) -> Part:
     builder = PartBuilder(rollouts.system)
-    seeds = setup.episode_seed(numbers.start).episodes(len(numbers))
+    seeds = list(map(setup.episode_seed, numbers[:: rollouts.width]))
     if plan := setup.experiment.fork_plan:
         branches.play_with_forks(rollouts, builder, plan, seeds)
     else:
-        requests = [Request(seed, setup.experiment.design) for seed in seeds]
-        rollouts.play(requests, partial(PartReader, builder))
+        requests = rollouts.requests(seeds, len(numbers))
+        rollouts.play([r._replace(controller=setup.experiment.design) for r in requests], builder)
     return builder.build()

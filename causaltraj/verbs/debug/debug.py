@@ -101,7 +101,7 @@ def debug(
         named = POLICY_PREFIX + reference if isinstance(reference, str) else reference
         options = replace(options, default_action=named)
     built = build_system(env, policy, options)
-    steps = int(budget or _default_budget(built))
+    steps = int(budget or _default_budget(built) * built.budget_scale)
     usual = default_workers([env, policy, reference, *code_of(options)], steps)
     pilot = EpisodeSeed(seed, Purpose.PILOT, 0)
     with (

@@ -62,9 +62,8 @@ class EditSearch:
         # A race reserves the horizon for each of its candidates.
         budget.horizon = min(budget.horizon, HORIZON_GROWTH * int(seen.outcomes.steps.max()))
         if is_budget_open:
-            budget.lower_to(
-                max(self._rollouts.system.default_budget, ENOUGH_EPISODES * seen.length)
-            )
+            enough = max(self._rollouts.system.default_budget, ENOUGH_EPISODES * seen.length)
+            budget.lower_to(enough * self._rollouts.width)
         total = budget.limit
         space = self._edit_space(seen)
         is_few = (
@@ -85,7 +84,8 @@ class EditSearch:
             if proposer is not None:
                 moves += stepwise_moves(races, proposer, self._first, EXPLORING * steps)
             left = stop - self._rollouts.budget.spent
-            count = min(MAX_DRAWN_EDITS, int(left / seen.length / EPISODES_PER_DRAWN_EDIT))
+            episodes = max(EPISODES_PER_DRAWN_EDIT, self._rollouts.round_size)
+            count = min(MAX_DRAWN_EDITS, int(left / seen.length / episodes))
             patches = [*space.for_signs(seen), *space.drawn(count)]
             # Those that came first could not show what they add to the winner.
             patches += _sample(space, space.broad(), max(count, 4)) if number < 2 else []
@@ -160,7 +160,8 @@ class EditSearch:
             allowance = 0.6 * (stop - budget.spent)
             moves = [Move((), (fix,)) for fix in accepted if len(accepted) > 1]
             further = [*merged(space, accepted), *_without_a_condition(space, accepted)]
-            room = int(allowance / length / MIN_EPISODES_TO_SIMPLIFY) - len(moves) - 2
+            least = max(MIN_EPISODES_TO_SIMPLIFY, self._rollouts.round_size)
+            room = int(allowance / length / least) - len(moves) - 2
             if not (moves := moves + further[: max(room, 0)]):
                 break
             others = [(), *(move.applied_to(accepted) for move in moves)]

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from causaltraj.core.errors import InputError
 from causaltraj.core.types import AnyPath
 from causaltraj.deploy.mixed_policy import MixedPolicy, recorded_reader
-from causaltraj.logs.designs import Coin, Override
+from causaltraj.edits.patches import Patches
 from causaltraj.logs.settings import POLICY_PREFIX
 from causaltraj.policies.protocols import AbstractionLike
+from causaltraj.rollout.choosing import Turn
+from causaltraj.states.gate_models import FeatureReader
 from causaltraj.verbs.debug.faults import Faults
 
 
@@ -61,17 +61,15 @@ class PatchedPolicy(MixedPolicy):
         default = POLICY_PREFIX + reference if isinstance(reference, str) else reference
         self._set_up(policy, origin, reader, env, seed, default)
 
-    def _perceive(self, observation: Any) -> Any:
-        perceive = self._patches.perceive
-        return observation if perceive is None else perceive(observation)
+    def _controller(self) -> Patches:
+        return self._patches
 
-    def _decide(self, state: Any, rng: np.random.Generator) -> Coin | Override:
-        lacks_mask = self._default.masked and state.mask is None
-        if lacks_mask and not isinstance(state.inputs, str) and self._patches.matching(state):
+    def _check(self, turn: Turn) -> None:
+        has_rules = isinstance(self._abstraction, FeatureReader)
+        if self._default.masked and has_rules and not self._followed.all() and turn.masks is None:
             raise InputError(
                 "These patches respect the action mask. Call policy(observation, info=info)."
             )
-        return self._patches.decide(state)
 
     def __repr__(self) -> str:
         return f"PatchedPolicy({len(self._patches.patches):,} patches)"

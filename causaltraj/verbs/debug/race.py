@@ -26,6 +26,7 @@ RISKY_LEVEL = 0.1  # of the one-sided test for more failures
 MEETINGS_TO_DROP = 8
 RUNG_SHARE = 0.35  # of the steps that are left, what one doubling may take
 RUNNERS_UP = 4
+MIN_WIDE_GAIN = 0.03  # in standard deviations of the return
 
 
 class Move(NamedTuple):
@@ -88,6 +89,9 @@ class Races:
         count = 0
         # Each candidate needs room for an episode of the longest kind.
         while moves := self._distinct(moves)[: max(1, budget.left // (2 * budget.horizon))]:
+            if (least := self.rollouts.round_size) > 1:  # Each takes a whole round.
+                affordable = (stop - budget.spent) / (least * (length or budget.horizon))
+                moves = moves[: max(1, int(affordable) // 2)]
             trial = trial or self.trial(moves)
             count = count or _first_count(len(moves), stop - budget.spent, length)
             heat = self._until_one_wins(*trial, moves, count, stop, length)
@@ -147,7 +151,9 @@ class Races:
             self._note(move, paired)
             score = Gain.by_student(paired.scores)
             gain = Gain.by_student(paired.gains)
-            is_better = _is_ahead(paired.scores, level) and gain.mean > 0
+            # Whole rounds of a wide simulator would show gains that are not worth an edit.
+            least = (self.rollouts.width > 1) * MIN_WIDE_GAIN * float(paired.before.returns.std())
+            is_better = _is_ahead(paired.scores, level) and gain.mean > 0 and score.mean >= least
             if paired.fails_more(RISKY_LEVEL):
                 is_better = False
                 if not move.removed and _is_ahead(paired.gains, level):

@@ -39,7 +39,9 @@ def stepwise_moves(
     races: Races, proposer: Proposer, first: EpisodeSeed, steps: float
 ) -> list[Move]:
     patches = patches_for(races.rollouts.system, races.accepted)
-    proposer.explore(races.rollouts, first.stream(Purpose.LEARNING), patches, int(steps))
+    # Every step is kept and fitted, so a wide simulator explores no more than any other.
+    steps = int(steps / races.rollouts.width)
+    proposer.explore(races.rollouts, first.stream(Purpose.LEARNING), patches, steps)
     return [Move((fix,)) for fix in proposer.propose(patches)]
 
 

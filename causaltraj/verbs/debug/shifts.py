@@ -19,6 +19,7 @@ from causaltraj.edits.edits import (
     Edit,
     action_targets,
 )
+from causaltraj.edits.patches import Patches
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.rollout.outcomes import Outcomes
 from causaltraj.rollout.requests import Request
@@ -26,7 +27,7 @@ from causaltraj.rollout.service import Rollouts
 from causaltraj.stats.performance import failure_cost
 from causaltraj.trials.guard import Guard
 from causaltraj.verbs.debug.edit_space import EditSpace, rounded
-from causaltraj.verbs.debug.patch_trials import PatchController, patches_for
+from causaltraj.verbs.debug.patch_trials import patches_for
 from causaltraj.verbs.debug.race import Move
 
 # The size of a random change: of an input's spread, of half an action's range, and of a log scale.
@@ -62,7 +63,7 @@ class Shifts:
 
     def proposals(self, steps: float, length: float) -> list[Move]:
         """The useful shifts together, and the most useful alone."""
-        if not self._units or steps < MIN_EPISODES * length:
+        if not self._units or steps < MIN_EPISODES * self._rollouts.width * length:
             return []
         everywhere = np.ones(len(self._units), bool)
         point = self._tuned(np.zeros(len(self._units)), everywhere, TUNING * steps, LEARNING_RATE)
@@ -106,20 +107,22 @@ class Shifts:
 
     def _differences(self, firsts: Array, seconds: Array, steps: float) -> Array:
         """Per pair of points, on one seed, the first's score less the second's."""
+        width = self._rollouts.width
         groups = (
-            [Request(seed, self._controller(point)) for point in pair]
+            [Request(seed, self._controller(point), episodes=width) for point in pair]
             for *pair, seed in zip(firsts, seconds, islice(self._seeds, len(firsts)), strict=True)
         )
         pairs = self._rollouts.play_groups(groups, allowance=steps).results
-        played = Outcomes.of([outcome for pair in pairs for outcome in pair])
+        played = Outcomes.joined(outcome for pair in pairs for outcome in pair)
         failed = self._guard.watch(self._unedited, played).rates[0].after
         scores = played.returns - failure_cost(played.returns) * failed
+        scores = scores.reshape(-1, width).mean(axis=1)
         return scores[::2] - scores[1::2]
 
-    def _controller(self, point: Array) -> PatchController:
+    def _controller(self, point: Array) -> Patches:
         edits = (self._edit(index, point[index]) for index in np.flatnonzero(point).tolist())
         fix = tuple(map(self._space.always, edits))
-        return PatchController(patches_for(self._rollouts.system, [fix]))
+        return patches_for(self._rollouts.system, [fix])
 
     def _edit(self, index: int, coordinate: float) -> Edit:
         unit = self._units[index]

@@ -1,30 +1,29 @@
 """Watching the patched policy play, to learn what there is to edit and where it fails."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from causaltraj.core.moments import Moment
 from causaltraj.core.types import Array
 from causaltraj.edits.patches import Patches
-from causaltraj.logs.observations import flatten
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.models.rules import Rule
 from causaltraj.models.signs import early_steps, find_signs, thinned
-from causaltraj.rollout.engine import Episode
-from causaltraj.rollout.fixed_steps import checked_rows
-from causaltraj.rollout.outcomes import Outcome, Outcomes
-from causaltraj.rollout.requests import OutcomeReader, Request
+from causaltraj.rollout.fixed_steps import check_finite
+from causaltraj.rollout.outcomes import Outcomes
+from causaltraj.rollout.requests import Episodes, LazyReader, Request
 from causaltraj.rollout.service import Rollouts
-from causaltraj.verbs.debug.patch_trials import PatchController
+from causaltraj.states.features import Features
 
 MAX_EPISODES = 300
 
 
 class Watched(NamedTuple):
-    outcome: Outcome
+    outcome: Outcomes
     values: Array  # [steps, features], without the last steps
     inputs: Array  # [steps, the observation's numbers]
 
@@ -34,7 +33,7 @@ class Survey(NamedTuple):
 
     @property
     def outcomes(self) -> Outcomes:
-        return Outcomes.of([episode.outcome for episode in self.episodes])
+        return Outcomes.joined(episode.outcome for episode in self.episodes)
 
     @property
     def length(self) -> float:
@@ -60,20 +59,19 @@ class Survey(NamedTuple):
         return [rule for _, rule in find_signs(values, self.outcomes.failures)]
 
 
-class _WatchingReader(OutcomeReader):
-    def __init__(self, n_features: int, keeps_inputs: bool, request: Request, env: Any) -> None:
-        super().__init__(request, env)
-        self._n_features = n_features
-        self._keeps_inputs = keeps_inputs
-        self._inputs: list[Any] = []
+@dataclass(frozen=True)
+class _WatchingReader(LazyReader):
+    n_features: int
+    keeps_inputs: bool
 
-    def observe(self, state: Any, observation: Any, info: Any, draws: Any) -> None:
-        self._inputs.append(flatten(observation) if self._keeps_inputs else ())
+    def columns(self, moment: Moment) -> dict[str, Any]:
+        inputs = Features("observation").rows(moment) if self.keeps_inputs else moment.states[:, :0]
+        return {"state": moment.states, "inputs": inputs}
 
-    def result(self, episode: Episode) -> Watched:
-        values = checked_rows([step.state.inputs for step in episode.steps])[:, : self._n_features]
-        inputs = thinned(np.array(self._inputs))
-        return Watched(super().result(episode), thinned(early_steps(values)), inputs)
+    def result(self, request: Request, episodes: Episodes, env: Any) -> Watched:
+        values = check_finite(episodes.steps["state"])[:, : self.n_features]
+        inputs = thinned(episodes.steps["inputs"])
+        return Watched(episodes.outcomes, thinned(early_steps(values)), inputs)
 
 
 def survey(
@@ -84,7 +82,6 @@ def survey(
     keeps_inputs: bool,
     allowance: float,
 ) -> Survey:
-    controller = PatchController(patches)
-    requests = (Request(seed, controller) for seed in islice(seeds, MAX_EPISODES))
-    read = partial(_WatchingReader, n_features, keeps_inputs)
+    requests = (Request(seed, patches) for seed in islice(seeds, MAX_EPISODES))
+    read = _WatchingReader(n_features, keeps_inputs)
     return Survey(rollouts.play_each(requests, read, allowance))

@@ -137,7 +137,7 @@ def evaluate(
         rollouts.budget.shown("Evaluating", progress, is_open_ended=True),
     ):
         if other is None:
-            wanted = episodes or max(EPISODES, rollouts.system.copies.max_open)
+            wanted = episodes or max(EPISODES * built.budget_scale, rollouts.system.copies.max_open)
             result = evaluate_alone(rollouts, first, wanted, level)
         else:
             failures = FAILURE_TOLERANCE if failure_tolerance is None else failure_tolerance
@@ -156,7 +156,7 @@ def evaluate(
 def _default_budget(system: System, has_baseline: bool) -> int:
     if system.default_features.is_readable:
         every_lane = system.lanes.count * system.step_limit if system.lanes else 0
-        least = DUEL_BUDGET if has_baseline else BUDGET
+        least = (DUEL_BUDGET if has_baseline else BUDGET) * system.budget_scale
         return min(max(least, math.ceil(every_lane / (1 - REPLAY_SHARE))), MAX_BUDGET)
     return IMAGE_DUEL_BUDGET if has_baseline else IMAGE_BUDGET
 
@@ -175,16 +175,15 @@ def evaluate_alone(
     played = play_with_signs(playing, first, episodes)
     has_seeds = rollouts.reproducible.policy
     unfinished = [played.unfinished.words(has_seeds)] if played.unfinished else []
-    if not played.episodes:
+    if not len(outcomes := played.outcomes):
         raise InputError("The budget did not allow one whole episode. Raise --budget.")
-    outcomes = Outcomes.of(played.episodes)
     is_one_episode = rollouts.repeats_one(outcomes)
     if is_one_episode:
         outcomes = outcomes.first(1)
     # Noise that the probe missed is likeliest to show in the rare and the bad.
     shown = np.lexsort((outcomes.returns, outcomes.failed != 1))[:REPLAYS].tolist()
     sample = _sample(_without_states(rollouts, system), first, outcomes, shown)
-    is_alike = played.are_alike and len(set(outcomes.episodes)) == 1 < len(outcomes)
+    is_alike = played.are_alike and outcomes.are_alike
     notes = [
         " ".join(
             [
@@ -212,7 +211,7 @@ def _sample(
     """With the seeds only if the episodes that are `shown` repeat from them."""
     if rollouts.system.copies.is_plain_loop:  # A copy that has worn no longer plays its first ones.
         shown = [*shown, *range(min(FIRST_REPLAYS, len(outcomes)))]
-    replays = [(Request(first.replayable(n)), outcomes.episodes[n]) for n in shown]
+    replays = [(Request(first.replayable(n)), outcomes[n : n + 1]) for n in shown]
     count = len(outcomes) * rollouts.plays_again(replays)
     return Sample(outcomes, rollouts.system.reset_seeds(islice(first.replayables(), count)))
 
@@ -237,7 +236,7 @@ def _evaluate_against(
     else:
         tolerances, guard = Tolerances(float(tolerance), failure_tolerance), Guard.of(own, first)
     spent_before = testing.budget.spent
-    trial = PairedTrial(own, first.replayables(), guard)
+    trial = PairedTrial(own, first.replayables(), guard, max_episodes=pairs)
     test = sequential_test(trial, OtherPolicy(other), POLICY_ALONE, pairs, tolerances)
     result = test.result
     if not len(result):

@@ -1,14 +1,16 @@
 """Where a loss comes from: a randomized experiment with the baseline as the default action."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from causaltraj.core.batches import objects
+from causaltraj.core.moments import Moment
 from causaltraj.core.text import number
+from causaltraj.core.types import Array
 from causaltraj.effects.episode_effects import effects_in
 from causaltraj.logs.designs import StateDesign, StepDesign
 from causaltraj.logs.settings import POLICY_PREFIX
@@ -16,15 +18,13 @@ from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.models.regression_tree import fit_tree
 from causaltraj.models.rules import ONLY_RULE
 from causaltraj.models.trees import tree_to_data
-from causaltraj.rollout.engine import Episode, Step
-from causaltraj.rollout.feature_rows import FeatureRowsReader
 from causaltraj.rollout.first_step import names_of_features
 from causaltraj.rollout.pilots.bins import with_fitted_bins
-from causaltraj.rollout.requests import Reader, Request
+from causaltraj.rollout.requests import EPISODES, Episodes, Reader, Request
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import System
-from causaltraj.states.abstractions import Exact, KeyFunction, MiniGridView, StateAbstraction
-from causaltraj.states.features import POLICY_OUTPUT, Features
+from causaltraj.states.abstractions import Exact, MiniGridView, StateAbstraction, StateReader
+from causaltraj.states.features import Features
 from causaltraj.states.gate_models import ActionCode
 from causaltraj.states.rules import Rules
 from causaltraj.stats.multiplicity import DISCOVERY_LEVEL, q_values
@@ -45,17 +45,17 @@ class _OwnAction(StateAbstraction):
 
     needs_policy = True
 
-    def key_function(self) -> KeyFunction:
-        return lambda observation, env, info: f"it chooses action {info[POLICY_OUTPUT].action}"
+    def reader(self) -> StateReader:
+        return lambda moment: objects([f"it chooses action {own}" for own in moment.own.tolist()])
 
 
-class _DisagreementReader(FeatureRowsReader):
-    is_lazy = False
+@dataclass(frozen=True)
+class _FeaturesReader(Reader):
+    features: Features
+    width: int
 
-    def result(self, episode: Episode) -> tuple[Any, list[Step]]:
-        """The features and the steps at which both policies' actions are known."""
-        mutated = [index for index, step in enumerate(episode.steps) if not step.followed]
-        return super().result(episode).values[mutated], [episode.steps[i] for i in mutated]
+    def columns(self, moment: Moment) -> dict[str, Any]:
+        return {"values": self.features.rows(moment, self.width)}
 
 
 def find_losses(
@@ -69,12 +69,12 @@ def find_losses(
         return []
     design = StateDesign(RATE)
     requests = (Request(s, design) for s in first.stream(Purpose.LOG).episodes(MAX_EPISODES))
-    episodes = rollouts.of(situations).play_each(requests, Reader)
-    if len(episodes) < MIN_EPISODES:
+    episodes = Episodes.joined(rollouts.of(situations).play_each(requests, EPISODES))
+    if len(episodes.outcomes) < MIN_EPISODES:
         return []
     if counts_failures:
-        is_flagged = any(episode.ending.has_flag for episode in episodes)
-        episodes = [_paid_by_failure(episode, is_flagged) for episode in episodes]
+        has_failed = episodes.is_last & (episodes.outcomes.failed == 1)[episodes.episode]
+        episodes = episodes._replace(steps={**episodes.steps, "reward": -1.0 * has_failed})
     effects = effects_in(episodes, design, first.seed)
     changes = _disagreements(episodes)
     effects = effects[effects["state"].isin(changes) & effects["ci_low"].notna()]
@@ -83,7 +83,7 @@ def find_losses(
         Loss(
             state=row.state,
             words=_words(situations, row.state),
-            change=_change_words(system, changes[row.state]),
+            change=_change_words(system, *changes[row.state]),
             met=row.met,
             cost=-row.effect,
             ci_low=-row.ci_high,
@@ -114,37 +114,34 @@ def _disagreement_rules(rollouts: Rollouts, first: EpisodeSeed, features: Featur
     seeds = first.stream(Purpose.LEARNING).episodes(PILOT_EPISODES)
     names = names_of_features(rollouts, seeds[0], features)
     requests = (Request(seed, StepDesign(RATE)) for seed in seeds)
-    read = partial(_DisagreementReader, features)
-    seen = rollouts.play_each(requests, read, PILOT_SHARE * rollouts.budget.left)
-    steps = [step for _, own in seen for step in own]
-    if not steps or {values.shape[1] for values, _ in seen} != {len(names)}:
+    read = _FeaturesReader(features, len(names))
+    steps = Episodes.joined(
+        rollouts.play_each(requests, read, PILOT_SHARE * rollouts.budget.left)
+    ).steps
+    if not steps or steps["followed"].all() or np.isnan(steps["values"]).all(axis=1).any():
         return None
-    values = np.nan_to_num(np.concatenate([values for values, _ in seen]))
+    # Only there are both policies' actions known.
+    values, own, other = (
+        steps[n][~steps["followed"]] for n in ("values", "policy_action", "action")
+    )
+    values = np.nan_to_num(values)
     space = rollouts.system.default.space
     if np.isfinite([*space.low, *space.high]).all():
         code: Any = ActionCode(space.to_settings())
     else:
-        code = np.ravel
-    gaps = np.array([code(step.policy_action) - code(step.action) for step in steps])
+        code = np.asarray
+    gaps = code(own) - code(other)
     vocabulary = rollouts.system.vocabulary(features, names, values)
     tree = tree_to_data(vocabulary.named_leaves(fit_tree(values, gaps, SITUATIONS)))
     return Rules("rules", {"tree": tree, "names": names, "source": features.source}, features)
 
 
-def _paid_by_failure(episode: Episode, is_flagged: bool) -> Episode:
-    *earlier, last = (step._replace(reward=0.0) for step in episode.steps)
-    ending = episode.ending.without_success() if is_flagged else episode.ending
-    cost = float(bool(ending.failed))
-    return episode._replace(steps=[*earlier, last._replace(reward=-cost)])
-
-
-def _disagreements(episodes: Sequence[Episode]) -> dict[str, list[Step]]:
-    """By state, the steps at which the baseline took another action than the policy would have."""
-    found: dict[str, list[Step]] = {}
-    for step in (step for episode in episodes for step in episode.steps if not step.followed):
-        if not np.array_equal(step.action, step.policy_action):
-            found.setdefault(step.state, []).append(step)
-    return found
+def _disagreements(episodes: Episodes) -> dict[str, tuple[Array, Array]]:
+    """By state, both policies' actions where the baseline took another than the policy would."""
+    own, other, states = (episodes.steps[name] for name in ("policy_action", "action", "state"))
+    rows = np.flatnonzero((own != other).reshape(len(own), -1).any(axis=1))
+    by_state = pd.Series(rows).groupby(states[rows])
+    return {str(state): (own[found], other[found]) for state, found in by_state}
 
 
 def _words(system: System, key: str) -> str:
@@ -156,12 +153,12 @@ def _words(system: System, key: str) -> str:
     return f"{words} (state {key})" if words else f"State {key}"
 
 
-def _change_words(system: System, steps: Sequence[Step]) -> str:
+def _change_words(system: System, ours: Array, theirs: Array) -> str:
     if system.default.space.is_discrete:
-        pairs = Counter((step.policy_action, step.action) for step in steps)
+        pairs = Counter(zip(ours.tolist(), theirs.tolist(), strict=True))
         own, other = map(system.action_words, pairs.most_common(1)[0][0])
         return f"it {'mostly ' * (len(pairs) > 1)}takes {own}, where the baseline takes {other}"
-    gaps = np.mean([np.ravel(s.policy_action) - 1.0 * np.ravel(s.action) for s in steps], axis=0)
+    gaps = (ours - 1.0 * theirs).mean(axis=0).ravel()
     part = int(np.abs(gaps).argmax())
     direction = "higher" if gaps[part] > 0 else "lower"
     size = number(abs(gaps[part]))

@@ -24,7 +24,8 @@ class Sample:
     @property
     def failure_endings(self) -> list[str]:
         """The commonest first."""
-        return [label for label, _ in Counter(self.outcomes.failures).most_common() if label]
+        failures = self.outcomes.labels[self.outcomes.failed == 1]
+        return [label for label, _ in Counter(failures).most_common()]
 
     def seeds_where(self, chosen: Array) -> list[int]:
         return [seed for seed, is_chosen in zip(self.seeds, chosen, strict=False) if is_chosen]

@@ -1,23 +1,22 @@
 """Playing one policy, and the conditions that precede its failures."""
 
 import math
-from collections.abc import Iterator, Sequence
-from functools import partial
-from itertools import islice
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from causaltraj.core.moments import Moment
 from causaltraj.core.types import Array
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.models.rules import Rule
-from causaltraj.models.signs import early_steps, find_signs, thinned
-from causaltraj.rollout.engine import Episode
-from causaltraj.rollout.feature_rows import FeatureRowsReader, Observed
+from causaltraj.models.signs import early_length, early_steps, find_signs, thinned
 from causaltraj.rollout.first_step import names_of_features
-from causaltraj.rollout.outcomes import Outcome, Outcomes
-from causaltraj.rollout.requests import Request
-from causaltraj.rollout.service import Rollouts, Unfinished
+from causaltraj.rollout.outcomes import Outcomes
+from causaltraj.rollout.requests import Episodes, LazyReader, Request
+from causaltraj.rollout.service import Groups, Rollouts, Unfinished
+from causaltraj.states.features import Features
 from causaltraj.states.vocabulary import Vocabulary
 from causaltraj.verbs.evaluate.evaluation import WarningSign
 
@@ -26,69 +25,88 @@ ERROR_RATE = 0.05
 
 
 class Played(NamedTuple):
-    episodes: list[Outcome]
+    outcomes: Outcomes
     unfinished: Unfinished | None
     signs: Sequence[WarningSign] = ()
     are_alike: bool = False  # all whose features were read had the same ones
 
 
-class _FindingReader(FeatureRowsReader):
-    def result(self, episode: Episode) -> Observed:
-        outcome, values = super().result(episode)
-        return Observed(outcome, thinned(early_steps(values)))
+@dataclass(frozen=True)
+class _FindingReader(LazyReader):
+    features: Features
+    width: int
+
+    def columns(self, moment: Moment) -> dict[str, Any]:
+        return {"values": self.features.rows(moment, self.width)}
+
+    def result(self, request: Request, episodes: Episodes, env: Any) -> Any:
+        ends = episodes.outcomes.steps.astype(int).cumsum()
+        values = np.split(episodes.steps["values"], ends[:-1])
+        return episodes.outcomes, [thinned(early_steps(own)) for own in values]
 
 
-class _CountingReader(FeatureRowsReader):
-    def __init__(self, rules: Sequence[Rule], width: int, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._rules = rules
-        self._width = width
+@dataclass(frozen=True)
+class _CountingReader(_FindingReader):
+    rules: Sequence[Rule]
 
-    def result(self, episode: Episode) -> tuple[Outcome, list[int]]:
-        """Per rule, the steps from its first holding to the end, or 0 if it never held."""
-        outcome, values = super().result(episode)
-        if values.shape[1] != self._width:
-            return outcome, [0] * len(self._rules)
-        held = (rule.holds_in(early_steps(values)) for rule in self._rules)
-        return outcome, [len(values) - int(h.argmax()) if h.any() else 0 for h in held]
+    def columns(self, moment: Moment) -> dict[str, Any]:
+        values = self.features.rows(moment, self.width)
+        return {str(number): rule.holds_in(values) for number, rule in enumerate(self.rules)}
+
+    def result(self, request: Request, episodes: Episodes, env: Any) -> tuple[Outcomes, Array]:
+        """[episodes, rules] The steps from its first holding to the end, or 0 if that was late."""
+        lengths = episodes.outcomes.steps.astype(int)
+        starts = lengths.cumsum() - lengths
+        leads = []
+        for number in range(len(self.rules)):
+            held = np.append(episodes.steps[str(number)].nonzero()[0], lengths.sum())
+            first = held[held.searchsorted(starts)] - starts
+            leads.append(np.where(first < early_length(lengths), lengths - first, 0))
+        return episodes.outcomes, np.transpose(leads)
 
 
 def play_with_signs(rollouts: Rollouts, first: EpisodeSeed, episodes: int) -> Played:
     """Signs are found on the first episodes, and counted on the others."""
 
-    def requests(start: int, stop: int) -> Iterator[Request]:
-        return map(Request, islice(first.replayables(start), stop - start))
+    def play(done: int, stop: int, *reading: Any) -> Groups:
+        return rollouts.play_in_order(
+            rollouts.requests(first.replayables(done), stop - done), *reading
+        )
 
     features = rollouts.system.readable_features
     if features is None:
-        return Played(*rollouts.play_in_order(requests(0, episodes)))
+        found, unfinished = play(0, episodes)
+        return Played(Outcomes.joined(found), unfinished)
     names = names_of_features(rollouts, first.replayable(0), features)
-    wanted = requests(0, min(episodes // 2, MAX_FINDING_EPISODES))
-    read = partial(_FindingReader, features)
-    seen, unfinished = rollouts.play_in_order(wanted, read, rollouts.budget.left / 2)
-    played = [one.outcome for one in seen]
+    read = _FindingReader(features, len(names))
+    seen, unfinished = play(
+        0, min(episodes // 2, MAX_FINDING_EPISODES), read, rollouts.budget.left / 2
+    )
+    early = Outcomes.joined(outcomes for outcomes, _ in seen)
     if unfinished is not None:
-        return Played(played, unfinished)
-    rest = requests(len(seen), episodes)
-    is_even = {one.values.shape[1] for one in seen} == {len(names)}
-    values = [one.values for one in seen]
-    found = list(find_signs(values, Outcomes.of(played).failures)) if is_even and names else []
-    if not found:
-        later, unfinished = rollouts.play_in_order(rest)
+        return Played(early, unfinished)
+    values = [own for _, several in seen for own in several]
+    is_even = bool(names) and not any(np.isnan(own).all(axis=1).any() for own in values)
+    signs = list(find_signs(values, early.failures)) if is_even else []
+    if not signs:
+        later, unfinished = play(len(early), episodes)
         are_alike = len(values) > 1 and all(np.array_equal(own, values[0]) for own in values)
-        return Played(played + later, unfinished, are_alike=are_alike)
-    rules = [rule for _, rule in found]
-    count = partial(_CountingReader, rules, len(names), features)
-    counted, unfinished = rollouts.play_in_order(rest, count)
-    played += [outcome for outcome, _ in counted]
-    labels = Outcomes.of(played).labels[len(seen) :]
+        return Played(Outcomes.joined([early, *later]), unfinished, are_alike=are_alike)
+    rules = [rule for _, rule in signs]
+    counted, unfinished = play(len(early), episodes, _CountingReader(features, len(names), rules))
+    played = Outcomes.joined([early, *(outcomes for outcomes, _ in counted)])
+    if not counted:
+        return Played(played, unfinished)
     vocabulary = rollouts.system.vocabulary(features, names, np.concatenate(values))
-    return Played(played, unfinished, _borne_out(found, counted, labels, vocabulary))
+    leads = np.concatenate([own for _, own in counted])
+    return Played(
+        played, unfinished, _borne_out(signs, leads, played.labels[len(early) :], vocabulary)
+    )
 
 
 def _borne_out(
     found: Sequence[tuple[str, Rule]],
-    counted: Sequence[tuple[Outcome, list[int]]],
+    all_leads: Array,
     labels: Array,
     vocabulary: Vocabulary,
 ) -> list[WarningSign]:
@@ -96,9 +114,8 @@ def _borne_out(
     from scipy.stats import hypergeom
 
     signs: dict[Any, tuple[float, WarningSign]] = {}
-    for index, (label, rule) in enumerate(found if counted else ()):
+    for (label, rule), leads in zip(found, all_leads.T, strict=True):
         failed = labels == label
-        leads = np.array([own[index] for _, own in counted])
         flagged = leads > 0
         hits = int(failed[flagged].sum())
         p_value = hypergeom.sf(hits - 1, len(failed), failed.sum(), flagged.sum())

@@ -3,8 +3,8 @@
 from contextlib import suppress
 
 from causaltraj.core.errors import until_interrupted
-from causaltraj.rollout.engine import Episode
 from causaltraj.rollout.first_step import at_first_step
+from causaltraj.rollout.requests import Episodes
 from causaltraj.rollout.service import Rollouts
 from causaltraj.simulators.snapshots import situation
 from causaltraj.verbs.explain.forks import Forker, NoiseFound
@@ -37,7 +37,7 @@ class Analysis:
         self.steps = StepEffects(forker, self._level)
         self.margins = Margins(forker, self.tolerance, self._stake)
         self.tested: Tested | None = None
-        self.rescued: Episode | None = None
+        self.rescued: Episodes | None = None
 
     def run(self) -> list[str]:
         """Gives a note if it was interrupted."""
@@ -64,8 +64,8 @@ class Analysis:
         """One that is handed generators may draw from them, which cannot be watched."""
         simulator = self._rollouts.simulator
         reference = self.forker.with_reference.actor(self._rollouts.system.settings.stochastic)
-        actors = filter(None, (simulator.actor, simulator.default_actor, reference))
-        may_draw = any(actor.sampled or not (actor.pure or actor.function) for actor in actors)
+        actors = filter(None, (*simulator.actors, reference))
+        may_draw = any(actor.sampled or not (actor.pure or actor.is_function) for actor in actors)
         return not may_draw and self._rollouts.reproducible.policy
 
     def _measure_exactly(self) -> None:

@@ -1,22 +1,24 @@
 """Choosing the episode to explain, and finding out how it can be forked."""
 
-from collections.abc import Hashable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from causaltraj.core.batches import objects
 from causaltraj.core.caches import fingerprint
 from causaltraj.core.errors import EpisodeError, InputError
+from causaltraj.core.moments import Controller, Moment
 from causaltraj.core.text import number
 from causaltraj.core.types import Array
-from causaltraj.logs.designs import Controller
 from causaltraj.logs.keys import key_of
 from causaltraj.logs.observations import feature_layout, feature_names, flatten
 from causaltraj.logs.streams import EpisodeSeed
-from causaltraj.rollout.engine import Episode
 from causaltraj.rollout.first_step import at_first_step
-from causaltraj.rollout.requests import Reader, Request
+from causaltraj.rollout.outcomes import Outcomes
+from causaltraj.rollout.requests import Episodes, Reader, Request
 from causaltraj.rollout.service import Rollouts, Unfinished
 from causaltraj.rollout.system import System
 from causaltraj.simulators.snapshots import may_snapshot
@@ -44,46 +46,45 @@ def survey(
     requests = [Request(seed, controller) for seed in seeds]
     found, unfinished = share.play_in_order(requests[:1])
     if found:  # Room for four times the first, so that hardly any is stopped.
-        share.budget.horizon = 4 * found[0].steps
+        share.budget.horizon = 4 * int(found[0].steps[0])
         later, unfinished = share.play_in_order(requests[1:])
         found += later
-    returns = [outcome.total_reward for outcome in found]
-    return Survey(seeds[: len(found)], returns, [outcome.steps for outcome in found], unfinished)
+    outcomes = Outcomes.joined(found)
+    lengths = outcomes.steps.astype(int).tolist()
+    return Survey(seeds[: len(found)], outcomes.returns.tolist(), lengths, unfinished)
 
 
-class Moment(NamedTuple):
+class Sight(NamedTuple):
     observation: str  # in a few characters
     situation: str  # in the report's words, where the task is known
 
 
+@dataclass(frozen=True)
 class _TrajectoryReader(Reader):
-    def __init__(self, system: System, discount: float, request: Request, env: Any) -> None:
-        super().__init__(request, env)
-        self._system = system
-        self._discount = discount
-        self._seen: list[tuple[Hashable, Any, Moment]] = []
+    """Of one episode."""
 
-    def observe(self, state: Any, observation: Any, info: Any, draws: Any) -> None:
-        mask = np.copy(info["action_mask"]) if "action_mask" in info else None
-        text = _as_text(observation, self._system.observation_names)
-        moment = Moment(text, _in_words(observation, text, self._system))
-        self._seen.append((fingerprint(observation), mask, moment))
+    system: System
 
-    def result(self, episode: Episode) -> tuple[Trajectory, list[Moment], Episode]:
-        views, masks, moments = map(list, zip(*self._seen, strict=True))
-        rewards = np.array([step.reward for step in episode.steps])
-        actions = [step.action for step in episode.steps]
-        trajectory = Trajectory(
-            self.request.seed, actions, rewards, views, masks, self._discount, episode.terminated
-        )
-        return trajectory, moments, episode
+    def columns(self, moment: Moment) -> dict[str, Any]:
+        (observation,) = moment.seen
+        text = _as_text(observation, self.system.observation_names)
+        return {
+            "view": objects([fingerprint(observation)]),
+            "mask": objects([copy(moment.infos[0].get("action_mask"))]),
+            "sight": objects([Sight(text, _in_words(observation, text, self.system))]),
+        }
 
 
 def record(
     rollouts: Rollouts, seed: EpisodeSeed, discount: float, horizon: int
-) -> tuple[Trajectory, list[Moment], Episode]:
-    read = partial(_TrajectoryReader, rollouts.system, discount)
-    return rollouts.here().play([Request(seed, horizon=horizon)], read)[0]
+) -> tuple[Trajectory, list[Sight], Episodes]:
+    read = _TrajectoryReader(rollouts.system)
+    (episode,) = rollouts.here().play([Request(seed, horizon=horizon)], read)
+    views, masks, sights = (episode.steps[name].tolist() for name in ("view", "mask", "sight"))
+    actions = rollouts.system.default.space.rows(episode.steps["action"])
+    ended = bool(episode.outcomes.terminated[0])
+    trajectory = Trajectory(seed, actions, episode.steps["reward"], views, masks, discount, ended)
+    return trajectory, sights, episode
 
 
 def _as_text(observation: Any, names: Sequence[str]) -> str:
@@ -108,7 +109,7 @@ def _in_words(observation: Any, text: str, system: System) -> str:
         return words
     if (features := system.readable_features) is None:
         return "A picture"
-    values = features.values(observation, None, {})
+    values = features.values(observation)
     names = [digit.name for digit in features.digits] or feature_names(feature_layout(values))
     if features.source == "observation" and not isinstance(observation, dict):
         names = list(system.observation_names)
@@ -123,7 +124,7 @@ def use_snapshots_if_faithful(forker: Forker, rollouts: Rollouts) -> None:
     simulator = rollouts.simulator
     reference = forker.with_reference.actor(rollouts.system.settings.stochastic)
     # A snapshot holds no policy's memory, which only a replay can build up.
-    actors = filter(None, (simulator.actor, simulator.default_actor, reference))
+    actors = filter(None, (*simulator.actors, reference))
     if not all(actor.is_stateless for actor in actors):
         return
     if not at_first_step(rollouts, trajectory.seed, lambda seen, env, info: may_snapshot(env)):

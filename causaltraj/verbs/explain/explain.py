@@ -19,16 +19,16 @@ from causaltraj.core.types import AnyPath, Array
 from causaltraj.logs.settings import code_of, system_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.pages.results import table_of
+from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.actors import actor_for
 from causaltraj.policies.load import load_policy
 from causaltraj.policies.protocols import PolicyLike
 from causaltraj.rollout.agent_checks import warn_if_below_training
 from causaltraj.rollout.controllers import DEFAULT_ALONE, POLICY_ALONE
-from causaltraj.rollout.engine import Episode
 from causaltraj.rollout.first_step import at_first_step
 from causaltraj.rollout.lane_probe import NO_FORKS
 from causaltraj.rollout.opening import open_rollouts
-from causaltraj.rollout.requests import NOT_REPRODUCIBLE
+from causaltraj.rollout.requests import NOT_REPRODUCIBLE, Episodes
 from causaltraj.rollout.system import System, build_system
 from causaltraj.rollout.workers import default_workers
 from causaltraj.simulators.frames import film
@@ -36,7 +36,7 @@ from causaltraj.simulators.making import EnvMaker
 from causaltraj.simulators.snapshots import has_transition_table
 from causaltraj.verbs.explain import view
 from causaltraj.verbs.explain.analysis import Analysis
-from causaltraj.verbs.explain.episodes import Moment, record, survey, use_snapshots_if_faithful
+from causaltraj.verbs.explain.episodes import Sight, record, survey, use_snapshots_if_faithful
 from causaltraj.verbs.explain.explanation import Explanation, Films, Rescue
 from causaltraj.verbs.explain.forks import Forker
 from causaltraj.verbs.explain.outlook import NO_TOLERANCE
@@ -98,7 +98,7 @@ def explain(
     check_share("level", level)
     check_seed(seed)
     other = None if reference is None else load_policy(reference)
-    if other is not None and not actor_for(other, None, False).is_stateless:
+    if other is not None and not actor_for(other, None, False).can_take_turns:
         options = replace(options, max_copies=1)  # Episodes side by side would share its memory.
     built = build_system(env, policy, options)
     built = replace(built.without_states(), features=built.features)
@@ -136,7 +136,7 @@ def explain(
         forker = Forker(rollouts, trajectory, other, own.returns if discount == 1 else [])
         use_snapshots_if_faithful(forker, rollouts)
         analysis = Analysis(rollouts, forker, level, tolerance, stake)
-        interruption = [] if episode.stopped else analysis.run()
+        interruption = [] if episode.outcomes.stopped[0] else analysis.run()
         if not (analysis.outlook.points or analysis.steps.effects):
             if interruption:
                 raise KeyboardInterrupt
@@ -171,7 +171,13 @@ def explain(
         table_of(_rows(analysis, moments), Explanation._COLUMNS),
         origin.of_result(asked, notes),
         found,
-        partial(_films, built.make_env, episode, analysis.rescued if rescue else None),
+        partial(
+            _films,
+            built.make_env,
+            built.default.space,
+            episode,
+            analysis.rescued if rescue else None,
+        ),
     )
 
 
@@ -195,16 +201,18 @@ def _rescue(analysis: Analysis, system: System) -> Rescue | None:
     )
 
 
-def _films(make_env: EnvMaker, original: Episode, rescued: Episode | None) -> Films:
-    def frames(episode: Episode) -> Sequence[Array]:
-        return film(make_env, episode.reset_seed, [step.action for step in episode.steps])
+def _films(
+    make_env: EnvMaker, space: ActionSpace, original: Episodes, rescued: Episodes | None
+) -> Films:
+    def frames(episode: Episodes) -> Sequence[Array]:
+        return film(make_env, episode.reset_seed, space.rows(episode.steps["action"]))
 
     if rescued is None:
         return Films(frames(original))
-    return Films(frames(original), frames(rescued), sum(step.reward for step in rescued.steps))
+    return Films(frames(original), frames(rescued), float(rescued.outcomes.returns[0]))
 
 
-def _rows(analysis: Analysis, moments: Sequence[Moment]) -> list[dict[str, Any]]:
+def _rows(analysis: Analysis, moments: Sequence[Sight]) -> list[dict[str, Any]]:
     trajectory = analysis.forker.trajectory
     effects = analysis.steps.effects
     rows = []

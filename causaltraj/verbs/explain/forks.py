@@ -1,20 +1,19 @@
 """Forks of one episode, played from snapshots or by replay, within a budget of steps."""
 
 from collections.abc import Hashable, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import count
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from causaltraj.core.batches import objects
 from causaltraj.core.caches import fingerprint
+from causaltraj.core.moments import Controller, Moment
 from causaltraj.core.types import Array
-from causaltraj.logs.designs import Controller
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.rollout.controllers import Mutating
-from causaltraj.rollout.engine import Episode
-from causaltraj.rollout.requests import Fork, Reader, Request
+from causaltraj.rollout.requests import EPISODES, Episodes, Fork, LazyReader, Request
 from causaltraj.rollout.service import Rollouts
 from causaltraj.simulators.snapshots import (
     Snapshot,
@@ -135,7 +134,7 @@ class Forker:
             return []
         self.take_snapshots({plan.step for group in groups for plan in group})
         requests = ([self._request(plan) for plan in group] for group in groups)
-        read = partial(_ForkReader, self.trajectory.discount, not self.has_drawn)
+        read = _ForkReader(self.trajectory.discount, not self.has_drawn)
         before = self.spent
         found = self._rollouts.play_groups(requests, read, max(until - before, 1)).results
         self._forked_steps += self.spent - before
@@ -164,10 +163,10 @@ class Forker:
         span = float(max(np.ptp(self._range), np.abs(gains).max()))
         return bounded_interval(gains, -span, span, level) if span else NO_INTERVAL
 
-    def episode_of(self, step: int, run: Run) -> Episode | None:
+    def episode_of(self, step: int, run: Run) -> Episodes | None:
         """From its start, with the run and the episode's own noise. None if no steps are left."""
         request = self._request(ForkPlan(step, replicate=None, run=run), may_skip_ahead=False)
-        return next(iter(self._rollouts.here().play_each([request], Reader)), None)
+        return next(iter(self._rollouts.here().play_each([request], EPISODES)), None)
 
     def take_snapshots(self, steps: set[int]) -> None:
         if self.snapshots is None or not (missing := steps - self.snapshots.keys()):
@@ -176,7 +175,7 @@ class Forker:
             seed = self.trajectory.seed
             actions = self.trajectory.actions
             replay = Request(seed, prefix=actions, horizon=max(missing) + 1)
-            self.snapshots |= self._rollouts.here().play([replay], partial(_Snapshots, missing))[0]
+            self.snapshots |= self._rollouts.here().play([replay], _Snapshots(missing))[0]
 
     def _request(self, plan: ForkPlan, may_skip_ahead: bool = True) -> Request:
         trajectory = self.trajectory
@@ -213,52 +212,47 @@ def discounted(rewards: Any, discount: float) -> float:
     return float(np.dot(rewards, discount ** np.arange(len(rewards))))
 
 
-class _Snapshots(Reader):
-    is_lazy = True
+@dataclass(frozen=True)
+class _Snapshots(LazyReader):
+    """Of one episode."""
 
-    def __init__(self, steps: set[int], request: Request, env: Any) -> None:
-        super().__init__(request, env)
-        self._wanted = steps
-        self._steps = count()
-        self._found: dict[int, Snapshot] = {}
+    steps: set[int]
 
-    def observe(self, state: Any, observation: Any, info: Any, draws: Any) -> None:
-        if (step := next(self._steps)) in self._wanted:
-            self._found[step] = Snapshot.of(self.env, observation, info)
+    def columns(self, moment: Moment) -> dict[str, Any]:
+        if moment.steps[0] not in self.steps:
+            return {"snapshot": objects([None])}
+        return {"snapshot": objects([Snapshot.of(moment.envs[0], moment.seen[0], moment.infos[0])])}
 
-    def result(self, episode: Episode) -> dict[int, Snapshot]:
-        return self._found
+    def result(self, request: Request, episodes: Episodes, env: Any) -> dict[int, Snapshot]:
+        return {step: own for step, own in enumerate(episodes.steps["snapshot"]) if own}
 
 
-class _ForkReader(Reader):
+@dataclass(frozen=True)
+class _ForkReader(LazyReader):
     """A request with a horizon of its own is a peek."""
 
-    is_lazy = True
+    discount: float
+    watches_noise: bool
 
-    def __init__(self, discount: float, watches_noise: bool, request: Request, env: Any) -> None:
-        super().__init__(request, env)
-        self._watches_noise = watches_noise
-        self._discount = discount
-        self._steps = count(request.start)
-        self._mark: Hashable = None
-        self._peeked: tuple[Hashable, Any] = None, None
+    def columns(self, moment: Moment) -> dict[str, Any]:
+        marks, peeks = np.empty((2, len(moment.seen)), object)
+        steps = moment.steps.tolist()
+        for row, (request, step) in enumerate(zip(moment.requests, steps, strict=True)):
+            if self.watches_noise and step == request.fork.step:
+                marks[row] = noise_mark(moment.envs[row])
+            if request.horizon and step == len(request.prefix):
+                peeks[row] = situation(moment.envs[row]), copy(moment.infos[row].get("action_mask"))
+        return {"mark": marks, "peek": peeks, "view": objects(moment.seen.each(fingerprint))}
 
-    def observe(self, state: Any, observation: Any, info: Any, draws: Any) -> None:
-        self._last_observation = observation
-        step = next(self._steps)
-        if self._watches_noise and step == cast(Fork, self.request.fork).step:
-            self._mark = noise_mark(self.env)
-        if self.request.horizon and step == len(self.request.prefix):
-            mask = np.copy(info["action_mask"]) if "action_mask" in info else None
-            self._peeked = situation(self.env), mask
-
-    def result(self, episode: Episode) -> ForkResult:
-        request = self.request
+    def result(self, request: Request, episodes: Episodes, env: Any) -> ForkResult:
         step = cast(Fork, request.fork).step
-        rewards = [one.reward for one in episode.steps[step - request.start :]]
-        has_drawn = self._watches_noise and noise_mark(self.env) != self._mark
+        steps = {name: own[step - request.start :] for name, own in episodes.steps.items()}
+        rewards = steps["reward"]
+        mark = next(iter(steps["mark"]), None)
+        has_drawn = self.watches_noise and noise_mark(env) != mark
         if request.horizon:
-            value = discounted(rewards[: len(request.prefix) - step], self._discount)
-            return ForkResult(value, *self._peeked, has_drawn)
-        trace = len(rewards), fingerprint(self._last_observation)
-        return ForkResult(discounted(rewards, self._discount), trace, None, has_drawn)
+            value = discounted(rewards[: len(request.prefix) - step], self.discount)
+            reached, mask = episodes.steps["peek"][-1] or (None, None)
+            return ForkResult(value, reached, mask, has_drawn)
+        trace = len(rewards), episodes.steps["view"][-1]
+        return ForkResult(discounted(rewards, self.discount), trace, None, has_drawn)

@@ -132,7 +132,7 @@ def _enumerated(forker: Forker, step: int, floor: float, known: Known) -> int | 
         moves = [
             (branch._replace(chance=branch.chance / len(legal)), action)
             for branch in frontier
-            for legal in [forker.default.legal({"action_mask": branch.mask})]
+            for legal in [forker.default.legal(branch.mask)]
             for action in legal
         ]
         if (peeked := _onward(forker, step, moves, known)) is None:

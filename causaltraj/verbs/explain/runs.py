@@ -1,24 +1,31 @@
 """Runs of other actions, which may rescue an episode from a step on."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.random import default_rng
 
+from causaltraj.core.batches import where_rows
+from causaltraj.core.moments import Decision, Moment
+from causaltraj.core.types import Array
 from causaltraj.edits.edits import (
     SCALE_ACTION,
     SHIFT_ACTION,
     WHOLE_ACTION,
     Edit,
     action_targets,
-    edited_action,
-    mask_offsets,
+    are_legal,
+    bounded_actions,
+    scale_and_shift,
 )
-from causaltraj.logs.designs import FOLLOW, Amend, Override, Toss
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.actors import Context
+from causaltraj.policies.asking import Asker
+from causaltraj.rollout.choosing import ABSENT
 from causaltraj.rollout.defaults import DefaultAction
 
 HOLD, FREEZE, EDIT, REFERENCE = "hold", "freeze", "edit", "reference"
@@ -43,7 +50,7 @@ def moves_at(default: DefaultAction, mask: Any, rng: np.random.Generator) -> lis
     """What can be done from a step on, with no length yet."""
     space = default.space
     if space.is_discrete:
-        legal = default.legal({"action_mask": mask})
+        legal = default.legal(mask)
         chosen = rng.choice(len(legal), min(len(legal), MAX_HELD_ACTIONS), replace=False)
         return [Run(HOLD, 0, legal[index]) for index in sorted(chosen.tolist())]
     idle = np.clip(0, space.low, space.high).astype(space.dtype)
@@ -81,57 +88,74 @@ class RunController:
     seed: int
     has_nudge: bool
 
-    def start_episode(self) -> Toss:
-        run = self.run or Run(HOLD, 0)
-        steps = range(self.start, self.start + run.length)
-        change = self._change(run)
-        first = Amend(lambda *seen: self._nudged(change(*seen) if steps else seen[0]))
-        during: Any = Amend(change)
-        if run.kind in (HOLD, FREEZE) and steps and not self.default.masked:
-            during = Override(FOLLOW, change(None, None, None))  # The policy need not be asked.
-        before: Any = FOLLOW
-        if run.kind == REFERENCE and not self._is_reference_stateless():
-            before = Amend(lambda own, *seen: (change(own, *seen), own)[1])
+    @staticmethod
+    def control(controllers: Sequence["RunController"]) -> "_Runs":
+        return _Runs(controllers)
 
-        def toss(step: int, state: Any, observation: Any, draw: float) -> Any:
-            if step == self.start:
-                return first
-            return during if step in steps else before if step < self.start else FOLLOW
 
-        return toss
+class _Runs:
+    """Its arrays have a row for each controller."""
 
-    def _nudged(self, action: Any) -> Any:
-        return nudged(action, self.default.space, self.seed) if self.has_nudge else action
+    def __init__(self, controllers: Sequence[RunController]) -> None:
+        self._controllers = controllers
+        first = controllers[0]
+        self._space = space = first.default.space
+        self._is_masked = first.default.masked
+        runs = [own.run or Run(HOLD, 0) for own in controllers]
+        self._starts = np.array([own.start for own in controllers])
+        self._stops = self._starts + [run.length for run in runs]
+        self._holds = np.array([run.kind in (HOLD, FREEZE) and run.length > 0 for run in runs])
+        self._edits = np.array([run.kind == EDIT for run in runs])
+        self._hands_over = np.array([run.kind == REFERENCE for run in runs])
+        self._nudges = np.array([own.has_nudge for own in controllers])
+        self._held = space.lowest(len(runs))
+        for number in np.flatnonzero(self._holds).tolist():
+            run = runs[number]
+            held = controllers[number].last_action if run.kind == FREEZE else run.action
+            self._held[number] = space.coerce(held)
+        edits = (run.action if run.kind == EDIT else None for run in runs)
+        self._scales, self._shifts = np.stack([scale_and_shift(e, space) for e in edits], axis=1)
+        askers = (c.default.asker(c.is_sampled, "The reference's action") for c in controllers)
+        self._reference = next(filter(None, askers), None)
 
-    def _is_reference_stateless(self) -> bool:
-        actor = self.default.actor(self.is_sampled)
-        return actor is None or actor.is_stateless
+    def __call__(self, moment: Moment, players: Array) -> Decision:
+        players = np.broadcast_to(players, len(moment.seen))
+        is_running = (moment.steps >= self._starts[players]) & (moment.steps < self._stops[players])
+        is_running &= players != ABSENT
+        is_held = is_running & self._holds[players]
+        amend = partial(self._amended, moment, players, is_running)
+        return Decision(amend=amend, needs_policy=self._is_masked | ~is_held)
 
-    def _change(self, run: Run) -> Any:
-        space = self.default.space
-        is_masked = self.default.masked
-        if run.kind == EDIT:
-            return lambda own, observation, info: edited_action(
-                own, [run.action], space, info["action_mask"] if is_masked else None
-            )
-        if run.kind == REFERENCE and (actor := self.default.actor(self.is_sampled)):
-            context = Context(lambda: np.random.default_rng(self.seed))
-            actor.reset()
+    def _amended(self, moment: Moment, players: Array, is_running: Array, own: Array) -> Array:
+        space = self._space
+        masks = moment.masks if self._is_masked else None
+        is_held = is_running & self._holds[players]
+        if masks is not None:
+            is_held &= are_legal(self._held[players], space, masks).all(axis=1)
+        actions = where_rows(is_held, self._held[players], own)
+        if (is_edited := is_running & self._edits[players]).any():
+            values = own.reshape(len(own), -1) * self._scales[players] + self._shifts[players]
+            actions = where_rows(is_edited, bounded_actions(values, own, space, masks), actions)
+        if (reference := self._reference) is not None:
+            # One with a memory must see the steps before its run too.
+            is_early = (moment.steps < self._starts[players]) & (not reference.actor.is_stateless)
+            for row in np.flatnonzero(
+                self._hands_over[players] & (is_running | is_early & (players != ABSENT))
+            ):
+                action = self._ask(reference, moment, row, self._controllers[players[row]].seed)
+                actions[row] = action if is_running[row] else actions[row]
+        for row in np.flatnonzero(self._nudges[players] & (moment.steps == self._starts[players])):
+            actions[row] = nudged(actions[row], space, self._controllers[players[row]].seed)
+        return actions
 
-            def ask(own: Any, observation: Any, info: Any) -> Any:
-                context.info = info
-                return space.coerce(actor.act(observation, context), "The reference's action")
-
-            return ask
-        if not run.length:
-            return None
-        held = space.coerce(self.last_action if run.kind == FREEZE else run.action)
-        if not is_masked:
-            return lambda own, observation, info: held
-        flags = np.add(mask_offsets(space), np.ravel(held))
-        return lambda own, observation, info: (
-            held if np.hstack(info["action_mask"])[flags].all() else own
-        )
+    @staticmethod
+    def _ask(reference: Asker, moment: Moment, row: Any, seed: int) -> Any:
+        if (context := moment.memories[row].get(REFERENCE)) is None:
+            context = moment.memories[row][REFERENCE] = Context(partial(default_rng, seed))
+            reference.actor.reset()
+        context.info = moment.infos[row]
+        draws = context.rng.random(1) if reference.actor.sampled else None
+        return reference(moment.seen.take([row]), [context], draws)[0][0]
 
 
 def action_text(action: Any) -> str:

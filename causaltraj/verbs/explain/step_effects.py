@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from causaltraj.logs.streams import EpisodeSeed, Purpose
+from causaltraj.logs.streams import DEFAULT_DRAW, EpisodeSeed, Purpose
 from causaltraj.verbs.explain.forks import Forker, ForkPlan
 from causaltraj.verbs.explain.runs import nudged
 
@@ -37,7 +37,7 @@ class StepEffects:
         # By step and replicate: the default actions, and the values of the own action and of those.
         self._found: dict[int, list[tuple[list[Any], list[float]]]] = {}
         self._is_drawn = default.policy is None and any(
-            default.is_drawn_once(self._last(t), self._info(t), MAX_ACTIONS)
+            default.is_drawn_once(self._last(t), self._trajectory.masks[t], MAX_ACTIONS)
             for t in range(len(self._trajectory))
         )
 
@@ -80,13 +80,11 @@ class StepEffects:
     def _last(self, step: int) -> Any:
         return self._trajectory.actions[step - 1] if step else None
 
-    def _info(self, step: int) -> dict[str, Any]:
-        return {"action_mask": self._trajectory.masks[step]}
-
     def options(self, step: int, replicate: int) -> list[Any]:
         seed = EpisodeSeed(self._trajectory.seed.seed, Purpose.PILOT, replicate, attempt=step)
-        draws = next(seed.step_draws(len(self._default.space.low)))
-        return self._default.options(draws, self._last(step), self._info(step), MAX_ACTIONS)
+        draws = seed.step_rng(0, 0).random(DEFAULT_DRAW + len(self._default.space.low))
+        mask = self._trajectory.masks[step]
+        return self._default.options(draws, self._last(step), mask, MAX_ACTIONS)
 
     def _forks(self, step: int, actions: Iterable[Any], replicate: int) -> list[ForkPlan]:
         return [ForkPlan(step, () if a is None else (a,), 1, replicate) for a in actions]

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from causaltraj.core.moments import Control, Decision, Moment
 from causaltraj.core.progress import progress_bar
-from causaltraj.logs.designs import FOLLOW, MUTATE, Coin, Toss
+from causaltraj.core.types import Array
 from causaltraj.logs.log import Log
 from causaltraj.logs.streams import Purpose
 from causaltraj.rollout.service import Rollouts
@@ -27,19 +28,21 @@ class SetCoins:
     coins: Mapping[str, bool]
     rate: float
 
-    def start_episode(self) -> Toss:
-        settled = dict(self.coins)
-        episode = list[float]()
+    @staticmethod
+    def control(controllers: Sequence["SetCoins"]) -> Control:
+        def decide(moment: Moment, players: Array) -> Decision:
+            own = [controllers[n] for n in np.broadcast_to(players, len(moment.seen)).tolist()]
+            rows = own, moment.memories, moment.states, moment.coins.tolist()
+            return Decision(np.array(list(map(SetCoins._follows, *rows))))
 
-        def toss(step: int, state: str, observation: Any, draw: float) -> Coin:
-            if not episode:
-                episode.append(draw)
-            if state not in settled:
-                digest = blake2b(repr((episode, state)).encode(), digest_size=6).digest()
-                settled[state] = int.from_bytes(digest) / 2**48 >= self.rate
-            return FOLLOW if settled[state] else MUTATE
+        return decide
 
-        return toss
+    def _follows(self, settled: dict[Any, Any], state: str, draw: float) -> bool:
+        if state not in settled:
+            episode = settled.setdefault(None, [draw])
+            digest = blake2b(repr((episode, state)).encode(), digest_size=6).digest()
+            settled[state] = self.coins.get(state, int.from_bytes(digest) / 2**48 >= self.rate)
+        return bool(settled[state])
 
 
 def confirm_pairs(

@@ -1,20 +1,20 @@
 """Pruned policies as controllers, each played at most once."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
+from causaltraj.core.moments import Moment
 from causaltraj.core.types import Array
 from causaltraj.logs.log import Log
 from causaltraj.logs.streams import Purpose
 from causaltraj.rollout.controllers import EVERYWHERE, NOWHERE, KeptStates, StateBits
-from causaltraj.rollout.engine import Episode
 from causaltraj.rollout.outcomes import Outcomes
-from causaltraj.rollout.requests import Reader, Request
+from causaltraj.rollout.parts import first_layouts, poses
+from causaltraj.rollout.requests import Episodes, LazyReader, Request
 from causaltraj.rollout.service import Rollouts
 from causaltraj.stats.recovery import Recovery
-from causaltraj.tasks.grids import GridWorld, grid_world
 from causaltraj.trials.guard import Guard
 from causaltraj.trials.result import TrialResult
 
@@ -68,28 +68,18 @@ class Pruning:
         distance = sum(np.abs(own - overall) / (own.std() or 1) for own, overall in figures)
         seed = self._seeds[int(np.argmin(distance))]
         requests = [Request(seed, KeptStates(self._family, bits)) for bits in (EVERYWHERE, kept)]
-        original, pruned = self.rollouts.here().play(requests, _PathReader)
+        original, pruned = self.rollouts.here().play(requests, _PathReader())
         return {"original": original, "pruned": pruned}
 
 
-class _PathReader(Reader):
-    is_lazy = True
+class _PathReader(LazyReader):
+    def columns(self, moment: Moment) -> dict[str, Any]:
+        return {"pose": poses(moment.envs), "layout": first_layouts(moment)}
 
-    def __init__(self, request: Request, env: Any) -> None:
-        self._grid = cast(GridWorld, grid_world(env))
-        self._core = env.unwrapped
-        self._cells: list[list[int]] = []
-
-    def observe(self, *seen: Any) -> None:
-        if not self._cells:
-            self._layout = self._grid.layout(self._core)
-        self._cells.append([int(value) for value in self._grid.pose(self._core)[:2]])
-
-    def result(self, episode: Episode) -> dict[str, Any]:
-        self.observe()
+    def result(self, request: Request, episodes: Episodes, env: Any) -> dict[str, Any]:
         return {
-            "layout": self._layout,
-            "cells": self._cells,
-            "followed": [int(step.followed) for step in episode.steps],
-            "return": sum(step.reward for step in episode.steps),
+            "layout": episodes.steps["layout"][0],
+            "cells": np.vstack([episodes.steps["pose"], poses([env])])[:, :2].tolist(),
+            "followed": episodes.steps["followed"].astype(int).tolist(),
+            "return": float(episodes.outcomes.returns[0]),
         }

@@ -10,13 +10,16 @@ import numpy as np
 import pandas as pd
 
 from causaltraj.core.errors import InputError
+from causaltraj.core.moments import Observations
 from causaltraj.core.types import Array
 from causaltraj.pages.results import Result, View, refuse_other_rows
 from causaltraj.policies.actions import ActionSpace
-from causaltraj.policies.actors import Context, actor_for
+from causaltraj.policies.actors import Context
+from causaltraj.policies.asking import Asker
 from causaltraj.policies.load import load_policy
 from causaltraj.policies.protocols import AbstractionLike
-from causaltraj.states.features import POLICY_OUTPUT, PolicyOutput
+from causaltraj.rollout.choosing import Chooser, TurnInContexts
+from causaltraj.rollout.defaults import DefaultAction
 from causaltraj.states.gate_models import (
     FeatureReader,
     GateModel,
@@ -113,22 +116,20 @@ class Gate(Result):
         named = {"policy": policy, "features": features, "abstraction": abstraction}
         code = {**self._code, **{name: value for name, value in named.items() if value is not None}}
         reader = self._reader(code.get("features"), code.get("abstraction"))
-        if isinstance(reader, KeyReader):
-            key = reader.abstraction.key_function()
-            return np.array([self._model.score(key(seen, None, {})) for seen in observations])
-        if code.get("policy") is None:
-            raise InputError("This gate reads the policy's action too. Pass policy=.")
         space = ActionSpace(**(self.provenance.action_space or {}))
-        actor = actor_for(load_policy(code["policy"]), space, False)
-        read = reader.key_function()
+        asker = None
+        if not isinstance(reader, KeyReader):
+            if code.get("policy") is None:
+                raise InputError("This gate reads the policy's action too. Pass policy=.")
+            asker = Asker(load_policy(code["policy"]), space, False, wants_scores=True)
+        chooser = Chooser(DefaultAction(space, "random", False), reader.reader(), asker)
         scores = []
-        for observation in observations:
-            actor.reset()
-            action, shown = actor.act_with_scores(
-                observation, Context(partial(np.random.default_rng, 0))
-            )
-            info = {POLICY_OUTPUT: PolicyOutput(space.coerce(action), shown, None)}
-            scores.append(self._model.score(read(observation, None, info).inputs))
+        for observation in observations:  # Each is the first of an episode.
+            if asker is not None:
+                asker.actor.reset()
+            context = Context(partial(np.random.default_rng, 0))
+            turn = TurnInContexts(chooser, Observations.of([observation]), (), [context], "")
+            scores.append(self._model.score(turn.states)[0])
         return np.array(scores)
 
     def summary(self) -> pd.DataFrame:

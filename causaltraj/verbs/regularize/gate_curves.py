@@ -3,19 +3,19 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
+from causaltraj.core.moments import Control, Controller, Decision
 from causaltraj.core.progress import progress_bar
 from causaltraj.core.text import told_apart
-from causaltraj.logs.designs import FOLLOW, MUTATE, Coin, Controller, Toss
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.rollout.outcomes import Outcomes
 from causaltraj.rollout.service import Rollouts
-from causaltraj.states.gate_models import GateController, GateModel
+from causaltraj.states.gate_models import GateController, GateModel, spreads
 from causaltraj.stats.paired import Gain
 from causaltraj.stats.recovery import NO_BETTER, Recovery
 from causaltraj.trials.guard import Guard
@@ -44,11 +44,10 @@ class SpreadController:
 
     threshold: float
 
-    def start_episode(self) -> Toss:
-        def toss(step: int, reading: Any, observation: Any, draw: float) -> Coin:
-            return FOLLOW if reading.spread >= self.threshold else MUTATE
-
-        return toss
+    @staticmethod
+    def control(controllers: Sequence["SpreadController"]) -> Control:
+        thresholds = np.array([own.threshold for own in controllers])
+        return lambda moment, players: Decision(spreads(moment) >= thresholds[players])
 
 
 def affordable_episodes(steps: float, episode_length: float) -> int:

@@ -3,13 +3,10 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from causaltraj.core.checks import check_share
 from causaltraj.core.errors import InputError
 from causaltraj.core.types import AnyPath
 from causaltraj.deploy.mixed_policy import MixedPolicy
-from causaltraj.logs.designs import FOLLOW, MUTATE, Coin
 from causaltraj.policies.protocols import AbstractionLike
 from causaltraj.states.gate_models import GateController
 from causaltraj.verbs.regularize.gate import SAFE, TARGET, Gate, setting_for
@@ -68,7 +65,7 @@ class RegularizedPolicy(MixedPolicy):
                 "The gate's policy was not clearly better than the default action, so there is no "
                 "reward to recover. Ask for a steps_fraction instead."
             )
-        self._controller = GateController(gate._model, gate._model.offset(setting))
+        self._gate = GateController(gate._model, gate._model.offset(setting))
         reader = gate._reader(
             features or gate._code.get("features"), abstraction or gate._code.get("abstraction")
         )
@@ -76,8 +73,8 @@ class RegularizedPolicy(MixedPolicy):
         self._set_up(policy, gate.provenance, reader, env, seed, default)
         self._aim = f"{column}={target:g}"
 
-    def _decide(self, state: Any, rng: np.random.Generator) -> Coin:
-        return FOLLOW if rng.random() < self._controller.propensity(state) else MUTATE
+    def _controller(self) -> GateController:
+        return self._gate
 
     def __repr__(self) -> str:
         return f"RegularizedPolicy({self._aim}, otherwise {self._default.rule!r})"

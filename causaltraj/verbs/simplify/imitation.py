@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import partial
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -10,70 +10,71 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from causaltraj.core.errors import InputError
+from causaltraj.core.moments import Controller, Moment
 from causaltraj.core.types import Array
-from causaltraj.logs.designs import Controller
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.models.tree_learning import Learner, summable_features
 from causaltraj.models.tree_leaves import Choices, Linear
 from causaltraj.models.trees import Tree, nodes, replaced
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.outputs import odds
-from causaltraj.rollout.engine import Episode
-from causaltraj.rollout.fixed_steps import checked_rows
-from causaltraj.rollout.outcomes import Outcome, Outcomes
-from causaltraj.rollout.requests import OutcomeReader, Request
+from causaltraj.rollout.fixed_steps import check_finite
+from causaltraj.rollout.outcomes import Outcomes
+from causaltraj.rollout.requests import Episodes, Reader, Request
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import System
-from causaltraj.states.features import POLICY_OUTPUT
 
 ROWS_PER_EPISODE = 100  # so that long episodes do not swamp the others
 MAX_ROWS = 20_000
 MAX_EPISODES = 300
+UNPAIRED_MULTIPLE = 2  # of the steps that a narrow simulator would get
 MIN_IDLE_TRIES = 10
 MIN_WEIGHT = 0.01
 TOO_FEW_EPISODES = "The budget allows too few whole episodes. Raise --budget."
 
 
-class Lesson(NamedTuple):
-    outcome: Outcome
+class Labelled(NamedTuple):
+    """One episode."""
+
+    outcome: Outcomes
     rows: Array  # [steps, the features, the policy's action, the mask and a weight]
     moves: Counter[tuple[int, bool]]  # by action, and whether it changed anything
 
 
-class _LessonReader(OutcomeReader):
-    is_lazy = False
+@dataclass(frozen=True)
+class _LabellingReader(Reader):
+    layout: "Layout"
 
-    def __init__(self, layout: "Layout", request: Request, env: Any) -> None:
-        super().__init__(request, env)
-        self._layout = layout
-        self._rows: list[Array] = []
+    def columns(self, moment: Moment) -> dict[str, Any]:
+        layout = self.layout
+        count = len(moment.seen)
+        masks = moment.masks if layout.is_masked else np.empty((count, 0))
+        actions, weights = moment.own, np.ones(count)
+        if layout.is_sampled and moment.scores is not None:
+            actions, weights = np.transpose(list(map(layout.likeliest, moment.scores, masks)))
+        parts = moment.states[:, : layout.n_features], actions.reshape(count, -1), masks
+        return {"row": np.concatenate([*parts, weights[:, None]], axis=1, dtype=np.float32)}
 
-    def observe(self, state: Any, observation: Any, info: Any, draws: Any) -> None:
-        layout = self._layout
-        action, scores, _ = info[POLICY_OUTPUT]
-        mask = np.hstack(state.mask) if layout.is_masked else ()
-        weight = 1.0
-        if layout.is_sampled and scores is not None:
-            action, weight = layout.likeliest(scores, mask)
-        self._rows.append(
-            np.concatenate([state.inputs[: layout.n_features], np.ravel(action), mask, [weight]])
-        )
-
-    def result(self, episode: Episode) -> Lesson:
-        rows = checked_rows(self._rows)
-        moves = self._moves(episode, rows[:, : self._layout.n_features])
-        rows = rows[np.sort(np.unique(rows, axis=0, return_index=True)[1])]  # a loop counts once
+    def result(self, request: Request, episodes: Episodes, env: Any) -> Labelled:
+        rows = check_finite(episodes.steps["row"])
+        moves = self._moves(episodes, rows[:, : self.layout.n_features])
+        rows = rows[
+            np.sort(np.unique(_as_keys(rows + 0), return_index=True)[1])
+        ]  # a loop counts once
         kept = np.linspace(0, len(rows) - 1, min(len(rows), ROWS_PER_EPISODE)).astype(int)
-        return Lesson(super().result(episode), rows[kept], moves)
+        return Labelled(episodes.outcomes, rows[kept], moves)
 
-    def _moves(self, episode: Episode, values: Array) -> Counter[tuple[int, bool]]:
-        if not (self._layout.is_sampled and self._layout.space.is_discrete):
+    def _moves(self, episode: Episodes, values: Array) -> Counter[tuple[int, bool]]:
+        if not (self.layout.is_sampled and self.layout.space.is_discrete):
             return Counter()
-        changes = [*(values[1:] != values[:-1]).any(axis=1), episode.terminated]
-        return Counter(
-            (int(step.action), bool(has_changed or step.reward))
-            for step, has_changed in zip(episode.steps, changes, strict=False)
-        )
+        changes = np.r_[(values[1:] != values[:-1]).any(axis=1), episode.outcomes.terminated]
+        changes |= episode.steps["reward"] != 0
+        return Counter(zip(episode.steps["action"].tolist(), changes.tolist(), strict=True))
+
+
+def _as_keys(rows: Array) -> Array:
+    """Each row as one value, which sorts quickly."""
+    return np.ascontiguousarray(rows).view(f"V{rows.itemsize * rows.shape[1]}").ravel()
 
 
 class Layout(NamedTuple):
@@ -130,25 +131,31 @@ class Dagger:
         self._seeds = seeds
         self._rng = rng
         self._rows: list[Array] = []
+        self._distinct: tuple[Array, Array] | None = None  # of those, with their counts
         self._moves: Counter[tuple[int, bool]] = Counter()
 
     def teach(self, controllers: Sequence[Controller], allowance: float) -> list[Outcomes]:
         """Each controller's outcomes on the same new episodes, whose steps join the dataset."""
         seeds = islice(self._seeds, MAX_EPISODES)
         groups = ([Request(seed, controller) for controller in controllers] for seed in seeds)
-        read = partial(_LessonReader, self.layout)
+        if (width := self._rollouts.width) > 1:
+            # Sharing seeds would take a round for each controller. More episodes make up for it.
+            groups = ([r._replace(seed=next(self._seeds)) for r in group] for group in groups)
+            allowance *= min(1, UNPAIRED_MULTIPLE / width)
+        read = _LabellingReader(self.layout)
         played = self._rollouts.play_groups(groups, read, allowance).results
-        lessons = [lesson for group in played for lesson in group]
-        self._rows += (lesson.rows for lesson in lessons)
-        self._learn_idle_actions(lessons)
+        labelled = [episode for group in played for episode in group]
+        self._rows += (episode.rows for episode in labelled)
+        self._distinct = None
+        self._learn_idle_actions(labelled)
         return Outcomes.side_by_side(
             [group[index].outcome for group in played] for index in range(len(controllers))
         )
 
-    def _learn_idle_actions(self, lessons: Sequence[Lesson]) -> None:
+    def _learn_idle_actions(self, labelled: Sequence[Labelled]) -> None:
         moves = self._moves
-        for lesson in lessons:
-            moves.update(lesson.moves)
+        for episode in labelled:
+            moves.update(episode.moves)
         idle = {a for (a, _), n in moves.items() if n >= MIN_IDLE_TRIES and not moves[a, True]}
         if idle - self.layout.idle:
             labels = self.layout.n_features
@@ -160,12 +167,13 @@ class Dagger:
         """The distinct rows, and how much each counts."""
         if not self._rows:
             raise InputError(TOO_FEW_EPISODES)
-        rows = np.concatenate(self._rows)
-        keys = np.ascontiguousarray(rows).view(f"V{rows.itemsize * rows.shape[1]}").ravel()
-        _, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
-        kept = self._rng.permutation(len(firsts))[:MAX_ROWS]
-        distinct = rows[firsts[kept]]
-        return distinct, counts[kept] * distinct[:, -1].astype(float)
+        if self._distinct is None:
+            rows = np.concatenate(self._rows)
+            _, firsts, counts = np.unique(_as_keys(rows), return_index=True, return_counts=True)
+            self._distinct = rows[firsts], counts
+        rows, counts = self._distinct
+        kept = self._rng.permutation(len(rows))[:MAX_ROWS]
+        return rows[kept], counts[kept] * rows[kept, -1].astype(float)
 
     def trees(self, sizes: Sequence[int], has_sums: bool) -> list[Tree]:
         with threadpool_limits(1):

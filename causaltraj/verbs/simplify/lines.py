@@ -9,7 +9,7 @@ from causaltraj.effects.episode_effects import effects_in
 from causaltraj.logs.designs import StateDesign
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.models.trees import leaves, tree_from_data
-from causaltraj.rollout.requests import Reader, Request
+from causaltraj.rollout.requests import EPISODES, Episodes, Request
 from causaltraj.rollout.service import Rollouts
 from causaltraj.verbs.simplify.program import Line, Program
 
@@ -31,16 +31,17 @@ def measure_lines(
         replace(system, caches=SharedCaches(), settings=replace(system.settings, stochastic=False))
     )
     seeds = islice(first.stream(Purpose.EVALUATION).replayables(), COUNTING_EPISODES)
-    plain = own.play_each(map(Request, seeds), Reader, COUNTING_SHARE * steps)
+    steps /= rollouts.width
+    plain = own.play_each(map(Request, seeds), EPISODES, COUNTING_SHARE * steps)
     if not plain:
         return []
-    visits = Counter(step.state for episode in plain for step in episode.steps)
+    visits = Counter(Episodes.joined(plain).steps["state"])
     lines = {key: Line(visits[key] / visits.total()) for key in keys}
-    met = sum(len({step.state for step in episode.steps}) for episode in plain) / len(plain)
+    met = sum(len(set(episode.steps["state"])) for episode in plain) / len(plain)
     design = StateDesign(min(MAX_RATE, MUTATED_LINES / met))
     requests = (Request(s, design) for s in first.stream(Purpose.PAIRS).episodes(MAX_EPISODES))
-    episodes = own.play_each(requests, Reader, (1 - COUNTING_SHARE) * steps)
+    episodes = own.play_each(requests, EPISODES, (1 - COUNTING_SHARE) * steps)
     if len(episodes) >= MIN_EPISODES:
-        for row in effects_in(episodes, design, first.seed, level).itertuples():
+        for row in effects_in(Episodes.joined(episodes), design, first.seed, level).itertuples():
             lines[row.state] = Line(lines[row.state].share, row.effect, row.ci_low, row.ci_high)
     return list(lines.values())

@@ -1,24 +1,23 @@
 """Playing programs in the policy's place, and comparing them with it on shared episodes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
+from causaltraj.core.moments import Control, Controller, Decision, Moment
 from causaltraj.core.types import Array
-from causaltraj.deploy.programs import program_function
-from causaltraj.logs.designs import FOLLOW, Controller, Override, Toss
+from causaltraj.deploy.programs import Programs
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.models.trees import Tree
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.rollout.controllers import POLICY_ALONE, Mutating
 from causaltraj.rollout.outcomes import Outcomes
 from causaltraj.rollout.service import Rollouts
-from causaltraj.states.abstractions import StateAbstraction
+from causaltraj.states.abstractions import StateAbstraction, StateReader
 from causaltraj.states.features import Features
-from causaltraj.states.gate_models import Reading
 from causaltraj.stats.paired import Gain
 from causaltraj.trials.guard import Guard
 from causaltraj.trials.paired import PairedTrial
@@ -37,11 +36,8 @@ class RowReader(StateAbstraction):
 
     features: Features
 
-    def key_function(self) -> Callable[[Any, Any, Any], Any]:
-        row = self.features.row
-        return lambda observation, env, info: Reading(
-            row(observation, env, info), np.nan, None, info.get("action_mask")
-        )
+    def reader(self) -> StateReader:
+        return self.features.rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,12 +46,16 @@ class ProgramController:
     space: ActionSpace
     is_masked: bool
 
-    def start_episode(self) -> Toss:
-        act = program_function(self.tree, self.space)
-        is_masked = self.is_masked
-        return lambda step, reading, observation, draw: Override(
-            FOLLOW, act(reading.inputs, reading.mask if is_masked else None)
-        )
+    @staticmethod
+    def control(controllers: Sequence["ProgramController"]) -> Control:
+        programs = Programs([own.tree for own in controllers], controllers[0].space)
+
+        def decide(moment: Moment, players: Array) -> Decision:
+            masks = moment.masks if controllers[0].is_masked else None
+            actions = programs(moment.states, masks, players)
+            return Decision(amend=lambda own: actions, needs_policy=False)
+
+        return decide
 
 
 def controller_of(tree: Any, rollouts: Rollouts) -> Controller:

@@ -1,27 +1,30 @@
 """The result of `simplify`."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import pandas as pd
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.files import output_path, write_atomically
+from causaltraj.core.moments import Moment, Observations
 from causaltraj.core.text import counted, percent, visible
 from causaltraj.core.types import AnyPath, Array
 from causaltraj.deploy.exports.program_plan import Plan
 from causaltraj.deploy.exports.source_text import formula_text, identifiers, listing
-from causaltraj.deploy.programs import program_function
+from causaltraj.deploy.programs import Programs
 from causaltraj.logs.observations import Place
 from causaltraj.models.tree_leaves import Choice, Formulas
 from causaltraj.models.trees import Tree, leaves
 from causaltraj.pages.results import Result, View
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.actors import Actor, Context
-from causaltraj.policies.masks import with_mask
+from causaltraj.policies.masks import stacked_masks, with_mask
+from causaltraj.rollout.choosing import FIRST
 from causaltraj.states.features import Features, features_named, load_features
 from causaltraj.states.program_lines import DAMAGED_TREE, chosen_tree, lines_as_rules
 from causaltraj.states.rules import Rules
@@ -120,37 +123,38 @@ class Program(Result):
 
     def __call__(self, observation: Any, *, info: dict[str, Any] | None = None) -> Any:
         """`info` is needed for an action mask."""
-        mask = (
-            with_mask(info or {}, None, observation).get("action_mask")
-            if self.provenance.action_mask
-            else None
-        )
-        if self.provenance.action_mask and mask is None:
-            raise InputError(
-                "This program respects the mask. Call program(observation, info=info)."
-            )
-        features = features_named(self.details.source, self._features)
-        values = features.row(observation, None, {})
-        if len(values) != len(self.vocabulary.names):
+        context = Context(np.random.default_rng)
+        context.info = info or {}
+        return self._programs.space.rows(self._act(Observations.of([observation]), [context]))[0]
+
+    def _act(self, seen: Observations, contexts: Sequence[Context]) -> Array:
+        masks = None
+        if self.provenance.action_mask:
+            infos = (with_mask(c.info, c.env, row) for c, row in zip(contexts, seen, strict=True))
+            if (masks := stacked_masks([info.get("action_mask") for info in infos])) is None:
+                raise InputError(
+                    "This program respects the mask. Call program(observation, info=info)."
+                )
+        moment = Moment()
+        moment.seen = seen
+        moment.envs = [None] * len(seen)
+        values = features_named(self.details.source, self._features).rows(moment)
+        if values.shape[1] != len(self.vocabulary.names):
             raise InputError(
                 f"The program reads {len(self.vocabulary.names)} features, but this observation "
-                f"has {len(values)}. Use the environment and features that it was made for."
+                f"has {values.shape[1]}. Use the environment and features that it was made for."
             )
-        return self._function(values, mask)
+        return self._programs(values, masks, FIRST)
 
     def _actor(self, space: ActionSpace | None, stochastic: bool) -> Actor:
-        def act(observation: Any, context: Context) -> Any:
-            return self(observation, info=with_mask(context.info, context.env, observation))
-
-        is_pure = not self.provenance.action_mask
-        return Actor(lambda seen, contexts: list(map(act, seen, contexts)), is_pure)
+        return Actor(self._act, pure=not self.provenance.action_mask, batched=True)
 
     @cached_property
-    def _function(self) -> Callable[[Array, Any], Any]:
-        return program_function(self.tree, ActionSpace(**(self.provenance.action_space or {})))
+    def _programs(self) -> Programs:
+        return Programs([self.tree], ActionSpace(**(self.provenance.action_space or {})))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_function"}
+        return {name: value for name, value in vars(self).items() if name != "_programs"}
 
     def export(self, out: AnyPath) -> None:
         """Write the program to `out`, a .py, .c or .onnx file that needs nothing of this package.

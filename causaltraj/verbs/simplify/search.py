@@ -24,8 +24,8 @@ from causaltraj.verbs.simplify.tuning import CrossEntropy
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 # Of the whole budget, what may have been spent when each stage ends.
 IMITATED, TUNED, THINNED = 0.13, 0.6, 0.78
-# Shares of the budget: the first lessons, one test of a program, and the tuning between two.
-FIRST_LESSONS, ONE_CHECK, ONE_TUNING = 0.012, 0.02, 0.04
+# Shares of the budget: the first labels, one test of a program, and the tuning between two.
+FIRST_LABELS, ONE_CHECK, ONE_TUNING = 0.012, 0.02, 0.04
 EXPLORATION_RATE = 0.15
 DAGGER_ROUNDS = 5
 FIRST_LARGEST = 8
@@ -75,13 +75,13 @@ class Search:
         self._rng = np.random.default_rng(first.seed)
 
     def run(self) -> None:
-        self._dagger.teach([POLICY_ALONE, StepDesign(EXPLORATION_RATE)], self._steps(FIRST_LESSONS))
+        self._dagger.teach([POLICY_ALONE, StepDesign(EXPLORATION_RATE)], self._steps(FIRST_LABELS))
         self._imitate()
         self._climb()
         while not self.passed and self._left(TUNED - IMITATED) > 0:
             known = len(self.proposed)
             spent = self._budget.spent
-            self._imitate()  # There was little to tune, so more lessons are the best use of steps.
+            self._imitate()  # There was little to tune, so more labels are the best use of steps.
             if len(self.proposed) == known or self._budget.spent == spent:
                 break
             self._climb()
@@ -196,7 +196,7 @@ class Search:
         if best is None or self._cautious_score(best) < rival_score - NEAR / 2:
             return []
         self._dagger.teach(
-            [controller_of(best, self._trial.rollouts)], self._steps(FIRST_LESSONS) / 2
+            [controller_of(best, self._trial.rollouts)], self._steps(FIRST_LABELS) / 2
         )
         self._see_dataset()
         grown = self._dagger.grown(best, self._variants[0])

@@ -99,7 +99,7 @@ def simplify(
         env, policy, replace(options, abstraction="rules", default_action="random")
     )
     program_features(built)
-    steps = int(budget or BUDGET)
+    steps = int(budget or BUDGET * built.budget_scale)
     usual = default_workers([env, policy, *code_of(options)], steps)
     pilot = EpisodeSeed(seed, Purpose.PILOT, 0)
     with (

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from causaltraj.core.batches import objects
 from causaltraj.core.errors import InputError
+from causaltraj.core.moments import Moment, Observations
+from causaltraj.core.types import Array
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.policies.actors import Actor, Context
-from causaltraj.rollout.engine import Episode
 from causaltraj.rollout.repeatability import nearly_equal
-from causaltraj.rollout.requests import Reader, Request
+from causaltraj.rollout.requests import Episodes, Reader, Request
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import System
 from causaltraj.states.features import Features
@@ -35,14 +37,11 @@ def program_features(system: System) -> Features:
 
 
 class _Sights(Reader):
-    def __init__(self, request: Request, env: Any) -> None:
-        self._seen: list[tuple[Any, Any]] = []
+    def columns(self, moment: Moment) -> dict[str, Any]:
+        return {"seen": objects([(copy.deepcopy(moment.seen[0]), dict(moment.infos[0]))])}
 
-    def observe(self, state: Any, observation: Any, info: Any, draws: Any) -> None:
-        self._seen.append((copy.deepcopy(observation), dict(info)))
-
-    def result(self, episode: Episode) -> list[tuple[Any, Any]]:
-        return self._seen
+    def result(self, request: Request, episodes: Episodes, env: Any) -> tuple[Array, Any]:
+        return episodes.steps["seen"], env
 
 
 def refuse_memory(rollouts: Rollouts, seed: EpisodeSeed) -> None:
@@ -50,15 +49,12 @@ def refuse_memory(rollouts: Rollouts, seed: EpisodeSeed) -> None:
     actor = rollouts.simulator.actor
     if actor.is_stateless or not rollouts.reproducible.policy:
         return
-    (seen,) = rollouts.here().play([Request(seed, horizon=MEMORY_TEST_STEPS)], _Sights)
-    env = rollouts.simulator.pool.take()
-    answers = [_answers(actor, seen, env, forgets) for forgets in (False, True)]
-    rollouts.simulator.pool.give_back(env)
-    if not nearly_equal(*answers):
+    ((seen, env),) = rollouts.here().play([Request(seed, horizon=MEMORY_TEST_STEPS)], _Sights())
+    if not nearly_equal(*(_answers(actor, seen, env, forgets) for forgets in (False, True))):
         raise InputError(MEMORY)
 
 
-def _answers(actor: Actor, seen: list[tuple[Any, Any]], env: Any, forgets: bool) -> list[Any]:
+def _answers(actor: Actor, seen: Array, env: Any, forgets: bool) -> list[Any]:
     memory: dict[str, Any] = {}
     answers = []
     for step, (observation, info) in enumerate(seen):
@@ -68,5 +64,5 @@ def _answers(actor: Actor, seen: list[tuple[Any, Any]], env: Any, forgets: bool)
         context = Context(lambda: np.random.default_rng(0), env)
         context.memory = memory
         context.info = info
-        answers.append(actor.outputs([observation], [context])[0])
+        answers.append(actor.outputs(Observations.of([observation]), [context])[0])
     return answers

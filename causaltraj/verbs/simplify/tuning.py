@@ -1,10 +1,12 @@
 """Tuning a program's numbers on returns, by the cross-entropy method."""
 
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 
 import numpy as np
 
+from causaltraj.core.moments import Controller
+from causaltraj.core.types import Array
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.models.tree_numbers import Coordinates
 from causaltraj.models.trees import Tree
@@ -52,16 +54,8 @@ class CrossEntropy:
         points = self._mean + self._sigma * np.vstack([noise, -noise])
         trees = map(self._coordinates.tree_at, points)
         controllers = [controller_of(tree, self._rollouts) for tree in trees]
-        # With more numbers than candidates, more generations help more than less noise does.
-        n_seeds = SEEDS_PER_GENERATION if len(self._mean) <= POPULATION else 1
-        groups = [
-            [Request(seed, controller) for controller in controllers]
-            for seed in islice(self._seeds, n_seeds)
-        ]
-        played = self._rollouts.play_groups(groups).results
-        if not played:
+        if (scores := self._scores(controllers)) is None:
             return False
-        scores = np.mean([self._trial.scores(Outcomes.of(group)) for group in played], 0)
         # Ties all count, so that a plateau pulls in no direction.
         elites = points[scores >= np.sort(scores)[-ELITES]]
         variance = np.square(elites - self._mean).mean(axis=0)
@@ -70,3 +64,22 @@ class CrossEntropy:
         self._mean = elites.mean(axis=0)
         self.generations += 1
         return True
+
+    def _scores(self, controllers: Sequence[Controller]) -> Array | None:
+        rollouts = self._rollouts
+        if (width := rollouts.width) > 1:
+            # Sharing a seed would take a round for each. So each is paired with the mean's tree.
+            centre = controller_of(self._coordinates.tree_at(self._mean), rollouts)
+            seeds = zip(controllers, self._seeds, strict=False)
+            groups = [[Request(s, c, episodes=width) for c in (own, centre)] for own, s in seeds]
+            pairs = rollouts.play_groups(groups).results
+            if len(pairs) < len(groups):
+                return None
+            scores = self._trial.scores(Outcomes.joined(chain(*pairs))).reshape(-1, 2, width)
+            return (scores[:, 0] - scores[:, 1]).mean(axis=1)
+        # With more numbers than candidates, more generations help more than less noise does.
+        n_seeds = SEEDS_PER_GENERATION if len(self._mean) <= POPULATION else 1
+        groups = [[Request(seed, c) for c in controllers] for seed in islice(self._seeds, n_seeds)]
+        played = rollouts.play_groups(groups).results
+        each = [self._trial.scores(Outcomes.joined(group)) for group in played]
+        return np.mean(each, axis=0) if played else None
