@@ -10,11 +10,11 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
+from causaltraj.verbs.simplify.tuning import CrossEntropy
 
 import causaltraj as ct
 from benchmarks.cases import toy_case
 from causaltraj.logs.observations import flatten
-from causaltraj.verbs.simplify.tuning import CrossEntropy
 from tests.helpers import cli, linear_onnx, quarter_of
 
 QUIET = {"progress": False}

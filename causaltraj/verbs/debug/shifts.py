@@ -6,7 +6,6 @@ signs, give every shift's effect from the same episodes.
 
 import math
 from collections.abc import Iterator
-from itertools import islice
 
 import numpy as np
 
@@ -22,9 +21,9 @@ from causaltraj.edits.edits import (
 from causaltraj.edits.patches import Patches
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.rollout.outcomes import Outcomes
-from causaltraj.rollout.requests import Request
 from causaltraj.rollout.service import Rollouts
 from causaltraj.stats.performance import failure_cost
+from causaltraj.trials.evolution import MAX_GENERATIONS, PAIRS, EvolutionStrategy, settled
 from causaltraj.trials.guard import Guard
 from causaltraj.verbs.debug.edit_space import EditSpace, rounded
 from causaltraj.verbs.debug.patch_trials import patches_for
@@ -34,8 +33,6 @@ from causaltraj.verbs.debug.race import Move
 INPUT_SIGMA, ACTION_SIGMA, SCALE_SIGMA = 0.15, 0.075, 0.075
 LEARNING_RATE = 2.0
 SHRINKAGE = 0.1  # toward no shift at each round, which keeps idle shifts from wandering
-PAIRS = 16
-MAX_ROUNDS = 30
 MIN_EPISODES = 200
 # Of the steps, for tuning all shifts, for finding the useful ones, and for tuning those again.
 TUNING, SCREENING, REFITTING = 0.5, 0.25, 0.25
@@ -58,7 +55,9 @@ class Shifts:
         self._unedited = unedited
         self._rollouts = rollouts
         self._space = space
-        self._seeds = seeds
+        self._strategy = EvolutionStrategy(
+            rollouts, seeds, space.rng, self._controller, self._scores
+        )
         self._units = list(_units(space))
 
     def proposals(self, steps: float, length: float) -> list[Move]:
@@ -76,19 +75,8 @@ class Shifts:
         return [Move(fixes), Move(fixes[:1])] if fixes else []
 
     def _tuned(self, point: Array, is_free: Array, steps: float, rate: float) -> Array:
-        """The mean of the later points, which has less noise than the last."""
-        budget = self._rollouts.budget
-        stop = budget.spent + steps
-        points = [point]
-        while budget.spent < stop and len(points) <= MAX_ROUNDS:
-            signs = self._space.rng.choice([-1, 1], (PAIRS, len(point))) * is_free
-            gaps = self._differences(point + signs, point - signs, stop - budget.spent)
-            if len(gaps) < PAIRS / 2 or not gaps.any():
-                break
-            point = point + rate * gaps @ signs[: len(gaps)] / math.sqrt(len(gaps) * gaps @ gaps)
-            point = np.sign(point) * np.maximum(np.abs(point) - SHRINKAGE * rate / LEARNING_RATE, 0)
-            points.append(point)
-        return np.mean(points[2 * len(points) // 3 :], axis=0)
+        shrinkage = SHRINKAGE * rate / LEARNING_RATE
+        return settled(self._strategy.path(point, steps, rate, shrinkage, is_free))
 
     def _useful(self, point: Array, steps: float) -> list[int]:
         """The largest shifts need not be the most useful, so each is switched on and off."""
@@ -96,28 +84,18 @@ class Shifts:
         candidates = candidates[point[candidates] != 0]
         if not len(candidates):
             return []
-        signs = self._space.rng.choice([-1, 1], (PAIRS * MAX_ROUNDS // 2, len(point)))
+        signs = self._space.rng.choice([-1, 1], (PAIRS * MAX_GENERATIONS // 2, len(point)))
         chosen = point * np.isin(np.arange(len(point)), candidates)
-        gaps = self._differences(chosen * (signs > 0), chosen * (signs < 0), steps)
+        gaps = self._strategy.differences(chosen * (signs > 0), chosen * (signs < 0), steps)
         design = signs[: len(gaps), candidates]
         effects = np.linalg.solve(design.T @ design + np.eye(len(candidates)), design.T @ gaps)
         order = np.argsort(-effects, kind="stable")[: min(MAX_SHIFTS, (effects > 0).sum())]
         before = np.cumsum(effects[order]) - effects[order]
         return list(candidates[order[before < KEPT_SHARE * effects[order].sum()]])
 
-    def _differences(self, firsts: Array, seconds: Array, steps: float) -> Array:
-        """Per pair of points, on one seed, the first's score less the second's."""
-        width = self._rollouts.width
-        groups = (
-            [Request(seed, self._controller(point), episodes=width) for point in pair]
-            for *pair, seed in zip(firsts, seconds, islice(self._seeds, len(firsts)), strict=True)
-        )
-        pairs = self._rollouts.play_groups(groups, allowance=steps).results
-        played = Outcomes.joined(outcome for pair in pairs for outcome in pair)
+    def _scores(self, played: Outcomes) -> Array:
         failed = self._guard.watch(self._unedited, played).rates[0].after
-        scores = played.returns - failure_cost(played.returns) * failed
-        scores = scores.reshape(-1, width).mean(axis=1)
-        return scores[::2] - scores[1::2]
+        return played.returns - failure_cost(played.returns) * failed
 
     def _controller(self, point: Array) -> Patches:
         edits = (self._edit(index, point[index]) for index in np.flatnonzero(point).tolist())

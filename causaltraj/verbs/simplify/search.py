@@ -8,18 +8,20 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from causaltraj.core.moments import Controller
+from causaltraj.core.types import Array
 from causaltraj.logs.designs import StepDesign
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.models.tree_numbers import Coordinates, rounded, weight_count
 from causaltraj.models.trees import Tree, leaves, tidied
 from causaltraj.rollout.controllers import POLICY_ALONE
 from causaltraj.stats.sequential import looks
+from causaltraj.trials.evolution import EvolutionStrategy, settled
 from causaltraj.trials.racing import race
 from causaltraj.trials.result import TrialResult
 from causaltraj.verbs.simplify import thinning
 from causaltraj.verbs.simplify.imitation import Dagger
 from causaltraj.verbs.simplify.playing import WARY_ERROR_RATE, ProgramTrial, controller_of
-from causaltraj.verbs.simplify.tuning import CrossEntropy
 
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 # Of the whole budget, what may have been spent when each stage ends.
@@ -36,6 +38,7 @@ RIVALS = 3  # of one size, from all rounds of imitation
 # Tuning goes on while it closes this share of the gap to the target, or a little longer near it.
 MIN_PROGRESS, NEAR = 0.3, 0.15
 COARSE_SIGMA, FINE_SIGMA = 0.3, 0.15
+LEARNING_RATE = 2.0
 MAX_REFUSALS = 6
 ROUNDING_CHECKS = 2.5  # for which thinning leaves steps
 TOLERANCES = (0.15, 0.05)  # of rounding
@@ -219,23 +222,31 @@ class Search:
         trial = self._trial
         best = trial.recovered(start).score
         sigma = FINE_SIGMA if self._target - best < NEAR / 2 else COARSE_SIGMA
-        tuner = CrossEntropy(coordinates, trial, self._seeds, self._rng, sigma)
+
+        def controller_at(point: Array) -> Controller:
+            return controller_of(coordinates.tree_at(sigma * point), trial.rollouts)
+
+        strategy = EvolutionStrategy(
+            trial.rollouts, self._seeds, self._rng, controller_at, trial.scores
+        )
+        path = [np.zeros(coordinates.size)]
+        generations = 0
         larger = [tree for tree in self.proposed if size_of(tree) == size_of(start) + 1]
         next_best = max(map(self.proposed.__getitem__, larger), default=best)
         patience = 3 if is_last else 2 if self._target - best < 2 * NEAR else 1
         while patience and self._left(TUNED) > 0:
-            generations = tuner.generations
             steps = self._steps(ONE_TUNING) / (1 if self._target - best < 2 * NEAR else 2)
-            tree = self._rounded(tuner.tuned(steps))
-            if tuner.generations == generations:  # The steps that are left allow no generation.
+            if len(path := strategy.path(path[-1], steps, LEARNING_RATE)) == 1:
                 return False
+            generations += len(path) - 1
+            tree = self._rounded(coordinates.tree_at(sigma * settled(path)))
             if self._passes(tree):
                 return True
             score = trial.recovered(tree).score
             is_slow = self._target - score > (1 - MIN_PROGRESS) * max(self._target - best, 0)
             best = max(best, score)
             # Many numbers take many generations, which are well spent if no next size is ahead.
-            is_young = tuner.generations < coordinates.size and best >= next_best - NEAR
+            is_young = generations < coordinates.size and best >= next_best - NEAR
             patience -= is_slow and not is_young
         return False
 
