@@ -1,11 +1,16 @@
 """Vector simulators: CPU time beside a bare loop, and the error rates of what lanes give."""
 
 import argparse
+import runpy
+import tempfile
 import time
+import tracemalloc
 from functools import partial
+from itertools import product
 
 import gymnasium as gym
 import numpy as np
+import pyarrow.dataset as ds
 
 import causaltraj as ct
 
@@ -16,7 +21,12 @@ def lean(observations):
     return 1 * (observations[:, 2] + 0.1 * observations[:, 3] > 0)
 
 
-lean.batched = True
+def falling(observations):
+    """The poles fall after 20 to 70 steps, so lanes end at different times."""
+    return 1 * (observations[:, 2] > 0)
+
+
+lean.batched = falling.batched = True
 
 
 def cpu_time(work):
@@ -40,11 +50,83 @@ def compare(title, bare, ours):
     print(f"{title}: {own:.1f} s, {own / base:.1f} times the bare loop", flush=True)
 
 
+class Counted(gym.vector.VectorWrapper):
+    calls = 0
+
+    def step(self, actions):
+        self.calls += 1
+        return self.env.step(actions)
+
+
+def seconds_per_call(envs, act, calls=2000):
+    def loop():
+        seen, _ = envs.reset(seed=0)
+        for _ in range(calls):
+            seen = envs.step(act(seen))[0]
+
+    return cpu_time(loop)[1] / calls
+
+
+def beside_bare(title, verb, make, act, **options):
+    """The bare loop takes as many steps of the simulator, the probe's and idle lanes' included."""
+    envs = Counted(make())
+    before = seconds_per_call(make(), act)
+    result, seconds = cpu_time(partial(verb, envs, act, progress=False, **options))
+    bare = envs.calls * (before + seconds_per_call(make(), act)) / 2
+    steps = envs.calls * envs.num_envs / 1e6
+    print(f"{title}: {seconds:.1f} s for {steps:.0f} million steps, {seconds / bare:.1f} times")
+    print(f"  {result!r}", flush=True)
+    return result, seconds
+
+
+def native_cartpole():
+    return gym.make_vec("CartPole-v1", LANES)
+
+
 def cartpole(given):
-    make = partial(gym.make_vec, "CartPole-v1", LANES)
-    ct.evaluate(make, lean, episodes=2, progress=False)  # for its imports
-    ours = partial(ct.evaluate, make, lean, progress=False)
-    compare("evaluate on native CartPole", lambda: first_returns(make(), lean), ours)
+    ct.evaluate(native_cartpole, lean, episodes=2, progress=False)  # for its imports
+    beside_bare("evaluate on native CartPole", ct.evaluate, native_cartpole, lean)
+
+
+def battery(given):
+    module = runpy.run_path(given.battery)
+    make, act = module["Battery"], module["rule"]
+    act.batched = True
+    ct.evaluate(make, act, episodes=2, progress=False)
+    beside_bare("evaluate on the battery", ct.evaluate, make, act)
+    for seed in given.seeds:
+        faults, _ = beside_bare("debug", ct.debug, make, act, seed=seed)
+        returns = (first_returns(make(16_384), own) for own in (act, ct.PatchedPolicy(act, faults)))
+        print("  in a plain loop, from {:.1f} to {:.1f}".format(*map(np.mean, returns)))
+        beside_bare("simplify", ct.simplify, make, act, seed=seed)
+
+
+def logging(given):
+    """Steps that are logged with their features in a CPU second, writing included."""
+    bare = LANES / seconds_per_call(native_cartpole(), lean)
+
+    def recorded(folder, design):
+        with ct.VectorRecorder(native_cartpole(), folder, design=design, seed=0) as envs:
+            seconds_per_call(envs, lean, 4000)
+
+    def collected(folder, design):
+        options = {"design": design, "features": "observation", "progress": False}
+        ct.collect(native_cartpole, lean, episodes=100_000, out=folder, **options)
+
+    for work, design in product((recorded, collected), ("state", "step")):
+        with tempfile.TemporaryDirectory() as folder:
+            seconds = cpu_time(partial(work, folder, design))[1]
+            rate = ds.dataset(f"{folder}/steps").count_rows() / seconds
+        print(f"{work.__name__}, {design}: {rate:,.0f} steps a second, {rate / bare:.2f} of bare")
+
+
+def memory(given):
+    """The peak of Python's and NumPy's allocations, at two budgets."""
+    for episodes in (20_000, 200_000):
+        tracemalloc.start()
+        ct.evaluate(native_cartpole, falling, episodes=episodes, progress=False)
+        print(f"{episodes:,} episodes: {tracemalloc.get_traced_memory()[1] / 1e6:.0f} MB")
+        tracemalloc.stop()
 
 
 def go1(given):
@@ -70,15 +152,15 @@ def go1(given):
 
 
 def coverage(given):
-    """The poles fall after 20 to 70 steps, so lanes end at different times."""
+    truth = first_returns(gym.make_vec("CartPole-v1", 1_000_000), falling).mean()
+    for lanes, episodes in ((64, 100), (256, 1000)):
+        envs = gym.make_vec("CartPole-v1", lanes)
+        evaluate = partial(ct.evaluate, envs, falling, episodes=episodes, progress=False)
+        runs = [evaluate(seed=seed) for seed in range(given.runs)]
+        show_coverage(runs, truth)
 
-    def act(observations):
-        return 1 * (observations[:, 2] > 0)
 
-    act.batched = True
-    truth = first_returns(gym.make_vec("CartPole-v1", 400_000), act).mean()
-    envs = gym.make_vec("CartPole-v1", 64)
-    runs = [ct.evaluate(envs, act, episodes=100, seed=s, progress=False) for s in range(given.runs)]
+def show_coverage(runs, truth):
     found = [run.performance() for run in runs]
     covered = np.mean([own.return_low <= truth <= own.return_high for own in found])
     bias = np.mean([own.mean_return for own in found]) - truth
@@ -87,10 +169,12 @@ def coverage(given):
 
 
 def main():
-    parts = {part.__name__: part for part in (cartpole, go1, coverage)}
+    parts = {part.__name__: part for part in (cartpole, battery, logging, memory, go1, coverage)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=list(parts))
     parser.add_argument("--go1", help="the Go1's ONNX file")
+    parser.add_argument("--battery", help="a file with the simulator `Battery` and its `rule`")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--runs", type=int, default=400)
     given = parser.parse_args()
     for name in given.parts:

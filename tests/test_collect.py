@@ -14,7 +14,7 @@ from causaltraj.core.moments import Decision
 from causaltraj.logs.designs import DESIGNS, StepDesign
 from causaltraj.logs.keys import key_of
 from causaltraj.logs.streams import GOLDEN_RATIO, EpisodeSeed, Purpose
-from causaltraj.states.bins import Bins
+from causaltraj.states.abstractions import Bins
 from causaltraj.states.catalogue import built_in
 from tests.helpers import Counter, Unseeded, linear_onnx
 

@@ -17,12 +17,12 @@ from benchmarks.cases import balance_pole, toy_case
 from causaltraj import agents
 from causaltraj.logs.settings import SystemOptions
 from causaltraj.logs.streams import EpisodeSeed, Purpose
-from causaltraj.models.batch import Batch
+from causaltraj.models.advantages import Batch
 from causaltraj.models.mlp import MLP
 from causaltraj.rollout.pilots.network_gate import LearnedGate, feature_reader
 from causaltraj.rollout.system import build_system
 from causaltraj.states.gate_models import NetworkGate, TableGate
-from causaltraj.verbs.collect.rule_fitting import fit_rules
+from causaltraj.verbs.collect.rule_pilot import fit_rules
 from tests.helpers import ROOT, Counter, by_state, cli, linear_onnx
 
 regularize = partial(ct.regularize, progress=False)

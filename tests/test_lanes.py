@@ -449,3 +449,55 @@ def test_envpool_agrees_with_gymnasium_and_follows_the_seed():
     assert first.mean_return == pytest.approx(scalar.mean_return, abs=2)
     with pytest.raises(ct.InputError, match="no task"):
         evaluate("envpool:Nothing-v0", policy)
+
+
+WIDE = partial(Cues, 256)
+
+
+@pytest.mark.parametrize("episodes", [3, 257, 1001])
+def test_a_wide_simulator_plays_as_many_episodes_as_were_asked_for(episodes):
+    assert evaluate(WIDE, follow, episodes=episodes).performance().episodes == episodes
+    duel = evaluate(WIDE, follow, baseline=follow, episodes=episodes, tolerance=0)
+    assert duel.performance().episodes == episodes
+    assert duel.to_frame().query("policy == 'difference'")["std"].iloc[0] == 0
+
+
+class Marked(Cues):
+    """An episode's first reward is a number of its own."""
+
+    def pay(self, actions):
+        return self.seen[:, 0].astype(float) * (self.seen[:, 1] == 0)
+
+
+def test_no_episode_of_a_wide_log_is_played_twice_though_it_is_resumed(tmp_path):
+    options = {"abstraction": "bins:2", "mutation_rate": 0.3, "out": tmp_path, "progress": False}
+    ct.collect(partial(Marked, 256), follow, episodes=300, **options)
+    steps = ct.collect(partial(Marked, 256), follow, episodes=900, **options).steps
+    starts = steps[steps["step"] == 0]
+    assert starts["episode"].tolist() == list(range(900)) and starts["reward"].is_unique
+    assert (steps.groupby(["episode", "state"])["followed_policy"].nunique() == 1).all()
+    assert starts["followed_policy"].mean() == pytest.approx(0.7, abs=0.05)
+    assert (steps["propensity"] == 0.7).sum() == len(steps.groupby(["episode", "state"]))
+
+
+def test_a_wide_trial_keeps_to_its_budget():
+    class Counted(Cues):
+        def draw_lengths(self, count):
+            return np.full(count, LONG)
+
+    found = evaluate(Counted(256), follow, budget=1_000_000, episodes=10**6, max_steps=LONG)
+    assert 0.9e6 < found.performance().episodes * LONG <= 1e6
+
+
+def test_warning_signs_are_counted_in_every_lane():
+    class Doomed(Cues):
+        def start(self, lanes):
+            super().start(lanes)
+            self.length[lanes] = np.where(self.seen[lanes, 0] > 0.6, SHORT, LONG)
+
+        def step(self, actions):
+            seen, *rest = super().step(actions)
+            return np.where(seen[:, 1:] > 0, [0, 0], seen).astype(np.float32), *rest
+
+    notes = " ".join(evaluate(Doomed(256), follow, episodes=3000).notes)
+    assert "observation[0] > 0.6" in notes

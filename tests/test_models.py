@@ -3,8 +3,7 @@ import pytest
 from scipy import stats
 
 from causaltraj.models.markov import ArmRows, MarkovModel, Moves, next_states
-from causaltraj.models.mlp import MLP
-from causaltraj.models.training import Trainer
+from causaltraj.models.mlp import MLP, Trainer
 from causaltraj.stats.multiplicity import q_values
 from causaltraj.stats.paired import Gain
 

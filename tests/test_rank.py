@@ -12,9 +12,9 @@ import causaltraj as ct
 from benchmarks.cases import toy_case
 from causaltraj.effects.markov_model import DEFAULT, fit_model, transitions_of
 from causaltraj.logs.schema import REQUIRED
-from causaltraj.models import solver
+from causaltraj.models import markov
 from causaltraj.ranking.catalogue import SBFL_METHODS
-from causaltraj.ranking.pooling import pooled_model
+from causaltraj.ranking.elimination import pooled_model
 from tests.helpers import Counter, by_state, one_step_table
 
 # Kept and passed 4, kept and failed 1, mutated and passed 2, mutated and failed 3.
@@ -126,7 +126,7 @@ def test_the_solver_agrees_with_a_direct_one(shape, discount):
     side = 1e-12 * np.eye(1, moves.shape[0], 5)[0]
     for transposed in (False, True):
         exact = spsolve((system.T if transposed else system).tocsc(), side)
-        found = solver.Solver(system).solve(side, transposed=transposed)
+        found = markov.Solver(system).solve(side, transposed=transposed)
         assert np.abs(found - exact).max() < 1e-6 * exact.max()
 
 
@@ -149,8 +149,8 @@ def test_pooling_is_exact_for_uniform_defaults_and_off_for_others():
 def test_the_iterative_solver_gives_the_factorized_impacts(lake_log, monkeypatch):
     direct = by_state(ct.rank(lake_log, method="impact"))["score"]
     order = ct.rank(lake_log).states
-    monkeypatch.setattr(solver, "MAX_STATES_TO_FACTORIZE", 0)
-    monkeypatch.setattr(solver, "splu", None)
+    monkeypatch.setattr(markov, "MAX_STATES_TO_FACTORIZE", 0)
+    monkeypatch.setattr(markov, "splu", None)
     assert np.allclose(by_state(ct.rank(lake_log, method="impact"))["score"], direct, rtol=1e-5)
     assert ct.rank(lake_log).states == order
 

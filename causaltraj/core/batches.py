@@ -1,4 +1,4 @@
-"""Batches of nested values: arrays with a row for each lane, in dicts and tuples."""
+"""Batches of nested values: arrays or torch tensors with a row for each lane."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -103,3 +103,37 @@ def picked(values: Array, features: Array) -> Array:
 def objects(items: Sequence[Any]) -> Array:
     """A column whose cells hold these as they are, also where they are tuples."""
     return np.fromiter(items, object, len(items))
+
+
+class Tensors:
+    """Remembers the device of the last observations. With arrays, it changes nothing."""
+
+    def __init__(self) -> None:
+        self._device: Any = None
+        self._takes_arrays: set[int] = set()
+
+    def __bool__(self) -> bool:
+        return self._device is not None
+
+    def note(self, observations: Any) -> bool:
+        """Are these tensors?"""
+        leaf = first_leaf(observations)
+        self._device = leaf.device if hasattr(leaf, "detach") else None
+        return self._device is not None
+
+    def restored(self, value: Any) -> Any:
+        if self._device is None:
+            return value
+        import torch
+
+        return map_leaves(lambda leaf: torch.as_tensor(leaf, device=self._device), value)
+
+    def call(self, function: Callable[[Any], Any], observation: Any) -> Any:
+        """A user's function gets tensors, as in their own loop, unless it only takes arrays."""
+        if self._device is None or id(function) in self._takes_arrays:
+            return function(observation)
+        try:
+            return function(self.restored(observation))
+        except (TypeError, AttributeError):
+            self._takes_arrays.add(id(function))
+            return function(observation)

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from causaltraj.core.batches import map_leaves, rows_of, stacked, with_rows
-from causaltraj.core.tensors import Tensors
+from causaltraj.core.batches import Tensors, map_leaves, rows_of, stacked, with_rows
 from causaltraj.core.types import Array
 
 

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from causaltraj.core.batches import as_array, as_arrays, first_leaf, infos_of, map_leaves
+from causaltraj.core.batches import Tensors, as_array, as_arrays, first_leaf, infos_of, map_leaves
 from causaltraj.core.checks import check_seed
 from causaltraj.core.errors import InputError
 from causaltraj.core.moments import Controller, LazyList, Observations
 from causaltraj.core.provenance import Provenance
-from causaltraj.core.tensors import Tensors
 from causaltraj.core.types import Array
 from causaltraj.logs.settings import names_a_policy
 from causaltraj.policies.actions import ActionSpace

@@ -16,8 +16,15 @@ from causaltraj.core.types import Array
 from causaltraj.logs.designs import first_visits
 from causaltraj.logs.log import Log, column
 from causaltraj.logs.rows import Rows
-from causaltraj.models.markov import ENDED, UNKNOWN, ArmRows, MarkovModel, Moves, next_states
-from causaltraj.models.solver import Solver
+from causaltraj.models.markov import (
+    ENDED,
+    UNKNOWN,
+    ArmRows,
+    MarkovModel,
+    Moves,
+    Solver,
+    next_states,
+)
 
 DEFAULT, POLICY = 0, 1
 # Discounting by 1 - this / horizon leaves 5% of a reward at the horizon, so stalling costs.

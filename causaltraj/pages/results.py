@@ -18,8 +18,7 @@ from causaltraj.core.provenance import Provenance
 from causaltraj.core.result_files import TABLE_SUFFIXES, read_table, typed_table, write_table
 from causaltraj.core.types import AnyPath
 from causaltraj.pages.blocks import Block, Pictures, Table, Text
-from causaltraj.pages.render import blocks_html
-from causaltraj.pages.terminal import blocks_text
+from causaltraj.pages.render import blocks_html, blocks_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -13,19 +13,24 @@ from causaltraj.effects.inference.testing import row_coins
 from causaltraj.effects.markov_model import (
     Transitions,
     TwoArmModel,
+    fit_model,
     move_sums,
+    row_weights,
     summed_model,
     transitions_of,
+    weighted_model,
 )
 from causaltraj.effects.missed_effects import missed_effects
 from causaltraj.effects.state_sums import sum_log
 from causaltraj.effects.weights import arm_weights
-from causaltraj.logs.log import Log
+from causaltraj.logs.log import Log, column
 from causaltraj.logs.rows import Rows
-from causaltraj.models.solver import Solver
-from causaltraj.ranking.pooling import pooled_model
+from causaltraj.models.markov import Solver
 from causaltraj.ranking.scores import RankOptions, Scores
+from causaltraj.stats.randomization import uniformity_p_value
 
+MAX_ACTIONS = 32
+SIGNIFICANCE = 1e-4
 DROPPED_PER_ROUND = 0.06
 # A large log's model with more transitions than this drops more a round, up to the second share.
 USUAL_TRANSITIONS, MAX_DROPPED = 500_000, 0.4
@@ -167,3 +172,52 @@ def _default_did_better(rows: Rows, discount: float) -> Array:
     """
     coins = row_coins(rows, rows.returns_onward(discount))
     return coins.sum(coins.score * (coins.heads - coins.chance)) < 0
+
+
+def pooled_model(log: Log, transitions: Transitions) -> TwoArmModel:
+    """The pooled model where the log allows it, and the plain one elsewhere."""
+    rows = log.rows
+    actions = _uniform_actions(log)
+    if actions is None:
+        return fit_model(log, transitions)
+    taken, chosen, n_actions = actions
+    agrees = taken == chosen
+    cell = rows.state * n_actions + taken
+    n_cells = rows.n_states * n_actions
+
+    weight = row_weights(log)
+
+    def per_row(counted: Array, index: Array, size: int, at: Array) -> Array:
+        return np.bincount(index[counted], weight[counted], size)[at]
+
+    everywhere = np.ones(len(taken), bool)
+    visits = per_row(everywhere, rows.state, rows.n_states, rows.state)
+    agreeing = per_row(agrees, rows.state, rows.n_states, rows.state)
+    as_choice = per_row(everywhere, rows.state * n_actions + chosen, n_cells, cell)
+    as_deviation = per_row(~agrees, cell, n_cells, cell)
+    # The default agrees with the policy once in n_actions, and takes each other action as often.
+    with np.errstate(invalid="ignore", divide="ignore"):
+        default_weight = np.where(agrees, 1 / agreeing, (1 - as_choice / visits) / as_deviation)
+    default_weight[weight == 0] = 0
+    return weighted_model(rows, transitions, np.array([default_weight, agrees]), weight)
+
+
+def _uniform_actions(log: Log) -> tuple[Array, Array, int] | None:
+    """The actions taken and chosen, as codes, if the default ones are uniform on a few values."""
+    if not all(
+        pd.api.types.is_integer_dtype(log.steps.get(n)) for n in ("action", "policy_action")
+    ):
+        return None
+    both = np.r_[column(log, "action"), column(log, "policy_action")]
+    codes, values = pd.factorize(both, sort=True, use_na_sentinel=False)
+    (taken, chosen) = np.split(codes, 2)
+    n = len(values)
+    mutated = ~log.rows.followed
+    if not 1 < n <= MAX_ACTIONS or not mutated.any() or (taken != chosen)[~mutated].any():
+        return None
+    # A fixed, repeated or masked default shows as a pattern given the choice or the last action.
+    for given in (chosen, np.roll(taken, 1)):
+        table = np.bincount((given * n + taken)[mutated], minlength=n * n).reshape(n, n)
+        if uniformity_p_value(table[table.any(axis=1)]) < SIGNIFICANCE:
+            return None
+    return taken, chosen, n

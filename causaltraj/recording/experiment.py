@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -20,7 +21,7 @@ from causaltraj.core.errors import InputError, warn
 from causaltraj.core.files import write_atomically
 from causaltraj.core.moments import LazyList, Observations
 from causaltraj.core.text import counted
-from causaltraj.core.types import Array
+from causaltraj.core.types import AnyPath, Array
 from causaltraj.logs.designs import MUTATING
 from causaltraj.logs.parts import Part
 from causaltraj.logs.settings import Setup, SystemOptions, checked_experiment
@@ -33,11 +34,14 @@ from causaltraj.rollout.checks import refuse_other_setup
 from causaltraj.rollout.choosing import Chooser, Role, Turn
 from causaltraj.rollout.parts import PartBuilder, observation_layouts
 from causaltraj.rollout.system import inspect_env
-from causaltraj.states.bins import Bins, continuous_names, split_continuous
+from causaltraj.simulators.environments import own_kwargs, own_max_steps
+from causaltraj.states.abstractions import Bins, continuous_names, split_continuous
 from causaltraj.tasks.names import observation_names
 
 MAX_PILOT_ROWS = 5000
 LEFT_OVER = "left-over"
+PILOT_STEPS = 200
+VECTOR_KWARGS = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers", "max_episode_steps")
 
 
 class VectorExperiment:
@@ -222,3 +226,41 @@ def _fitted(bins: Bins, batches: list[Any], size: int, single: Any) -> Bins:
     seen = [_as_lanes(batches[place // size], size)[place % size] for place in places]
     names = observation_names(single) or continuous_names(seen[0])
     return bins.fit([split_continuous(observation)[0] for observation in seen], names)
+
+
+class _Spaces(gym.Env[Any, Any]):
+    """Stands for one copy where only its spaces are known."""
+
+    def __init__(self, spaces: tuple[Any, Any]) -> None:
+        self.observation_space, self.action_space = spaces
+
+
+def open_experiment(
+    spec: Any,
+    is_changed: bool,
+    name: str,
+    spaces: tuple[Any, Any],
+    size: int,
+    out: AnyPath,
+    options: dict[str, Any],
+    pilot: Callable[[int], list[Any]],
+) -> VectorExperiment:
+    """One of Gymnasium's own tasks is made once more, for the names of its numbers and actions."""
+    experiment = [options.pop(key) for key in ("design", "mutation_rate", "seed")]
+    single: Any = _Spaces(spaces)
+    if spec is not None:
+        name = spec.id
+        single.spec = copy.copy(spec)
+        single.spec.kwargs = {k: v for k, v in spec.kwargs.items() if k not in VECTOR_KWARGS}
+        single.spec.max_episode_steps = spec.kwargs.get("max_episode_steps", spec.max_episode_steps)
+    system = SystemOptions(
+        **options, env_kwargs=own_kwargs(single), max_steps=own_max_steps(single)
+    )
+    if spec is not None and not is_changed and str(spec.entry_point).startswith("gymnasium.envs."):
+        stock = gym.make(spec.id, **system.env_kwargs)
+        single = stock if (stock.observation_space, stock.action_space) == spaces else single
+    with closing(single):
+        design, mutation_rate, seed = experiment
+        return VectorExperiment(
+            single, name, size, Path(out), system, design, mutation_rate, seed, pilot
+        )

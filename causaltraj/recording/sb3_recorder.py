@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecEnvWrapper
 from causaltraj.core.errors import InputError
 from causaltraj.core.specs import name_of
 from causaltraj.logs.settings import given_options
-from causaltraj.recording.opening import PILOT_STEPS, open_experiment
+from causaltraj.recording.experiment import PILOT_STEPS, open_experiment
 
 
 class VecEnvRecorder(VecEnvWrapper):

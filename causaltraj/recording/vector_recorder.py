@@ -15,7 +15,7 @@ from causaltraj.core.specs import name_of
 from causaltraj.core.types import AnyPath, Array
 from causaltraj.logs.settings import given_options
 from causaltraj.policies.protocols import AbstractionLike
-from causaltraj.recording.opening import PILOT_STEPS, open_experiment
+from causaltraj.recording.experiment import PILOT_STEPS, open_experiment
 from causaltraj.simulators.vectors import autoreset_mode
 
 CHANGING_WRAPPERS = gym.vector.VectorObservationWrapper, gym.vector.VectorActionWrapper

@@ -9,7 +9,7 @@ from causaltraj.core.errors import InputError
 from causaltraj.core.moments import Controller, Moment
 from causaltraj.core.types import Array
 from causaltraj.logs.streams import EpisodeSeed
-from causaltraj.models.batch import Batch
+from causaltraj.models.advantages import Batch
 from causaltraj.rollout.requests import Episodes, Job, Reader, Request
 from causaltraj.states.gate_models import spreads
 

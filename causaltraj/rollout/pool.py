@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from causaltraj.tasks.recognition import is_minigrid
+from causaltraj.tasks.quirks import speed_up
 
 if TYPE_CHECKING:
     from causaltraj.rollout.system import System
@@ -36,10 +36,8 @@ class CopyPool:
             return self._open[0]
         env = self._system.make_env()
         self._open.append(env)
-        if self._system.settings.fast_path and is_minigrid(env):
-            from causaltraj.tasks.minigrid_cache import install_view_cache
-
-            install_view_cache(env, self._system.caches["views"])
+        if self._system.settings.fast_path:
+            speed_up(env, self._system.caches["views"])
         return env
 
     def give_back(self, env: Any) -> None:

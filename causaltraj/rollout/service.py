@@ -24,7 +24,7 @@ from causaltraj.core.moments import Controller
 from causaltraj.logs.log import cut_note, fixed_reset_note
 from causaltraj.logs.settings import Reproducible
 from causaltraj.logs.streams import EpisodeSeed
-from causaltraj.models.batch import Batch
+from causaltraj.models.advantages import Batch
 from causaltraj.rollout import engine
 from causaltraj.rollout.budgets import HORIZON_GROWTH, Budget
 from causaltraj.rollout.controllers import POLICY_ALONE, Mutating, Switched

@@ -26,10 +26,10 @@ from causaltraj.simulators.flat_actions import with_flat_actions
 from causaltraj.simulators.lanes import VectorLanes
 from causaltraj.simulators.making import EnvMaker, env_maker
 from causaltraj.simulators.monitors import monitored_layer
-from causaltraj.simulators.probes import mission_varies, refuse_old_api, seeds_globally
+from causaltraj.simulators.probes import own_global_noise, refuse_old_api, seeds_globally
 from causaltraj.simulators.sb3_envs import StackedFrames, frames_to_stack
 from causaltraj.states.abstractions import ONE_STATE, StateAbstraction, UserCode
-from causaltraj.states.catalogue import is_auto, load_abstraction
+from causaltraj.states.catalogue import load_abstraction
 from causaltraj.states.choice import choose_abstraction, has_floats, has_images
 from causaltraj.states.features import Features, load_features
 from causaltraj.states.vocabulary import Vocabulary
@@ -40,7 +40,7 @@ from causaltraj.tasks.names import (
     observed_task,
     task_features,
 )
-from causaltraj.tasks.recognition import is_atari, is_minigrid
+from causaltraj.tasks.quirks import ram
 
 MAX_STEP_LIMIT = 10_000_000
 MAX_COPIES = 1_000_000
@@ -261,7 +261,7 @@ def env_facts(env: Any, max_steps: int | None, shows_scores: bool) -> dict[str, 
     source = "observation"
     if has_images(env.observation_space):
         # The policy's outputs come first, since a deployed gate can read them with no emulator.
-        source = "outputs" if shows_scores else "ram" if is_atari(env) else "thumbnail"
+        source = "outputs" if shows_scores else "thumbnail" if ram(env) is None else "ram"
     return {
         "default_features": Features(source),
         "observation_names": observation_names(env),
@@ -278,13 +278,8 @@ def inspect_env(
     """The interface that the options give in this environment, and its description."""
     space = ActionSpace.of(action_space_of(env))
     names = action_names(env)
-    abstraction = choose_abstraction(
-        options.abstraction,
-        env.observation_space,
-        is_minigrid(env),
-        has_policy,
-        has_policy and is_auto(options.abstraction) and is_minigrid(env) and mission_varies(env),
-    )
+    with own_global_noise():
+        abstraction = choose_abstraction(options.abstraction, env, has_policy)
     default = DefaultAction.parse(space, options.default_action, bool(options.action_mask), names)
     features = load_features(options.features)
     abstraction = abstraction.with_features(features)

@@ -1,23 +1,28 @@
 """Running tasks on simulators: in this process, in local processes, or on a cluster."""
 
 import os
+import pickle
 import sys
 import threading
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import cached_property, partial
+from importlib import import_module
 from typing import Any
 from uuid import uuid4
 
 import cloudpickle
+import gymnasium as gym
+from gymnasium.envs.registration import load_env_creator
 
 from causaltraj.core.errors import EpisodeError, InputError
 from causaltraj.core.executors import sealed, worker_count
 from causaltraj.core.modules import is_users_module
 from causaltraj.rollout.simulator import Simulator
-from causaltraj.simulators.registry import packed_registry, restore_registry
 
 Task = Callable[[Simulator], Any]
 MAX_DEFAULT_WORKERS = 4
@@ -145,3 +150,29 @@ def _portable(system: Any) -> bytes:
             f"The policy, environment or abstraction cannot be sent to workers ({error}). "
             "Define it at the top level of a module, or use one worker."
         ) from error
+
+
+def packed_registry(is_users: Callable[[str], bool]) -> bytes:
+    """The installed packages that have registered ids here, and each registration that pickles."""
+    packages = set()
+    specs = {}
+    for name, spec in gym.registry.items():
+        module = spec.entry_point.partition(":")[0] if isinstance(spec.entry_point, str) else ""
+        with suppress(Exception):  # It matters only if it is used, and gym.make then says so.
+            if module == "__main__" or is_users(module):
+                creator: Any = load_env_creator(str(spec.entry_point))
+                spec = replace(spec, entry_point=creator)
+            elif (package := module.partition(".")[0]) in sys.modules:
+                packages.add(package)
+            specs[name] = cloudpickle.dumps(spec)
+    return zlib.compress(pickle.dumps((sorted(packages), specs)))
+
+
+def restore_registry(packed: bytes) -> None:
+    packages, specs = pickle.loads(zlib.decompress(packed))
+    for package in packages:  # First, or they would complain of ids that are there already.
+        with suppress(ImportError):
+            import_module(package)
+    for name, content in specs.items():
+        with suppress(Exception):
+            gym.registry[name] = cloudpickle.loads(content)

@@ -10,9 +10,8 @@ from causaltraj.core.types import Array
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.simulators.endings import Endings
 from causaltraj.simulators.lanes import TERMINATED, TRUNCATED, Lanes
-from causaltraj.simulators.monitors import is_same_amount, monitored_layer
+from causaltraj.simulators.monitors import Witness, is_same_amount, monitored_layer
 from causaltraj.simulators.signals import as_flag, as_number
-from causaltraj.simulators.witness import Witness
 
 NUMBERS = (float, int, np.floating)
 

@@ -10,8 +10,8 @@ from causaltraj.core.checks import names
 from causaltraj.core.errors import InputError
 from causaltraj.core.specs import load_spec
 from causaltraj.simulators.environments import is_transparent
+from causaltraj.simulators.monitors import Witness
 from causaltraj.simulators.signals import IS_NEXT_START, as_flag, as_number, last_info
-from causaltraj.simulators.witness import Witness
 from causaltraj.tasks.endings import (
     SUCCEEDED,
     TASKS,

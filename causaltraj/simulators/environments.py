@@ -7,7 +7,8 @@ import gymnasium as gym
 
 from causaltraj.core.errors import InputError
 from causaltraj.simulators.lanes import LanesAsEnv
-from causaltraj.tasks.recognition import is_atari, layers, step_owner
+from causaltraj.tasks.quirks import frame_limit
+from causaltraj.tasks.recognition import layers, step_owner
 
 FALLBACK_STEP_LIMIT = 1000
 NOT_PLAIN = "<not plain data>"
@@ -67,8 +68,7 @@ def step_cap(env: Any) -> int:
     # An attribute named max_steps is only a hint: what it counts is the environment's business.
     hint = getattr(env.unwrapped, "max_steps", 0)
     fallback = max(FALLBACK_STEP_LIMIT, 2 * hint if isinstance(hint, int) else 0)
-    if is_atari(env):  # The emulator has a limit of its own, in frames.
-        fallback = env.unwrapped.ale.getInt("max_num_frames_per_episode") or fallback
+    fallback = frame_limit(env) or fallback
     return int(next((layer._max_episode_steps for layer in timed), own_limit or fallback))
 
 

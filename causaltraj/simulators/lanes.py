@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from causaltraj.core.batches import (
+    Tensors,
     as_array,
     as_arrays,
     infos_of,
@@ -17,7 +18,6 @@ from causaltraj.core.batches import (
 )
 from causaltraj.core.errors import InputError
 from causaltraj.core.moments import Observations
-from causaltraj.core.tensors import Tensors
 from causaltraj.core.types import Array
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.masks import observed_mask

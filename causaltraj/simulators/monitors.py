@@ -1,11 +1,11 @@
-"""Episode monitors, which hold the true return where outer wrappers clip or scale the rewards."""
+"""What inner layers of an environment signal: a monitor's true return, or a task's own end."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from causaltraj.simulators.environments import is_transparent
-from causaltraj.simulators.signals import as_number, last_info
+from causaltraj.simulators.signals import as_flag, as_number, last_info
 from causaltraj.tasks.recognition import layers
 
 MONITORS = {"RecordEpisodeStatistics", "Monitor"}
@@ -18,6 +18,38 @@ PARTLY_MONITORED = (
     "some episodes end without it. Put the time limit inside the monitor, or leave out the "
     "wrappers that change the rewards."
 )
+
+
+class Witness:
+    """Takes the place of one layer's `step`. A wrapper there would hide the layer's attributes."""
+
+    def __init__(self, step: Callable[[Any], Any]) -> None:
+        self._step = step
+        self.start_episode()
+
+    @classmethod
+    def of(cls, layer: Any) -> "Witness":
+        if not isinstance(layer.step, cls):
+            layer.step = cls(layer.step)
+        return layer.step
+
+    def start_episode(self) -> None:
+        self.last: tuple[Any, Any, Any] = 0.0, False, False  # reward, terminated, truncated
+        self.has_terminated = False
+        self._rewards: list[Any] = []
+
+    def __call__(self, action: Any) -> Any:
+        result = self._step(action)
+        self.last = result[1:4]
+        self._rewards.append(result[1])
+        self.has_terminated |= result[2] is not False and as_flag(result[2])
+        return result
+
+    def take_reward(self) -> float:
+        """All that was paid since the last call."""
+        total = sum(map(as_number, self._rewards))
+        self._rewards.clear()
+        return float(total)
 
 
 def monitored_layer(env: Any) -> Any:

@@ -14,7 +14,6 @@ OLD_API = (
     "It has the old Gym API. In Gymnasium's, reset(seed=, options=) returns (observation, info), "
     "and step returns five values. Port it, or wrap it in Shimmy's GymV21CompatibilityV0."
 )
-MISSION_TRIALS = 8
 
 
 @contextmanager
@@ -69,10 +68,3 @@ def _has_old_api(env: Any, seed: int, stepping: bool) -> bool | None:
             return True
         return stepping and len(env.step(env.action_space.sample())) == 4
     return None
-
-
-def mission_varies(env: Any) -> bool:
-    """Do a MiniGrid environment's first few resets state different missions?"""
-    with own_global_noise(), suppress(Exception):
-        return len({env.reset(seed=seed)[0]["mission"] for seed in range(MISSION_TRIALS)}) > 1
-    return False

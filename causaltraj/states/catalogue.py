@@ -9,6 +9,7 @@ from causaltraj.core.result_files import TABLE_SUFFIXES
 from causaltraj.core.specs import load_spec, name_of
 from causaltraj.logs.log import Log
 from causaltraj.states.abstractions import (
+    Bins,
     Exact,
     MiniGridMission,
     MiniGridPose,
@@ -17,7 +18,6 @@ from causaltraj.states.abstractions import (
     StateAbstraction,
     UserCode,
 )
-from causaltraj.states.bins import Bins
 from causaltraj.states.program_lines import lines_in_file
 from causaltraj.states.rules import LINES, Rules
 

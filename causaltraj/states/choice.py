@@ -6,11 +6,12 @@ import numpy as np
 from gymnasium import spaces
 
 from causaltraj.core.errors import InputError
-from causaltraj.states.abstractions import MiniGridPose, MiniGridView, StateAbstraction
-from causaltraj.states.bins import Bins
+from causaltraj.states.abstractions import Bins, MiniGridPose, MiniGridView, StateAbstraction
 from causaltraj.states.catalogue import is_auto, load_abstraction
 from causaltraj.states.features import is_image
 from causaltraj.states.rules import Rules
+from causaltraj.tasks.quirks import mission_varies
+from causaltraj.tasks.recognition import is_minigrid
 
 # `plain_abstraction` cuts continuous observations into about this many cells, which a few
 # thousand episodes can fill.
@@ -18,15 +19,16 @@ TARGET_CELLS = 1500
 MAX_AUTO_BINS = 16
 
 
-def choose_abstraction(
-    given: Any, space: Any, is_minigrid: bool, has_policy: bool, mission_varies: bool = False
-) -> StateAbstraction:
+def choose_abstraction(given: Any, env: Any, has_policy: bool) -> StateAbstraction:
     """Rules are learned by playing the policy, so where there is none `auto` does without."""
+    space = env.observation_space
     if is_auto(given):
         is_rich = (has_images(space) or _continuous_size(space)) and not _has_view(space)
         is_rich = is_rich or _has_float_lists(space)
         given = "rules" if is_rich and has_policy else plain_abstraction(space)
-        if _has_view(space) and (mission_varies or _sees_more_than_view(space)):
+        if _has_view(space) and (
+            _sees_more_than_view(space) or (has_policy and mission_varies(env))
+        ):
             given = "minigrid-mission"
     abstraction = load_abstraction(given)
     if isinstance(abstraction, Rules) and not (has_policy or abstraction.is_fitted):
@@ -36,7 +38,7 @@ def choose_abstraction(
         )
     if isinstance(abstraction, MiniGridView) and not _has_view(space):
         raise InputError(f"{given} needs observations with an image and a direction. Try auto.")
-    if isinstance(abstraction, MiniGridPose) and not is_minigrid:
+    if isinstance(abstraction, MiniGridPose) and not is_minigrid(env):
         raise InputError("minigrid-pose needs a MiniGrid environment. Try auto.")
     if isinstance(abstraction, Bins) and not _continuous_size(space):
         raise InputError(f"{given} needs observations with continuous numbers. Try exact.")

@@ -13,6 +13,7 @@ from causaltraj.core.specs import load_spec, name_of
 from causaltraj.core.types import Array
 from causaltraj.logs.observations import flat_parts, flatten, leaves
 from causaltraj.tasks.coded_features import CODES, Digit, decoded, digits_of
+from causaltraj.tasks.quirks import ram
 
 MIN_IMAGE_SIDE = 24
 THUMBNAIL_SIDE = 8
@@ -115,9 +116,9 @@ def _outputs(observation: Any, env: Any, scores: Any) -> Any:
 
 
 def _ram(observation: Any, env: Any, scores: Any) -> Any:
-    if not hasattr(getattr(env, "unwrapped", None), "ale"):
+    if env is None or (memory := ram(env)) is None:
         raise InputError("The features 'ram' read an Atari game. Pass that environment (env=).")
-    return {"ram": env.unwrapped.ale.getRAM()}
+    return {"ram": memory}
 
 
 def _thumbnail(observation: Any, env: Any, scores: Any) -> Any:

@@ -31,8 +31,7 @@ from causaltraj.logs.settings import code_of, system_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.logs.tables.read import LogSource
 from causaltraj.pages.blocks import Block, Heading
-from causaltraj.pages.render import blocks_html
-from causaltraj.pages.terminal import blocks_text
+from causaltraj.pages.render import blocks_html, blocks_text
 from causaltraj.policies.protocols import PolicyLike
 from causaltraj.ranking.catalogue import default_methods, refuse_unused_rank_options
 from causaltraj.ranking.result import Ranking

@@ -1,30 +1,36 @@
 """A report's sections in their order, under its opening, and its pages."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 from causaltraj.core.files import write_atomically
 from causaltraj.core.text import counted, percent
 from causaltraj.logs.designs import FORKING, SAMPLED
 from causaltraj.pages.blocks import Block, Bullets, Heading, Picture, Section, Text
-from causaltraj.pages.figures import data_url, least_width
+from causaltraj.pages.figures import data_url, frame_file, least_width
+from causaltraj.pages.maps import CELLS
 from causaltraj.pages.render import Verbatim, write_page
-from causaltraj.study.all_states import all_states
-from causaltraj.study.decisions import decisions_section
+from causaltraj.study.decisions import VERDICTS, decisions_section, evidence_of, tone_of
 from causaltraj.study.faults import faults_section
 from causaltraj.study.findings import Findings
 from causaltraj.study.opening import Answer, answers_of
 from causaltraj.study.pruning import pruning_section
 from causaltraj.study.trust import method_section, trust_section
 from causaltraj.verbs.compare.view import changes_section, methods_section
+from causaltraj.verbs.debug.view import gain_words
 from causaltraj.verbs.evaluate.view import failures_section
 from causaltraj.verbs.interact.view import pairs_section
 from causaltraj.verbs.regularize.view import gate_section
 from causaltraj.verbs.simplify.view import program_section
 
+THUMBNAIL_SIDE = 240
+MAX_PICTURE_BYTES = 1_500_000
+FAULT = "confirmed fault"
 TEMPLATES = Path(__file__).with_name("templates")
 
 
@@ -117,3 +123,49 @@ def write_pages(findings: Findings, *paths: Path) -> Story:
             all_states=all_states(findings) if suffix == ".html" else None,
         )
     return story
+
+
+def all_states(findings: Findings) -> dict[str, Any]:
+    """A row has the table's cells, and then what opening it shows."""
+    situations = findings.situations
+    faults = findings.results.faults
+    confirmed = [] if faults is None else list(faults.confirmed_rows.itertuples())
+    is_by_state = faults is not None and faults.search.source is None
+    mends = {
+        fault.state: fault for fault in confirmed if is_by_state and fault.state in findings.ranks
+    }
+    rows = []
+    room = MAX_PICTURE_BYTES
+    for row in findings.states.itertuples():
+        key = row.state
+        picture: Any = situations.sketch(key)
+        if picture is None and room > 0 and (image := situations.image(key)) is not None:
+            picture = data_url(frame_file(image, THUMBNAIL_SIDE * (3 if findings.has_rules else 1)))
+            room -= len(picture)
+        verdict = VERDICTS[tone_of(row)] if row.status == "ok" else "no estimate"
+        figures = (row.effect, row.ci_low, row.ci_high, row.q_value)
+        rows.append(
+            [
+                row.rank,
+                key,
+                situations.actions.get(key, ""),
+                FAULT if key in mends else verdict,
+                *(float(f"{value:.8g}") if math.isfinite(value) else None for value in figures),
+                row.n_policy,
+                row.n_default,
+                situations.words(key),
+                f"{evidence_of(row, situations.default)} {situations.numbers(key)}".strip(),
+                picture,
+                situations.doing(key),
+                _mend(mends[key]) if key in mends else "",
+            ]
+        )
+    for fault in confirmed:
+        if mends.get(fault.state) is not fault:  # It is in no state of the log.
+            blanks = [None] * 6
+            rows.append([None, fault.state, "", FAULT, *blanks, "", "", None, "", _mend(fault)])
+    return {"rows": rows, "cells": CELLS}
+
+
+def _mend(fault: Any) -> str:
+    return f"{str(fault.change).removesuffix('.')}: {gain_words(fault)}."

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from causaltraj.core.caches import BoundedCache
 from causaltraj.tasks.recognition import is_atari, is_minigrid, stock_task
 
 # These keep all their state in attributes. Box2D does not, and a user's own code may not.
@@ -19,6 +21,7 @@ FIXED = {
     *("P", "initial_state_distrib", "model", "mujoco_renderer", "ale", "gen_obs", "step"),
     *("spec", "_cached_spec", "metadata", "_saved_kwargs", "screen", "window", "clock"),
 }
+MISSION_TRIALS = 8
 _ONE_OUTCOME: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
@@ -33,6 +36,31 @@ def import_package_of(env_id: str) -> None:
 def make_repeatable(env: Any) -> None:
     if stock_task(env) == "BipedalWalker":
         env.unwrapped._destroy = partial(_renew_world, env.unwrapped)
+
+
+def speed_up(env: Any, views: BoundedCache) -> None:
+    if is_minigrid(env):
+        from causaltraj.tasks.minigrid_cache import install_view_cache
+
+        install_view_cache(env, views)
+
+
+def frame_limit(env: Any) -> int:
+    """An emulator's own. 0 if there is none."""
+    return int(env.unwrapped.ale.getInt("max_num_frames_per_episode")) if is_atari(env) else 0
+
+
+def ram(env: Any) -> Any:
+    """An emulator's memory. None if there is none."""
+    return env.unwrapped.ale.getRAM() if is_atari(env) else None
+
+
+def mission_varies(env: Any) -> bool:
+    """Do a MiniGrid environment's first few resets state different missions?"""
+    with suppress(Exception):
+        resets = (env.reset(seed=seed) for seed in range(MISSION_TRIALS * is_minigrid(env)))
+        return len({observation["mission"] for observation, _ in resets}) > 1
+    return False
 
 
 def _renew_world(walker: Any) -> None:

@@ -1,9 +1,9 @@
-"""Playing several policies on one stream of episodes, with common random numbers."""
+"""Playing several policies on one stream of episodes, and racing those that are still in doubt."""
 
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,9 @@ from causaltraj.rollout.requests import Request
 from causaltraj.rollout.service import Rollouts, Unfinished
 from causaltraj.trials.guard import Guard
 from causaltraj.trials.result import TrialResult
+
+# Takes the results by candidate, and whether no more will come. Gives the candidates that go on.
+Judge = Callable[[dict[Any, TrialResult], bool], Sequence[Any]]
 
 
 class PairedTrial:
@@ -94,3 +97,27 @@ class PairedTrial:
         while number >= len(self._seeds):
             self._seeds.append(next(self._fresh))
         return self._seeds[number]
+
+
+def race(
+    trial: PairedTrial,
+    baseline: Any,
+    candidates: Sequence[Any],
+    looks: Iterable[int],
+    judge: Judge,
+    allowance: float = math.inf,
+) -> dict[Any, TrialResult]:
+    """Each candidate's last result. `looks` are the numbers of episodes at which to judge."""
+    budget = trial.rollouts.budget
+    stop = budget.spent + allowance
+    looks = sorted(set(map(trial.rounded, looks)))
+    results: dict[Any, TrialResult] = {}
+    for count in looks:
+        found = trial.compare(baseline, candidates, count, stop - budget.spent)
+        latest = dict(zip(candidates, found, strict=True))
+        results |= latest
+        is_last = len(found[0]) < count or count == looks[-1]
+        candidates = judge(latest, is_last)
+        if is_last or not candidates:
+            break
+    return results

@@ -12,8 +12,7 @@ from causaltraj.rollout.outcomes import Outcomes
 from causaltraj.stats import sequential
 from causaltraj.stats.sequential import BETTER, MAX_PAIRS, NO_WORSE, UNDECIDED, WORSE
 from causaltraj.trials.guard import FAILED, Guarded
-from causaltraj.trials.paired import PairedTrial
-from causaltraj.trials.racing import race
+from causaltraj.trials.paired import PairedTrial, race
 from causaltraj.trials.result import TrialResult
 
 LEAD_SHARE, RETURN_SHARE, SPREAD_SHARE = 0.05, 0.05, 0.25

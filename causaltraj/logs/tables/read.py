@@ -1,24 +1,33 @@
 """The verb `read_log`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from causaltraj.core import limits
 from causaltraj.core.errors import InputError
+from causaltraj.core.reading import cells
+from causaltraj.core.reading.delimited import plain_name
 from causaltraj.core.reading.formats import PARQUET_SUFFIXES
-from causaltraj.core.types import AnyPath
+from causaltraj.core.types import AnyPath, Array
 from causaltraj.logs.joining import joined_logs
-from causaltraj.logs.log import Log
-from causaltraj.logs.parts import Part
+from causaltraj.logs.large import LargeLog, chunk_starts
+from causaltraj.logs.log import Log, Tables
+from causaltraj.logs.parts import Part, joined, renumbered
 from causaltraj.logs.settings import Setup
 from causaltraj.logs.store import LogWriter, open_folder, split_part
-from causaltraj.logs.tables.large_parquet import open_large_parquet
 from causaltraj.logs.tables.minari import minari_data_folder
-from causaltraj.logs.tables.recording import TableOptions, read_recording
+from causaltraj.logs.tables.recording import TableOptions, checked_part, read_recording
+from causaltraj.logs.tables.shapes import ENDS, column_for, with_other_names
 
+BUFFER_BYTES = 2**20  # so that a row group is never held whole
 LogSource: TypeAlias = Log | AnyPath | pd.DataFrame | Sequence[Log | AnyPath | pd.DataFrame]
 
 
@@ -67,3 +76,98 @@ def stored(setup: Setup, parts: Iterable[Part], out: AnyPath | None) -> Log:
             for piece in split_part(part) if len(part.steps) > limits.LARGE_ROWS else [part]:
                 writer.append(piece)
         return writer.log()
+
+
+def open_large_parquet(path: Path, options: TableOptions) -> LargeLog | None:
+    """None if the file is short, unreadable, or not in episode order. It is then read whole."""
+    try:
+        footer = pq.read_metadata(path)
+        if (
+            footer.num_rows <= limits.LARGE_ROWS
+            or (starts := _episode_starts(path, options)) is None
+        ):
+            return None
+    except (OSError, pa.ArrowException):
+        return None
+    sizes = [footer.row_group(index).num_rows for index in range(footer.num_row_groups)]
+    group_starts = np.cumsum([0, *sizes])
+    chunks = list(pairwise([*chunk_starts(starts).tolist(), footer.num_rows]))
+    numbers = np.searchsorted(starts, [start for start, _ in chunks]).tolist()
+    # A row group can be entered only at its start, so the chunks that begin in one stay together.
+    by_group = groupby(
+        zip(chunks, numbers, strict=True),
+        lambda item: int(np.searchsorted(group_starts, item[0][0], "right")) - 1,
+    )
+    readers = [
+        partial(_parts, path.absolute(), options, group, int(group_starts[group]), list(own))
+        for group, own in by_group
+    ]
+    setup, _ = next(readers[0]())
+    spans = [partial(_chunks, reader) for reader in readers]
+    return LargeLog.of(setup, len(starts), footer.num_rows, spans, None)
+
+
+def _open(path: Path) -> pq.ParquetFile:
+    return pq.ParquetFile(path, buffer_size=BUFFER_BYTES, pre_buffer=False)
+
+
+def _episode_starts(path: Path, options: TableOptions) -> Array | None:
+    with _open(path) as file:
+        by_plain = {plain_name(name): name for name in file.schema_arrow.names}
+        names = with_other_names(options.names, list(by_plain))
+        ids = [by_plain.get(plain_name(name)) for name in names.get("episode", ["episode"])]
+        flags = [by_plain[name] for ours in ENDS if (name := column_for(ours, names)) in by_plain]
+        has_ids = all(ids)
+        if not (has_ids or flags):
+            return None
+        found = []
+        offset = 0
+        for batch in file.iter_batches(limits.ROWS_PER_CHUNK, columns=ids if has_ids else flags):
+            table = batch.to_pandas()
+            if has_ids:
+                hashes = pd.util.hash_pandas_object(table, index=False).to_numpy()
+                firsts = np.flatnonzero(np.r_[True, hashes[1:] != hashes[:-1]])
+                found.append((firsts + offset, hashes[firsts]))
+            else:
+                ends = np.flatnonzero(
+                    np.any([cells.flags(own) for _, own in table.items()], axis=0)
+                )
+                found.append((ends + offset + 1, ends))
+            offset += len(table)
+    starts, hashes = map(np.concatenate, zip(*found, strict=True))
+    if not has_ids:
+        return np.r_[0, starts[:-1]]
+    is_new = np.r_[True, hashes[1:] != hashes[:-1]]
+    return starts[is_new] if pd.Index(hashes[is_new]).is_unique else None
+
+
+def _parts(
+    path: Path,
+    options: TableOptions,
+    group: int,
+    position: int,
+    chunks: Sequence[tuple[tuple[int, int], int]],
+) -> Iterator[tuple[Setup, Part]]:
+    """Each chunk is its range of rows and the number of its first episode."""
+    try:
+        with _open(path) as file:
+            groups = range(group, file.num_row_groups)
+            batches = file.iter_batches(limits.ROWS_PER_CHUNK // 8, groups, use_threads=False)
+            held = file.schema_arrow.empty_table()
+            for (start, stop), number in chunks:
+                while position + len(held) < stop:
+                    held = pa.concat_tables([held, pa.Table.from_batches([next(batches)])])
+                table = held[start - position : stop - position].to_pandas(ignore_metadata=True)
+                held = held[stop - position :]
+                position = stop
+                table.index = pd.RangeIndex(start + 1, stop + 1, name="row")
+                setup, part = checked_part(table, (), options)
+                names = with_other_names(options.names, list(map(plain_name, table.columns)))
+                is_numbered = "episode" in {*names, *map(plain_name, table.columns)}
+                yield setup, part if is_numbered else renumbered(part, number)
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"{path} is not a readable Parquet file ({error}).") from error
+
+
+def _chunks(reader: partial[Iterator[tuple[Setup, Part]]], has_features: bool) -> Iterator[Tables]:
+    return (joined([part]) for _, part in reader())

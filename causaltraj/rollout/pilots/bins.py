@@ -11,7 +11,7 @@ from causaltraj.rollout.first_step import at_first_step
 from causaltraj.rollout.requests import Episodes, Reader, Request
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import System
-from causaltraj.states.bins import Bins, continuous_names, split_continuous
+from causaltraj.states.abstractions import Bins, continuous_names, split_continuous
 from causaltraj.states.features import UNEVEN
 
 PILOT_EPISODES = 40

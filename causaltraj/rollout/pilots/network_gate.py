@@ -16,11 +16,9 @@ from threadpoolctl import threadpool_limits
 
 from causaltraj.core.types import Array
 from causaltraj.logs.streams import EpisodeSeed, Purpose
-from causaltraj.models.advantages import Scaling, ValueModel
-from causaltraj.models.batch import Batch
+from causaltraj.models.advantages import Batch, Scaling, ValueModel
 from causaltraj.models.boosting import boosted_fit, import_lightgbm
-from causaltraj.models.mlp import MLP
-from causaltraj.models.training import HIDDEN, RATE, Trainer, updates_for
+from causaltraj.models.mlp import HIDDEN, MLP, RATE, Trainer, updates_for
 from causaltraj.rollout.controllers import DEFAULT_ALONE, POLICY_ALONE
 from causaltraj.rollout.first_step import names_of_features
 from causaltraj.rollout.service import Rollouts

@@ -21,11 +21,10 @@ from causaltraj.logs.parts import Part
 from causaltraj.logs.schema import LEARNED_FROM, STEP_FEATURES
 from causaltraj.logs.settings import FORMAT_VERSION, Setup
 from causaltraj.logs.tables.recording import first_features
-from causaltraj.models.advantages import Scaling, ValueModel
-from causaltraj.models.batch import Batch
+from causaltraj.models.advantages import Batch, Scaling, ValueModel
 from causaltraj.models.boosting import boosted_fit
+from causaltraj.models.mlp import HIDDEN, RATE, Trainer, updates_for
 from causaltraj.models.regression_tree import fit_tree
-from causaltraj.models.training import HIDDEN, RATE, Trainer, updates_for
 from causaltraj.models.trees import Tree, leaf_rows, tree_to_data
 from causaltraj.states.need_maps import need_map
 from causaltraj.states.rules import DEFAULT_RULES, Rules

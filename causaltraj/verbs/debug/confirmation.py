@@ -20,7 +20,7 @@ from causaltraj.stats.multiplicity import bonferroni
 from causaltraj.stats.paired import Gain, cautious_half_width
 from causaltraj.trials.guard import Guard
 from causaltraj.trials.result import TrialResult
-from causaltraj.verbs.debug.patch_trials import Fixes
+from causaltraj.verbs.debug.race import Fixes
 from causaltraj.verbs.debug.search import headroom
 
 CONFIRMATION, VETOED, TRADE_OFF = "confirmation", "vetoed", "trade-off"

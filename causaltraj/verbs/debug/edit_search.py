@@ -18,8 +18,7 @@ from causaltraj.states.features import Features
 from causaltraj.stats.paired import Gain
 from causaltraj.verbs.debug.edit_space import EditSpace, merged
 from causaltraj.verbs.debug.faults import FaultSearch
-from causaltraj.verbs.debug.patch_trials import patches_for
-from causaltraj.verbs.debug.race import Move, Races
+from causaltraj.verbs.debug.race import Move, Races, patches_for
 from causaltraj.verbs.debug.rule_patches import MAX_ACTIONS, RuleProposer
 from causaltraj.verbs.debug.search import round_allowances, stepwise_moves
 from causaltraj.verbs.debug.shifts import Shifts

@@ -11,10 +11,9 @@ from threadpoolctl import threadpool_limits
 from causaltraj.core.types import Array
 from causaltraj.edits.patches import Fix, Patch, Patches
 from causaltraj.logs.streams import EpisodeSeed
-from causaltraj.models.advantages import Scaling, ValueModel
-from causaltraj.models.batch import Batch
+from causaltraj.models.advantages import Batch, Scaling, ValueModel
+from causaltraj.models.mlp import HIDDEN, Trainer, updates_for
 from causaltraj.models.rules import Condition, Rule, round_threshold
-from causaltraj.models.training import HIDDEN, Trainer, updates_for
 from causaltraj.rollout.defaults import DefaultAction
 from causaltraj.rollout.service import Rollouts
 from causaltraj.stats.performance import failure_cost

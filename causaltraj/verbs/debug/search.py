@@ -9,8 +9,7 @@ from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.rollout.budgets import Budget
 from causaltraj.stats.paired import Gain
 from causaltraj.verbs.debug.exploration import Proposer
-from causaltraj.verbs.debug.patch_trials import patches_for
-from causaltraj.verbs.debug.race import MEETINGS_TO_DROP, Move, Races
+from causaltraj.verbs.debug.race import MEETINGS_TO_DROP, Move, Races, patches_for
 
 AFTER_SEARCH = 0.32  # of the budget, what is left for testing
 STEPS_PER_ROUND = 100_000

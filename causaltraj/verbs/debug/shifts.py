@@ -26,8 +26,7 @@ from causaltraj.stats.performance import failure_cost
 from causaltraj.trials.evolution import MAX_GENERATIONS, PAIRS, EvolutionStrategy, settled
 from causaltraj.trials.guard import Guard
 from causaltraj.verbs.debug.edit_space import EditSpace, rounded
-from causaltraj.verbs.debug.patch_trials import patches_for
-from causaltraj.verbs.debug.race import Move
+from causaltraj.verbs.debug.race import Move, patches_for
 
 # The size of a random change: of an input's spread, of half an action's range, and of a log scale.
 INPUT_SIGMA, ACTION_SIGMA, SCALE_SIGMA = 0.15, 0.075, 0.075

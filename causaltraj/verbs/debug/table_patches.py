@@ -15,10 +15,8 @@ from causaltraj.edits.patches import Fix, Patch, Patches
 from causaltraj.effects.markov_model import DECAYS_PER_HORIZON, MIN_HORIZON
 from causaltraj.logs.log import Log, column
 from causaltraj.logs.streams import EpisodeSeed
-from causaltraj.models.advantages import discounted_sums
-from causaltraj.models.batch import Batch
-from causaltraj.models.markov import UNKNOWN, ArmRows, MarkovModel, Moves, next_states
-from causaltraj.models.solver import Solver
+from causaltraj.models.advantages import Batch, discounted_sums
+from causaltraj.models.markov import UNKNOWN, ArmRows, MarkovModel, Moves, Solver, next_states
 from causaltraj.rollout.defaults import DefaultAction
 from causaltraj.rollout.service import Rollouts
 from causaltraj.verbs.debug.exploration import Explorer

@@ -23,8 +23,7 @@ from causaltraj.states.abstractions import StateAbstraction
 from causaltraj.states.gate_models import GateModel, NetworkGate
 from causaltraj.verbs.regularize.gate import Gate
 from causaltraj.verbs.regularize.gate_curves import MAX_POINTS, affordable_episodes, measure_gate
-from causaltraj.verbs.regularize.learn import learn_gate
-from causaltraj.verbs.regularize.table_gate import FIRST_RATE
+from causaltraj.verbs.regularize.learn import FIRST_RATE, learn_gate
 
 MIN_BUDGET = 100
 # With fewer, luck in the policy's own episodes decides where the curve reaches 90%.

@@ -17,7 +17,7 @@ from causaltraj.models.trees import Tree, leaves, tidied
 from causaltraj.rollout.controllers import POLICY_ALONE
 from causaltraj.stats.sequential import looks
 from causaltraj.trials.evolution import EvolutionStrategy, settled
-from causaltraj.trials.racing import race
+from causaltraj.trials.paired import race
 from causaltraj.trials.result import TrialResult
 from causaltraj.verbs.simplify import thinning
 from causaltraj.verbs.simplify.imitation import Dagger
