@@ -53,6 +53,7 @@ def test_each_lane_goes_down_its_own_tree():
         found = [forest.nodes[leaf] for leaf in forest.leaves_at(values, players)]
         own = np.broadcast_to(players, 300)
         assert found == [walked(trees[n], row) for n, row in zip(own, values, strict=True)]
+        assert [forest.nodes[n] for n in forest.leaves_at(values[:5], players[:5])] == found[:5]
 
 
 def random_patch(rng, space):

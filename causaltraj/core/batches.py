@@ -34,6 +34,8 @@ def as_arrays(batch: Any) -> Any:
 
 
 def stacked(rows: Sequence[Any]) -> Any:
+    if type(rows[0]) is np.ndarray:
+        return np.array(rows)
     return map_leaves(lambda *leaves: np.array(leaves), *rows)
 
 

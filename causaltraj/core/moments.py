@@ -91,15 +91,20 @@ class Observations(Sequence[Any]):
 
 
 def by_lane(lanes: Any, function: Callable[..., Any], *columns: Any) -> list[Any]:
-    """The function of each row. An error gets the attribute `lane`, so that it can be placed."""
+    """The function of each row."""
     found: list[Any] = []
     try:
-        for value in map(function, *columns):
-            found.append(value)
+        found.extend(map(function, *columns))
     except (Exception, SystemExit) as error:
-        vars(error)["lane"] = int(lanes[len(found)])
+        in_lane(error, lanes[len(found)])
         raise
     return found
+
+
+def in_lane(error: BaseException, lane: int) -> BaseException:
+    """With the attribute `lane`, by which the engine names the episode."""
+    vars(error)["lane"] = int(lane)
+    return error
 
 
 class LazyList(Sequence[Any]):

@@ -77,6 +77,7 @@ class PatchTable:
 
         self._state = table(lambda patch: self._codes[patch.state])
         self._is_used = ~np.isnan(self._state)
+        self._counts = self._is_used.sum(axis=0)
         self._own = table(lambda patch: patch.policy_action)
         self._better = table(lambda patch: patch.better_action)
         self._has_edit = table(lambda patch: patch.edit is not None) == 1
@@ -108,7 +109,9 @@ class PatchTable:
         return found
 
     def __call__(self, moment: Moment, players: Array) -> Decision:
-        if not self._is_used[:1, players].any():
+        if not np.count_nonzero(self._counts[players]):
+            return FOLLOW
+        if moment.states.ndim == 1 and self._codes.keys().isdisjoint(moment.states.tolist()):
             return FOLLOW
         masks = moment.masks if self._is_masked else None
         found = self.matches(moment.states, moment.own, masks, players)

@@ -73,7 +73,9 @@ def flatten(observation: Any) -> Array:
 def flat_parts(seen: Observations) -> list[Array] | None:
     """[lanes, numbers] of each part that `flatten` keeps. None if they do not stack as they are."""
     try:
-        arrays = [leaf for _, leaf in leaves(seen.arrays) if leaf.dtype.kind != "U"]
+        if type(whole := seen.arrays) is np.ndarray and whole.ndim == 2 and whole.dtype.kind == "f":
+            return [whole]
+        arrays = [leaf for _, leaf in leaves(whole) if leaf.dtype.kind != "U"]
     except (ValueError, KeyError, TypeError):
         return None
     if all(

@@ -16,6 +16,7 @@ from causaltraj.core.types import Array
 Terms = tuple[tuple[int, float], ...]  # features and their weights
 Tree = Any  # a `Split`, or else a leaf
 Path = tuple[bool, ...]  # from the root: whether each step goes above
+FEW_LANES = 10  # which are quicker one by one
 
 
 class Split(NamedTuple):
@@ -69,6 +70,9 @@ class Forest:
 
     def leaves_at(self, values: Array, trees: Array) -> Array:
         """For float32 [lanes, features] and each lane's tree, the leaves' places in `nodes`."""
+        if len(values) <= FEW_LANES:
+            roots = self._roots[trees].tolist() * (len(values) // len(trees))
+            return np.array(list(map(self._leaf_at, values, roots)))
         columns = np.zeros((values.shape[1] + 1, len(values)), np.float32)
         columns[:-1] = values.T
         node = self._roots[trees]
@@ -79,6 +83,11 @@ class Forest:
                 total += term
             node = self._branches[2 * node + (total > self._thresholds[node])]
         return node if len(node) == len(values) else node.repeat(len(values))
+
+    def _leaf_at(self, values: Array, number: int) -> int:
+        while type(node := self.nodes[number]) is Split:
+            number = self._branches[2 * number + 1 if node.is_above(values) else 2 * number]
+        return number
 
 
 def nodes(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Tree]]:

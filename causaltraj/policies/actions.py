@@ -98,6 +98,9 @@ class ActionSpace:
 
     def coerce_all(self, actions: Any, lanes: Array, source: str) -> Array:
         """With a row for each of these lanes."""
+        are_whole = type(actions) is list and self.is_discrete and set(map(type, actions)) == {int}
+        if are_whole and self.low[0] <= min(actions) and max(actions) <= self.high[0]:
+            return np.array(actions)
         try:
             return self.checked(np.asarray(actions), len(lanes))
         except (TypeError, ValueError, RuntimeError, OverflowError):
@@ -110,7 +113,7 @@ class ActionSpace:
         if kind not in "biuf" or (kind == "f" and not np.isfinite(flat).all()):
             raise ValueError
         if self.is_discrete:
-            fits = self.low[0] <= flat.min() and flat.max() <= self.high[0]
+            fits: Any = not np.count_nonzero((flat < self.low[0]) | (flat > self.high[0]))
         else:  # Continuous actions may overshoot: environments clip them, and agents rely on that.
             low, high = self._bounds
             fits = self.is_continuous or ((low <= flat) & (flat <= high)).all()
@@ -131,7 +134,11 @@ class ActionSpace:
         return actions
 
     def lowest(self, count: int) -> Array:
-        return self.shaped(self._bounds[0][None].repeat(count, 0))
+        return self._lowest.repeat(count, 0)
+
+    @cached_property
+    def _lowest(self) -> Array:
+        return self.shaped(self._bounds[0][None])
 
     def uniform(self, draws: Array) -> Array:
         """From [lanes, numbers] uniform draws."""
@@ -168,8 +175,9 @@ class FlatActions(ActionSpace):
             return actions.reshape(len(actions), *own.shape)
         return stacked([spaces.unflatten(own, action) for action in actions])
 
-    def lowest(self, count: int) -> Array:
-        return self.shaped(np.zeros((count, len(self.low))).clip(*self._bounds))
+    @cached_property
+    def _lowest(self) -> Array:
+        return self.shaped(np.zeros((1, len(self.low))).clip(*self._bounds))
 
     def uniform(self, draws: Array) -> Array:
         """No draw is uniform here, so these are the space's own samples."""

@@ -125,10 +125,10 @@ class Turn(Moment):
         """A policy's actions and scores. Where the actions are not `wanted`, they are arbitrary."""
         contexts = LazyList(len(shown), lambda: self.contexts(name))
         draws = self.drawn(POLICY_DRAW) if asker.actor.sampled else None
-        if wanted is True or np.all(wanted):
+        if _holds_for_all(wanted):
             return asker(shown, contexts, draws)
         actions = self._chooser.default.space.lowest(len(shown))
-        if len(rows := np.flatnonzero(wanted)):
+        if wanted is not False and len(rows := wanted.nonzero()[0]):
             own = LazyList(len(rows), lambda: [contexts[row] for row in rows])
             actions[rows], _ = asker(shown.take(rows), own, None if draws is None else draws[rows])
         return actions, None
@@ -162,9 +162,9 @@ class Turn(Moment):
             # A default policy with a memory must see every observation.
             wanted = np.logical_not(followed) if other.actor.pure else True
             return where_rows(followed, own, self.ask(other, self.seen, "default", wanted)[0])
-        if followed is True or np.all(followed):
+        if _holds_for_all(followed):
             return own
-        rows = np.flatnonzero(np.logical_not(followed) | np.zeros(len(own), bool))
+        rows = (~followed).nonzero()[0]
         default = self._chooser.default
         last = (self.last[rows], self.steps[rows] > 0) if default.rule == "repeat" else None
         masks = self.masks[rows] if default.masked and self.masks is not None else None
@@ -216,6 +216,10 @@ class TurnInContexts(Turn):
     def remember(self, actions: Array) -> None:
         for context, action in zip(self._contexts, actions, strict=True):
             context.memory[self._name] = action
+
+
+def _holds_for_all(flags: Any) -> bool:
+    return flags is True or (flags is not False and np.count_nonzero(flags) == flags.size)
 
 
 def _merged(rows: Array, these: Decision, others: Decision) -> Decision:

@@ -4,7 +4,6 @@ Every step is taken for all playing lanes at once. Python deals with single epis
 they begin and end.
 """
 
-import math
 import random
 import traceback
 from collections import defaultdict
@@ -17,7 +16,7 @@ import numpy as np
 from causaltraj.core.batches import where_rows
 from causaltraj.core.caches import fingerprint
 from causaltraj.core.errors import EpisodeError, InputError
-from causaltraj.core.moments import Controller, lazy
+from causaltraj.core.moments import Controller, in_lane, lazy
 from causaltraj.core.types import Array
 from causaltraj.policies.actors import Context
 from causaltraj.rollout.choosing import Choice, Controls, Turn
@@ -163,7 +162,7 @@ class Loop:
             for name in reader.kept:
                 columns[name] = getattr(choice, name)
             rewards, ends = lanes.advance(playing, choice.action, space)
-            if not math.isfinite(rewards.sum()):
+            if np.count_nonzero(np.isfinite(rewards)) < len(rewards):
                 _refuse_rewards(rewards, playing)
             columns["reward"] = rewards
             self._tape.write(self.tick, columns)
@@ -200,9 +199,7 @@ class Loop:
             return
         observation = moment.seen[moment.seen.lanes.searchsorted(seat.lane)]
         if fork.view is not None and fingerprint(observation) != fork.view:
-            error = InputError(NOT_REPRODUCIBLE)
-            vars(error)["lane"] = seat.lane
-            raise error
+            raise in_lane(InputError(NOT_REPRODUCIBLE), seat.lane)
         if fork.noise_seed is not None:
             renew_noise(seat.copy, fork.noise_seed, seat.emulator_noise)
             if self._system.seeds_globally:
@@ -248,10 +245,8 @@ class Loop:
 
 
 def _refuse_rewards(rewards: Array, lanes: Array) -> None:
-    for row in np.flatnonzero(~np.isfinite(rewards))[:1]:
-        error = InputError(f"{reward_error(rewards[row])}.")
-        vars(error)["lane"] = lanes[row]
-        raise error
+    row = np.isfinite(rewards).argmin()
+    raise in_lane(InputError(f"{reward_error(rewards[row])}."), lanes[row])
 
 
 class _Moment(Turn):

@@ -1,6 +1,5 @@
 """Rewards, flags and observations in whatever form environments return them."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,7 +45,7 @@ def nan_row(seen: Observations) -> int | None:
         return None
     try:
         if type(first) is np.ndarray and first.size <= SMALL_ARRAY:
-            is_suspect = _has_nan(np.array(seen.rows))
+            is_suspect = _has_nan(seen.arrays)
         else:
             is_suspect = _has_nan(seen.whole) if first is None else any(map(_has_nan, seen))
     except ValueError:  # Their sizes differ.
@@ -58,9 +57,7 @@ def nan_row(seen: Observations) -> int | None:
 
 def _has_nan(observation: Any) -> bool:
     if type(observation) is np.ndarray:
-        return (
-            observation.dtype.kind == "f" and observation.size > 0 and math.isnan(observation.min())
-        )
+        return observation.dtype.kind == "f" and bool(np.count_nonzero(np.isnan(observation)))
     return any(_has_nan(np.asarray(leaf)) for _, leaf in leaves(observation))
 
 
