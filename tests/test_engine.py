@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import causaltraj as ct
+from causaltraj.core.caches import LaneTables
 from causaltraj.core.moments import Moment, Observations
 from causaltraj.edits.edits import (
     HOLD_INPUT,
@@ -121,6 +122,19 @@ def test_a_step_has_the_same_draws_whichever_were_read_before():
     draws.start(1, seed)
     for step in (2, 3, 65, 66, 67, 200, 264, 299):
         assert np.array_equal(draws.at(np.array([1]), np.array([step]))[0], plain[step])
+
+
+def test_lane_tables_are_a_dict_for_each_episode():
+    rng = np.random.default_rng(2)
+    tables, plain, steps = LaneTables(), [{} for _ in range(6)], np.zeros(6, int)
+    for _ in range(900):
+        lanes = np.sort(rng.choice(6, rng.integers(1, 7), replace=False))
+        keys = rng.integers(300, size=len(lanes)).astype(str).astype(object)
+        values = rng.random(len(lanes))
+        plain = [own if step else {} for own, step in zip(plain, steps, strict=True)]
+        wanted = list(map(dict.setdefault, [plain[lane] for lane in lanes], keys, values))
+        assert tables.setdefault(lanes, steps[lanes], keys, values).tolist() == wanted
+        steps[lanes] = (steps[lanes] + 1) * (rng.random(len(lanes)) > 0.005)
 
 
 def test_default_actions_are_uniform_among_each_lanes_legal_ones():

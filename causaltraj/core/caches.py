@@ -8,8 +8,11 @@ from uuid import uuid4
 
 import numpy as np
 
+from causaltraj.core.types import Array
+
 MAX_ENTRIES = 50_000
 LARGEST_KEPT_BYTES = 512
+FIRST_CELLS = 64
 
 
 class BoundedCache(dict[Hashable, Any]):
@@ -46,3 +49,44 @@ class SharedCaches(defaultdict[Hashable, BoundedCache]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SharedCaches, (self.name,)
+
+
+class LaneTables:
+    """For each lane, a hash table of numbers that lasts one episode. A dict each would be slow."""
+
+    def __init__(self) -> None:
+        self._cells = np.zeros((0, FIRST_CELLS), [("key", np.int64), ("value", float)])
+        self._sizes = np.zeros(0, int)
+
+    def setdefault(self, lanes: Array, steps: Array, keys: Array, values: Array) -> Array:
+        """As a dict's, in each of these lanes. At step 0, its table is emptied first."""
+        if (missing := lanes[-1] + 1 - len(self._sizes)) > 0:
+            self._cells = np.pad(self._cells, [(0, missing), (0, 0)])
+            self._sizes = np.pad(self._sizes, (0, missing))
+        if len(new := lanes[steps == 0]):
+            self._cells[new] = self._sizes[new] = 0
+        hashes = np.fromiter(map(hash, keys.tolist()), np.int64, len(keys))
+        found = self._placed(lanes, hashes | (hashes == 0), values)
+        if 2 * self._sizes.max() > self._cells.shape[1]:
+            old = self._cells
+            self._cells = np.zeros((len(old), 2 * old.shape[1]), old.dtype)
+            self._sizes[:] = 0
+            for column in old.T:
+                (own,) = column["key"].nonzero()
+                self._placed(own, column["key"][own], column["value"][own])
+        return found
+
+    def _placed(self, lanes: Array, hashes: Array, values: Array, probe: int = 0) -> Array:
+        """By linear probing. The key of an empty cell is 0."""
+        width = self._cells.shape[1]
+        cells = self._cells.ravel()
+        places = lanes * width + ((hashes + probe) & (width - 1))
+        held = cells.take(places)
+        keys, found = held["key"], held["value"]
+        if len(rows := (keys == 0).nonzero()[0]):
+            keys[rows], found[rows] = hashes[rows], values[rows]
+            cells[places[rows]] = held[rows]
+            self._sizes[lanes[rows]] += 1
+        if len(rows := (keys != hashes).nonzero()[0]):
+            found[rows] = self._placed(lanes[rows], hashes[rows], values[rows], probe + 1)
+        return found

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from causaltraj.core.caches import LaneTables
 from causaltraj.core.checks import check_choice, check_share
 from causaltraj.core.errors import InputError
 from causaltraj.core.moments import FOLLOW, Control, Decision, Moment
@@ -85,12 +86,12 @@ class StateDesign(Design):
     @staticmethod
     def control(controllers: Sequence[Design]) -> Control:
         rates = np.array([design.rate for design in controllers])
+        settled = LaneTables()
 
         def toss(moment: Moment, players: Array) -> Decision:
             rate = rates[players]
             draws = moment.coins
-            kept = map(dict.setdefault, moment.memories, moment.states.tolist(), draws.tolist())
-            first_draws = np.fromiter(kept, float, len(draws))
+            first_draws = settled.setdefault(moment.seen.lanes, moment.steps, moment.states, draws)
             followed = first_draws >= rate
             return Decision(followed, np.where(first_draws == draws, 1 - rate, followed))
 

@@ -176,5 +176,8 @@ def _next_stamp(stamp: str, contents: Sequence[bytes]) -> str:
 def _parquet(table: pa.Table, stamp: str) -> bytes:
     sink = pa.BufferOutputStream()
     stamped = table.replace_schema_metadata({FOLLOWS: stamp})
-    pq.write_table(stamped, sink, compression="zstd", write_page_checksum=True)
+    repeating = [own.name for own in table.schema if not pa.types.is_list(own.type)]
+    pq.write_table(
+        stamped, sink, compression="zstd", use_dictionary=repeating, write_page_checksum=True
+    )
     return bytes(sink.getvalue())

@@ -12,7 +12,7 @@ class Policy(Protocol):
     Either kind may set the attribute `pure = True`, a promise that the action depends on the
     observation alone. It is then asked once per observation. Otherwise it sees every
     observation, also where its action is not used. A callable with a `reset()` method has that
-    called before each episode, and plays one episode at a time.
+    called before each episode, and plays one episode at a time. Any other may play several in turn.
 
     A function with `batched = True` takes an array with a row for each lane, or a dict of such
     arrays, and returns a row for each.

@@ -60,14 +60,14 @@ class RunningEpisodes:
         episode = held["episode"]
         is_kept = (episode != NONE) & ~np.isin(episode, self._dropped)
         waiting = np.flatnonzero(is_kept & (episode >= end))
-        self._blocks = [{name: values[waiting] for name, values in held.items()}]
+        self._blocks = [{name: values.take(waiting, 0) for name, values in held.items()}]
         self.n_held = len(waiting)
         self._dropped = []
         rows = np.flatnonzero(is_kept & (episode < end))
         if not len(rows):
             return None
         rows = rows[np.argsort(episode[rows], kind="stable")]
-        taken = {name: values[rows] for name, values in held.items()}
+        taken = {name: values.take(rows, 0) for name, values in held.items()}
         is_end = np.diff(taken["episode"], append=NONE) != 0
         taken["truncated"] |= is_end & np.isin(taken["episode"], self._cut)
         self._cut = [number for number in self._cut if number >= end]

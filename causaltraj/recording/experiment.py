@@ -99,7 +99,6 @@ class VectorExperiment:
         self._roles = [Role(design_used.control([design_used]))]
         self._builder = PartBuilder(replace(interface, is_grid=False))
         self._episodes = RunningEpisodes(size)
-        self._memories: list[dict[Any, Any]] = [{} for _ in range(size)]
         self._last = interface.default.space.lowest(size)
         self._written_at = time.monotonic()
         self._held_before = 0
@@ -124,13 +123,10 @@ class VectorExperiment:
         """The observations for the next actions, and the copies in which they begin an episode."""
         if are_new.any():
             self._episodes.begin(are_new)
-            for lane in are_new.nonzero()[0].tolist():
-                self._memories[lane].clear()
         self.observed_masks = copy.deepcopy(observed_mask(observations))
         turn = self._turn = Turn(self._chooser, _as_lanes(observations, self._size), self._roles)
         turn.infos = LazyList(self._size, lambda: [{}] * self._size)
         turn.envs = LazyList(self._size, lambda: [None] * self._size)
-        turn.memories = self._memories
         self._seen = self._builder.watch(turn)
 
     def choose(self, actions: Any, masks: Any) -> tuple[Array, Array]:

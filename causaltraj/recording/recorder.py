@@ -160,7 +160,6 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
             layouts = observation_layouts(self._interface, observation, self.env)
             self._buffer.writer.start(replace(self._setup, provenance=layouts))
         self._number = number
-        self._memory: dict[Any, Any] = {}
         self._draws.start(0, streams)
         self._steps = []
         self._see(observation, info, self._steps)
@@ -204,7 +203,6 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
         turn = self._turn = Turn(self._chooser, Observations(FIRST, [observation]), self._roles)
         turn.given_infos = [info]
         turn.envs = [self.env]
-        turn.memories = [self._memory]
         turn.steps = np.array([len(steps)])
         turn.draws = self._draws.at(FIRST, turn.steps)
         turn.last = steps[-1]["action"] if steps else self._interface.default.space.lowest(1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, cast
 
 import numpy as np
@@ -49,14 +50,16 @@ class PartBuilder(Reader):
         return self.watch(moment, list(map(_order, requests)))
 
     def watch(self, moment: Moment, orders: Sequence[Order] = ()) -> dict[str, Any]:
-        """The step's columns. Each state keeps the observation of its first episode, or time."""
+        """The step's columns. Each state keeps an observation of its first episode, or tick."""
         samples = self._samples
         states = moment.states.tolist()
-        if orders or not all(map(samples.__contains__, set(states))):
-            for row, state in enumerate(states):
-                sample = samples.get(state)
-                if sample is None or (orders and sample[0] > orders[row]):
-                    samples[state] = orders[row] if orders else (0, 0), flatten(moment.seen[row])
+        rows: Any = range(len(states)) if orders else ()
+        if not orders and (new := set(states) - samples.keys()):
+            rows = map(dict(zip(states, count())).__getitem__, new)
+        for row in rows:
+            order = orders[row] if orders else (0, 0)
+            if (sample := samples.get(states[row])) is None or sample[0] > order:
+                samples[states[row]] = order, flatten(moment.seen[row])
         columns = {"state": moment.states}
         if self._interface.is_grid:
             columns |= {"pose": poses(moment.envs), "layout": first_layouts(moment)}

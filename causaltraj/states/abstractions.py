@@ -229,8 +229,11 @@ class Bins(StateAbstraction):
     def cells(self, parts: list[Array]) -> Iterable[Array]:
         edges = iter(self.edges or ())
         for column in (column for part in parts for column in part.T):
-            is_float = column.dtype.kind == "f"
-            yield np.searchsorted(next(edges), column, "right") if is_float else column
+            if (
+                column.dtype.kind == "f"
+            ):  # It counts the edges above, which is quicker than a search.
+                column = (column.astype(float) < np.array(next(edges))[:, None]).sum(0, np.int16)
+            yield column
 
     def to_data(self) -> dict[str, Any]:
         return {"bin_edges": self.edges} | ({"bin_names": self.names} if self.names else {})

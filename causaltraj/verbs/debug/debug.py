@@ -77,6 +77,7 @@ def debug(
         policy: The policy, as in `collect`.
         budget: The most environment steps to play: by default 600,000 where states recur and
             100,000 on pixels. Otherwise up to 1,500,000, or 2,400,000 with Discrete actions.
+            It grows with a vector simulator's lanes beyond 32.
         reference: A policy whose action is the one alternative to try.
         level: The confidence level of the intervals.
         seed: The seed of every random draw.

@@ -97,7 +97,7 @@ def evaluate(
         failure_tolerance: The same for a rise in the failure rate. By default 0.02.
         budget: The most environment steps to play. Unless `episodes` is given, by default 300,000,
             or 3,000,000 with a baseline; on pixels 100,000 and 400,000. Off pixels it is at least
-            a whole episode for every lane.
+            a whole episode for every lane. Both defaults grow with the lanes beyond 32.
         level: The confidence level of the intervals. The verdict's error rate does not follow it.
         seed: The seed of every random draw.
         workers: The number of local processes.

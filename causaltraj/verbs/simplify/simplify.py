@@ -75,7 +75,8 @@ def simplify(
         policy: The policy, as in `collect`. It must have no memory.
         recovered: The share of the policy's lead over random play to keep.
         leaves: The most leaves that the program may have: by default 128.
-        budget: The most environment steps to play: by default 2,000,000.
+        budget: The most environment steps to play: by default 2,000,000, which grows with a
+            vector simulator's lanes beyond 32.
         level: The confidence level of the intervals.
         seed: The seed of every random draw.
         workers: The number of local processes, with the same default as in `debug`.
