@@ -49,11 +49,18 @@ class Budget:
                 self.advance(unused)
 
     @contextmanager
-    def shown(self, label: str, show: bool, is_open_ended: bool = False) -> Iterator[None]:
-        """A progress bar over the steps. Work that is open-ended may stop long before the limit."""
+    def shown(
+        self, label: str, show: bool, is_open_ended: bool = False, most: int = sys.maxsize
+    ) -> Iterator[None]:
+        """A progress bar over the steps. Work that is open-ended may stop long before the limit.
+
+        `most` is a bound on its steps, where the limit says little.
+        """
         if is_open_ended:
             label += " (may end early)"
-        with progress_bar(label, self.limit, done=self.spent, show=show) as self.advance:
+        with progress_bar(
+            label, min(self.limit, self.spent + most), done=self.spent, show=show
+        ) as self.advance:
             try:
                 yield
                 if self.left and not is_open_ended:

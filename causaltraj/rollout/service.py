@@ -43,6 +43,7 @@ MIN_SEEDS_TO_SPREAD = 16
 # A round of fewer requests would leave workers idle and a network's batches small.
 MIN_REQUESTS_PER_ROUND = 32
 MIN_JOBS_PER_TASK, MAX_REQUESTS_PER_TASK = 256, 2048
+ROUNDS_PER_TASK = 4  # of a vector simulator, after which progress shows
 TASKS_PER_WORKER = 3  # to even out their lengths, unless a policy needs large batches
 PLAIN_LOOP = (
     "The environment was made once and reset again and again, in one process, since its episodes "
@@ -230,6 +231,7 @@ class Rollouts:
         results: list[list[Any]] = []
         reserved, used = 1, 1  # steps so far, whose ratio foretells the cost of further groups
         has_rounds = self.system.lanes is not None
+        most_episodes = ROUNDS_PER_TASK * self.simulator.max_playing
         if has_rounds and (longest := self.simulator.pool.longest):  # A timid start wastes rounds.
             reserved, used = self.system.step_limit, longest
         while True:
@@ -245,7 +247,10 @@ class Rollouts:
                 total = worst + sum(costs)
                 share = 1 if has_rounds or n_requests < MIN_REQUESTS_PER_ROUND else 0.5
                 is_wanted = total <= room or total * used / reserved <= share * room
-                if costs and (total > budget.left or not (is_wanted or (room > 0 and not worst))):
+                is_full = has_rounds and len(chosen) * group[0].episodes >= most_episodes
+                if costs and (
+                    is_full or total > budget.left or not (is_wanted or (room > 0 and not worst))
+                ):
                     waiting.append(group)
                     break
                 chosen.append(group)

@@ -130,11 +130,15 @@ def evaluate(
     if baseline is not None:
         other = baseline_system(env, baseline, baseline_vec_normalize, built, options)
     steps = int(budget or (MAX_BUDGET if episodes else _default_budget(built, other is not None)))
+    most = steps
+    if episodes:
+        most = (episodes + 2 * PILOT_PAIRS) * built.step_limit
+        most += (most + LOSS_STEPS) * (other is not None)
     first = EpisodeSeed(seed, Purpose.EVALUATION, 0)
     with (
         open_executor(workers, scheduler, executor) as pool,
         open_rollouts(built, first.stream(Purpose.PILOT), pool, steps) as rollouts,
-        rollouts.budget.shown("Evaluating", progress, is_open_ended=True),
+        rollouts.budget.shown("Evaluating", progress, is_open_ended=True, most=most),
     ):
         if other is None:
             wanted = episodes or max(EPISODES * built.budget_scale, rollouts.system.copies.max_open)
