@@ -33,6 +33,7 @@ from causaltraj.states.catalogue import load_abstraction
 from causaltraj.states.choice import choose_abstraction, has_floats, has_images
 from causaltraj.states.features import Features, load_features
 from causaltraj.states.vocabulary import Vocabulary
+from causaltraj.tasks.coded_features import ram
 from causaltraj.tasks.grids import grid_world
 from causaltraj.tasks.names import (
     action_names,
@@ -40,7 +41,6 @@ from causaltraj.tasks.names import (
     observed_task,
     task_features,
 )
-from causaltraj.tasks.quirks import ram
 
 MAX_STEP_LIMIT = 10_000_000
 MAX_COPIES = 1_000_000

@@ -12,8 +12,7 @@ from causaltraj.core.moments import Moment
 from causaltraj.core.specs import load_spec, name_of
 from causaltraj.core.types import Array
 from causaltraj.logs.observations import flat_parts, flatten, leaves
-from causaltraj.tasks.coded_features import CODES, Digit, decoded, digits_of
-from causaltraj.tasks.quirks import ram
+from causaltraj.tasks.coded_features import CODES, Digit, decoded, digits_of, ram
 
 MIN_IMAGE_SIDE = 24
 THUMBNAIL_SIDE = 8
@@ -116,7 +115,7 @@ def _outputs(observation: Any, env: Any, scores: Any) -> Any:
 
 
 def _ram(observation: Any, env: Any, scores: Any) -> Any:
-    if env is None or (memory := ram(env)) is None:
+    if (memory := ram(env)) is None:
         raise InputError("The features 'ram' read an Atari game. Pass that environment (env=).")
     return {"ram": memory}
 

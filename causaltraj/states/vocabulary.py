@@ -13,7 +13,7 @@ from causaltraj.core.types import Array
 from causaltraj.models.rules import ONLY_RULE, Condition, Rule, rule_over_sums
 from causaltraj.models.trees import Split, Terms, Tree, conditions_on, leaves, sum_text, with_leaves
 from causaltraj.tasks.coded_features import Digit
-from causaltraj.tasks.names import Meaning, meaning_of
+from causaltraj.tasks.units import Meaning, meaning_of
 
 FLAG_WORDS = {
     "left_leg_contact": ("left leg up", "left leg down"),

@@ -1,10 +1,10 @@
-"""Named features for observations that are codes: a toy-text state's number, or MiniGrid's view."""
+"""Features that are codes: a toy-text state's number, MiniGrid's view, or Atari's memory."""
 
 import re
 from collections.abc import Sequence
 from functools import cache
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -74,3 +74,9 @@ def decoded(source: str, numbers: Array) -> Array:
     if source.partition(":")[0] != "view":
         values = values // divisor % modulus
     return np.where(equals < 0, values, values == equals).astype(np.float32)
+
+
+def ram(env: Any) -> Array | None:
+    """An Atari game's memory. None for any other environment, or none."""
+    emulator = getattr(getattr(env, "unwrapped", None), "ale", None)
+    return None if emulator is None else emulator.getRAM()

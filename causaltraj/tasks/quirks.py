@@ -50,11 +50,6 @@ def frame_limit(env: Any) -> int:
     return int(env.unwrapped.ale.getInt("max_num_frames_per_episode")) if is_atari(env) else 0
 
 
-def ram(env: Any) -> Any:
-    """An emulator's memory. None if there is none."""
-    return env.unwrapped.ale.getRAM() if is_atari(env) else None
-
-
 def mission_varies(env: Any) -> bool:
     """Do a MiniGrid environment's first few resets state different missions?"""
     with suppress(Exception):

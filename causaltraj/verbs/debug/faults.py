@@ -32,7 +32,7 @@ from causaltraj.pages.results import Result, View
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.states.vocabulary import Vocabulary
 from causaltraj.stats.performance import Performance
-from causaltraj.tasks.names import meaning_of
+from causaltraj.tasks.units import meaning_of
 from causaltraj.verbs.debug import view
 
 REFERENCE = "reference"
