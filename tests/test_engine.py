@@ -23,6 +23,7 @@ from causaltraj.logs.streams import EpisodeSeed, Purpose, StepDraws
 from causaltraj.models.rules import Condition, Rule
 from causaltraj.models.trees import Forest, Split
 from causaltraj.policies.actions import ActionSpace
+from causaltraj.policies.memory import may_remember
 from causaltraj.rollout.defaults import DefaultAction
 
 evaluate = partial(ct.evaluate, progress=False)
@@ -218,6 +219,16 @@ def test_a_function_that_clears_its_own_memory_plays_one_episode_at_a_time(make)
     assert found.performance().mean_return == 1
     duel = evaluate(partial(Recall, 0.05), lambda seen: 0, baseline=make(), episodes=200)
     assert duel.to_frame().set_index(["policy", "measure"])["value"]["baseline", "return"] == 1
+
+
+def test_code_that_a_function_never_calls_does_not_count_as_memory():
+    class Learner(ByAttribute):
+        def greedy(self, seen):
+            return 0
+
+    learner = Learner()
+    assert not any(map(may_remember, (learner.greedy, lambda seen: learner.greedy(seen), lean)))
+    assert all(map(may_remember, (learner.act, lambda seen: learner.act(seen), partial(by_list()))))
 
 
 def test_a_function_that_reads_the_newest_environment_has_only_that_one():

@@ -462,6 +462,11 @@ def test_a_wide_simulator_plays_as_many_episodes_as_were_asked_for(episodes):
     assert duel.to_frame().query("policy == 'difference'")["std"].iloc[0] == 0
 
 
+def test_a_baseline_with_one_memory_plays_one_lane_and_stays_paired():
+    found = evaluate(WIDE, follow, baseline=Counting(), episodes=40, tolerance=0)
+    assert values(found, "difference")["return"] == 0 and "one memory" in " ".join(found.notes)
+
+
 class Marked(Cues):
     """An episode's first reward is a number of its own."""
 
@@ -501,3 +506,13 @@ def test_warning_signs_are_counted_in_every_lane():
 
     notes = " ".join(evaluate(Doomed(256), follow, episodes=3000).notes)
     assert "observation[0] > 0.6" in notes
+
+
+def test_many_pairs_are_looked_at_no_more_than_ten_times(monkeypatch):
+    looks = []
+    monkeypatch.setattr(
+        "causaltraj.trials.verdicts.race", lambda *given: looks.extend(given[3]) or 1 / 0
+    )
+    with pytest.raises((ZeroDivisionError, ct.EpisodeError)):
+        evaluate(WIDE, follow, baseline=follow, episodes=3_000_000, tolerance=0)
+    assert len(looks) == 10 and looks[-1] == 3_000_000

@@ -91,9 +91,8 @@ class MixedPolicy(ABC):
         wants_scores = self._abstraction.needs_policy
         policy = Asker(self._policy, self._default.space, samples, wants_scores=wants_scores)
         other = self._default.asker(samples)
-        controller = self._controller()
         self._chooser = Chooser(self._default, self._abstraction.reader(), policy, other)
-        self._roles = [Role(controller.control([controller]))]
+        self._roles = [Role.of(self._controller())]
         self._actors = [asker.actor for asker in (policy, other) if asker]
         self._contexts: list[Context] = []
         self._tensors = Tensors()

@@ -1,13 +1,11 @@
 """The coins and the log behind a vector recorder, whichever library steps the copies."""
 
 import copy
-import secrets
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
@@ -22,18 +20,14 @@ from causaltraj.core.files import write_atomically
 from causaltraj.core.moments import LazyList, Observations
 from causaltraj.core.text import counted
 from causaltraj.core.types import AnyPath, Array
-from causaltraj.logs.designs import MUTATING
 from causaltraj.logs.parts import Part
-from causaltraj.logs.settings import Setup, SystemOptions, checked_experiment
-from causaltraj.logs.store import LogWriter
+from causaltraj.logs.settings import Setup, SystemOptions
 from causaltraj.logs.streams import DEFAULT_DRAW
 from causaltraj.policies.masks import observed_mask, stacked_masks
 from causaltraj.recording.episodes import NONE, Columns, RunningEpisodes
-from causaltraj.recording.recorder import SECONDS_BETWEEN_PARTS, with_float_features
-from causaltraj.rollout.checks import refuse_other_setup
-from causaltraj.rollout.choosing import Chooser, Role, Turn
+from causaltraj.recording.opening import SECONDS_BETWEEN_PARTS, open_recording
 from causaltraj.rollout.parts import PartBuilder, observation_layouts
-from causaltraj.rollout.system import inspect_env
+from causaltraj.rollout.system import Interface
 from causaltraj.simulators.environments import own_kwargs, own_max_steps
 from causaltraj.states.abstractions import Bins, continuous_names, split_continuous
 from causaltraj.tasks.names import observation_names
@@ -50,53 +44,29 @@ class VectorExperiment:
         single: Any,
         name: str,
         size: int,
-        out: Path,
+        out: AnyPath,
         options: SystemOptions,
-        design: str,
-        mutation_rate: float,
-        seed: int | None,
+        asked: tuple[str, float, int | None],
         pilot: Callable[[int], list[Any]],
     ) -> None:
         """`single` stands for one copy.
 
-        `pilot` gives batches of observations from random play, the same for every recorder, and
-        then leaves the copies seeded with its argument.
+        `pilot` gives batches of observations from random play, and then leaves the copies seeded
+        with its argument.
         """
-        if design not in MUTATING:
-            raise InputError(f"A recorder takes the design state or step, not {design!r}.")
-        experiment = checked_experiment(
-            design, mutation_rate, secrets.randbits(48) if seed is None else seed
-        )
-        with ExitStack() as stack:
-            writer = stack.enter_context(LogWriter(out))
-            logged = writer.setup
-            options = with_float_features(options, single, logged)
-            interface, settings = inspect_env(single, name, options)
-            if interface.default.policy is not None:
-                raise InputError(
-                    "A recorder cannot ask a policy for the default action. Use collect."
-                )
-            abstraction = interface.abstraction
-            if logged is not None:
-                if seed is None:
-                    experiment = replace(experiment, seed=logged.experiment.seed)
-                refuse_other_setup(writer, settings, experiment)
-                abstraction = abstraction.with_data(logged.origin()["fitted_abstraction"])
-            elif isinstance(abstraction, Bins):
-                abstraction = _fitted(
-                    abstraction, pilot((experiment.seed or 0) % 2**31), size, single
-                )
-            stack.pop_all()
-        settings = replace(settings, fitted_abstraction=abstraction.to_data())
-        self._setup = logged or Setup(settings, experiment)
+
+        def fit_bins(interface: Interface, setup: Setup) -> Bins:
+            batches = pilot((setup.experiment.seed or 0) % 2**31)
+            return _fitted(cast(Bins, interface.abstraction), batches, size, single)
+
+        recording = open_recording(single, name, out, options, asked, fit_bins)
+        self._writer, self._setup, interface, self._turn_at = recording
         self._interface = interface
-        self._writer = writer
         self._size = size
         # A resumed log goes on with other coins than it began with.
-        self._rng = np.random.default_rng([experiment.seed or 0, writer.n_episodes])
-        self._chooser = Chooser(interface.default, abstraction.reader())
-        design_used = self._setup.experiment.design
-        self._roles = [Role(design_used.control([design_used]))]
+        self._rng = np.random.default_rng(
+            [self._setup.experiment.seed or 0, self._writer.n_episodes]
+        )
         self._builder = PartBuilder(replace(interface, is_grid=False))
         self._episodes = RunningEpisodes(size)
         self._last = interface.default.space.lowest(size)
@@ -124,7 +94,7 @@ class VectorExperiment:
         if are_new.any():
             self._episodes.begin(are_new)
         self.observed_masks = copy.deepcopy(observed_mask(observations))
-        turn = self._turn = Turn(self._chooser, _as_lanes(observations, self._size), self._roles)
+        turn = self._turn = self._turn_at(_as_lanes(observations, self._size))
         turn.infos = LazyList(self._size, lambda: [{}] * self._size)
         turn.envs = LazyList(self._size, lambda: [None] * self._size)
         self._seen = self._builder.watch(turn)
@@ -242,7 +212,7 @@ def open_experiment(
     pilot: Callable[[int], list[Any]],
 ) -> VectorExperiment:
     """One of Gymnasium's own tasks is made once more, for the names of its numbers and actions."""
-    experiment = [options.pop(key) for key in ("design", "mutation_rate", "seed")]
+    asked = options.pop("design"), options.pop("mutation_rate"), options.pop("seed")
     single: Any = _Spaces(spaces)
     if spec is not None:
         name = spec.id
@@ -256,7 +226,4 @@ def open_experiment(
         stock = gym.make(spec.id, **system.env_kwargs)
         single = stock if (stock.observation_space, stock.action_space) == spaces else single
     with closing(single):
-        design, mutation_rate, seed = experiment
-        return VectorExperiment(
-            single, name, size, Path(out), system, design, mutation_rate, seed, pilot
-        )
+        return VectorExperiment(single, name, size, out, system, asked, pilot)

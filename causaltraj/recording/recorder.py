@@ -2,15 +2,13 @@
 
 import json
 import math
-import secrets
 import time
-from contextlib import ExitStack, closing
+from contextlib import closing
 from copy import copy
 from dataclasses import replace
 from functools import partial
 from multiprocessing.util import Finalize
-from pathlib import Path
-from typing import Any, SupportsFloat
+from typing import Any, SupportsFloat, cast
 
 import gymnasium as gym
 import numpy as np
@@ -20,20 +18,18 @@ from causaltraj.core.errors import InputError, warn
 from causaltraj.core.moments import Observations
 from causaltraj.core.specs import name_of
 from causaltraj.core.types import AnyPath
-from causaltraj.logs.designs import FORKING
 from causaltraj.logs.schema import STEP_FEATURES
 from causaltraj.logs.settings import (
     Setup,
     SystemOptions,
     SystemSettings,
-    checked_experiment,
     given_options,
 )
 from causaltraj.logs.store import LogWriter
 from causaltraj.logs.streams import StepDraws
 from causaltraj.policies.protocols import AbstractionLike
-from causaltraj.rollout.checks import refuse_other_setup
-from causaltraj.rollout.choosing import FIRST, Chooser, Role, Turn
+from causaltraj.recording.opening import SECONDS_BETWEEN_PARTS, open_recording
+from causaltraj.rollout.choosing import FIRST
 from causaltraj.rollout.outcomes import Outcomes, end_numbers
 from causaltraj.rollout.parts import (
     EPISODES_PER_PART,
@@ -45,16 +41,13 @@ from causaltraj.rollout.pilots.bins import with_fitted_bins
 from causaltraj.rollout.requests import Episodes
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.simulator import Simulator
-from causaltraj.rollout.system import Interface, System, env_facts, inspect_env
+from causaltraj.rollout.system import Interface, System, env_facts
 from causaltraj.simulators.endings import Ending
 from causaltraj.simulators.environments import NOT_PLAIN, own_kwargs, own_max_steps
 from causaltraj.simulators.making import EnvMaker
 from causaltraj.simulators.probes import OLD_API, refuse_old_api
 from causaltraj.simulators.signals import as_flag, as_number, nan_row, nan_warning, reward_error
-from causaltraj.states.choice import has_floats, has_images
-
-# A process that is killed loses at most the episodes that ended in this time.
-SECONDS_BETWEEN_PARTS = 30
+from causaltraj.states.choice import has_floats
 
 
 class Recorder(gym.Wrapper[Any, Any, Any, Any]):
@@ -96,36 +89,11 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
             **given_options(locals()), env_kwargs=own_kwargs(env), max_steps=own_max_steps(env)
         )
         super().__init__(env)
-        if design in FORKING:
-            raise InputError("Forks need the policy itself. Use collect, or design state or step.")
-        experiment = checked_experiment(
-            design, mutation_rate, secrets.randbits(48) if seed is None else seed
-        )
         name = env.spec.id if env.spec else name_of(env.unwrapped)
-        with ExitStack() as stack:
-            writer = stack.enter_context(LogWriter(Path(out)))
-            options = with_float_features(options, env, writer.setup)
-            interface, settings = inspect_env(env, name, options)
-            if interface.default.policy is not None:
-                raise InputError(
-                    "A Recorder cannot ask a policy for the default action. Use collect."
-                )
-            system = _random_play(env, interface, settings)
-            if writer.setup is None:
-                with closing(Rollouts(Simulator(system))) as pilot:
-                    # The same for every recorder, so that their logs can be joined.
-                    system = with_fitted_bins(pilot, 0, mutation_rate=1)
-            else:
-                if seed is None:
-                    experiment = replace(experiment, seed=writer.setup.experiment.seed)
-                refuse_other_setup(writer, system.settings, experiment)
-                system = system.fitted_as(writer.setup.system)
-            stack.pop_all()
-        self._setup = writer.setup or Setup(system.settings, experiment)
+        asked = design, mutation_rate, seed
+        recording = open_recording(env, name, out, options, asked, partial(_fitted_bins, env))
+        writer, self._setup, interface, self._turn_at = recording
         self._interface = interface
-        self._chooser = Chooser(interface.default, system.abstraction.reader())
-        design_used = self._setup.experiment.design
-        self._roles = [Role(design_used.control([design_used]))]
         self._draws = StepDraws(1, len(interface.default.space.low))
         self._buffer = _EpisodeBuffer(writer, interface)
         # Unlike atexit, this also runs when the recorder is dropped, and in a worker process.
@@ -200,7 +168,7 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
             super().close()
 
     def _see(self, observation: Any, info: dict[str, Any], steps: list[dict[str, Any]]) -> None:
-        turn = self._turn = Turn(self._chooser, Observations(FIRST, [observation]), self._roles)
+        turn = self._turn = self._turn_at(Observations(FIRST, [observation]))
         turn.given_infos = [info]
         turn.envs = [self.env]
         turn.steps = np.array([len(steps)])
@@ -235,19 +203,6 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
             )
             played = Episodes(outcomes, columns, self._reset_seed)
             self._buffer.add(LoggedEpisodes((self._number, 0), played, 0, self._options_text))
-
-
-def with_float_features(options: SystemOptions, env: Any, logged: Setup | None) -> SystemOptions:
-    """Floats are kept for every step, to learn rules from. A log goes on as it began."""
-    space = env.observation_space
-    is_wanted = has_floats(space) and not has_images(space)
-    if logged is not None:
-        is_wanted = logged.system is not None and logged.system.features == "observation"
-    return (
-        replace(options, features="observation")
-        if is_wanted and options.features is None
-        else options
-    )
 
 
 class _EpisodeBuffer:
@@ -299,13 +254,15 @@ class _KeptOpen(gym.Wrapper[Any, Any, Any, Any]):
         pass
 
 
-def _random_play(env: Any, interface: Interface, settings: SystemSettings) -> System:
-    """A system for a pilot run, in which the policy is never followed."""
+def _fitted_bins(env: Any, interface: Interface, setup: Setup) -> Any:
+    """On random play."""
+    settings = replace(cast(SystemSettings, setup.system), fast_path=False)
     system = System(
         **vars(interface),
         make_env=EnvMaker(partial(_KeptOpen, env), {}, ()),
         policy=None,
-        settings=replace(settings, fast_path=False),
+        settings=settings,
         **env_facts(env, settings.max_steps, shows_scores=False),
     )
-    return replace(system.without_policy(), settings=system.settings)
+    with closing(Rollouts(Simulator(system.without_policy()))) as pilot:
+        return with_fitted_bins(pilot, 0, mutation_rate=1).abstraction

@@ -27,6 +27,11 @@ class Role(NamedTuple):
     players: Array = FIRST
     rows: Any = True  # that are its own
 
+    @classmethod
+    def of(cls, controller: Controller) -> "Role":
+        """Where all lanes have this one."""
+        return cls(controller.control([controller]))
+
 
 class Controls:
     """Controllers of any kinds, which play side by side."""

@@ -26,7 +26,6 @@ MAX_COLUMNS = 64  # of each part of an observation
 PROBE_ROUNDS, AUDIT_ROUNDS = 12, 3
 # A false alarm of the probe costs only time. One of the audit costs the work.
 PROBE_ERROR_RATE, AUDIT_ERROR_RATE = 1e-3, 1e-6
-MIN_BUDGET_PER_WIDTH = 250_000  # so that a small budget still buys many seeds
 IN_LANES = (
     "Episodes were played in the lanes of a vector simulator, in one process. A lane cannot be "
     "replayed alone, so no seed is offered."
@@ -41,8 +40,9 @@ UNTRIED = (
     'independent. To use all, accept every action, or put the legal ones in info["action_mask"].'
 )
 ONE_MEMORY = (
-    f"{ONE_LANE}The policy has one memory, which reset() clears. To use all lanes, give it a row "
-    "for each and set batched = True."
+    f"{ONE_LANE}A policy has one memory: it has a reset(), or writes to something that outlives a "
+    "call. To use all lanes, give that a row for each and set batched = True. If its action "
+    "depends on the observation alone, set pure = True."
 )
 DRIFTED = (
     "Random play goes otherwise after the work than before it. The simulator changes as it is "
@@ -61,9 +61,7 @@ NO_FORKS = (
 
 
 @contextmanager
-def probed_lanes(
-    system: System, lanes: VectorLanes, first: EpisodeSeed, steps: int
-) -> Iterator[Copies]:
+def probed_lanes(system: System, lanes: VectorLanes, first: EpisodeSeed) -> Iterator[Copies]:
     """With an audit after the work. Neither counts toward a budget, as idle lanes do not."""
 
     def rounds(start: int, count: int) -> list[Array]:
@@ -90,8 +88,7 @@ def probed_lanes(
     if reason:
         yield Copies(is_plain_loop=True, reason=reason)
         return
-    width = int(np.clip(steps // MIN_BUDGET_PER_WIDTH, 1, system.budget_scale))
-    yield Copies(system.n_lanes, reason=IN_LANES, width=width)
+    yield Copies(system.n_lanes, reason=IN_LANES, width=system.budget_scale)
     with suppress(KeyboardInterrupt):  # The work is done, and must not be lost.
         both = [before, rounds(PROBE_ROUNDS, AUDIT_ROUNDS)] if before else []
         if both and groups_differ([np.concatenate(own) for own in both], AUDIT_ERROR_RATE):

@@ -30,7 +30,7 @@ def open_rollouts(
     """The probe plays the stream that starts at `first`, and counts toward the `steps`."""
     budget = Budget(steps)
     if system.lanes is not None:
-        with exits_as_errors(), probed_lanes(system, system.lanes, first, steps) as copies:
+        with exits_as_errors(), probed_lanes(system, system.lanes, first) as copies:
             simulator = Simulator(replace(system, copies=copies))
             with closing(Rollouts(simulator, budget=budget)) as rollouts:
                 yield rollouts

@@ -16,7 +16,7 @@ class Copies(NamedTuple):
     is_exclusive: bool = False  # workers that share a process must take turns
     is_plain_loop: bool = False  # one copy in one process plays all episodes, one after another
     reason: str = ""  # how a vector simulator was played, for a result's notes
-    width: int = 1  # the episodes that one seed of a trial stands for, each in a lane
+    width: int = 1  # the most episodes that one seed of a trial stands for, each in a lane
 
 
 class CopyPool:

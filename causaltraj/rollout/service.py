@@ -44,6 +44,7 @@ MIN_SEEDS_TO_SPREAD = 16
 MIN_REQUESTS_PER_ROUND = 32
 MIN_JOBS_PER_TASK, MAX_REQUESTS_PER_TASK = 256, 2048
 ROUNDS_PER_TASK = 4  # of a vector simulator, after which progress shows
+MIN_BUDGET_PER_WIDTH = 250_000  # so that a small budget still buys many seeds
 TASKS_PER_WORKER = 3  # to even out their lengths, unless a policy needs large batches
 PLAIN_LOOP = (
     "The environment was made once and reset again and again, in one process, since its episodes "
@@ -137,7 +138,8 @@ class Rollouts:
     @property
     def width(self) -> int:
         """How many episodes a request of a trial should ask for."""
-        return self.system.copies.width if self.simulator.can_interleave else 1
+        most = self.system.copies.width if self.simulator.can_interleave else 1
+        return max(1, min(most, self.budget.limit // MIN_BUDGET_PER_WIDTH))
 
     @property
     def round_size(self) -> int:

@@ -79,6 +79,7 @@ class System(Interface):
     task: str = ""  # the name of Gymnasium's class, if the observations are that one's own
     has_floats: bool = False  # in its observations
     seeds_globally: bool = False  # its reset seeds NumPy's or Python's global generator
+    plays_one_lane: bool = False  # of a vector simulator, as its baseline must
     has_meter: bool = False  # a monitor sits under wrappers that may change the rewards
     reads_monitors: bool = True
     copies: Copies = field(default_factory=Copies)  # one at a time, until a probe allows more
@@ -107,10 +108,9 @@ class System(Interface):
         has_code = isinstance(self.abstraction, UserCode) or (
             self.features and self.features.function
         )
+        is_alone = self.settings.plain_loop or self.plays_one_lane
         is_quick = takes_batches and self.default_features.is_readable and not has_code
-        return (
-            max(1, self.n_lanes // BATCH_SIZE) if is_quick and not self.settings.plain_loop else 1
-        )
+        return max(1, self.n_lanes // BATCH_SIZE) if is_quick and not is_alone else 1
 
     @property
     def default_budget(self) -> int:

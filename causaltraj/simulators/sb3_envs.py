@@ -1,11 +1,11 @@
 """Environments as Stable-Baselines3 sets them up: stacked, and ended by a lost life."""
 
-from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from causaltraj.core.batches import map_leaves
 from causaltraj.core.errors import import_extra
 from causaltraj.core.types import Array
 from causaltraj.states.features import is_image
@@ -22,18 +22,12 @@ class StackedFrames(gym.Wrapper[Any, Any, Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         observation, info = self.env.reset(seed=seed, options=options)
-        return _each(_first, self._stack.reset(_each(_batch, observation))), info
+        return map_leaves(_first, self._stack.reset(map_leaves(_batch, observation))), info
 
     def step(self, action: Any) -> Any:
         observation, *rest = self.env.step(action)
-        stacked, _ = self._stack.update(_each(_batch, observation), [False], [{}])
-        return _each(_first, stacked), *rest
-
-
-def _each(change: Callable[[Any], Any], value: Any) -> Any:
-    return (
-        {k: change(part) for k, part in value.items()} if isinstance(value, dict) else change(value)
-    )
+        stacked, _ = self._stack.update(map_leaves(_batch, observation), [False], [{}])
+        return map_leaves(_first, stacked), *rest
 
 
 def _batch(value: Any) -> Array:

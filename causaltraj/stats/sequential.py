@@ -10,10 +10,11 @@ from causaltraj.stats.intervals import MIN_EPISODES, skewed_interval
 
 BETTER, NO_WORSE, WORSE, UNDECIDED = "better", "no worse", "worse", "undecided"
 FIRST_LOOK = 32
-MAX_PAIRS = 16_384
+MAX_LOOKS = 10
+MAX_PAIRS = 16_384  # by default
 # Rare disasters have mostly not shown before this, and a sample without them looks too good.
 MIN_PAIRS_TO_PASS = 256
-RETURN_TAIL = 0.004  # at each look; there are at most ten
+RETURN_TAIL = 0.004  # at each of at most MAX_LOOKS
 RATE_TAIL = 0.025  # at all looks together
 # An outcome with the chance UNSEEN / n is missing from n episodes one time in forty.
 UNSEEN = 3.7

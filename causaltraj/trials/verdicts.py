@@ -113,5 +113,6 @@ def sequential_test(
         return [policy] * is_open
 
     is_paired = trial.rollouts.reproducible.env
-    looks = sequential.looks(pairs, sequential.FIRST_LOOK if is_paired else FIRST_UNPAIRED_LOOK)
+    first = sequential.FIRST_LOOK if is_paired else FIRST_UNPAIRED_LOOK
+    looks = sequential.looks(pairs, max(first, math.ceil(pairs / 2 ** (sequential.MAX_LOOKS - 1))))
     return tested(race(trial, baseline, [policy], looks, in_doubt)[policy])

@@ -21,7 +21,7 @@ from causaltraj.stats.paired import Gain, cautious_half_width
 from causaltraj.trials.guard import Guard
 from causaltraj.trials.result import TrialResult
 from causaltraj.verbs.debug.race import Fixes
-from causaltraj.verbs.debug.search import headroom
+from causaltraj.verbs.debug.search import reserve
 
 CONFIRMATION, VETOED, TRADE_OFF = "confirmation", "vetoed", "trade-off"
 UNCLEARED = "uncleared"  # It gains, but the guard could not rule out more failures.
@@ -73,7 +73,7 @@ class Confirmation:
         return any(result.is_one_episode for result in results)
 
     def _spare(self, reserved: float = 0) -> float:
-        return self._budget.left - headroom(self._budget) - reserved * self._budget.limit
+        return self._budget.left - reserve(self._budget) - reserved * self._budget.limit
 
     def test(self, finalists: Sequence[Fix], leads: Mapping[Fix, TrialResult]) -> None:
         """Each on top of those confirmed before it, with Bonferroni's correction."""

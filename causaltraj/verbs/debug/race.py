@@ -27,7 +27,7 @@ MAX_EPISODES = 50_000
 # A candidate wins early at the first p-value, and at the second when the steps run out.
 EARLY_LEVEL, LATE_LEVEL = 0.002, 0.15
 RISKY_LEVEL = 0.1  # of the one-sided test for more failures
-MEETINGS_TO_DROP = 8
+VISITS_TO_DROP = 8
 RUNG_SHARE = 0.35  # of the steps that are left, what one doubling may take
 RUNNERS_UP = 4
 MIN_WIDE_GAIN = 0.03  # in standard deviations of the return
@@ -147,7 +147,8 @@ class Races:
         # Each candidate needs room for an episode of the longest kind.
         while moves := self._distinct(moves)[: max(1, budget.left // (2 * budget.horizon))]:
             if (least := self.rollouts.round_size) > 1:  # Each takes a whole round.
-                affordable = (stop - budget.spent) / (least * (length or budget.horizon))
+                longest = self.rollouts.simulator.pool.longest
+                affordable = (stop - budget.spent) / (least * (length or longest))
                 moves = moves[: max(1, int(affordable) // 2)]
             trial = trial or self.trial(moves)
             count = count or _first_count(len(moves), stop - budget.spent, length)
@@ -219,7 +220,7 @@ class Races:
             winners += [move] * is_better
             is_hopeful = any(one.mean + 0.5 * one.std_error > 0 for one in (score, gain))
             after = move.applied_to(self.accepted)
-            if is_hopeful or fixes.met(paired, self.accepted, after).sum() < MEETINGS_TO_DROP:
+            if is_hopeful or fixes.met(paired, self.accepted, after).sum() < VISITS_TO_DROP:
                 scores[move] = score.mean
         ordered = sorted(scores, key=scores.__getitem__, reverse=True)
         winner = max(winners, key=scores.__getitem__, default=None)

@@ -9,7 +9,7 @@ from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.rollout.budgets import Budget
 from causaltraj.stats.paired import Gain
 from causaltraj.verbs.debug.exploration import Proposer
-from causaltraj.verbs.debug.race import MEETINGS_TO_DROP, Move, Races, patches_for
+from causaltraj.verbs.debug.race import VISITS_TO_DROP, Move, Races, patches_for
 
 AFTER_SEARCH = 0.32  # of the budget, what is left for testing
 STEPS_PER_ROUND = 100_000
@@ -24,12 +24,12 @@ def round_allowances(races: Races, reserved: float) -> Iterator[float]:
     budget = races.rollouts.budget
     n_rounds = int(np.clip(budget.limit // STEPS_PER_ROUND, MIN_ROUNDS, MAX_ROUNDS))
     for rounds_left in range(n_rounds, 0, -1):
-        steps = (budget.left - headroom(budget) - reserved * budget.limit) / rounds_left
+        steps = (budget.left - reserve(budget) - reserved * budget.limit) / rounds_left
         if steps >= 20:
             yield steps
 
 
-def headroom(budget: Budget) -> int:
+def reserve(budget: Budget) -> int:
     """An episode starts only if its longest course fits, so the last ones need that room."""
     return 2 * budget.horizon
 
@@ -63,7 +63,7 @@ def _without_redundant(races: Races) -> list[Fix]:
         if _overlaps(fix, others):
             continue  # The order matters then, and the confirmation keeps it.
         (paired,) = trial.compare(others, [accepted], len(races.leads[fix]), stop - budget.spent)
-        is_met = fixes.met(paired, others, accepted).sum() >= MEETINGS_TO_DROP
+        is_met = fixes.met(paired, others, accepted).sum() >= VISITS_TO_DROP
         if is_met and Gain.of(paired.gains).interval(0.95)[1] <= 0:
             accepted = others
             races.leads[fix] = paired

@@ -26,6 +26,7 @@ from causaltraj.rollout.opening import open_rollouts
 from causaltraj.rollout.outcomes import Outcomes
 from causaltraj.rollout.requests import Request
 from causaltraj.rollout.service import OtherPolicy, Rollouts
+from causaltraj.rollout.simulator import Simulator
 from causaltraj.rollout.system import System, build_system
 from causaltraj.stats.sequential import MAX_PAIRS, UNDECIDED, WORSE
 from causaltraj.trials.guard import Guard
@@ -51,6 +52,7 @@ from causaltraj.verbs.evaluate.sample import (
 from causaltraj.verbs.evaluate.warning_signs import play_with_signs
 
 EPISODES = 2000
+MAX_PAIRS_SCALE = 16
 FAILURE_TOLERANCE = 0.02
 MIN_BUDGET = 100
 BUDGET, DUEL_BUDGET = 300_000, 3_000_000
@@ -110,7 +112,7 @@ def evaluate(
     """
     options = system_options("evaluate", system)
     if episodes is not None:
-        check_count("episodes", episodes, 2, MAX_EVAL_EPISODES if baseline is None else MAX_PAIRS)
+        check_count("episodes", episodes, 2, MAX_EVAL_EPISODES)
     if budget is not None:
         check_count("budget", budget, MIN_BUDGET, MAX_BUDGET)
     if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= tolerance < math.inf):
@@ -129,6 +131,9 @@ def evaluate(
     other = None
     if baseline is not None:
         other = baseline_system(env, baseline, baseline_vec_normalize, built, options)
+        if built.lanes is not None and not Simulator(other).can_interleave:
+            # Both must be seated alike, or a pair's episodes would be in different lanes.
+            built = replace(built, plays_one_lane=True)
     steps = int(budget or (MAX_BUDGET if episodes else _default_budget(built, other is not None)))
     most = steps
     if episodes:
@@ -145,7 +150,7 @@ def evaluate(
             result = evaluate_alone(rollouts, first, wanted, level)
         else:
             failures = FAILURE_TOLERANCE if failure_tolerance is None else failure_tolerance
-            pairs = episodes or MAX_PAIRS
+            pairs = episodes or MAX_PAIRS * min(built.budget_scale, MAX_PAIRS_SCALE)
             result = _evaluate_against(rollouts, other, first, pairs, tolerance, failures, level)
     own = result.performance()
     warn_if_below_training(built.policy, options.max_steps, own.mean_return, own.episodes)

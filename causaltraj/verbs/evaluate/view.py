@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from causaltraj.core.limits import MAX_EVAL_EPISODES
 from causaltraj.core.text import (
     counted,
     interval,
@@ -311,7 +312,7 @@ def _what_would_settle(test: SequentialTest, steps: int) -> str:
     least = ""
     if n < MIN_PAIRS_TO_PASS and not to_fail:
         least = f"No policy passes on fewer than {MIN_PAIRS_TO_PASS} pairs. "
-    if not pairs <= MAX_PAIRS:
+    if not pairs <= min(max(MAX_PAIRS, 4 * n), MAX_EVAL_EPISODES):
         return f"{least}More episodes are unlikely to settle it, unless you widen the tolerance."
     pairs = max(pairs, 1.5 * n)
     return (
