@@ -167,11 +167,11 @@ def test_copies_side_by_side_log_what_one_copy_does():
 class Recall(gym.Env):
     """Shows a cue at the first step, and pays for it at the last. Most cues are 0."""
 
-    observation_space = gym.spaces.Box(0, 3, (2,))
+    observation_space = gym.spaces.Box(0, 30, (2,))
     action_space = gym.spaces.Discrete(2)
 
-    def __init__(self, chance=0.5):
-        self.chance = chance
+    def __init__(self, chance=0.5, length=3):
+        self.chance, self.length = chance, length
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -181,7 +181,7 @@ class Recall(gym.Env):
 
     def step(self, action):
         self.time += 1
-        is_last = self.time == 3
+        is_last = self.time == self.length
         return np.float32([0, self.time]), is_last * (action == self.cue), is_last, False, {}
 
 
@@ -219,6 +219,42 @@ def test_a_function_that_clears_its_own_memory_plays_one_episode_at_a_time(make)
     assert found.performance().mean_return == 1
     duel = evaluate(partial(Recall, 0.05), lambda seen: 0, baseline=make(), episodes=200)
     assert duel.to_frame().set_index(["policy", "measure"])["value"]["baseline", "return"] == 1
+
+
+def smoothing(noise=0.0):
+    """Its memory lies in a call that no reading of its code would see."""
+    last, rng = np.zeros(2), np.random.default_rng(0)
+
+    def act(seen):
+        action = int(last[0] > 0) if seen[1] else 0
+        np.add(seen, last * (seen[1] > 0), out=last)
+        return action if rng.random() >= noise else 1 - action
+
+    return act
+
+
+@pytest.mark.parametrize("noise", [0, 0.05])
+@pytest.mark.parametrize("is_vector", [False, True])
+@pytest.mark.parametrize("side", ["policy", "baseline"])
+def test_a_memory_that_only_shows_in_the_actions_is_kept_apart(side, is_vector, noise):
+    env = partial(Recall, 0.5, 30)
+    env = gym.vector.SyncVectorEnv([env] * 8) if is_vector else env
+    sides = {"policy": lambda seen: 0, "baseline": lambda seen: 0, side: smoothing(noise)}
+    assert not may_remember(sides[side])
+    found = evaluate(env, **sides, episodes=60, tolerance=0.1).to_frame()
+    assert found.set_index(["policy", "measure"])["value"][side, "return"] > 0.85
+
+
+def test_a_random_function_still_plays_every_lane():
+    rng = np.random.default_rng(0)
+    found = evaluate(gym.make_vec("CartPole-v1", 16), lambda seen: rng.integers(2), episodes=32)
+    assert "One lane" not in " ".join(found.notes)
+
+
+def test_one_memory_cannot_serve_the_policy_and_the_default():
+    act = by_closure()
+    with pytest.raises(ct.InputError, match="one object"):
+        ct.collect(Recall, act, default_action=act)
 
 
 def test_code_that_a_function_never_calls_does_not_count_as_memory():

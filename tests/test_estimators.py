@@ -167,3 +167,13 @@ def test_stock_dowhy_estimators_agree_with_ours(lake_log, method, tolerance):
     ours = by_state(ct.estimate(lake_log))
     assert theirs["effect"]["9"] == pytest.approx(ours["effect"]["9"], abs=tolerance)
     assert theirs["status"].value_counts().to_dict() == {"not_selected": 10, "ok": 1}
+
+
+def test_dowhys_regression_gets_no_second_intercept(lake_log, monkeypatch):
+    """A constant propensity made its effect depend on the order of a set."""
+    import statsmodels.api as sm
+
+    designs, ols = [], sm.OLS
+    monkeypatch.setattr(sm, "OLS", lambda y, x: designs.append(np.array(x, float)) or ols(y, x))
+    ct.estimate(lake_log, estimator="dowhy:linear_regression", states=["9"], resamples=20)
+    assert designs and all(np.linalg.matrix_rank(x) == x.any(axis=0).sum() for x in designs)

@@ -1,23 +1,26 @@
-"""Might a plain function remember something from one call to the next?"""
+"""Does a plain function remember something from one call to the next? By its code, or its acts."""
 
 import dis
+import math
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, GeneratorType, MethodType
 from typing import Any
 
 import numpy as np
 
 from causaltraj.core.modules import is_users_module
+from causaltraj.core.types import Array
 
-CONTAINERS = dict, list, set, deque, np.ndarray
+CONTAINERS = dict, list, set, deque, GeneratorType
 CHANGING_METHODS = {
     *("append", "appendleft", "extend", "insert", "pop", "popleft", "clear", "remove"),
-    *("add", "update", "setdefault", "fill"),
+    *("update", "setdefault", "fill", "copyto", "send", "copy_", "add_", "mul_", "fill_"),
 }
+ERRORS_TO_SHOW = 3  # of a sign test, for a function that is random too
 CALLS = {"__call__", "forward"}
 
 
@@ -33,8 +36,23 @@ def may_remember(policy: Any) -> bool:
                 functions.add(thing)
                 names.update(name for code in _codes(thing.__code__) for name in code.co_names)
             reached |= {id(part): part for part in _named_parts(thing, names)}
-    has_container = any(isinstance(thing, CONTAINERS) for thing in reached.values())
+    has_container = any(
+        isinstance(thing, CONTAINERS) or hasattr(type(thing), "shape") for thing in reached.values()
+    )
     return any(_writes(function, has_container) for function in functions)
+
+
+def shows_memory(act: Callable[[Any], Array], observations: Array) -> bool:
+    """Do its actions change more when these come in another order than when they come again?"""
+    order = np.random.default_rng(0).permutation(len(observations))
+    shuffled = np.array(list(map(act, observations[order])), float)[np.argsort(order)]
+    first, again = (np.array(list(map(act, observations)), float) for _ in range(2))
+    moved, noise = (
+        np.abs(other - first).reshape(len(first), -1).sum(axis=1) for other in (shuffled, again)
+    )
+    more, less = int((moved > noise).sum()), int((moved < noise).sum())
+    # An episode's first action may still depend on the one before it.
+    return more - less > ERRORS_TO_SHOW * math.sqrt(more + less) * bool(noise[1:].any())
 
 
 def _is_users(thing: Any) -> bool:

@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from causaltraj.core.types import Array
 from causaltraj.logs.observations import leaves
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.rollout.pool import Copies
+from causaltraj.rollout.repeatability import has_hidden_memory
+from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.simulator import Simulator
 from causaltraj.rollout.system import System
 from causaltraj.simulators.lanes import VectorLanes
@@ -40,8 +43,8 @@ UNTRIED = (
     'independent. To use all, accept every action, or put the legal ones in info["action_mask"].'
 )
 ONE_MEMORY = (
-    f"{ONE_LANE}A policy has one memory: it has a reset(), or writes to something that outlives a "
-    "call. To use all lanes, give that a row for each and set batched = True. If its action "
+    f"{ONE_LANE}A policy has one memory: it has a reset(), or keeps something from call to call. "
+    "To use all lanes, give that a row for each and set batched = True. If its action "
     "depends on the observation alone, set pure = True."
 )
 DRIFTED = (
@@ -73,7 +76,7 @@ def probed_lanes(system: System, lanes: VectorLanes, first: EpisodeSeed) -> Iter
     reason = ""
     if system.settings.plain_loop:
         reason = ONE_LANE.strip()
-    elif not Simulator(system).can_interleave:
+    elif needs_one_lane(system, first):
         reason = ONE_MEMORY
     elif not lanes.are_independent:
         try:
@@ -93,6 +96,13 @@ def probed_lanes(system: System, lanes: VectorLanes, first: EpisodeSeed) -> Iter
         both = [before, rounds(PROBE_ROUNDS, AUDIT_ROUNDS)] if before else []
         if both and groups_differ([np.concatenate(own) for own in both], AUDIT_ERROR_RATE):
             raise InputError(DRIFTED)
+
+
+def needs_one_lane(system: System, first: EpisodeSeed) -> bool:
+    """Is there one memory for all episodes?"""
+    tried = replace(system.without_states(), copies=Copies(system.n_lanes)).with_rewards_as_given()
+    with closing(Rollouts(Simulator(tried))) as rollouts:
+        return not rollouts.simulator.can_interleave or has_hidden_memory(rollouts, first)
 
 
 def random_round(lanes: VectorLanes, seed: int, options: Any, steps: int) -> Array:

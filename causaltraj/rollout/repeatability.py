@@ -5,6 +5,7 @@ import time
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -12,12 +13,15 @@ import numpy as np
 
 from causaltraj.core.batches import objects
 from causaltraj.core.caches import fingerprint
-from causaltraj.core.moments import Moment
+from causaltraj.core.moments import Moment, Observations
+from causaltraj.core.types import Array
 from causaltraj.logs.designs import StepDesign
 from causaltraj.logs.settings import Reproducible
 from causaltraj.logs.streams import EpisodeSeed
-from causaltraj.policies.actors import BATCH_SIZE
+from causaltraj.policies.actors import BATCH_SIZE, Actor
+from causaltraj.policies.memory import shows_memory
 from causaltraj.rollout.budgets import Budget
+from causaltraj.rollout.choosing import FIRST
 from causaltraj.rollout.pool import Copies
 from causaltraj.rollout.requests import Episodes, Reader, Request
 from causaltraj.rollout.service import Rollouts
@@ -38,6 +42,7 @@ MIN_STOPPED_STEPS = 100
 # Resets between the replays in the user's own code, whose task may change only now and then.
 IDLE_RESETS = (36, 173, 797)
 MAX_SECONDS_OF_RESETS = 2
+MEMORY_EPISODES, MEMORY_STEPS, MEMORY_SHARE = 8, 50, 0.02
 
 
 class Trace(NamedTuple):
@@ -65,6 +70,17 @@ class TraceReader(Reader):
 
     def result(self, request: Request, episodes: Episodes, env: Any) -> Trace:
         return Trace(request, episodes)
+
+
+class Sights(Reader):
+    """Gives each step's observation with its info, and the environment."""
+
+    def columns(self, moment: Moment) -> dict[str, Any]:
+        infos = map(dict, moment.infos)
+        return {"seen": objects(list(zip(copy.deepcopy(moment.seen.rows), infos, strict=True)))}
+
+    def result(self, request: Request, episodes: Episodes, env: Any) -> tuple[Array, Any]:
+        return episodes.steps["seen"], env
 
 
 class Probe(NamedTuple):
@@ -119,6 +135,29 @@ def probe(system: System, first: EpisodeSeed, budget: Budget, has_threads: bool)
         Reproducible(True, _act_alike(traces, again)),
         traces[0] if is_users else None,
     )
+
+
+def has_hidden_memory(rollouts: Rollouts, first: EpisodeSeed) -> bool:
+    """Has a plain function, which would otherwise play several episodes in turn?"""
+    simulator = rollouts.simulator
+    suspects = [actor for actor in simulator.actors if actor.is_function and not actor.pure]
+    horizon = min(MEMORY_STEPS, int(MEMORY_SHARE * rollouts.budget.left / MEMORY_EPISODES))
+    if not (suspects and simulator.max_playing > 1):
+        return False
+    if horizon < 2:
+        return True
+    requests = [Request(seed, horizon=horizon) for seed in first.episodes(MEMORY_EPISODES)]
+    played = rollouts.here().play(requests, Sights())
+    observations = objects([seen for sights, _ in played for seen, _ in sights])
+    tensors = getattr(rollouts.system.lanes, "tensors", None)
+
+    def act(actor: Actor, observation: Any) -> Any:
+        seen = Observations(FIRST, [copy.deepcopy(observation)], None, tensors)
+        return rollouts.system.default.space.coerce(actor.outputs(seen, [])[0])
+
+    with suppress(Exception):  # It may not even take observations out of their order.
+        return any(shows_memory(partial(act, actor), observations) for actor in suspects)
+    return True
 
 
 def _act_alike(ours: Sequence[Trace], theirs: Sequence[Trace]) -> bool:

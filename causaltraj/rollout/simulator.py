@@ -44,8 +44,10 @@ class Simulator:
     @property
     def can_interleave(self) -> bool:
         """Episodes that share a memory or a generator cannot take turns."""
+        if self.system.plays_one_lane:
+            return False
         if self.system.lanes is not None:
-            return all(a.can_play_lanes for a in self.actors) and not self.system.plays_one_lane
+            return all(actor.can_play_lanes for actor in self.actors)
         return all(actor.can_take_turns for actor in self.actors) and not self.system.seeds_globally
 
     @property

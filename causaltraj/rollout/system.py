@@ -46,6 +46,10 @@ MAX_STEP_LIMIT = 10_000_000
 MAX_COPIES = 1_000_000
 BUDGET = 600_000
 IMAGE_BUDGET = 100_000
+ONE_OBJECT = (
+    "The policy and the default action are one object with one memory, which would see each step "
+    "twice. Make a second object for the default action."
+)
 ONE_RESET = (
     "env_seed would start every episode alike, but a vector simulator's seed gives each lane "
     "another start. Leave it out, or make the environment with one lane."
@@ -79,7 +83,7 @@ class System(Interface):
     task: str = ""  # the name of Gymnasium's class, if the observations are that one's own
     has_floats: bool = False  # in its observations
     seeds_globally: bool = False  # its reset seeds NumPy's or Python's global generator
-    plays_one_lane: bool = False  # of a vector simulator, as its baseline must
+    plays_one_lane: bool = False  # for the sake of a memory that only a probe has shown
     has_meter: bool = False  # a monitor sits under wrappers that may change the rewards
     reads_monitors: bool = True
     copies: Copies = field(default_factory=Copies)  # one at a time, until a probe allows more
@@ -211,6 +215,8 @@ def build_system(
         # This also refuses a policy of another action space.
         actor = actor_for(loaded, interface.default.space, stochastic)
         interface.default.actor(stochastic)
+        if interface.default.policy is loaded and not actor.can_take_turns:
+            raise InputError(ONE_OBJECT)
         facts = env_facts(sample, options.max_steps, shows_scores=actor.scored is not None)
         facts["seeds_globally"] = not has_lanes and seeds_globally(sample, trial_seed)
         facts["has_meter"] = monitored_layer(sample) is not None

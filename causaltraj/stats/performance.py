@@ -71,7 +71,10 @@ def estimate_text(value: float, low: float, high: float) -> str:
 def rate_text(rate: float, low: float, high: float) -> str:
     if not low < high:
         return percent(rate)
-    return f"{percent(rate)} ({percent(low)} to {percent(high)})"
+    texts = list(map(percent, (rate, low, high)))
+    if texts[1] == texts[2] and low < high:  # Very many episodes
+        texts = [f"{value:.2%}" for value in (rate, low, high)]
+    return "{} ({} to {})".format(*texts)
 
 
 def change_text(before: Performance, after: Performance, has_ranges: bool = True) -> str:

@@ -138,6 +138,9 @@ def _parameters(method: str, rows: pd.DataFrame) -> dict[str, Any]:
 def _estimate(method: str, rows: pd.DataFrame, estimand: Any, failures: list[str]) -> float:
     if rows[TREATMENT].nunique() < 2:
         return np.nan
+    if rows["propensity"].nunique() == 1:
+        # Beside the intercept, rounding would decide whether a regression sees it as redundant.
+        rows = rows.assign(propensity=0.0)
     kind = causal_estimators.get_class_object(f"{method}_estimator")
     try:
         with quiet_dowhy():

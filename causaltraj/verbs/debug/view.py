@@ -63,7 +63,8 @@ def faults_table(faults: Faults) -> Table:
         for row in table[table["confirmed"] | table["trade_off"]].itertuples()
     ]
     header = ["No.", "Edit", "Verdict", "Gain", "Gain alone", "Failures", "Seed that shows it"]
-    return Table(header, rows, 3)
+    shown = len(header) - bool(table["episode_seed"].isna().all())
+    return Table(header[:shown], [row[:shown] for row in rows], 3)
 
 
 def gain_words(row: Any) -> str:

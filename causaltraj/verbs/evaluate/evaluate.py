@@ -22,11 +22,12 @@ from causaltraj.pages.results import table_of
 from causaltraj.policies.protocols import PolicyLike
 from causaltraj.rollout.agent_checks import warn_if_below_training
 from causaltraj.rollout.controllers import DEFAULT_ALONE, POLICY_ALONE
+from causaltraj.rollout.lane_probe import needs_one_lane
 from causaltraj.rollout.opening import open_rollouts
 from causaltraj.rollout.outcomes import Outcomes
+from causaltraj.rollout.repeatability import has_hidden_memory
 from causaltraj.rollout.requests import Request
 from causaltraj.rollout.service import OtherPolicy, Rollouts
-from causaltraj.rollout.simulator import Simulator
 from causaltraj.rollout.system import System, build_system
 from causaltraj.stats.sequential import MAX_PAIRS, UNDECIDED, WORSE
 from causaltraj.trials.guard import Guard
@@ -128,10 +129,11 @@ def evaluate(
         refuse_unused(unused, "there is no baseline to compare with")
 
     built = build_system(env, policy, options, any_actions=True)
+    first = EpisodeSeed(seed, Purpose.EVALUATION, 0)
     other = None
     if baseline is not None:
         other = baseline_system(env, baseline, baseline_vec_normalize, built, options)
-        if built.lanes is not None and not Simulator(other).can_interleave:
+        if built.lanes is not None and needs_one_lane(other, first.stream(Purpose.PILOT)):
             # Both must be seated alike, or a pair's episodes would be in different lanes.
             built = replace(built, plays_one_lane=True)
     steps = int(budget or (MAX_BUDGET if episodes else _default_budget(built, other is not None)))
@@ -139,7 +141,6 @@ def evaluate(
     if episodes:
         most = (episodes + 2 * PILOT_PAIRS) * built.step_limit
         most += (most + LOSS_STEPS) * (other is not None)
-    first = EpisodeSeed(seed, Purpose.EVALUATION, 0)
     with (
         open_executor(workers, scheduler, executor) as pool,
         open_rollouts(built, first.stream(Purpose.PILOT), pool, steps) as rollouts,
@@ -239,6 +240,8 @@ def _evaluate_against(
     testing = rollouts.within(rollouts.budget.left - loss_steps)
     own, other = (_without_states(testing, side) for side in (system, baseline))
     if not other.simulator.is_pure:  # The probe has not tried the baseline.
+        if system.lanes is None and has_hidden_memory(other, first.stream(Purpose.PILOT)):
+            other = other.of(replace(other.system, plays_one_lane=True))
         other.reproducible = Reproducible(other.reproducible.env, False)
     if tolerance is None:
         tolerances, guard = _piloted(other, first, failure_tolerance)

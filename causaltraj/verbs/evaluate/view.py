@@ -228,14 +228,15 @@ def sign_sentences(sample: Sample, signs: Sequence[WarningSign], is_readable: bo
         return ["No warning sign was found that held up on further episodes."]
     lines = [
         f"Warning sign of “{sign.ending}”: {sign.rule}. Of {counted(sign.flagged, 'episode')} that "
-        f"showed it, {sign.flagged_failures:,} ended that way, typically "
+        f"showed it in time, {sign.flagged_failures:,} ended that way, typically "
         f"{counted(round(sign.lead), 'step')} later. Of the other {sign.others:,}, "
         f"{sign.other_failures:,} did."
         for sign in signs
     ]
     caveat = (
         "Warning signs come before a failure, and need not cause it. They were found on some "
-        "episodes and counted on others."
+        "episodes and counted on others. In time means before an episode's last tenth, or its last "
+        "ten steps if those are fewer."
     )
     return [*lines, caveat]
 
@@ -334,8 +335,8 @@ def loss_sentences(losses: Sequence[Loss], measure: str) -> list[str]:
         cost = estimate_text(unit * loss.cost, unit * loss.ci_low, unit * loss.ci_high)
         effect = f"adds {cost} points to the failure rate" if measure == FAILED else f"costs {cost}"
         lines.append(
-            f"{loss.words}: {loss.change}. This comes up in {percent(loss.met)} of episodes. In "
-            f"those, it {effect}."
+            f"{loss.words}: {loss.change}. This situation comes up in {percent(loss.met)} of "
+            f"episodes, and the two may agree in a part of it. In those episodes, it {effect}."
         )
     method = (
         "These costs come from further episodes in which a coin gave each situation to one policy "

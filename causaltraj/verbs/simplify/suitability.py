@@ -1,18 +1,16 @@
 """Which systems a program can stand in for."""
 
-import copy
 from typing import Any
 
 import numpy as np
 
-from causaltraj.core.batches import objects
 from causaltraj.core.errors import InputError
-from causaltraj.core.moments import Moment, Observations
+from causaltraj.core.moments import Observations
 from causaltraj.core.types import Array
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.policies.actors import Actor, Context
-from causaltraj.rollout.repeatability import nearly_equal
-from causaltraj.rollout.requests import Episodes, Reader, Request
+from causaltraj.rollout.repeatability import Sights, nearly_equal
+from causaltraj.rollout.requests import Request
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import System
 from causaltraj.states.features import Features
@@ -36,20 +34,12 @@ def program_features(system: System) -> Features:
     return features
 
 
-class _Sights(Reader):
-    def columns(self, moment: Moment) -> dict[str, Any]:
-        return {"seen": objects([(copy.deepcopy(moment.seen[0]), dict(moment.infos[0]))])}
-
-    def result(self, request: Request, episodes: Episodes, env: Any) -> tuple[Array, Any]:
-        return episodes.steps["seen"], env
-
-
 def refuse_memory(rollouts: Rollouts, seed: EpisodeSeed) -> None:
     """Does the policy act otherwise if it is reset before each step?"""
     actor = rollouts.simulator.actor
     if actor.is_stateless or not rollouts.reproducible.policy:
         return
-    ((seen, env),) = rollouts.here().play([Request(seed, horizon=MEMORY_TEST_STEPS)], _Sights())
+    ((seen, env),) = rollouts.here().play([Request(seed, horizon=MEMORY_TEST_STEPS)], Sights())
     if not nearly_equal(*(_answers(actor, seen, env, forgets) for forgets in (False, True))):
         raise InputError(MEMORY)
 
