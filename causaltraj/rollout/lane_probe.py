@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,9 +14,9 @@ from causaltraj.core.errors import InputError
 from causaltraj.core.types import Array
 from causaltraj.logs.observations import leaves
 from causaltraj.logs.streams import EpisodeSeed, Purpose
+from causaltraj.rollout.budgets import Budget
 from causaltraj.rollout.pool import Copies
 from causaltraj.rollout.repeatability import has_hidden_memory
-from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.simulator import Simulator
 from causaltraj.rollout.system import System
 from causaltraj.simulators.lanes import VectorLanes
@@ -100,9 +100,8 @@ def probed_lanes(system: System, lanes: VectorLanes, first: EpisodeSeed) -> Iter
 
 def needs_one_lane(system: System, first: EpisodeSeed) -> bool:
     """Is there one memory for all episodes?"""
-    tried = replace(system.without_states(), copies=Copies(system.n_lanes)).with_rewards_as_given()
-    with closing(Rollouts(Simulator(tried))) as rollouts:
-        return not rollouts.simulator.can_interleave or has_hidden_memory(rollouts, first)
+    tried = replace(system, copies=Copies(system.n_lanes))
+    return not Simulator(tried).can_interleave or has_hidden_memory(tried, first, Budget())
 
 
 def random_round(lanes: VectorLanes, seed: int, options: Any, steps: int) -> Array:

@@ -10,7 +10,7 @@ from causaltraj.core.errors import InputError, exits_as_errors
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.rollout.budgets import Budget
 from causaltraj.rollout.lane_probe import probed_lanes
-from causaltraj.rollout.repeatability import Trace, TraceReader, probe
+from causaltraj.rollout.repeatability import Trace, TraceReader, has_hidden_memory, probe
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.simulator import Simulator
 from causaltraj.rollout.system import System
@@ -37,7 +37,10 @@ def open_rollouts(
         return
     with exits_as_errors():
         found = probe(system.without_states(), first, budget, may_use_threads(executor))
-        simulator = Simulator(replace(system, copies=found.copies))
+        system = replace(system, copies=found.copies)
+        simulator = Simulator(
+            replace(system, plays_one_lane=has_hidden_memory(system, first, budget))
+        )
         budget.spend(len(found.to_audit.views) if found.to_audit else 0)
         with closing(Rollouts(simulator, executor, budget, found.reproducible)) as rollouts:
             yield rollouts

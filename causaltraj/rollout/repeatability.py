@@ -137,23 +137,24 @@ def probe(system: System, first: EpisodeSeed, budget: Budget, has_threads: bool)
     )
 
 
-def has_hidden_memory(rollouts: Rollouts, first: EpisodeSeed) -> bool:
+def has_hidden_memory(system: System, first: EpisodeSeed, budget: Budget) -> bool:
     """Has a plain function, which would otherwise play several episodes in turn?"""
-    simulator = rollouts.simulator
+    simulator = Simulator(system.without_states().with_rewards_as_given())
     suspects = [actor for actor in simulator.actors if actor.is_function and not actor.pure]
-    horizon = min(MEMORY_STEPS, int(MEMORY_SHARE * rollouts.budget.left / MEMORY_EPISODES))
+    horizon = min(MEMORY_STEPS, int(MEMORY_SHARE * budget.left / MEMORY_EPISODES))
     if not (suspects and simulator.max_playing > 1):
         return False
     if horizon < 2:
         return True
     requests = [Request(seed, horizon=horizon) for seed in first.episodes(MEMORY_EPISODES)]
-    played = rollouts.here().play(requests, Sights())
+    with closing(Rollouts(simulator, budget=budget)) as rollouts:
+        played = rollouts.play(requests, Sights())
     observations = objects([seen for sights, _ in played for seen, _ in sights])
-    tensors = getattr(rollouts.system.lanes, "tensors", None)
+    tensors = getattr(system.lanes, "tensors", None)
 
     def act(actor: Actor, observation: Any) -> Any:
         seen = Observations(FIRST, [copy.deepcopy(observation)], None, tensors)
-        return rollouts.system.default.space.coerce(actor.outputs(seen, [])[0])
+        return system.default.space.coerce(actor.outputs(seen, [])[0])
 
     with suppress(Exception):  # It may not even take observations out of their order.
         return any(shows_memory(partial(act, actor), observations) for actor in suspects)

@@ -240,7 +240,9 @@ def _evaluate_against(
     testing = rollouts.within(rollouts.budget.left - loss_steps)
     own, other = (_without_states(testing, side) for side in (system, baseline))
     if not other.simulator.is_pure:  # The probe has not tried the baseline.
-        if system.lanes is None and has_hidden_memory(other, first.stream(Purpose.PILOT)):
+        if system.lanes is None and has_hidden_memory(
+            other.system, first.stream(Purpose.PILOT), other.budget
+        ):
             other = other.of(replace(other.system, plays_one_lane=True))
         other.reproducible = Reproducible(other.reproducible.env, False)
     if tolerance is None:
