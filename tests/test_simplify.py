@@ -10,11 +10,11 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
-from causaltraj.verbs.simplify.tuning import CrossEntropy
 
 import causaltraj as ct
 from benchmarks.cases import toy_case
 from causaltraj.logs.observations import flatten
+from causaltraj.trials.evolution import EvolutionStrategy
 from tests.helpers import cli, linear_onnx, quarter_of
 
 QUIET = {"progress": False}
@@ -236,15 +236,13 @@ def test_the_budget_holds_and_too_few_leaves_are_admitted():
 
 @pytest.mark.slow
 def test_tuning_ends_where_the_budget_allows_no_generation(monkeypatch):
-    tuned = CrossEntropy.tuned
     calls = count()
 
-    def counted(*arguments):
+    def stuck(strategy, point, *arguments):
         assert next(calls) < 100
-        return tuned(*arguments)
+        return [point]
 
-    monkeypatch.setattr(CrossEntropy, "tuned", counted)
-    monkeypatch.setattr(CrossEntropy, "_generation", lambda self: False)
+    monkeypatch.setattr(EvolutionStrategy, "path", stuck)
     assert simplified("box", leaves=1, budget=8000).leaves == 1 and next(calls) > 0
 
 
