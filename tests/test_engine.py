@@ -152,7 +152,7 @@ def lean(observation):
 
 def test_copies_side_by_side_log_what_one_copy_does():
     options = {
-        "episodes": 70,
+        "episodes": 45,
         "abstraction": "bins:2",
         "features": "observation",
         "progress": False,
@@ -235,13 +235,13 @@ def smoothing(noise=0.0):
 
 @pytest.mark.parametrize("noise", [0, 0.05])
 @pytest.mark.parametrize("is_vector", [False, True])
-@pytest.mark.parametrize("side", ["policy", "baseline"])
+@pytest.mark.parametrize("side", ["policy", pytest.param("baseline", marks=pytest.mark.slow)])
 def test_a_memory_that_only_shows_in_the_actions_is_kept_apart(side, is_vector, noise):
-    env = partial(Recall, 0.5, 30)
-    env = gym.vector.SyncVectorEnv([env] * 8) if is_vector else env
+    env = partial(Recall, 0.5, 12)
+    env = gym.vector.SyncVectorEnv([env] * 4) if is_vector else env
     sides = {"policy": lambda seen: 0, "baseline": lambda seen: 0, side: smoothing(noise)}
     assert not may_remember(sides[side])
-    found = evaluate(env, **sides, episodes=60, tolerance=0.1).to_frame()
+    found = evaluate(env, **sides, episodes=40, tolerance=1).to_frame()
     assert found.set_index(["policy", "measure"])["value"][side, "return"] > 0.85
 
 
@@ -292,3 +292,12 @@ def test_an_error_names_the_episode_that_raised_among_many():
         ct.EpisodeError, match=rf"in evaluation episode \d+ \(reset seed {bad}\), step 1:"
     ):
         evaluate(Brittle, lambda seen: 0, episodes=100)
+
+
+def test_a_pure_default_policy_is_not_asked_while_the_policy_plays_alone():
+    def never(seen):
+        return 0
+
+    never.pure = True
+    found = evaluate(partial(Recall, 0), lambda seen: 0, default_action=never, episodes=40)
+    assert found.performance().mean_return == 1

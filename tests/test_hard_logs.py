@@ -218,8 +218,12 @@ def test_forks_state_their_cost_and_the_pilot_fits_the_job():
             resets.append(seed)
             return super().reset(seed=seed)
 
+    def idle(observation):
+        return 0
+
+    idle.pure = True  # So no probe of its memory plays further episodes.
     with pytest.warns(ct.CausalTrajWarning, match="rows") as heard:
-        log = ct.collect(partial(Long, length=300), lambda _: 0, episodes=2, design="branch")
+        log = ct.collect(partial(Long, length=300), idle, episodes=2, design="branch")
     stated = int(re.search(r"about ([\d,]+) rows", str(heard[0].message))[1].replace(",", ""))
     assert stated == pytest.approx(len(log.steps), rel=0.3)
     assert len(set(resets)) <= 40

@@ -165,7 +165,7 @@ class Turn(Moment):
     def _with_defaults(self, own: Array, followed: Any) -> Array:
         if (other := self._chooser.default_policy) is not None:
             # A default policy with a memory must see every observation.
-            wanted = np.logical_not(followed) if other.actor.pure else True
+            wanted = not other.actor.pure or (followed is not True and ~followed)
             return where_rows(followed, own, self.ask(other, self.seen, "default", wanted)[0])
         if _holds_for_all(followed):
             return own
