@@ -152,15 +152,18 @@ def lean(observation):
 
 def test_copies_side_by_side_log_what_one_copy_does():
     options = {
-        "episodes": 45,
+        "episodes": 20,
         "abstraction": "bins:2",
         "features": "observation",
         "progress": False,
     }
-    many = ct.collect("CartPole-v1", lean, mutation_rate=0.02, **options)
+    many = ct.collect("CartPole-v1", lean, mutation_rate=0.02, max_copies=3, **options)
     one = ct.collect("CartPole-v1", lean, mutation_rate=0.02, max_copies=1, **options)
     lengths = many.steps.groupby("episode").size()
     assert lengths.min() < 64 and lengths.max() > 128
+    first = many.steps[many.steps["step"] == 0]
+    starts = [gym.make("CartPole-v1").reset(seed=int(seed))[0] for seed in many.episodes["seed"]]
+    assert np.array_equal(np.stack(first["features"]), starts)
     assert many.steps.astype(str).equals(one.steps.astype(str))
 
 

@@ -490,7 +490,7 @@ def test_a_wide_trial_keeps_to_its_budget():
         def draw_lengths(self, count):
             return np.full(count, LONG)
 
-    found = evaluate(Counted(256), follow, budget=1_000_000, episodes=10**6, max_steps=LONG)
+    found = evaluate(Counted(4096), follow, budget=1_000_000, episodes=10**6, max_steps=LONG)
     assert 0.9e6 < found.performance().episodes * LONG <= 1e6
 
 
