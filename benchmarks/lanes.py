@@ -107,11 +107,13 @@ def logging(given):
 
     def recorded(folder, design):
         with ct.VectorRecorder(native_cartpole(), folder, design=design, seed=0) as envs:
-            seconds_per_call(envs, lean, 4000)
+            seconds_per_call(envs, lean, 3000)
 
     def collected(folder, design):
         options = {"design": design, "features": "observation", "progress": False}
-        ct.collect(native_cartpole, lean, episodes=100_000, out=folder, **options)
+        ct.collect(
+            native_cartpole, lean, episodes=40_000, abstraction="bins:6", out=folder, **options
+        )
 
     for work, design in product((recorded, collected), ("state", "step")):
         with tempfile.TemporaryDirectory() as folder:

@@ -6,6 +6,7 @@ from itertools import count
 from typing import Any, cast
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from causaltraj.core.batches import objects
@@ -115,9 +116,11 @@ class PartBuilder(Reader):
         """`steps` has the columns as they were watched and chosen, and any further ones."""
         steps = dict(steps)
         steps.pop("layout", None)
+        codes, keys = pd.factorize(steps.pop("state"))
+        states = pa.array(keys, pa.string())
         columns = {
             **{name: steps.pop(name) for name in ("episode", "step")},
-            "state": pa.array(steps.pop("state"), pa.string()),
+            "state": states.take(codes),
             "followed_policy": steps.pop("followed"),
             **{name: steps.pop(name) for name in ("propensity", "reward")},
             **{name: self._actions(steps.pop(name)) for name in ("action", "policy_action")},
@@ -125,8 +128,7 @@ class PartBuilder(Reader):
         last = dict(zip(POSE_COLUMNS, steps.pop("pose").T, strict=True)) if "pose" in steps else {}
         if STEP_FEATURES in steps:
             last[STEP_FEATURES] = _lists(steps.pop(STEP_FEATURES))
-        states = columns["state"].unique()
-        samples = [self._samples[state][1] for state in states.to_pylist()]
+        samples = [self._samples[state][1] for state in keys]
         described = {"state": states, "features": pa.array(samples, pa.list_(pa.float32()))}
         return Part(pa.table(columns | steps | last), pa.table(episodes), pa.table(described))
 
