@@ -1,4 +1,4 @@
-"""Analyses that need no simulator: vector recording, rules from a log, sampled and large logs."""
+"""Analyses that need no simulator: rules from a log, sampled and large logs."""
 
 import argparse
 import os
@@ -150,35 +150,6 @@ def pruning(given):
         print(f"\n{name}\n{table.round(3).to_string()}", flush=True)
 
 
-def recording(given):
-    def vector_speed(envs, steps):
-        start = time.perf_counter()
-        seen, _ = envs.reset(seed=0)
-        for _ in range(steps):
-            seen = envs.step(1 * (seen[:, 2] + seen[:, 3] > 0))[0]
-        envs.close()
-        return steps * envs.num_envs / (time.perf_counter() - start)
-
-    with tempfile.TemporaryDirectory() as folder:
-        bare = vector_speed(gym.make_vec("CartPole-v1", 1024), 2000)
-        with ct.Recorder(gym.make("CartPole-v1"), f"{folder}/one", design="step") as env:
-            start = time.perf_counter()
-            seen, _ = env.reset(seed=0)
-            for _ in range(30_000):
-                seen, _, terminated, truncated, _ = env.step(int(seen[2] + seen[3] > 0))
-                seen = env.reset()[0] if terminated or truncated else seen
-        single = 30_000 / (time.perf_counter() - start)
-        for design in ("step", "state"):
-            envs = ct.VectorRecorder(
-                gym.make_vec("CartPole-v1", 1024), f"{folder}/{design}", design=design
-            )
-            speed = vector_speed(envs, 4000)
-            print(
-                f"{design}: {speed:,.0f} steps a second, {speed / single:.0f}x Recorder, "
-                f"{speed / bare:.2f}x bare"
-            )
-
-
 def size(given):
     """2,000 states that follow each other at random, which is the hardest case for the ranking."""
     with tempfile.TemporaryDirectory() as folder:
@@ -219,7 +190,7 @@ def size(given):
 
 
 def main():
-    parts = {part.__name__: part for part in (recording, regions, pruning, sampled, size)}
+    parts = {part.__name__: part for part in (regions, pruning, sampled, size)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--agents", type=Path, help="the folder of the published agents")

@@ -5,7 +5,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -96,25 +95,6 @@ def rollouts(agent, folder):
     print(
         f"collect, CartPole: {len(pole.steps) / seconds / plain:.2f}x the bare loop's {plain:,.0f}"
     )
-
-
-def workers(agent, folder):
-    """Each verb on lava with its default budget. Starting the workers counts."""
-    system = {"env": LAVA, "policy": agent, "stochastic": True, "progress": False}
-    log = ct.collect(**system, episodes=3000, mutation_rate=0.2)
-    verbs = {
-        "collect": partial(ct.collect, episodes=15_000, mutation_rate=0.2),
-        "prune": partial(ct.prune, log),
-        "interact": partial(ct.interact, log),
-        "evaluate": partial(ct.evaluate, episodes=10_000),
-        "regularize": ct.regularize,
-        "debug": ct.debug,
-        "explain": ct.explain,
-        "simplify": partial(ct.simplify, budget=600_000),
-    }
-    for name, verb in verbs.items():
-        one, two = (timed(verb, **system, workers=n)[0] for n in (1, 2))
-        print(f"{name}, 2 workers: {one / two:.2f}x ({one:.0f} s with 1)", flush=True)
 
 
 def estimation(agent, folder):
@@ -223,7 +203,7 @@ def explanation(agent, folder):
 
 
 def main():
-    listed = (rollouts, workers, estimation, grids, limit, scale, gate, pixels, explanation)
+    listed = (rollouts, estimation, grids, limit, scale, gate, pixels, explanation)
     parts = {part.__name__: part for part in listed}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of {', '.join(parts)}")
