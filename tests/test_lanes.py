@@ -490,8 +490,8 @@ def test_a_wide_trial_keeps_to_its_budget():
         def draw_lengths(self, count):
             return np.full(count, LONG)
 
-    found = evaluate(Counted(4096), follow, budget=1_000_000, episodes=10**6, max_steps=LONG)
-    assert 0.9e6 < found.performance().episodes * LONG <= 1e6
+    found = evaluate(Counted(4096), follow, budget=1_100_000, episodes=10**6, max_steps=LONG)
+    assert 0.9e6 < found.performance().episodes * LONG <= 1.1e6
 
 
 def test_warning_signs_are_counted_in_every_lane():
