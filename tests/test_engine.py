@@ -215,6 +215,7 @@ class ByAttribute:
         return self.cue
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [by_closure, by_list, lambda: ByAttribute().act])
 def test_a_function_that_clears_its_own_memory_plays_one_episode_at_a_time(make):
     """The cue is too rare for the probe to meet."""

@@ -165,6 +165,7 @@ def test_intervals_of_skewed_means_miss_less_often_than_students():
     assert (ours[:, 0] > np.exp(0.5)).mean() < 0.025
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world", WORLDS)
 def test_a_policy_at_the_tolerance_seldom_gets_a_verdict(world):
     shares = simulate(world, 1, 300, pairs=1024)["verdict"].value_counts(normalize=True)

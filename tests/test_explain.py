@@ -34,6 +34,7 @@ def backed_up(model, onward):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tolerance", [3.0, 12.0])
 def test_taxi_is_exact(tolerance):
     actions = toy_case("Taxi-v4").policy.actions
@@ -175,6 +176,7 @@ def test_effects_are_discounted():
     assert found.to_frame()["effect"][0] == 8 * 0.5**3 / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tolerance", "margin"), [(1.25, 2), (2.25, 4)])
 def test_sampled_margins_find_the_known_value(tolerance, margin):
     """Each random action loses a half, whatever the noise."""
@@ -189,6 +191,7 @@ def test_sampled_margins_find_the_known_value(tolerance, margin):
     assert margin in margins and margins[-1] == 16
 
 
+@pytest.mark.slow
 def test_margins_are_paired_and_err_low():
     env = partial(Chain, 6, lambda env, step, action: (action == 0) + env.np_random.normal(0, 5))
     found = ct.explain(env, zero, tolerance=1.3, episode_seed=1, budget=60_000, **QUIET)
@@ -219,6 +222,7 @@ class Hill(Chain):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [0, 0.2])
 def test_a_run_rescues_what_no_single_step_can(noise, tmp_path):
     found = ct.explain(
@@ -246,6 +250,7 @@ def test_a_reference_rescues_what_no_held_action_can():
     assert (found.rescue.action, found.rescue.gain, found.lost) == ("reference", 10, (1, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_a_rare_risk_is_not_called_exact_and_its_gain_is_not_confirmed(seed):
     def pay(env, step, action):

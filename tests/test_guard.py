@@ -48,6 +48,7 @@ def test_six_points_of_unnamed_crashes_pass_neither_as_a_checkpoint_nor_as_a_pat
     assert passes(env, careful, careful, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shaping", SHAPINGS)
 def test_a_crash_is_told_from_the_goal_amid_shaped_rewards(shaping):
     assert not passes(partial(ShapedCourse, shaping), bold, careful, 0)
@@ -60,6 +61,7 @@ def test_a_slightly_dearer_last_step_is_no_crash(cost):
     assert passes(partial(Corridor, **options), quick, policy, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

@@ -72,6 +72,7 @@ def test_a_reset_that_ignores_its_mask_is_refused():
         evaluate(ResetsAll(mode=AutoresetMode.DISABLED), follow, episodes=50)
 
 
+@pytest.mark.slow
 def test_a_simulator_is_made_once_and_closed_unless_it_is_the_users():
     made = []
 
@@ -485,6 +486,7 @@ def test_no_episode_of_a_wide_log_is_played_twice_though_it_is_resumed(tmp_path)
     assert (steps["propensity"] == 0.7).sum() == len(steps.groupby(["episode", "state"]))
 
 
+@pytest.mark.slow
 def test_a_wide_trial_keeps_to_its_budget():
     class Counted(Cues):
         def draw_lengths(self, count):

@@ -16,6 +16,7 @@ from tests.helpers import ROOT, Counter
 prune = partial(ct.prune, progress=False)
 
 
+@pytest.mark.slow
 def test_curves_match_exact_values(lake, lake_log):
     ranking = ct.rank(lake_log)
     curve = prune(

@@ -116,6 +116,7 @@ def noisy_chain():
     return Tally(Chain(6, pay))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "verb",
     [
@@ -225,6 +226,7 @@ def test_threads_take_turns_with_a_simulator_that_they_share(env, monkeypatch):
     assert (totals["action"] == totals["reward"]).all()
 
 
+@pytest.mark.slow
 def test_every_verb_reports_our_own_step_limit():
     system = partial(Chain, 1200, lambda env, step, action: action == 0), zero
     with pytest.warns(ct.CausalTrajWarning, match="no time limit"):
