@@ -104,7 +104,11 @@ def unflatten(features: Array, layout: Sequence[Mapping[str, Any]]) -> dict[str,
     return {p["name"]: piece.reshape(p["shape"]) for p, piece in zip(layout, pieces, strict=True)}
 
 
+def row_lists(rows: Array) -> pa.Array:
+    """[rows, ...] as a column of a log, with each row's numbers in one list."""
+    offsets = np.arange(len(rows) + 1, dtype=np.int32) * int(np.prod(rows.shape[1:]))
+    return pa.ListArray.from_arrays(offsets, rows.ravel())
+
+
 def float_lists(matrix: Array) -> pa.Array:
-    """[rows, numbers] as a column of a log."""
-    offsets = np.arange(len(matrix) + 1, dtype=np.int32) * matrix.shape[1]
-    return pa.ListArray.from_arrays(offsets, np.asarray(matrix, np.float32).ravel())
+    return row_lists(np.asarray(matrix, np.float32))

@@ -101,7 +101,7 @@ class Loop:
 
     def _start(self) -> bool:
         """Begin what episodes can begin. Is any lane playing then?"""
-        if seats := self.seating.take_seats(self._is_playing):
+        if seats := self.seating.take_seats():
             for seat in seats:
                 self._seat(seat)
             if self._system.lanes is not None:

@@ -78,12 +78,12 @@ class Outcomes:
         return cls(numbers, labels, np.full(len(lengths), ALL_SWITCHES, object))
 
     @classmethod
-    def joined(cls, parts: Iterable["Outcomes"], is_flagged: bool = False) -> Self:
+    def joined(cls, parts: Iterable["Outcomes"]) -> Self:
         parts = [cls(), *parts]
         numbers = np.concatenate([part.numbers for part in parts])
         labels = np.concatenate([part.given_labels for part in parts])
         found = cls(numbers, labels, np.concatenate([part.consulted for part in parts]))
-        is_flagged = is_flagged or any(part.is_flagged for part in parts) or found._has_flag.any()
+        is_flagged = any(part.is_flagged for part in parts) or found._has_flag.any()
         return found.flagged(bool(is_flagged))
 
     @classmethod

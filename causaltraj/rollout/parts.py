@@ -13,7 +13,7 @@ from causaltraj.core.batches import objects
 from causaltraj.core.errors import InputError
 from causaltraj.core.moments import Moment
 from causaltraj.core.types import Array
-from causaltraj.logs.observations import feature_layout, flatten
+from causaltraj.logs.observations import feature_layout, flatten, row_lists
 from causaltraj.logs.parts import Part, seed_columns
 from causaltraj.logs.schema import POSE_COLUMNS, REQUIRED, STEP_FEATURES
 from causaltraj.logs.settings import LogProvenance
@@ -127,13 +127,13 @@ class PartBuilder(Reader):
         }
         last = dict(zip(POSE_COLUMNS, steps.pop("pose").T, strict=True)) if "pose" in steps else {}
         if STEP_FEATURES in steps:
-            last[STEP_FEATURES] = _lists(steps.pop(STEP_FEATURES))
+            last[STEP_FEATURES] = row_lists(steps.pop(STEP_FEATURES))
         samples = [self._samples[state][1] for state in keys]
         described = {"state": states, "features": pa.array(samples, pa.list_(pa.float32()))}
         return Part(pa.table(columns | steps | last), pa.table(episodes), pa.table(described))
 
     def _actions(self, actions: Array) -> Any:
-        return actions if self._interface.default.space.is_discrete else _lists(actions)
+        return actions if self._interface.default.space.is_discrete else row_lists(actions)
 
 
 def _order(request: Request) -> Order:
@@ -179,8 +179,3 @@ def observation_layouts(
     if not per_step:
         raise InputError("The features hold no number. Return numbers, an array or a dict of them.")
     return LogProvenance(feature_layout(observation), per_step)
-
-
-def _lists(rows: Array) -> pa.Array:
-    offsets = np.arange(len(rows) + 1, dtype=np.int32) * rows[0].size
-    return pa.ListArray.from_arrays(offsets, rows.ravel())

@@ -50,9 +50,9 @@ class Trace(NamedTuple):
     episode: Episodes
 
     @property
-    def views(self) -> list[Hashable]:
+    def views(self) -> Array:
         """Fingerprints of the observations."""
-        return list(self.episode.steps["view"])
+        return self.episode.steps["view"]
 
     @property
     def repeat(self) -> Request:

@@ -54,7 +54,7 @@ class CopySeating:
         """`is_next` for a job that has begun, and goes before those that have not."""
         (self._waiting.appendleft if is_next else self._waiting.append)(ticket)
 
-    def take_seats(self, is_playing: Array) -> list[Seat]:
+    def take_seats(self) -> list[Seat]:
         seats = []
         while self._waiting and self._free:
             ticket = self._waiting.popleft()
@@ -118,7 +118,7 @@ class RoundSeating:
         named, place = self._places[key]
         self._waiting[named][place].append(ticket)
 
-    def take_seats(self, is_playing: Array) -> list[Seat]:
+    def take_seats(self) -> list[Seat]:
         if self.seated or not self._waiting:
             return []
         self._open = None, self._max_playing
