@@ -6,7 +6,7 @@ import io
 import json
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,9 @@ import typer
 
 import causaltraj as ct
 from causaltraj.cli import flags as f
+from causaltraj.cli.delivery import deliver, exit_if_interrupted
 from causaltraj.cli.flags import argument, file, flag, repeated
-from causaltraj.core.errors import INTERRUPTED, CausalTrajWarning, EpisodeError, InputError
+from causaltraj.core.errors import CausalTrajWarning, EpisodeError, InputError
 from causaltraj.core.limits import ALLOCATIONS_BETWEEN_COLLECTIONS
 from causaltraj.core.text import visible
 
@@ -24,9 +25,7 @@ Options = dict[str, Any]
 
 FAILURE = 1
 WRONG_INPUT = 2
-INTERRUPTION = 130
 VERDICT_CODES = {"worse": 3, "undecided": 4}
-CHECK_MARKS = {True: "ok", False: "WARNING", None: "skipped"}
 
 app = typer.Typer(
     help="Find the decisions of a trained RL policy that earn its reward.",
@@ -114,7 +113,7 @@ def run(options: Options) -> None:
 )
 def evaluate(options: Options) -> None:
     """Measure a policy's return and how it fails, or test whether it is worse than a baseline."""
-    verdict = _make_table(ct.evaluate, options, ".html", ".md").verdict
+    verdict = deliver(ct.evaluate, options, ".html", ".md").verdict
     raise typer.Exit(VERDICT_CODES.get(verdict, 0))
 
 
@@ -168,7 +167,7 @@ def convert(options: Options) -> None:
 )
 def estimate(options: Options) -> None:
     """Estimate each state's causal effect on the return."""
-    _make_table(ct.estimate, options)
+    deliver(ct.estimate, options)
 
 
 @command(
@@ -182,13 +181,13 @@ def estimate(options: Options) -> None:
 )
 def rank(options: Options) -> None:
     """Order the states by how much the policy's decision matters."""
-    _make_table(ct.rank, options)
+    deliver(ct.rank, options)
 
 
 @command(f.LOG, *f.AGENT, f.ALLOW_MISMATCH, f.OUT_TABLE, *f.SYSTEM, *f.PRUNING, *f.EXECUTION)
 def prune(options: Options) -> None:
     """Measure the reward that remains when the policy acts only in the top states."""
-    _make_table(ct.prune, options)
+    deliver(ct.prune, options)
 
 
 @command(
@@ -202,7 +201,7 @@ def prune(options: Options) -> None:
 )
 def regularize(options: Options) -> None:
     """Learn in which moments the policy is needed, and how few steps those are."""
-    _make_table(ct.regularize, options)
+    deliver(ct.regularize, options)
 
 
 @command(
@@ -221,7 +220,7 @@ def regularize(options: Options) -> None:
 )
 def debug(options: Options) -> None:
     """Find edits that make the policy better, and confirm them."""
-    _make_table(ct.debug, options, exports=[".py"])
+    deliver(ct.debug, options, exports=[".py"])
 
 
 @command(
@@ -239,7 +238,7 @@ def debug(options: Options) -> None:
 )
 def simplify(options: Options) -> None:
     """Find a program of a few lines that earns the reward without the policy."""
-    _make_table(ct.simplify, options, exports=[".py", ".c", ".onnx"])
+    deliver(ct.simplify, options, exports=[".py", ".c", ".onnx"])
 
 
 @command(
@@ -258,7 +257,7 @@ def simplify(options: Options) -> None:
 )
 def explain(options: Options) -> None:
     """Find where one episode was lost, and what would have rescued it."""
-    _make_table(ct.explain, options, ".html")
+    deliver(ct.explain, options, ".html")
 
 
 @command(
@@ -277,7 +276,7 @@ def explain(options: Options) -> None:
 )
 def interact(options: Options) -> None:
     """Find pairs of decisions that back each other up, or that need each other."""
-    _make_table(ct.interact, options)
+    deliver(ct.interact, options)
 
 
 @command(
@@ -295,7 +294,7 @@ def interact(options: Options) -> None:
 )
 def compare(options: Options) -> None:
     """Compare two policies' logs, ranking methods (given curve files) or a log's estimators."""
-    _make_table(lambda sources, **others: ct.compare(*sources, **others), options)
+    deliver(lambda sources, **others: ct.compare(*sources, **others), options)
 
 
 @command(
@@ -343,52 +342,9 @@ def _column_map(pairs: list[str]) -> dict[str, list[str]]:
     return columns
 
 
-def _make_table(verb: Any, options: Options, *suffixes: str, exports: Sequence[str] = ()) -> Any:
-    from causaltraj.core.files import output_path, write_atomically
-    from causaltraj.core.result_files import TABLE_SUFFIXES
-
-    out = options.pop("out", None)
-    diagnostics = options.pop("diagnostics", False)
-    if out is not None:
-        inputs = [options.get("log"), *options.get("sources", []), *options.get("rankings", [])]
-        path = output_path(out, (*TABLE_SUFFIXES, *suffixes))
-        if any(given and given.resolve() == path.resolve() for given in inputs):
-            raise InputError(f"{out} is also an input. Name another file for --out.")
-    if (figure := options.pop("figure", None)) is not None:
-        output_path(figure, [".png"])
-    if (export := options.pop("export", None)) is not None:
-        _refuse_inputs(output_path(export, exports), options)
-    result = verb(**options)
-    if out is not None:
-        result.save(out)
-    if figure is not None:
-        write_atomically(figure, result.plot()._repr_png_())
-    print(result)
-    if export is not None:
-        result.export(export)
-        print(visible(f"Wrote {export}"))
-    if diagnostics:
-        for check in result.diagnostics:
-            print(visible(f"[{CHECK_MARKS[check.passed]}] {check.name}: {check.verdict}"))
-    _exit_if_interrupted(result)
-    return result
-
-
-def _refuse_inputs(export: Path, options: Options) -> None:
-    specs = [s for s in (*options.values(), *options.get("wrappers", [])) if isinstance(s, str)]
-    named = [Path(text) for spec in specs for text in (spec, spec.rpartition(":")[0])]
-    if export.exists() and any(p.suffix and p.resolve() == export.resolve() for p in named):
-        raise InputError(f"{export} is also an input. Name another file for --export.")
-
-
-def _exit_if_interrupted(*results: Any) -> None:
-    if any(result is not None and INTERRUPTED in result.notes for result in results):
-        raise typer.Exit(INTERRUPTION)
-
-
 def _show_study(study: Any) -> None:
     print(study)
-    _exit_if_interrupted(study.faults, study.program)
+    exit_if_interrupted(study.faults, study.program)
 
 
 def _tell(kind: str, message: object) -> None:
@@ -410,5 +366,7 @@ def main() -> None:
             _tell("Error", error)
             sys.exit(WRONG_INPUT if isinstance(error, InputError) else FAILURE)
         except OSError as error:
-            _tell("Error", f"{error}. Mend that and repeat the command: finished log parts stay.")
+            for result in vars(error).get("finished", ()):
+                print(result, end="\n\n")
+            _tell("Error", f"{error}. Mend that and repeat the command. Finished files stay.")
             sys.exit(WRONG_INPUT if isinstance(error, PermissionError) else FAILURE)

@@ -55,7 +55,8 @@ AGENT = (
     flag(
         "policy",
         str,
-        "FILE.onnx[:OUTPUT], an SB3 .zip, a .pt or .npy file, or file.py:name.",
+        "FILE.onnx[:OUTPUT], an SB3 .zip, a .pt or .npy file, an export, or file.py:name. "
+        "Add =KIND to say how a network's output is read.",
         "SPEC",
         REQUIRED,
     ),

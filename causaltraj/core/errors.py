@@ -6,14 +6,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 
 class InputError(ValueError):
     """Wrong input. The message names the cause and the remedy."""
 
 
+class StepError(InputError):
+    """What the user's code gave during an episode cannot be used."""
+
+    result: Any = None
+
+
 class EpisodeError(RuntimeError):
-    """The user's policy, environment or abstraction raised during an episode."""
+    """The user's policy, environment or abstraction raised during an episode.
+
+    `result` is what the verb had settled by then, or None.
+    """
+
+    result: Any = None
 
 
 class CausalTrajWarning(UserWarning):
@@ -42,20 +54,3 @@ def exits_as_errors() -> Iterator[None]:
     except SystemExit as error:
         trace = traceback.format_exc().rstrip()
         raise EpisodeError(f"Your code called sys.exit:\n{trace}") from error
-
-
-INTERRUPTED = (
-    "The work was interrupted. This is what had been found by then, and whatever is not marked as "
-    "confirmed or measured is only a lead."
-)
-
-
-@contextmanager
-def until_interrupted() -> Iterator[list[str]]:
-    """Ctrl-C ends only the block. The list then holds a note for the result."""
-    notes: list[str] = []
-    try:
-        yield notes
-    except KeyboardInterrupt:
-        notes.append(INTERRUPTED)
-        warn(INTERRUPTED)

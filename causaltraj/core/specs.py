@@ -2,12 +2,14 @@
 
 import re
 import sys
+from contextlib import suppress
 from functools import reduce
 from hashlib import sha256
 from importlib import import_module, util
 from os import PathLike, fspath
+from os.path import isfile, relpath
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from causaltraj.core.errors import InputError
@@ -52,6 +54,35 @@ def name_of(thing: Any) -> str:
         return str(thing.id)
     named = thing if hasattr(thing, "__qualname__") else type(thing)
     return f"{named.__module__}:{named.__qualname__}"
+
+
+def spec_from(thing: Any, folder: Path) -> str:
+    """A name by which it can be loaded again, with any file as seen from the folder. Else empty."""
+    if isinstance(thing, FunctionType):
+        source = thing.__code__.co_filename
+        is_named = thing.__globals__.get(thing.__name__) is thing and isfile(source)
+        is_importable = is_named and thing.__module__ != "__main__"
+        thing = f"{source}:{thing.__name__}" if is_importable else None
+    if not isinstance(thing, str | PathLike):
+        return ""
+    file, rest = _file_and_rest(name_of(thing), Path())
+    if file is None:
+        return name_of(thing)
+    with suppress(ValueError):  # It is on another drive.
+        return Path(relpath(file.resolve(), folder.resolve())).as_posix() + rest
+    return f"{file.resolve()}{rest}"
+
+
+def spec_beside(spec: str, folder: Path) -> str:
+    """The reverse of `spec_from`."""
+    file, rest = _file_and_rest(spec, folder)
+    return spec if file is None else f"{file}{rest}"
+
+
+def _file_and_rest(spec: str, folder: Path) -> tuple[Path | None, str]:
+    ends = [len(spec), *(found.start() for found in re.finditer("[:=]", spec))]
+    files = ((folder / spec[:end], spec[end:]) for end in ends)
+    return next(((file, rest) for file, rest in files if isfile(file)), (None, spec))
 
 
 def file_hash(thing: Any) -> str | None:

@@ -28,6 +28,7 @@ from causaltraj.states.gate_models import ActionCode, FeatureReader, KeyReader
 
 class MixedPolicy(ABC):
     _is_batched = False
+    takes_info = True
 
     def _set_up(
         self,
@@ -85,6 +86,11 @@ class MixedPolicy(ABC):
         if value and any(a.has_own_memory and not a.takes_arrays for a in self._actors):
             raise InputError("A policy with one memory, which reset() clears, cannot play lanes.")
         self._is_batched = value
+
+    @property
+    def has_memory(self) -> bool:
+        remembers = getattr(self._policy, "has_memory", self._actors[0].has_own_memory)
+        return remembers or self._default.rule == "repeat"
 
     def _bind(self) -> None:
         samples = bool(self._origin.stochastic or getattr(self._policy, "stochastic", False))

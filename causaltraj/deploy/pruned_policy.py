@@ -4,11 +4,13 @@ import json
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
 
 from causaltraj.core.checks import check_share
 from causaltraj.core.errors import InputError, warn
 from causaltraj.core.files import existing_file, output_path, write_atomically
+from causaltraj.core.inputs import files_behind, refuse_inputs
 from causaltraj.core.provenance import Provenance
 from causaltraj.core.types import AnyPath
 from causaltraj.deploy.mixed_policy import MixedPolicy, file_difference, recorded_abstraction
@@ -58,6 +60,7 @@ class PrunedPolicy(MixedPolicy):
         seed: int = 0,
     ) -> None:
         check_share("states_fraction", states_fraction, zero=True, one=True)
+        self._inputs = list(files_behind([policy, ranking, log, abstraction]))
         stands_alone = log is None and not isinstance(ranking, Ranking)
         ranking = Ranking.load(ranking)
         origin = ranking.provenance
@@ -93,6 +96,7 @@ class PrunedPolicy(MixedPolicy):
         """Write to `out`, a .json file, all that this holds but the policy itself."""
         origin = {name: getattr(self._origin, name) for name in (*SAVED, "fitted_abstraction")}
         saved = {"format_version": FORMAT_VERSION, **origin, "states": sorted(self.states)}
+        refuse_inputs(Path(out), getattr(self, "_inputs", ()))
         write_atomically(output_path(out, [".json"]), json.dumps(saved, indent=1).encode())
 
     @classmethod

@@ -49,6 +49,10 @@ class Patches:
     space: ActionSpace
     is_masked: bool
 
+    @property
+    def need_reference(self) -> bool:
+        return any(patch.needs_reference for patch in self.patches)
+
     @staticmethod
     def control(controllers: Sequence["Patches"]) -> "PatchTable":
         return PatchTable(controllers)

@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, cast
 import msgspec
 import pandas as pd
 
-from causaltraj.core.errors import InputError
+from causaltraj.core.errors import InputError, warn
 from causaltraj.core.files import output_path
+from causaltraj.core.inputs import refuse_inputs, refuse_other_code
 from causaltraj.core.provenance import Provenance
 from causaltraj.core.result_files import TABLE_SUFFIXES, read_table, typed_table, write_table
+from causaltraj.core.stops import INTERRUPTED, STOPPED
 from causaltraj.core.types import AnyPath
 from causaltraj.pages.blocks import Block, Pictures, Table, Text
 from causaltraj.pages.render import blocks_html, blocks_text
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 PROVENANCE_COLUMNS = ("notes", "options", "provenance")
+KEPT_STEPS = "kept_steps"  # It is long, and a result can do without it, so only one row has it.
 
 
 class View(Protocol):
@@ -65,6 +68,7 @@ class Result:
 
     def save(self, out: AnyPath) -> None:
         """Write the table to `out`, a .csv, .parquet or .json file."""
+        refuse_inputs(Path(out), getattr(self, "_inputs", ()))
         if output_path(out, self._SUFFIXES).suffix.lower() not in TABLE_SUFFIXES:
             return cast(Any, self._VIEW).save_page(self, Path(out))
         # With nothing to list, one blank row carries the provenance.
@@ -77,10 +81,27 @@ class Result:
             **{name: json.dumps(getattr(self, f.name), default=_plain) for name, f in attached},
         }
         columns = {
-            name: [cell] + [cell if self._IS_LIST else ""] * (len(table) - 1)
+            name: [cell] + [cell if self._IS_LIST and name != KEPT_STEPS else ""] * (len(table) - 1)
             for name, cell in first.items()
         }
         return write_table(table.assign(**columns), out)
+
+    @property
+    def _is_unfinished(self) -> bool:
+        return not {INTERRUPTED, STOPPED}.isdisjoint(self.notes)
+
+    def _export_path(
+        self, out: AnyPath, suffixes: Sequence[str], has_found: bool = True
+    ) -> Path | None:
+        """None if an earlier export is there, and this result has nothing better to put."""
+        path = output_path(out, suffixes)
+        refuse_inputs(path, getattr(self, "_inputs", ()))
+        refuse_other_code(path)
+        if path.exists() and path.stat().st_size and (self._is_unfinished or not has_found):
+            why = "did not finish" if self._is_unfinished else "confirmed nothing"
+            warn(f"{path} is left as it was, since this search {why}.")
+            return None
+        return path
 
     def _noting(
         self, *, first: Sequence[str] = (), last: Sequence[str] = (), **options: Any
@@ -99,7 +120,8 @@ class Result:
         if isinstance(source, Result):
             raise InputError(f"Expected {what}, not {type(source).__name__}.")
         kinds = {**cls._COLUMNS, **dict.fromkeys((*PROVENANCE_COLUMNS, *cls._ATTACHED), str)}
-        needed = cls._NEEDED or [n for n in (*cls._COLUMNS, *cls._ATTACHED) if n not in cls._BLANKS]
+        optional = (*cls._BLANKS, KEPT_STEPS)
+        needed = cls._NEEDED or [n for n in (*cls._COLUMNS, *cls._ATTACHED) if n not in optional]
         table = read_table(source, kinds, tuple(needed), what)
         notes = [note for cell in table.get("notes", []) if cell for note in cell.split("\t")]
         origin = parsed_column(table, "provenance", Provenance.from_origin)

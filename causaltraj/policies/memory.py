@@ -1,18 +1,21 @@
-"""Does a plain function remember something from one call to the next? By its code, or its acts."""
+"""Does a policy remember something from one call to the next, and what clears that?"""
 
 import dis
+import inspect
 import math
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from types import CodeType, FunctionType, GeneratorType, MethodType
+from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from causaltraj.core.errors import InputError
 from causaltraj.core.modules import is_users_module
+from causaltraj.core.specs import name_of
 from causaltraj.core.types import Array
 
 CONTAINERS = dict, list, set, deque, GeneratorType
@@ -24,8 +27,60 @@ ERRORS_TO_SHOW = 3  # of a sign test, for a function that is random too
 CALLS = {"__call__", "forward"}
 
 
+def own_reset(policy: Any) -> Callable[[], Any] | None:
+    """Its `reset`, or that of the object whose method it is."""
+    if not hasattr(policy, "reset") and isinstance(policy, partial):
+        return own_reset(policy.func)
+    owner = policy if hasattr(policy, "reset") else getattr(policy, "__self__", None)
+    if not _is_resettable(owner):
+        return None
+    try:
+        inspect.signature(owner.reset).bind()  # type: ignore[union-attr]
+    except TypeError as error:
+        raise InputError(
+            f"The reset() of {name_of(owner)} takes arguments ({error}), so its memory cannot be "
+            "cleared. Pass a function that asks it, with a `reset` attribute that takes none."
+        ) from None
+    except ValueError:  # Compiled code shows no signature.
+        pass
+    return owner.reset  # type: ignore[union-attr]
+
+
+def _is_resettable(thing: Any) -> bool:
+    """An environment's reset is not a policy's."""
+    is_other = isinstance(thing, type | ModuleType) or hasattr(thing, "unwrapped")
+    return not is_other and callable(getattr(thing, "reset", None))
+
+
+def refuse_unreset_memory(function: Any) -> None:
+    """Of a function that asks another policy, whose `reset` nothing would call."""
+    if hasattr(function, "reset") or own_reset(function) or getattr(function, "pure", False):
+        return
+    reached, names, _ = _reach(function)
+    for thing in filter(_is_resettable, reached) if "reset" not in names else ():
+        if _is_users(type(thing)):
+            remembers = may_remember(function)
+        else:
+            remembers = getattr(
+                thing, "has_memory", callable(thing) and not inspect.isroutine(thing)
+            )
+        if remembers:
+            raise InputError(
+                f"{name_of(function)} uses a {type(thing).__name__}, whose reset() nothing would "
+                "call between episodes. Pass that object or its method. Or give the function a "
+                "`reset` attribute: that object's reset, or None if there is nothing to clear."
+            )
+
+
 def may_remember(policy: Any) -> bool:
     """Does its code, or code of the user's that it names, write to what outlives a call?"""
+    reached, _, functions = _reach(policy)
+    has_container = any(isinstance(t, CONTAINERS) or hasattr(type(t), "shape") for t in reached)
+    return any(_writes(function, has_container) for function in functions)
+
+
+def _reach(policy: Any) -> tuple[list[Any], set[str], set[FunctionType]]:
+    """All that the user's code can get at from here, the names that it uses, and its functions."""
     reached = {id(policy): policy}
     names = set(CALLS)
     functions: set[FunctionType] = set()
@@ -36,10 +91,7 @@ def may_remember(policy: Any) -> bool:
                 functions.add(thing)
                 names.update(name for code in _codes(thing.__code__) for name in code.co_names)
             reached |= {id(part): part for part in _named_parts(thing, names)}
-    has_container = any(
-        isinstance(thing, CONTAINERS) or hasattr(type(thing), "shape") for thing in reached.values()
-    )
-    return any(_writes(function, has_container) for function in functions)
+    return list(reached.values()), names, functions
 
 
 def shows_memory(act: Callable[[Any], Array], observations: Array) -> bool:
@@ -66,7 +118,7 @@ def _named_parts(thing: Any, names: set[str]) -> Iterator[Any]:
         yield from (thing.func, *thing.args, *thing.keywords.values())
     elif isinstance(thing, MethodType):
         yield from (thing.__func__, thing.__self__)
-    elif _is_users(thing if isinstance(thing, FunctionType | type(sys)) else type(thing)):
+    elif _is_users(thing if isinstance(thing, FunctionType | ModuleType) else type(thing)):
         holders = [getattr(thing, "__dict__", {}), *map(vars, type(thing).__mro__)]
         if isinstance(thing, FunctionType):
             holders = [thing.__globals__]

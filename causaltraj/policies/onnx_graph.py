@@ -9,9 +9,18 @@ import numpy as np
 
 from causaltraj.core.errors import InputError
 from causaltraj.policies.actions import ActionSpace
-from causaltraj.policies.outputs import AMOUNT_KINDS, n_scores
+from causaltraj.policies.outputs import (
+    LINEAR,
+    SCALED_TANH,
+    TANH,
+    amount_kind,
+    has_bounds,
+    n_scores,
+    score_kind,
+)
 
-KINDS = ("logits", "probs", *AMOUNT_KINDS)
+SPREAD = re.compile(r"std|sigma|log_?var", re.I)
+SCALING = {"Mul", "Div", "Add", "Sub", "Clip", "Min", "Max"}
 TWIN = re.compile("determin|mean|mode|(^|_)mu($|_)", re.I)  # of a sampled action
 PREFERRED_NAMES = ("probs", "logits", "action", "actions")
 NOT_AN_ACTION = re.compile(
@@ -31,8 +40,13 @@ class Output(NamedTuple):
     rank: int
 
 
-def read_onnx(path: Path) -> tuple[bytes, dict[str, tuple[str, bool, frozenset[str]]]]:
-    """The whole model; and by output its last operation, whether it samples, and its inputs."""
+class Graph(NamedTuple):
+    content: bytes  # with all its weights
+    facts: dict[str, tuple[str, bool, frozenset[str]]]  # by output, the middle fields of `Output`
+    metadata: dict[str, str]
+
+
+def read_onnx(path: Path) -> Graph:
     import onnx
 
     content = path.read_bytes()
@@ -49,11 +63,13 @@ def read_onnx(path: Path) -> tuple[bytes, dict[str, tuple[str, bool, frozenset[s
     makers = {name: node for node in model.graph.node for name in node.output}
     constants = {tensor.name: tensor for tensor in model.graph.initializer}
     constants |= {
-        n.output[0]: n.attribute[0].t for n in model.graph.node if n.op_type == "Constant"
+        n.output[0]: onnx.helper.get_attribute_value(n.attribute[0])
+        for n in model.graph.node
+        if n.op_type == "Constant"
     }
     inputs = frozenset(given.name for given in model.graph.input)
     functions = {function.name: function.node for function in model.functions}
-    return content, {
+    facts = {
         output.name: (
             _last_operation(output.name, makers, constants),
             any(_is_random(node, functions) for node in _ancestors(output.name, makers)),
@@ -61,6 +77,7 @@ def read_onnx(path: Path) -> tuple[bytes, dict[str, tuple[str, bool, frozenset[s
         )
         for output in model.graph.output
     }
+    return Graph(content, facts, {entry.key: entry.value for entry in model.metadata_props})
 
 
 def _last_operation(name: str, makers: Mapping[str, Any], constants: Mapping[str, Any]) -> str:
@@ -69,14 +86,19 @@ def _last_operation(name: str, makers: Mapping[str, Any], constants: Mapping[str
         if node.op_type == "Clip" and not _is_unit_clip(node, constants):
             break  # The graph knows the actions' bounds, so it has scaled them too.
         name = node.input[0]
-    return makers[name].op_type if name in makers else ""
+    if name not in makers or makers[name].op_type not in SCALING:
+        return makers[name].op_type.replace("MatMul", LINEAR) if name in makers else ""
+    before = {_last_operation(source, makers, constants) for source in makers[name].input}
+    before -= {"", "Constant"}
+    return SCALED_TANH if before & {TANH, SCALED_TANH} else LINEAR * (before == {LINEAR})
 
 
 def _is_unit_clip(node: Any, constants: Mapping[str, Any]) -> bool:
-    from onnx import numpy_helper
+    from onnx import TensorProto, numpy_helper
 
     limits = [attribute.f for attribute in node.attribute]
-    limits += [numpy_helper.to_array(constants[n]) for n in node.input[1:] if n in constants]
+    limits += [constants[name] for name in node.input[1:] if name in constants]
+    limits = [numpy_helper.to_array(n) if isinstance(n, TensorProto) else n for n in limits]
     return bool(limits) and all(np.allclose(np.abs(limit), 1, atol=0.01) for limit in limits)
 
 
@@ -166,20 +188,31 @@ def _fits(output: Output, space: ActionSpace | None) -> bool:
     return output.width in (None, n_scores(space))
 
 
-def output_kind(output: Output, space: ActionSpace | None) -> str:
-    """One of `KINDS`, or "scores" where only the numbers can tell logits from probabilities."""
+def output_kind(
+    file: str, output: Output, outputs: Sequence[Output], space: ActionSpace | None, samples: bool
+) -> str:
+    """One of `KINDS`, or "scores". `outputs` are all that the graph has."""
+    spec = f"{file}:{output.name}"
+    last = output.last_operation
     if space is not None and space.kind == "Box":
-        is_unit = {*space.low} == {-1} and {*space.high} == {1}
-        return "squashed" if output.last_operation == "Tanh" and not is_unit else "action"
+        if last == TANH and output.width != 2 * len(space.low):
+            return "action" if has_bounds(space, -1, 1) else "squashed"
+        others = [own for own in outputs if own is not output and own.width == output.width]
+        has_spread = any(SPREAD.search(own.name) for own in others)
+        is_squashed_elsewhere = any(own.last_operation in (TANH, SCALED_TANH) for own in others)
+        is_open = last != SCALED_TANH and ("action" not in output.name or "mean" in output.name)
+        is_mean = is_open and (has_spread or is_squashed_elsewhere)
+        is_mean |= output.width == 2 * len(space.low)
+        return amount_kind(spec, last, is_mean, space, kind_remedy(spec))
     # Called by hand, the policy knows no action space, and only the graph can tell.
-    is_amount = (
-        output.name in ("action", "actions") or output.width == 1 or output.last_operation == "Tanh"
-    )
-    if not output.is_float or (
-        space is None and is_amount and output.name not in ("logits", "probs")
-    ):
+    is_amount = output.name in ("action", "actions") or output.width == 1
+    is_amount |= last in (TANH, SCALED_TANH)
+    if output.is_float and output.name in ("logits", "probs"):
+        return output.name
+    if not output.is_float or (space is None and is_amount):
         return "action"
-    is_binary = space is not None and space.kind == "MultiBinary"
-    if output.name == "probs" or output.last_operation == ("Sigmoid" if is_binary else "Softmax"):
-        return "probs"
-    return "logits" if output.name == "logits" else "scores"
+    return score_kind(spec, last, space, samples, kind_remedy(spec))
+
+
+def kind_remedy(spec: str) -> str:
+    return f"Say which it is, as in {spec}=KIND."

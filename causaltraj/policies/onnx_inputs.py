@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from causaltraj.core.errors import InputError
 from causaltraj.core.moments import Observations
 from causaltraj.core.types import Array
+from causaltraj.logs.observations import Keys, flatten, located_leaves
 from causaltraj.policies.actors import Context
 from causaltraj.policies.masks import with_mask
 
@@ -119,12 +121,16 @@ def observation_batch(
     """`names` are all the inputs that take a part of the observation."""
     observations = Observations.of(observations)
     first = observations[0]
-    if isinstance(first, Mapping) and port.name in first:
-        observations = observations.part(port.name)
+    if isinstance(first, Mapping) and (keys := keys_to(port.name, first)):
+        observations = reduce(Observations.part, keys, observations)
     elif key := _only_fitting_key(port, names, first):
         observations = observations.part(key)
     elif isinstance(first, tuple) and len(first) == len(names) > 1:
         observations = observations.part(names.index(port.name))
+    elif (
+        isinstance(first, tuple) and len(names) == 1 and [*port.shape[1:]] == [len(flatten(first))]
+    ):
+        observations = Observations.of(list(map(flatten, observations)))
     elif isinstance(first, Mapping) or len(names) > 1:
         raise InputError(_unfilled(model, names, first))
     batch = np.array(observations, port.dtype)
@@ -147,6 +153,14 @@ def observation_batch(
     return batch
 
 
+def keys_to(name: str, observation: Mapping[str, Any]) -> Keys:
+    """That lead to the part of this name. Those of a nested part are joined by dots."""
+    if name in observation:
+        return (name,)
+    nested = (keys for _, keys, _ in located_leaves(observation) if "." in name)
+    return next((keys for keys in nested if ".".join(map(str, keys)) == name), ())
+
+
 def _only_fitting_key(port: Port, names: Sequence[str], observation: Any) -> str | None:
     """For a model with one input, the key of a dict that alone has that input's fixed shape."""
     if not isinstance(observation, Mapping) or len(names) != 1:
@@ -160,7 +174,7 @@ def _only_fitting_key(port: Port, names: Sequence[str], observation: Any) -> str
 
 def _unfilled(model: str, names: Sequence[str], observation: Any) -> str:
     if isinstance(observation, Mapping):
-        missing = [name for name in names if name not in observation]
+        missing = [name for name in names if not keys_to(name, observation)]
         return (
             f"{model} takes the input {missing[0]!r}, but the observation has the keys "
             f"{', '.join(observation)}. Name the inputs after those keys, or flatten the "

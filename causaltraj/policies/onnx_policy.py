@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from hashlib import sha256
 from typing import Any
@@ -18,9 +19,9 @@ from causaltraj.core.types import Array
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.actors import Actor, Network, cumulative_probabilities
 from causaltraj.policies.onnx_graph import (
-    KINDS,
     Output,
     action_output,
+    kind_remedy,
     output_kind,
     read_onnx,
 )
@@ -31,11 +32,14 @@ from causaltraj.policies.onnx_inputs import (
     Port,
     Roles,
     extra_input,
+    keys_to,
     observation_batch,
 )
 from causaltraj.policies.outputs import (
     AMOUNT_KINDS,
-    MEAN_KINDS,
+    KINDS,
+    TANH,
+    are_alike,
     check_scores,
     odds,
     top_actions,
@@ -43,11 +47,7 @@ from causaltraj.policies.outputs import (
 )
 
 DTYPE_NAMES = {"float": "float32", "double": "float64"}
-GAUSSIAN = (
-    "{spec} is twice as wide as the action, as when it holds the means and then the log standard "
-    "deviations. The graph does not say how a mean becomes an action. Write {spec}=mean to take it "
-    "as it is, =unit_mean to stretch -1 to 1 over the bounds (RLlib's PPO), or =tanh_mean (SAC)."
-)
+FEATURES_KEY = "causaltraj.features"  # of an exported program that takes their values
 ONNX_SPEC = re.compile(r"(.*\.onnx)(?::([^=]*)(?:=(.*))?)?", re.I | re.S)
 
 
@@ -58,7 +58,9 @@ class OnnxPolicy(Network):
         self._file = spec[1]
         self._named = spec[2]
         self._kind = spec[3]
-        self._model, facts = read_onnx(existing_file(self._file))
+        self._model, facts, metadata = read_onnx(existing_file(self._file))
+        self.takes_features = FEATURES_KEY in metadata
+        self._takes_batches: bool | None = None  # until it has been tried
         choice = spec[0].removeprefix(self._file).encode()
         super().__init__(spec[0], sha256(self._model + choice).hexdigest(), stochastic, seed)
         inputs, outputs = (
@@ -69,6 +71,7 @@ class OnnxPolicy(Network):
         self._roles = Roles.of(
             inputs, outputs, {name for *_, used in facts.values() for name in used}
         )
+        self.has_memory = bool(self._roles.memories)
         self._observed = [n for n, role in self._roles.of_input.items() if role == OBSERVATION]
         self._outputs = [
             Output(
@@ -81,6 +84,7 @@ class OnnxPolicy(Network):
             for p in outputs
             if p.name not in self._roles.memories.values()
         ]
+        self._all_outputs = self._outputs
         if self._named:
             check_choice("ONNX output", self._named, [output.name for output in self._outputs])
             self._outputs = [output for output in self._outputs if output.name == self._named]
@@ -88,16 +92,24 @@ class OnnxPolicy(Network):
             check_choice("kind of ONNX output", self._kind, KINDS)
 
     def _width(self, shape: Sequence[Any]) -> int | None:
-        sizes = shape[1:] if shape and not isinstance(shape[0], int) else shape
+        is_fixed = len(shape) > 1 and shape[0] == self._fixed_rows
+        is_batched = is_fixed or (shape and not isinstance(shape[0], int))
+        sizes = shape[1:] if is_batched else shape
         return math.prod(sizes) if shape and all(isinstance(n, int) for n in sizes) else None
 
     def _reading(self, space: ActionSpace | None, stochastic: bool) -> tuple[Output, str]:
         output = action_output(self._file, self._outputs, space, stochastic)
-        return output, self._kind or output_kind(output, space)
+        others = self._all_outputs
+        return output, self._kind or output_kind(self._file, output, others, space, stochastic)
 
-    def doubts(self, space: ActionSpace) -> list[str]:
+    def doubts(self, space: ActionSpace | None) -> list[str]:
         output, kind = self._reading(space, False)
-        if kind != "squashed" or self._kind:
+        if space is None and output.last_operation == TANH and not self._kind:
+            return [
+                f"{self.name} ends in a tanh, so its actions lie from -1 to 1. If the task's "
+                "bounds are others, load it with action_space=env.action_space."
+            ]
+        if space is None or kind != "squashed" or self._kind:
             return []
         return [
             f"{self.name} ends in a tanh, as an export of SAC or TD3 does, so its actions are "
@@ -135,14 +147,6 @@ class OnnxPolicy(Network):
                 "Leave out stochastic."
             )
 
-        if (
-            space
-            and space.kind == "Box"
-            and kind not in MEAN_KINDS
-            and output.width == 2 * len(space.low)
-        ):
-            raise InputError(GAUSSIAN.format(spec=f"{self._file}:{output.name}"))
-
         # The graph's own choice may differ from its top score, as where it applies a mask.
         chosen = (o for o in self._outputs if not o.is_float and not o.is_random)
         own = next((o.name for o in chosen if o.name in ("action", "actions")), None)
@@ -156,7 +160,9 @@ class OnnxPolicy(Network):
             check_scores(self.name, values, space, remedy)
             if stochastic:
                 return cumulative_probabilities(odds(values, kind)), values
-            return chosen[0] if chosen else top_actions(values, space, kind), values
+            spec = f"{self._file}:{output.name}"
+            top = chosen[0] if chosen else top_actions(values, space, kind, spec, kind_remedy(spec))
+            return top, values
 
         def outputs(observations: Sequence[Any], contexts: Any) -> Array:
             if scores:
@@ -183,45 +189,85 @@ class OnnxPolicy(Network):
         given = [
             n
             for n in self._inputs
-            if n in self._observed or (isinstance(first, Mapping) and n in first)
+            if n in self._observed or (isinstance(first, Mapping) and keys_to(n, first))
         ]
-        if len(given) < len(self._inputs) or not self._batches or _is_ragged(observations):
-            contexts = contexts or [None] * len(observations)
-            rows = map(partial(self._run_one, names, given), observations, contexts)
-            return list(map(np.array, zip(*rows, strict=True)))
-        feed = {
-            n: observation_batch(self.name, self._inputs[n], given, observations) for n in given
+        if len(given) == len(self._inputs) and not _is_ragged(observations):
+            ports = self._inputs.items()
+            feed = {n: observation_batch(self.name, port, given, observations) for n, port in ports}
+            if self._takes_batches is None:
+                self._takes_batches = self._keeps_rows_apart(names, feed)
+            if self._takes_batches:
+                return self._run_batch(names, feed)
+        contexts = contexts or [None] * len(observations)
+        rows = map(partial(self._run_one, names, given), observations, contexts)
+        return list(map(np.array, zip(*rows, strict=True)))
+
+    def _run_batch(self, names: Sequence[str], feed: Mapping[str, Array]) -> list[Array]:
+        count = len(next(iter(feed.values())))
+        # A lone row takes another kernel, whose last bits differ.
+        size = self._fixed_rows or max(count, 2)
+        if size == count:
+            return self._outputs_for(names, feed)
+        rows = np.arange(-(-count // size) * size).clip(max=count - 1).reshape(-1, size)
+        parts = (self._outputs_for(names, {n: b[own] for n, b in feed.items()}) for own in rows)
+        return [np.concatenate(values)[:count] for values in zip(*parts, strict=True)]
+
+    def _keeps_rows_apart(self, names: Sequence[str], feed: Mapping[str, Array]) -> bool:
+        """An export may declare a free batch size, and still hold the 1 that it was traced with."""
+        if self._fixed_rows or any(len(self._inputs[n].shape) < b.ndim for n, b in feed.items()):
+            return self._fixed_rows > 1 and all(
+                len(self._inputs[name].shape) == batch.ndim for name, batch in feed.items()
+            )
+        first = {name: batch[:1] for name, batch in feed.items()}
+        three = {
+            name: np.concatenate([row, np.zeros_like(row), row]) for name, row in first.items()
         }
-        if len(observations) == 1:  # A lone row takes another kernel, whose last bits differ.
-            feed = {name: batch.repeat(2, axis=0) for name, batch in feed.items()}
-        return [values[: len(observations)] for values in self._outputs_for(names, feed)]
+        try:
+            among_others = self._outputs_for(names, three)
+        except InputError:
+            return False
+        if any(values.shape[:1] != (3,) for values in among_others):
+            return False
+        is_random = any(output.is_random for output in self._outputs if output.name in names)
+        with suppress(InputError):  # It may need more rows than one.
+            pairs = zip(self._outputs_for(names, first), among_others, strict=True)
+            return all(are_alike(alone, rows[2], is_random) for alone, rows in pairs)
+        return True
 
     def _run_one(
         self, names: Sequence[str], given: Sequence[str], observation: Any, context: Any
     ) -> list[Array]:
         """Alone, since a memory's batch axis can be anywhere, or be fixed at 1."""
         feed = {}
+        size = 1
         for name, port in self._inputs.items():
             if name in given:
                 batch = observation_batch(self.name, port, given, [observation])
-                feed[name] = batch[0] if len(port.shape) < batch.ndim else batch
+                is_unbatched = len(port.shape) < batch.ndim
+                size = 1 if is_unbatched else self._fixed_rows or 1
+                feed[name] = batch[0] if is_unbatched else batch.repeat(size, 0)
             else:
                 feed[name] = extra_input(port, self._roles.of_input[name], observation, context)
         memories = self._roles.memories
         found = self._outputs_for([*names, *memories.values()], feed)
         if context is not None and {MEMORY, START} & set(self._roles.of_input.values()):
             context.memory.update(zip(memories, found[len(names) :], strict=True), **{START: False})
-        return [values[0] if values.shape[:1] == (1,) else values for values in found[: len(names)]]
+        return [own[0] if own.shape[:1] in ((1,), (size,)) else own for own in found[: len(names)]]
 
     def _outputs_for(self, names: Sequence[str], feed: Mapping[str, Array]) -> list[Array]:
         try:
             return list(self._session.run(names, feed))
         except Exception as error:
-            raise InputError(f"{self.name} does not fit the observations: {error}") from error
+            raise InputError(
+                f"{self.name} does not fit the observations, or holds a batch size that it does "
+                f"not declare: {error}"
+            ) from error
 
     @cached_property
-    def _batches(self) -> bool:
-        return all(shape and not isinstance(shape[0], int) for _, _, shape in self._inputs.values())
+    def _fixed_rows(self) -> int:
+        """The batch size, if the observation's input declares one."""
+        shape = self._inputs[self._observed[0]].shape if self._observed else ()
+        return shape[0] if len(shape) > 1 and isinstance(shape[0], int) else 0
 
 
 def _is_ragged(observations: Observations) -> bool:

@@ -14,6 +14,9 @@ class Policy(Protocol):
     observation, also where its action is not used. A callable with a `reset()` method has that
     called before each episode, and plays one episode at a time. Any other may play several in turn.
 
+    An object with `select_action` counts as that method, and a method has its object's `reset()`.
+    A function with `takes_info = True` is also given `info=`, with the `action_mask` if any.
+
     A function with `batched = True` takes an array with a row for each lane, or a dict of such
     arrays, and returns a row for each.
     """

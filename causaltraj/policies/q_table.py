@@ -39,7 +39,7 @@ class QTable(Network):
             if rows.ndim == 1:  # It holds the actions themselves.
                 return rows if (rows % 1).any() else rows.astype(int), None
             check_scores(self.name, rows, space)
-            return top_actions(rows, space, "scores"), rows
+            return top_actions(rows, space, "logits"), rows
 
         return Actor(lambda *batch: scored(*batch)[0], pure=True, batched=True, scored=scored)
 

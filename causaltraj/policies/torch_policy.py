@@ -3,68 +3,104 @@
 import copy
 import io
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
+from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from causaltraj.core.batches import map_leaves
 from causaltraj.core.errors import InputError, import_extra
 from causaltraj.core.moments import Observations
-from causaltraj.core.specs import file_hash, name_of
+from causaltraj.core.specs import name_of
 from causaltraj.core.types import Array
+from causaltraj.policies import torch_modules as modules
 from causaltraj.policies.actions import ActionSpace
-from causaltraj.policies.actors import Actor, Network, cumulative_probabilities, padded
-from causaltraj.policies.outputs import check_scores, odds, top_actions, within_bounds
+from causaltraj.policies.actors import Actor, Context, Network, cumulative_probabilities, padded
+from causaltraj.policies.memory import own_reset
+from causaltraj.policies.outputs import (
+    AMOUNT_KINDS,
+    SCALED_TANH,
+    TANH,
+    amount_kind,
+    are_alike,
+    check_scores,
+    n_scores,
+    odds,
+    score_kind,
+    top_actions,
+    within_bounds,
+)
 
 TORCH_SUFFIXES = (".pt", ".pth", ".ts", ".jit")
-RANDOM_CALLS = ("rand", "normal", "multinomial", "bernoulli", "uniform")
+# What a module may be written for: many rows, one row, a tensor without rows, or no tensor at all.
+BATCH, ROW, TENSOR, RAW = "batch", "row", "tensor", "raw"
+CACHED = "_snapshot", "_shared"
+REMEDY = 'Say which it is with load_policy(policy, kind="KIND"), or write =KIND after its name.'
 
 
-def is_torch_module(thing: Any) -> bool:
-    """One that says how to be asked, or how to forget, is taken as it is."""
-    is_module = any(kind.__module__ == "torch.nn.modules.module" for kind in type(thing).__mro__)
-    return is_module and not (hasattr(thing, "act_batch") or hasattr(thing, "reset"))
+class Calling(NamedTuple):
+    """What a trial on one observation showed."""
+
+    form: str
+    last_operation: str = ""
+    may_precede_a_tanh: bool = False
 
 
 class TorchPolicy(Network):
-    """A snapshot in evaluation mode, from a batch to scores, actions or a distribution."""
+    """A snapshot in evaluation mode. If it remembers, each episode gets a fresh copy of that."""
 
     is_users_code = True
 
-    def __init__(self, module: Any, stochastic: bool, seed: int) -> None:
-        super().__init__(name_of(module), file_hash(module), stochastic, seed)
-        torch = import_extra("torch", "sb3")
-        self._takes_batches = True
-        if isinstance(module, Path):
-            self._source = module.read_bytes()
-        elif isinstance(module, torch.jit.ScriptModule):  # It cannot be pickled.
-            torch.jit.save(module, buffer := io.BytesIO())
+    def __init__(
+        self, module: Any, method: str, stochastic: bool, seed: int, kind: str | None
+    ) -> None:
+        """`module` may be a file's path."""
+        is_file = isinstance(module, Path)
+        self._source = module.read_bytes() if is_file else module
+        choice = f"={kind}".encode() * bool(kind)
+        digest = sha256(self._source + choice).hexdigest() if is_file else None
+        self._is_method = method not in ("__call__", "forward")
+        name = name_of(module) + f".{method}" * self._is_method
+        super().__init__(name, digest, stochastic, seed)
+        self._kind = kind
+        self._calling: Calling | None = None
+        if modules.is_script(module):  # It cannot be pickled.
+            import_extra("torch", "sb3").jit.save(module, buffer := io.BytesIO())
             self._source = buffer.getvalue()
-        elif type(module).forward is torch.nn.Module.forward and "__call__" not in vars(
-            type(module)
-        ):
-            raise InputError(
-                f"{self.name} has no forward method. Pass the part of it that gives the logits or "
-                "the action, such as agent.actor."
-            )
+        elif not is_file:
+            self._source = modules.evaluation_copy(module)
+        snapshot = self._snapshot
+        self._method = method
+        if is_file and hasattr(snapshot, "select_action"):
+            self._method, self._is_method = "select_action", True
+        if modules.is_script(snapshot):
+            text = modules.script_text(snapshot, self._method)
+            self.has_memory = bool(modules.WRITING_CALL.search(text))
+            is_fixed = not (self.has_memory or modules.RANDOM_CALL.search(text))
         else:
-            self._source = copy.deepcopy(module).cpu()
-        if isinstance(self._module, torch.jit.ScriptModule):
-            is_fixed = not any(
-                f"aten::{call}" in str(self._module.inlined_graph) for call in RANDOM_CALLS
-            )
-            is_fixed &= "prim::SetAttr" not in str(self._module.inlined_graph)
-        else:
-            is_fixed = all(
-                type(part).__module__.startswith("torch.nn.") for part in module.modules()
-            )
+            self._refuse_without_forward()
+            self.has_memory = False  # until a call changes it
+            is_fixed = all(map(modules.is_stock, snapshot.modules()))
         self._is_pure = is_fixed or getattr(module, "pure", False) is True
+        self._is_watched = not (self._is_pure or modules.is_script(snapshot))
+        own_reset(snapshot)  # It refuses one that cannot be called.
+
+    def _refuse_without_forward(self) -> None:
+        kind, base = type(self._snapshot), import_extra("torch", "sb3").nn.Module
+        if not self._is_method and (kind.forward, kind.__call__) == (base.forward, base.__call__):
+            raise InputError(
+                f"{self.name} has no forward method. Pass the method or the part of it that gives "
+                "the logits or the action, such as agent.actor."
+            )
 
     @cached_property
-    def _module(self) -> Any:
+    def _snapshot(self) -> Any:
+        """It is never called."""
         if not isinstance(self._source, bytes):
-            return self._source.eval()
+            return self._source
         try:
             return import_extra("torch", "sb3").jit.load(io.BytesIO(self._source), "cpu").eval()
         except RuntimeError as error:
@@ -74,22 +110,20 @@ class TorchPolicy(Network):
                 "name it as file.py:network."
             ) from error
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_module"}
+    def _fresh(self) -> Any:
+        module = modules.evaluation_copy(self._snapshot, shares_weights=True)
+        with import_extra("torch", "sb3").no_grad():
+            if reset := own_reset(module):
+                reset()
+        return module
 
-    def doubts(self, space: ActionSpace) -> list[str]:
-        *_, last = self._module.modules()
-        is_unit = {*space.low} == {-1} and {*space.high} == {1}
-        if (
-            getattr(last, "original_name", type(last).__name__) != "Tanh"
-            or is_unit
-            or not space.is_continuous
-        ):
-            return []
-        return [
-            f"The last layer of {self.name} is a tanh, and its output is taken as the action of "
-            f"{space}. If training stretched it over those bounds, do that in forward too."
-        ]
+    @cached_property
+    def _shared(self) -> Any:
+        return self._fresh()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: own for name, own in vars(self).items() if name not in CACHED}
+        return state | {"_memory": {}}
 
     def _actor(self, space: ActionSpace | None, stochastic: bool) -> Actor:
         if stochastic and not (space is None or space.is_discrete):
@@ -98,69 +132,130 @@ class TorchPolicy(Network):
             )
 
         def scored(observations: Sequence[Any], contexts: Any) -> tuple[Array, Any]:
-            values = self._outputs(observations)
+            self._calling = self._calling or self._tried(observations[0], space)
+            values = self._outputs(observations, contexts, self._calling.form)
             flat = values.reshape(len(values), -1)
-            if space is None and values.dtype.kind == "f" and flat.shape[1] > 1 and not stochastic:
-                raise InputError(
-                    f"Without an environment, it cannot be told whether {self.name} gives scores "
-                    "or actions. Call the module itself."
-                )
-            are_scores = values.dtype.kind == "f" and flat.shape[1] > 1
-            if space is not None:
-                are_scores = values.dtype.kind == "f" and not space.is_continuous
-                are_scores &= space.kind == "MultiBinary" or flat.shape[1] != len(space.low)
-            if not are_scores:
+            kind = self._reading(flat, space, stochastic, self._calling)
+            if kind is None or kind in AMOUNT_KINDS:
                 if stochastic:
                     raise InputError(
                         f"{self.name} gives no logits to sample from. Leave out stochastic."
                     )
-                return within_bounds(values, space, "action"), None
+                return values if kind is None else within_bounds(values, space, kind), None
             check_scores(self.name, flat, space)
             if stochastic:
-                return cumulative_probabilities(odds(flat, "scores")), flat
-            return top_actions(flat, space, "scores"), flat
+                return cumulative_probabilities(odds(flat, kind)), flat
+            return top_actions(flat, space, kind, self.name, REMEDY), flat
 
         first = space.low[0] if space is not None and space.is_discrete else 0
+        shown = None if self._is_method else scored
         return Actor(
-            lambda *batch: scored(*batch)[0], self._is_pure, True, stochastic, first, scored=scored
+            lambda *batch: scored(*batch)[0], self._is_pure, True, stochastic, first, scored=shown
         )
 
-    def _outputs(self, observations: Sequence[Any]) -> Array:
-        with import_extra("torch", "sb3").no_grad():
-            if self._takes_batches:
-                try:
-                    return self._batch_outputs(observations)
-                except Exception as error:
-                    try:  # A module may be written for one raw observation, as a function is.
-                        self._module(observations[0])
-                    except Exception:
-                        raise error from None
-                    self._takes_batches = False
-            return np.array([_as_array(self._module(observation)) for observation in observations])
+    def _reading(
+        self, flat: Array, space: ActionSpace | None, stochastic: bool, calling: Calling
+    ) -> str | None:
+        """The kind of the output. None for a finished action, as a function gives one."""
+        if self._kind is not None:
+            return self._kind
+        is_finished = self._is_method or calling.form == RAW
+        last = calling.last_operation
+        if flat.dtype.kind != "f":
+            return None
+        if space is None and flat.shape[1] > 1 and not (stochastic or is_finished):
+            raise InputError(
+                f"Without an environment, it cannot be told whether {self.name} gives scores or "
+                "actions. Load it with action_space=env.action_space."
+            )
+        if space is None:
+            return "scores" if stochastic else None
+        if space.is_continuous:
+            is_mean = calling.may_precede_a_tanh and last not in (TANH, SCALED_TANH)
+            is_mean |= flat.shape[1] == 2 * len(space.low)
+            return None if is_finished else amount_kind(self.name, last, is_mean, space, REMEDY)
+        if flat.shape[1] == len(space.low) and (space.kind != "MultiBinary" or is_finished):
+            return None
+        return score_kind(self.name, last, space, stochastic, REMEDY)
 
-    def _batch_outputs(self, observations: Sequence[Any]) -> Array:
+    def _outputs(
+        self, observations: Sequence[Any], contexts: Sequence[Context], form: str
+    ) -> Array:
+        with import_extra("torch", "sb3").no_grad():
+            if not self.has_memory:
+                before = self._is_watched and modules.state_of(self._shared)
+                found = self._rows(self._shared, observations, form)
+                if not before or before == modules.state_of(self._shared):
+                    return found
+                # Nothing was remembered until now, so fresh copies are where the episodes stand.
+                self.has_memory = True
+            rows = []
+            for observation, context in zip(observations, contexts, strict=True):
+                if (module := context.memory.get(__name__)) is None:
+                    module = context.memory[__name__] = self._fresh()
+                rows.append(self._rows(module, [observation], ROW if form == BATCH else form)[0])
+            return np.array(rows)
+
+    def _rows(self, module: Any, observations: Sequence[Any], form: str) -> Array:
+        if form != BATCH:
+            rows = (self._call(module, [observation], form) for observation in observations)
+            return np.array([modules.output_array(row).ravel().copy() for row in rows])
         batch = padded(observations)
-        values = _as_array(self._module(self._tensors(batch)))
-        if len(values) != len(batch):
-            raise InputError(f"{self.name} gave {len(values)} outputs for a batch of {len(batch)}.")
-        return values[: len(observations)]
+        values = modules.output_array(self._call(module, batch, form))
+        return values.reshape(len(batch), -1)[: len(observations)]
+
+    def _call(self, module: Any, observations: Sequence[Any], form: str) -> Any:
+        given = observations[0] if form == RAW else self._tensors(observations)
+        given = map_leaves(lambda rows: rows[0], given) if form == TENSOR else given
+        return getattr(module, self._method)(given)
+
+    def _tried(self, observation: Any, space: ActionSpace | None) -> Calling:
+        """On copies, since a call that fails halfway may have changed a memory."""
+        is_like_a_function = self._is_method or hasattr(self._snapshot, "reset")
+        is_like_a_function &= not modules.is_script(self._snapshot)
+        forms = [RAW, ROW, TENSOR, BATCH] if is_like_a_function else [ROW, BATCH, RAW, TENSOR]
+        widths = space and (len(space.low), 2 * len(space.low), n_scores(space))
+        torch = import_extra("torch", "sb3")
+
+        def rows(observations: Sequence[Any], form: str) -> Array:
+            with torch.no_grad():
+                return self._rows(self._fresh(), copy.deepcopy(observations), form)
+
+        for form in forms:
+            with suppress(Exception):
+                alone = rows([observation], form)
+                if not widths or alone.shape[1] in widths:
+                    break
+        else:
+            return Calling(forms[0])  # The real call will say what is wrong.
+        calling = Calling(form)
+        with suppress(Exception), torch.enable_grad(), torch.jit.optimized_execution(False):
+            module = self._fresh()
+            output = self._call(module, [copy.deepcopy(observation)] * (1 + (form == BATCH)), form)
+            squashes = modules.may_precede_a_tanh(module, output)
+            calling = Calling(form, modules.last_operation(output), squashes)
+        if form == ROW:
+            with suppress(Exception):
+                blank = map_leaves(_blank, observation)
+                among_others = rows([observation, blank], BATCH)[:1]
+                is_random = not are_alike(alone, rows([observation], ROW))
+                if are_alike(alone, among_others, by_shape=is_random):
+                    return calling._replace(form=BATCH)
+        return calling
 
     def _tensors(self, observations: Sequence[Any]) -> Any:
         torch = import_extra("torch", "sb3")
         if isinstance(first := observations[0], Mapping):
             names = (name for name, part in first.items() if not isinstance(part, str))
             return {name: self._tensors(Observations.of(observations).part(name)) for name in names}
-        batch = torch.as_tensor(np.array(observations))
-        is_index = batch.ndim == 1 and not batch.is_floating_point()
-        return (
-            batch if is_index else batch.to(next(self._module.parameters(), torch.zeros(0)).dtype)
-        )
+        weights = next(self._snapshot.parameters(), torch.zeros(0))
+        batch = torch.as_tensor(np.array(observations), device=weights.device)
+        if batch.ndim == 1 and not batch.is_floating_point():  # an index
+            return batch
+        # With gradients, the trial can see the last operation also where the weights are frozen.
+        traced = torch.is_grad_enabled()
+        return batch.to(weights.dtype).requires_grad_() * 1 if traced else batch.to(weights.dtype)
 
 
-def _as_array(output: Any) -> Array:
-    """Of several outputs, the first."""
-    if isinstance(output, tuple):
-        return _as_array(output[0])
-    if hasattr(output, "log_prob"):  # a distribution
-        output = output.logits if hasattr(output, "logits") else output.mean
-    return np.asarray(output)
+def _blank(leaf: Any) -> Any:
+    return leaf if isinstance(leaf, str) else np.zeros_like(leaf)

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from causaltraj.core.stops import verb
 from causaltraj.effects.diagnostics.markov_check import markov_check
 from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.markov_model import transitions_of
@@ -32,6 +33,7 @@ MIN_RESAMPLES, MAX_RESAMPLES = 4, 20
 MIN_OVERLAP = 0.6
 
 
+@verb
 def rank(
     log: LogSource,
     *,

@@ -3,10 +3,11 @@
 import sys
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import replace
 
 from causaltraj.core.errors import InputError, exits_as_errors
+from causaltraj.core.stops import after_the_work
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.rollout.budgets import Budget
 from causaltraj.rollout.lane_probe import probed_lanes
@@ -45,7 +46,7 @@ def open_rollouts(
         with closing(Rollouts(simulator, executor, budget, found.reproducible)) as rollouts:
             yield rollouts
             if found.to_audit is not None:
-                with suppress(KeyboardInterrupt):  # The work is done, and must not be lost.
+                with after_the_work():
                     _audit(rollouts, found.to_audit)
 
 

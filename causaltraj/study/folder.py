@@ -22,7 +22,7 @@ from causaltraj.core.files import (
     lock_folder,
     write_atomically,
 )
-from causaltraj.core.types import AnyPath
+from causaltraj.core.inputs import refuse_inputs
 from causaltraj.pages.results import Result
 
 TABLES = (
@@ -36,13 +36,12 @@ UNFINISHED = "unfinished"
 RECORD_KEY = "written_by_causaltraj"
 
 
-def check_study_folder(folder: Path, inputs: Sequence[AnyPath] = ()) -> None:
+def check_study_folder(folder: Path, inputs: Sequence[Path] = ()) -> None:
     """Refuse if a run would replace an input, or a file that is not an earlier run's own."""
     check_folder(folder)
     check_folder(folder / FIGURES)
     for path in _results(folder):
-        if any(Path(given).exists() and path.samefile(given) for given in inputs):
-            raise InputError(f"{path} is an input, and run would replace it. Use a copy of it.")
+        refuse_inputs(path, inputs)
     record = _record(folder)
     stale = folder / STALE
     theirs = [stale] if stale.exists() and _hash(stale) != sha256(STALE_NOTE).hexdigest() else []
@@ -77,6 +76,16 @@ def replacing_results(folder: Path) -> Iterator[Path]:
         _move_in(staging, folder)
     finally:
         lock.release()
+
+
+@contextmanager
+def hanging_on_errors(finished: Mapping[str, Result | None]) -> Iterator[None]:
+    """So that they can be printed, also where nothing can be written."""
+    try:
+        yield
+    except OSError as error:
+        vars(error)["finished"] = list(filter(None, finished.values()))
+        raise
 
 
 @contextmanager

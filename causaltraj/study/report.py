@@ -13,6 +13,7 @@ import pandas as pd
 from causaltraj.core.checks import as_list, check_seed, refuse_unused
 from causaltraj.core.errors import CausalTrajWarning, InputError, warn
 from causaltraj.core.files import output_path
+from causaltraj.core.inputs import files_behind, refuse_inputs
 from causaltraj.core.types import AnyPath
 from causaltraj.effects.diagnostics.logged_return import logged_return_check
 from causaltraj.effects.diagnostics.rule_fit import rule_fit_check
@@ -78,7 +79,9 @@ def report(
         seed: The seed of whatever is computed here.
         progress: Show progress on standard error, if the work takes long.
     """
+    inputs = list(files_behind({**locals(), "out": None}))
     path = output_path(out, PAGE_SUFFIXES)
+    refuse_inputs(path, inputs)
     if env is None and wrappers:
         refuse_unused(["wrappers"], "without env, no frame is rendered")
     check_seed(seed)

@@ -13,6 +13,7 @@ import numpy as np
 from causaltraj.core.checks import as_list, check_count, names
 from causaltraj.core.errors import InputError
 from causaltraj.core.executors import open_executor
+from causaltraj.core.inputs import files_behind
 from causaltraj.core.limits import MAX_BUDGET, MAX_EVAL_EPISODES
 from causaltraj.core.reading.delimited import plain_name
 from causaltraj.core.specs import name_of
@@ -46,6 +47,7 @@ from causaltraj.study.findings import Results
 from causaltraj.study.folder import (
     PAGES,
     check_study_folder,
+    hanging_on_errors,
     keeping_on_failure,
     replacing_results,
     save_tables,
@@ -181,7 +183,7 @@ def run(
     if simplify_budget not in (0, None):
         check_count("simplify_budget", simplify_budget, MIN_SIMPLIFY_BUDGET, MAX_BUDGET)
     files = [r for r in as_list(rankings) if isinstance(r, str | os.PathLike)]
-    check_study_folder(folder, files)
+    check_study_folder(folder, list(files_behind([env, policy, files, collecting])))
     given = [Ranking.load(ranking) for ranking in as_list(rankings)]
     plan = RankingPlan(given, names(methods) or default_methods(design), discount, pass_threshold)
     plan.check(design, seed)
@@ -220,7 +222,11 @@ def run(
         found["curves"] = join_runs(curves)
         return stages
 
-    with replacing_results(folder) as staging, keeping_on_failure(folder, found):
+    with (
+        hanging_on_errors(found),
+        replacing_results(folder) as staging,
+        keeping_on_failure(folder, found),
+    ):
         is_long = isinstance(system.abstraction, Rules)
         usual = default_workers([env, policy, *code_of(options)], math.inf if is_long else 0)
         with (

@@ -2,13 +2,14 @@
 
 import ast
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.provenance import Provenance
 from causaltraj.deploy.exports.source_text import (
+    INDENT,
     comment_text,
     python_feature,
     python_place,
@@ -41,45 +42,65 @@ class PatchScript:
     source: str | None  # of the features, if the patches are rules
     variables: Sequence[str]  # for those features
     places: Sequence[Place]  # of the numbers that they are read from
+    asking: Sequence[str]  # the source that asks the policies
+    named: Mapping[str, str]  # by role, where the file finds what the search was given
+
+    @property
+    def arguments(self) -> list[str]:
+        """Of `patch`."""
+        is_read = self._of_actions if self.source is None else self._used_features
+        code = [self.own_code] * bool(self.own_code and is_read)
+        return ["policy", *["reference"] * self.patches.need_reference, *code]
+
+    @property
+    def own_code(self) -> str:
+        """The role of the user's code that says where patches apply, if any does."""
+        if self.source is None:
+            return "abstraction" * (built_in(self.origin.abstraction) is None)
+        return "features" * (self.source not in SOURCES and not CODES.fullmatch(self.source))
+
+    @property
+    def _of_actions(self) -> list[Patch]:
+        return [patch for patch in self.patches.patches if not patch.edits_input]
+
+    @property
+    def _used_features(self) -> list[int]:
+        return sorted({c.feature for p in self._of_actions if p.rule for c in p.rule.conditions})
 
     def text(self) -> str:
-        of_actions = [patch for patch in self.patches.patches if not patch.edits_input]
-        arguments = ["policy", *["reference"] * any(p.needs_reference for p in of_actions)]
-        body = list(self._asking())
-        if self.source is None and of_actions:
-            arguments += ["abstraction"] * (built_in(self.origin.abstraction) is None)
-            body += _state(self.origin)
-        elif used := sorted({c.feature for p in of_actions if p.rule for c in p.rule.conditions}):
-            is_code = self.source not in SOURCES and not CODES.fullmatch(self.source or "")
-            arguments += ["features"] * is_code
-            body += self._features(used, is_code)
-        body += self._acting(of_actions)
-        text = "\n".join(" " * 8 + line for line in body)
-        imports = {"deepcopy(": "copy", "bisect(": "bisect", "blake2b(": "hashlib"}
-        lines = [
-            f"from {module} import {call[:-1]}" for call, module in imports.items() if call in text
+        arguments = self.arguments
+        mending = ["action = own"]
+        if self.source is None and self._of_actions:
+            mending += _state(self.origin)
+        elif self._used_features:
+            mending += self._features(self._used_features, "features" in arguments)
+        mending += self._acting(self._of_actions)
+        reference = ", reference" * self.patches.need_reference
+        body = [
+            "def see(observation):",
+            *(INDENT + line for line in self._seeing()),
+            "",
+            f"def mend(observation, info, own{reference}):",
+            *(INDENT + line for line in mending),
+            "",
+            f"return between(see, mend, policy{reference})",
         ]
-        parameters = "observation, info" if self.patches.is_masked else "observation"
-        return "\n".join(
-            [
-                HEADER,
-                "",
-                *lines,
-                "import numpy as np",
-                "",
-                "",
-                f"def patch({', '.join(arguments)}):",
-                f"    def act({parameters}):",
-                text,
-                "",
-                '    if hasattr(policy, "reset"):',
-                "        act.reset = policy.reset",
-                "    return act",
-                "",
-            ]
-        )
+        text = "\n".join((INDENT + line).rstrip() for line in body)
+        imports = {"deepcopy(": "copy", "bisect(": "bisect", "blake2b(": "hashlib"}
+        lines = [f"from {own} import {call[:-1]}" for call, own in imports.items() if call in text]
+        roles = [*arguments, *self.named.keys() & {"vec_normalize"}]
+        given = {role: self.named.get(role, "") for role in roles}
+        blocks = [
+            "\n".join([HEADER, "", *lines, "import numpy as np"]),
+            f"def patch({', '.join(arguments)}):\n{text}",
+            f"patch.was_given = {given!r}  # for use as a --policy\n"
+            f"ACTIONS = {self.patches.space.to_settings()!r}\n"
+            f"SAMPLES = {self.origin.stochastic!r}",
+            *self.asking,
+        ]
+        return "\n\n\n".join(blocks) + "\n"
 
-    def _asking(self) -> Iterator[str]:
+    def _seeing(self) -> Iterator[str]:
         edited = [patch for patch in self.patches.patches if patch.edits_input]
         if edited:
             yield "seen = deepcopy(observation)"
@@ -90,7 +111,7 @@ class PatchScript:
                 yield f"# {comment_text(self.words(patch))}"
                 operator = "=" if patch.edit.kind == HOLD_INPUT else "+="
                 yield f"{python_place('seen', place)} {operator} {patch.edit.amount!r}"
-        yield f"action = own = policy({'seen' if edited else 'observation'})"
+        yield f"return {'seen' if edited else 'observation'}"
 
     def _features(self, used: Sequence[int], is_code: bool) -> Iterator[str]:
         if not self.places:
@@ -114,9 +135,7 @@ class PatchScript:
         for patch in of_actions:
             yield f"# {comment_text(self.words(patch))}"
             tests = " and ".join(self._tests(patch))
-            action = (
-                "reference(observation)" if patch.better_action is None else patch.better_action
-            )
+            action = "reference" if patch.better_action is None else patch.better_action
             line = _edit(patch.edit) if patch.edit else f"action = {action}"
             yield from (f"if {tests}:", f"    {line}") if tests else (line,)
         if has_edits:

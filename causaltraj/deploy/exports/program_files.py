@@ -1,17 +1,14 @@
 """A program as a file of Python, C or ONNX. All three compute in single precision."""
 
-import ast
-import inspect
-import textwrap
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from causaltraj.core.errors import warn
 from causaltraj.core.text import number_text
+from causaltraj.deploy.exports.function_source import function_source
 from causaltraj.deploy.exports.program_onnx import onnx_model
 from causaltraj.deploy.exports.program_plan import TITLE, Plan
 from causaltraj.deploy.exports.source_text import (
@@ -25,7 +22,6 @@ from causaltraj.edits.edits import mask_offsets
 from causaltraj.models.tree_leaves import Choice, Formulas
 from causaltraj.models.trees import Split, sum_text
 
-LITERALS = (bool, int, float, str)
 FIRST_LEGAL = """def first_legal(mask, offset, *values):
     return next((value for value in values if mask[offset + value]), values[0])"""
 CLIP = """static float clip(float value, float low, float high) {
@@ -37,11 +33,11 @@ C_BRANCHES = "if ({}) {{", "}} else if ({}) {{", "} else {", "}"
 def program_file(plan: Plan, features: Any, suffix: str) -> bytes:
     """`features` is the user's function, if it is at hand."""
     is_held = plan.has_own_features and suffix == ".py"
-    function = _function_source(features) if is_held else None
+    function = function_source(features, "features") if is_held else None
     if plan.has_own_features and function is None:
         warn(
             f"The features {plan.features.source} are code that this file cannot hold, so it "
-            "takes their values in place of the observation."
+            "takes their values in place of the observation. As a --policy, it needs --features."
         )
     if suffix == ".onnx":
         return onnx_model(plan)
@@ -68,12 +64,17 @@ def _python_source(plan: Plan, features: str | None) -> str:
     if not space.is_discrete:
         body.append(f"return np.array(action, {space.dtype!r}).reshape({space.shape})")
     head = f"def act({argument}{', action_mask' * plan.is_masked}):"
+    flags = {
+        "pure": not plan.is_masked,
+        "takes_mask": plan.is_masked,
+        "takes_features": plan.has_own_features and not features,
+    }
     blocks = [
         f'"""{TITLE} It needs NumPy 2 or later."""\n\nimport numpy as np',
         features,
         FIRST_LEGAL * plan.is_masked,
         "\n".join([head, *(INDENT + line for line in body)]),
-        "act.takes_mask = True" * plan.is_masked,
+        "\n".join(f"act.{flag} = True" for flag, is_set in flags.items() if is_set),
     ]
     return "\n\n\n".join(filter(None, blocks)) + "\n"
 
@@ -91,37 +92,6 @@ def _python_leaf(plan: Plan, leaf: Choice | Formulas) -> list[str]:
     if not plan.space.is_discrete:
         return [f"action = [{', '.join(values)}]"]
     return [f"return {values[0]}" + f"  # {plan.comment(leaf)}" * bool(plan.comment(leaf))]
-
-
-def _function_source(function: Any) -> str | None:
-    """A user's, renamed. None unless it refers only to modules and plain constants."""
-    if not isinstance(function, FunctionType) or function.__defaults__ or function.__kwdefaults__:
-        return None
-    try:
-        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(function))).body
-    except (OSError, SyntaxError, ValueError):
-        return None
-    if not isinstance(definition, ast.FunctionDef) or definition.decorator_list:
-        return None
-    definition.name = "features"
-    definition.returns = None
-    for argument in ast.walk(definition.args):
-        if isinstance(argument, ast.arg):
-            argument.annotation = None
-    outer = function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
-    own = {*function.__code__.co_varnames, *function.__code__.co_cellvars}
-    mentioned = {node.id for node in ast.walk(definition) if isinstance(node, ast.Name)}
-    lines = []
-    for variable in sorted((mentioned - own) & outer.keys()):
-        value = outer[variable]
-        if isinstance(value, ModuleType):
-            lines.append(f"import {value.__name__} as {variable}")
-        elif type(value) in LITERALS:
-            lines.append(f"{variable} = {value!r}")
-        else:
-            return None
-    definition.body[:0] = ast.parse("\n".join(lines)).body
-    return ast.unparse(definition)
 
 
 def _c_source(plan: Plan) -> str:

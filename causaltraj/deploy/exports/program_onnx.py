@@ -11,8 +11,10 @@ from causaltraj.edits.edits import mask_offsets
 from causaltraj.logs.observations import Place
 from causaltraj.models.tree_leaves import Choice, Formulas
 from causaltraj.models.trees import Split, Terms, Tree
+from causaltraj.policies.onnx_policy import FEATURES_KEY
 
 OPSET, IR_VERSION = 17, 8
+MASK_INPUTS = "action_mask", "legal_actions", "program_action_mask"
 INNER = "program/"  # opens every name that is no input's, so that none can clash
 
 
@@ -33,7 +35,9 @@ class _Graph:
         self._zero = self.add("Expand", self.constant(0), shape)
         if plan.is_masked:
             size = sum(plan.space.high) - sum(plan.space.low) + len(plan.space.low)
-            self._input("action_mask", TensorProto.BOOL, [size])
+            taken = {given.name for given in self.inputs}  # The observation may hold a mask too.
+            names = (name for name in MASK_INPUTS if name not in taken)
+            self._mask = self._input(next(names), TensorProto.BOOL, [size])
 
     def add(self, operator: str, *inputs: str, name: str = "", **attributes: Any) -> str:
         name = name or f"{INNER}{len(self.nodes)}"
@@ -100,7 +104,7 @@ class _Graph:
         for order, offset in zip(leaf.preferences, mask_offsets(self.plan.space), strict=True):
             part = self.add("Add", self._zero, self.constant(order[0]))
             for value in reversed(order if self.plan.is_masked else ()):
-                is_legal = self._column("action_mask", offset + value)
+                is_legal = self._column(self._mask, offset + value)
                 part = self.add("Where", is_legal, self.constant(value), part)
             parts.append(part)
         return parts
@@ -122,4 +126,6 @@ def onnx_model(plan: Plan) -> bytes:
     )
     opsets = [helper.make_opsetid("", OPSET)]
     model = helper.make_model(whole, opset_imports=opsets, ir_version=IR_VERSION)
+    if plan.has_own_features:
+        helper.set_model_props(model, {FEATURES_KEY: plan.features.source})
     return bytes(model.SerializeToString())

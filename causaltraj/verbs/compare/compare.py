@@ -8,6 +8,7 @@ from causaltraj.core.checks import as_list, names, refuse_unused
 from causaltraj.core.errors import InputError
 from causaltraj.core.reading.delimited import plain_name
 from causaltraj.core.reading.formats import read_source
+from causaltraj.core.stops import verb
 from causaltraj.effects.catalogue import check_estimator, checked_options, estimator_named
 from causaltraj.effects.fit import Options
 from causaltraj.logs.log import Log
@@ -25,6 +26,7 @@ RESAMPLES_FOR_ESTIMATORS = 200
 RESAMPLES_FOR_LOGS = 1000
 
 
+@verb
 def compare(
     *sources: Any,
     estimators: Sequence[str] = (),

@@ -1,24 +1,32 @@
 """The verb `debug`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
 from dataclasses import replace
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from causaltraj.core.checks import check_count, check_seed, check_share
-from causaltraj.core.errors import InputError, until_interrupted
+from causaltraj.core.errors import InputError
 from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.provenance import Provenance
+from causaltraj.core.specs import spec_from
+from causaltraj.core.stops import STOPPED, after_the_work, until_stopped, verb
 from causaltraj.core.types import AnyPath
+from causaltraj.deploy.exports.keeping import keep_steps
+from causaltraj.deploy.exports.kept_steps import KeptSteps
 from causaltraj.edits.patches import Fix, Patch
 from causaltraj.logs.log import Log
 from causaltraj.logs.settings import POLICY_PREFIX, code_of, system_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.pages.results import table_of
+from causaltraj.policies.actors import Network
 from causaltraj.policies.protocols import PolicyLike
 from causaltraj.rollout.agent_checks import warn_if_below_training
 from causaltraj.rollout.opening import open_rollouts
@@ -43,7 +51,7 @@ from causaltraj.verbs.debug.confirmation import (
 )
 from causaltraj.verbs.debug.edit_search import EditSearch
 from causaltraj.verbs.debug.faults import REFERENCE, Faults, FaultSearch, patches_digest
-from causaltraj.verbs.debug.race import Races
+from causaltraj.verbs.debug.race import Races, patches_for
 from causaltraj.verbs.debug.search import search_states
 from causaltraj.verbs.debug.table_patches import RATE, TableProposer
 
@@ -56,6 +64,7 @@ MAX_TRADE_OFFS = 2
 MAX_LEADS = 50
 
 
+@verb
 def debug(
     env: Any,
     policy: PolicyLike | AnyPath,
@@ -114,7 +123,20 @@ def debug(
     own = faults.return_before, faults.search.episodes
     warn_if_below_training(built.policy, options.max_steps, *own)
     code = {"features": options.features, "abstraction": options.abstraction}
-    return replace(faults, _code=code | {"reference": built.default.policy})
+    given = code | {
+        "policy": policy,
+        "reference": reference,
+        "vec_normalize": options.vec_normalize,
+    }
+    specs = {role: _spec(own) for role, own in given.items() if own is not None}
+    search = replace(faults.search, named=specs)
+    return replace(faults, search=search, _code=code | {"reference": built.default.policy})
+
+
+def _spec(given: Any) -> str:
+    """A network's name says all of it, unless it was loaded with statistics."""
+    is_named = isinstance(given, Network) and given.sha256 and not given.normalizer_sha256
+    return spec_from(given.name if is_named else given, Path())
 
 
 def _is_table(system: System) -> bool:
@@ -158,7 +180,7 @@ def find_faults(
         search = EditSearch(races, feature_reader(system).features, first)
         origin = replace(origin, abstraction=None, fitted_abstraction={})
     missable = math.inf
-    with until_interrupted() as interruption, budget.shown("Searching for faults", progress):
+    with until_stopped() as interruption, budget.shown("Searching for faults", progress):
         if search is None:
             finalists = search_states(races, proposer, first)
         else:
@@ -169,6 +191,8 @@ def find_faults(
         tests.measure()
         if not tests.confirmed:
             missable = tests.largest_gain(proposer.alternatives(), level)
+    if STOPPED in interruption and not races.leads:
+        raise KeyboardInterrupt  # There is nothing to keep, and the verb raises the error itself.
     if interruption and not tests.is_measured:  # The last measurement could still have vetoed.
         tests.verdicts.clear()
 
@@ -186,6 +210,8 @@ def find_faults(
         missable=missable,
         measured=patches_digest(table),
         tried=len(races.tried),
+        is_batched=rollouts.simulator.actor.takes_arrays,
+        has_act_batch=any(hasattr(p, "act_batch") for p in (system.policy, system.default.policy)),
     )
     unsettled = [
         v.paired
@@ -200,9 +226,22 @@ def find_faults(
             [] if tests.confirmed or tests.is_one_episode else unsettled, budget.limit
         ),
     ]
+    kept = KeptSteps()
+    if found.places or is_table or found.inputs:  # Nothing can be exported of raw pixels.
+        with after_the_work():
+            kept = keep_steps(
+                rollouts, patches_for(system, tests.confirmed), _showing(table, first)
+            )
     notes = [*notes, *(search.notes if search else ()), *rollouts.caveats()]
     asked = {"budget": budget.limit, "level": level, "seed": first.seed, **system.ending_options()}
-    return Faults(table, origin.of_result(asked, notes), found).with_change_words()
+    return Faults(table, origin.of_result(asked, notes), found, kept).with_change_words()
+
+
+def _showing(table: pd.DataFrame, first: EpisodeSeed) -> Iterator[EpisodeSeed]:
+    """Judging episodes, and first those in which each confirmed patch is known to act."""
+    resets = table["episode_seed"][table["confirmed"]].dropna().unique()
+    shown = (first.from_reset(int(reset)) for reset in resets)
+    return chain(shown, first.stream(Purpose.MEASUREMENT).replayables())
 
 
 def _order(fix: Fix, races: Races) -> tuple[float, str]:

@@ -6,15 +6,19 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import msgspec
 import pandas as pd
 
 from causaltraj.core.errors import InputError
-from causaltraj.core.files import output_path, write_atomically
+from causaltraj.core.specs import spec_from
 from causaltraj.core.text import number
 from causaltraj.core.types import AnyPath
+from causaltraj.deploy.exports.checking import write_patch
+from causaltraj.deploy.exports.kept_steps import KeptSteps
+from causaltraj.deploy.exports.patch_asking import asking_source
 from causaltraj.deploy.exports.patch_source import PatchScript
 from causaltraj.deploy.exports.source_text import identifiers
 from causaltraj.edits.edits import (
@@ -28,8 +32,9 @@ from causaltraj.edits.edits import (
 from causaltraj.edits.patches import Patch, Patches
 from causaltraj.logs.observations import Place
 from causaltraj.models.rules import Condition, Rule
-from causaltraj.pages.results import Result, View
+from causaltraj.pages.results import KEPT_STEPS, Result, View
 from causaltraj.policies.actions import ActionSpace
+from causaltraj.policies.masks import MASK_KEYS
 from causaltraj.states.vocabulary import Vocabulary
 from causaltraj.stats.performance import Performance
 from causaltraj.tasks.units import meaning_of
@@ -70,6 +75,9 @@ class FaultSearch:
     vocabulary: Mapping[str, Any] = field(default_factory=dict)  # of the rules' features
     places: Sequence[Place] = ()  # of the numbers that those features are read from
     inputs: Mapping[str, Place] = field(default_factory=dict)  # that an edit may name
+    named: Mapping[str, str] = field(default_factory=dict)  # by role, the files that it was given
+    is_batched: bool = False  # the policy takes arrays
+    has_act_batch: bool = False
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> Self:
@@ -89,6 +97,7 @@ class Faults(Result):
     """
 
     search: FaultSearch = field(default_factory=FaultSearch)
+    _kept: KeptSteps = field(default_factory=KeptSteps)
     # For `PatchedPolicy`, in the process that made the search.
     _code: Mapping[str, Any] = field(default_factory=dict)
 
@@ -104,7 +113,10 @@ class Faults(Result):
         **{name: type(blank) for name, blank in LATER_COLUMNS.items()},
     }
     _BLANKS: ClassVar[Mapping[str, Any]] = LATER_COLUMNS
-    _ATTACHED: ClassVar[Mapping[str, Any]] = {"search": FaultSearch.from_data}
+    _ATTACHED: ClassVar[Mapping[str, Any]] = {
+        "search": FaultSearch.from_data,
+        KEPT_STEPS: KeptSteps.from_data,
+    }
     _IS_LIST: ClassVar[bool] = True
     _NEEDS_ACTIONS: ClassVar[bool] = True
 
@@ -138,19 +150,29 @@ class Faults(Result):
         """Write the confirmed edits to `out`, a .py file that needs only NumPy.
 
         Its function `patch(policy)` gives the mended policy. `trade_offs` is as in `PatchedPolicy`.
+        Nothing is written unless it acts as that does, on steps from the judging episodes.
         """
-        path = output_path(out, [".py"])
+        patches = self.patches(trade_offs)
+        if path := self._export_path(out, [".py"], has_found=bool(patches.patches)):
+            script = self._script(patches, path.parent)
+            write_patch(path, script, self._kept, self._code)
+
+    def _script(self, patches: Patches, folder: Path) -> PatchScript:
         search = self.search
-        names = identifiers(search.vocabulary.get("names", ()))
-        script = PatchScript(
-            self.patches(trade_offs),
+        seen = self._kept.steps[0].observation if self._kept.steps else None
+        keys = (key for key in MASK_KEYS if isinstance(seen, Mapping) and key in seen)
+        return PatchScript(
+            patches,
             self.provenance,
             self.change_words,
             search.source,
-            names,
+            identifiers(search.vocabulary.get("names", ())),
             search.places,
+            asking_source(
+                search.is_batched, search.has_act_batch, patches.is_masked, next(keys, None)
+            ),
+            {role: spec_from(name, folder) for role, name in search.named.items()},
         )
-        write_atomically(path, script.text().encode())
 
     def __repr__(self) -> str:
         tried = self.search.tried or len(self._table)

@@ -1,20 +1,17 @@
 """A policy with its confirmed faults mended."""
 
-from dataclasses import replace
 from typing import Any
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.types import AnyPath
-from causaltraj.deploy.mixed_policy import MixedPolicy, recorded_reader
-from causaltraj.edits.patches import Patches
+from causaltraj.deploy.mixed_policy import recorded_reader
+from causaltraj.deploy.patched import Patched
 from causaltraj.logs.settings import POLICY_PREFIX
 from causaltraj.policies.protocols import AbstractionLike
-from causaltraj.rollout.choosing import Turn
-from causaltraj.states.gate_models import FeatureReader
 from causaltraj.verbs.debug.faults import Faults
 
 
-class PatchedPolicy(MixedPolicy):
+class PatchedPolicy(Patched):
     """A policy with the edits that `debug` confirmed.
 
     After a call, `followed` says whether the policy chose. With an action mask, pass `info=` too.
@@ -45,31 +42,18 @@ class PatchedPolicy(MixedPolicy):
     ) -> None:
         faults = Faults.load(faults)
         code = faults._code
-        origin = faults.provenance
-        self._patches = faults.patches(trade_offs)
-        if not any(patch.needs_reference for patch in self._patches.patches):
-            origin = replace(origin, default_action="random")
-            reference = None
-        elif reference is None and (reference := code.get("reference")) is None:
+        patches = faults.patches(trade_offs)
+        reference = code.get("reference") if reference is None else reference
+        if patches.need_reference and reference is None:
             raise InputError("A patch takes the reference policy's action. Pass it as reference=.")
         reader = recorded_reader(
-            origin,
+            faults.provenance,
             faults.search.source,
             features or code.get("features"),
             abstraction or code.get("abstraction"),
         )
         default = POLICY_PREFIX + reference if isinstance(reference, str) else reference
-        self._set_up(policy, origin, reader, env, seed, default)
-
-    def _controller(self) -> Patches:
-        return self._patches
-
-    def _check(self, turn: Turn) -> None:
-        has_rules = isinstance(self._abstraction, FeatureReader)
-        if self._default.masked and has_rules and not self._followed.all() and turn.masks is None:
-            raise InputError(
-                "These patches respect the action mask. Call policy(observation, info=info)."
-            )
+        super().__init__(policy, patches, faults.provenance, reader, default, env, seed)
 
     def __repr__(self) -> str:
         return f"PatchedPolicy({len(self._patches.patches):,} patches)"

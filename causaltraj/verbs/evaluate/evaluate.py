@@ -15,6 +15,7 @@ from causaltraj.core.errors import EpisodeError, InputError
 from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_BUDGET, MAX_EVAL_EPISODES
 from causaltraj.core.provenance import Provenance
+from causaltraj.core.stops import INTERRUPTED, until_stopped, verb
 from causaltraj.core.types import AnyPath, Array
 from causaltraj.logs.settings import Reproducible, system_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose
@@ -67,6 +68,7 @@ FIRST_REPLAYS = 32
 TOO_SMALL = "The budget did not allow one whole episode of each policy. Raise --budget."
 
 
+@verb
 def evaluate(
     env: Any,
     policy: PolicyLike | AnyPath,
@@ -192,7 +194,7 @@ def evaluate_alone(
         outcomes = outcomes.first(1)
     # Noise that the probe missed is likeliest to show in the rare and the bad.
     shown = np.lexsort((outcomes.returns, outcomes.failed != 1))[:REPLAYS].tolist()
-    sample = _sample(_without_states(rollouts, system), first, outcomes, shown)
+    sample, why_no_seeds = _sample(_without_states(rollouts, system), first, outcomes, shown)
     is_alike = played.are_alike and outcomes.are_alike
     notes = [
         " ".join(
@@ -207,7 +209,7 @@ def evaluate_alone(
         *view.failure_sentences([outcomes], system.endings.failures),
         *view.unnamed_sentences(outcomes),
         *view.sign_sentences(sample, played.signs, system.readable_features is not None),
-        *[view.NO_SEEDS] * (has_seeds and not sample.seeds),
+        *why_no_seeds,
         view.interval_sentence(level, False),
     ]
     endings = by_ending(outcomes, ending_labels(outcomes))
@@ -217,13 +219,18 @@ def evaluate_alone(
 
 def _sample(
     rollouts: Rollouts, first: EpisodeSeed, outcomes: Outcomes, shown: Sequence[int]
-) -> Sample:
-    """With the seeds only if the episodes that are `shown` repeat from them."""
+) -> tuple[Sample, list[str]]:
+    """With the seeds only if the episodes that are `shown` repeat from them, and else why not."""
     if rollouts.system.copies.is_plain_loop:  # A copy that has worn no longer plays its first ones.
         shown = [*shown, *range(min(FIRST_REPLAYS, len(outcomes)))]
     replays = [(Request(first.replayable(n)), outcomes[n : n + 1]) for n in shown]
-    count = len(outcomes) * rollouts.plays_again(replays)
-    return Sample(outcomes, rollouts.system.reset_seeds(islice(first.replayables(), count)))
+    count = 0
+    with until_stopped() as stop:
+        count = len(outcomes) * rollouts.plays_again(replays)
+    seeds = rollouts.system.reset_seeds(islice(first.replayables(), count))
+    return Sample(outcomes, seeds), stop or [view.NO_SEEDS] * (
+        rollouts.reproducible.policy and not seeds
+    )
 
 
 def _evaluate_against(
@@ -257,13 +264,13 @@ def _evaluate_against(
         raise InputError(TOO_SMALL)
     steps = testing.budget.spent - spent_before
     shown = differences.lost_most(result)[:REPLAYS]
-    sample = _sample(_without_states(rollouts, system), first, result.after, shown)
+    sample, why_no_seeds = _sample(_without_states(rollouts, system), first, result.after, shown)
     notes = [
         *view.verdict_sentences(test, steps, bool(sample.seeds)),
         *[view.ONE_EPISODE] * result.is_one_episode,
         *view.failure_sentences([result.after, result.before], system.endings.failures),
         *result.watch.sentences(),
-        *[view.NO_SEEDS] * (rollouts.reproducible.policy and not sample.seeds),
+        *why_no_seeds,
     ]
     endings = {ending.name: ending.after for ending in differences.endings_of(result)}
     details = replace(
@@ -273,14 +280,16 @@ def _evaluate_against(
         failure_tolerance=tolerances.failures,
         lost_episodes=differences.lost_episodes(result, sample.seeds),
     )
-    if measure := _lost_measure(test):
+    if (measure := _lost_measure(test)) and INTERRUPTED not in notes:
         from causaltraj.verbs.evaluate.losses import find_losses
 
         steps = min(max(LOSS_MULTIPLE * testing.budget.spent, MIN_LOSS_STEPS), LOSS_STEPS)
         experiment = rollouts.within(steps, testing.budget.horizon)
-        losses = find_losses(experiment, baseline.policy, first, measure == FAILED)
-        details = replace(details, losses=losses, loss_measure=measure)
-        notes += view.loss_sentences(losses, measure)
+        with until_stopped() as stop:
+            losses = find_losses(experiment, baseline.policy, first, measure == FAILED)
+            details = replace(details, losses=losses, loss_measure=measure)
+            notes += view.loss_sentences(losses, measure)
+        notes += stop
     notes.append(view.interval_sentence(level, True))
     return _evaluation(rollouts, differences.verdict_rows(test, level), notes, details)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from causaltraj.core.errors import until_interrupted
+from causaltraj.core.stops import until_stopped
 from causaltraj.core.types import Array
 from causaltraj.rollout.first_step import at_first_step
 from causaltraj.rollout.requests import Episodes
@@ -111,7 +111,7 @@ class Analysis:
     def run(self) -> list[str]:
         """Gives a note if it was interrupted."""
         forker = self.forker
-        with until_interrupted() as interruption:
+        with until_stopped() as interruption:
             forker.is_deterministic = self._may_be_deterministic() and self.steps.shows_no_noise(
                 forker.until(FOR_PROBING)
             )

@@ -15,6 +15,7 @@ from causaltraj.core.errors import InputError
 from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.provenance import Provenance
+from causaltraj.core.stops import verb
 from causaltraj.core.types import AnyPath, Array
 from causaltraj.logs.settings import code_of, system_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose
@@ -50,6 +51,7 @@ TOLERATED_SHARE = 0.05  # of the gap between the policy's return and the default
 HORIZONS_PER_LONGEST_EPISODE = 2
 
 
+@verb
 def explain(
     env: Any,
     policy: PolicyLike | AnyPath,

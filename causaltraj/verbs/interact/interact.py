@@ -8,6 +8,7 @@ from typing import Any
 from causaltraj.core.checks import check_choice, check_count, check_seed, check_share, refuse_unused
 from causaltraj.core.errors import InputError, warn
 from causaltraj.core.limits import MAX_EVAL_EPISODES
+from causaltraj.core.stops import verb
 from causaltraj.core.text import number
 from causaltraj.core.types import Array
 from causaltraj.effects.diagnostics.coin_check import coin_check
@@ -24,6 +25,7 @@ from causaltraj.verbs.interact.interactions import SHAPLEY_COLUMNS, Interactions
 MAX_TOP = 100
 
 
+@verb
 def interact(
     log: LogSource,
     env: Any = None,

@@ -14,6 +14,7 @@ from causaltraj.core.errors import InputError, warn
 from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_EVAL_EPISODES
 from causaltraj.core.progress import progress_bar
+from causaltraj.core.stops import verb
 from causaltraj.core.text import told_apart
 from causaltraj.core.types import AnyPath, Array
 from causaltraj.logs.log import Log
@@ -40,6 +41,7 @@ REFINEMENTS = 3
 STEEP_RISE = 0.12
 
 
+@verb
 def prune(
     log: LogSource,
     env: Any,

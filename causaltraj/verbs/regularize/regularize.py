@@ -10,6 +10,7 @@ from causaltraj.core.errors import warn
 from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_BUDGET, MAX_EVAL_EPISODES
 from causaltraj.core.provenance import Provenance
+from causaltraj.core.stops import verb
 from causaltraj.core.types import AnyPath
 from causaltraj.logs.settings import system_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose
@@ -31,6 +32,7 @@ MIN_DEFAULT_EPISODES = 16
 EVALUATION_STEPS_PER_LEARNING_STEP = 3
 
 
+@verb
 def regularize(
     env: Any,
     policy: PolicyLike | AnyPath,

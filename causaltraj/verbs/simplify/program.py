@@ -10,20 +10,20 @@ import numpy as np
 import pandas as pd
 
 from causaltraj.core.errors import InputError
-from causaltraj.core.files import output_path, write_atomically
 from causaltraj.core.moments import Moment, Observations
 from causaltraj.core.text import counted, percent, visible
 from causaltraj.core.types import AnyPath, Array
+from causaltraj.deploy.exports.checking import write_program
+from causaltraj.deploy.exports.kept_steps import KeptSteps
 from causaltraj.deploy.exports.program_plan import Plan
 from causaltraj.deploy.exports.source_text import formula_text, identifiers, listing
 from causaltraj.deploy.programs import Programs
 from causaltraj.logs.observations import Place
 from causaltraj.models.tree_leaves import Choice, Formulas
 from causaltraj.models.trees import Tree, leaves
-from causaltraj.pages.results import Result, View
+from causaltraj.pages.results import KEPT_STEPS, Result, View
 from causaltraj.policies.actions import ActionSpace
-from causaltraj.policies.actors import Actor, Context
-from causaltraj.policies.masks import stacked_masks, with_mask
+from causaltraj.policies.actors import Actor, Context, masks_in
 from causaltraj.rollout.choosing import FIRST
 from causaltraj.states.features import Features, features_named, load_features
 from causaltraj.states.program_lines import DAMAGED_TREE, chosen_tree, lines_as_rules
@@ -71,6 +71,7 @@ class Program(Result):
     """
 
     details: ProgramDetails = field(default_factory=lambda: ProgramDetails("", {}, ()))
+    _kept: KeptSteps = field(default_factory=KeptSteps)
     _features: Features | None = None  # the user's own, which no file can hold
 
     _VIEW: ClassVar[View] = view
@@ -82,10 +83,14 @@ class Program(Result):
         "episodes": int,
         "tree": str,
     }
-    _ATTACHED: ClassVar[Mapping[str, Any]] = {"details": ProgramDetails}
+    _ATTACHED: ClassVar[Mapping[str, Any]] = {
+        "details": ProgramDetails,
+        KEPT_STEPS: KeptSteps.from_data,
+    }
     _IS_LIST: ClassVar[bool] = True
     _NEEDS_ACTIONS: ClassVar[bool] = True
     _WHAT: ClassVar[str] = "Programs"
+    takes_info: ClassVar[bool] = True
 
     @property
     def chosen_row(self) -> Any:
@@ -128,13 +133,11 @@ class Program(Result):
         return self._programs.space.rows(self._act(Observations.of([observation]), [context]))[0]
 
     def _act(self, seen: Observations, contexts: Sequence[Context]) -> Array:
-        masks = None
-        if self.provenance.action_mask:
-            infos = (with_mask(c.info, c.env, row) for c, row in zip(contexts, seen, strict=True))
-            if (masks := stacked_masks([info.get("action_mask") for info in infos])) is None:
-                raise InputError(
-                    "This program respects the mask. Call program(observation, info=info)."
-                )
+        masks = masks_in(seen, contexts) if self.provenance.action_mask else None
+        if self.provenance.action_mask and masks is None:
+            raise InputError(
+                "This program respects the mask. Call program(observation, info=info)."
+            )
         moment = Moment()
         moment.seen = seen
         moment.envs = [None] * len(seen)
@@ -159,11 +162,13 @@ class Program(Result):
     def export(self, out: AnyPath) -> None:
         """Write the program to `out`, a .py, .c or .onnx file that needs nothing of this package.
 
-        The Python and C files define `act(observation)`.
+        The Python and C files define `act(observation)`. Nothing is written unless it acts as the
+        program does, on steps from the judging episodes.
         """
         from causaltraj.deploy.exports.program_files import program_file
 
-        path = output_path(out, EXPORT_SUFFIXES)
+        if not (path := self._export_path(out, EXPORT_SUFFIXES)):
+            return
         plan = Plan(
             self.tree,
             ActionSpace(**(self.provenance.action_space or {})),
@@ -174,7 +179,8 @@ class Program(Result):
             Features(self.details.source),
         )
         function = self._features and self._features.function
-        write_atomically(path, program_file(plan, function, path.suffix.lower()))
+        content = program_file(plan, function, path.suffix.lower())
+        write_program(path, content, self._kept, self, plan, self._features)
 
     def performance(self) -> Performance:
         row = self.chosen_row

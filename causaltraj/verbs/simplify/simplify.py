@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from causaltraj.core.checks import check_count, check_seed, check_share, refuse_unused
-from causaltraj.core.errors import InputError, until_interrupted
+from causaltraj.core.errors import InputError
 from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.provenance import Provenance
+from causaltraj.core.stops import until_stopped, verb
 from causaltraj.core.text import counted, number
 from causaltraj.core.types import AnyPath
+from causaltraj.deploy.exports.keeping import keep_steps
 from causaltraj.logs.settings import changed_options, code_of, system_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.models.trees import Tree
@@ -34,7 +36,7 @@ from causaltraj.trials.result import TrialResult
 from causaltraj.verbs.simplify import judging, view
 from causaltraj.verbs.simplify.imitation import TOO_FEW_EPISODES, Dagger, Layout
 from causaltraj.verbs.simplify.lines import measure_lines
-from causaltraj.verbs.simplify.playing import ProgramTrial, RowReader
+from causaltraj.verbs.simplify.playing import ProgramTrial, RowReader, controller_of
 from causaltraj.verbs.simplify.program import Program, ProgramDetails
 from causaltraj.verbs.simplify.search import Search, size_of
 from causaltraj.verbs.simplify.suitability import program_features, refuse_memory
@@ -53,6 +55,7 @@ LINES_NOTE = (
 )
 
 
+@verb
 def simplify(
     env: Any,
     policy: PolicyLike | AnyPath,
@@ -143,7 +146,7 @@ def find_program(
     ends = [POLICY_ALONE, DEFAULT_ALONE]
     result = TrialResult()
     chosen = None
-    with until_interrupted() as interruption:
+    with until_stopped() as interruption:
         search.run()
         choosing.tolerated_failures = trial.tolerated_failures
         chosen = judging.confirmed(
@@ -172,11 +175,15 @@ def find_program(
     origin = Provenance.from_origin(vars(system.settings))
     origin = replace(origin, abstraction=None, fitted_abstraction={})
     table = table_of(list(rows.values()), Program._COLUMNS)
-    program = Program(table, origin, details, features)
+    program = Program(table, origin, details, _features=features)
     notes = interruption or view.verdict_sentences(result, rows[chosen], measuring, target, level)
-    if not interruption:
+    with until_stopped() as stop:
+        seeds = first.stream(Purpose.MEASUREMENT).replayables()
+        program = replace(program, _kept=keep_steps(playing, controller_of(chosen, playing), seeds))
+    notes += stop
+    if not (interruption or stop):
         notes += view.budget_sentences(list(rows.values()))
-        with until_interrupted() as interruption:
+        with until_stopped() as interruption:
             lines = measure_lines(program, rollouts, first, FOR_LINES * budget.limit, level)
             details = replace(details, lines=lines)
         notes += interruption or [LINES_NOTE] * bool(details.lines)
