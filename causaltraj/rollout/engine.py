@@ -5,7 +5,6 @@ they begin and end.
 """
 
 import random
-import traceback
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -15,10 +14,11 @@ import numpy as np
 
 from causaltraj.core.batches import where_rows
 from causaltraj.core.caches import fingerprint
-from causaltraj.core.errors import EpisodeError, InputError
+from causaltraj.core.errors import InputError
 from causaltraj.core.moments import Controller, in_lane, lazy
 from causaltraj.core.types import Array
 from causaltraj.policies.actors import Context
+from causaltraj.rollout.blame import episode_error
 from causaltraj.rollout.choosing import Choice, Controls, Turn
 from causaltraj.rollout.ends import Ends
 from causaltraj.rollout.requests import NOT_REPRODUCIBLE, Episodes, Fork, Job, Reader, Request
@@ -232,12 +232,11 @@ class Loop:
         return f"{episode}, step {self.tick - self.step_zero[seat.lane]}"
 
     def _placed(self, error: BaseException, seats: Any) -> Exception:
-        """The traceback goes into the message, which survives any executor."""
         first = seats[0]
         places = " or ".join(dict.fromkeys(map(self._place, seats)))
         if isinstance(error, InputError):
             return InputError(f"{error} Found in {places}.")
-        failure = EpisodeError(f"Your code raised in {places}:\n{traceback.format_exc().rstrip()}")
+        failure = episode_error(error, places)
         is_first_step = first.first_tick == self.tick and first.reset_seed is not None
         if is_first_step and isinstance(error, Exception):
             refuse_old_api(first.env, first.reset_seed, stepping=True)

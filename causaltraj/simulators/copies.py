@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorWrapper
+from gymnasium.wrappers import TransformObservation
 
 from causaltraj.core.caches import fingerprint
 from causaltraj.simulators.probes import own_global_noise
@@ -17,7 +18,7 @@ from causaltraj.tasks.recognition import layers
 # They change nothing that a policy sees, or nothing that it is not given anyway.
 PLAIN_WRAPPERS = (
     *("RecordEpisodeStatistics", "DictInfoToList", "RecordVideo", "HumanRendering"),
-    *("VecMonitor", "VecTransposeImage", "VecCheckNan", "VecVideoRecorder"),
+    *("VecMonitor", "VecCheckNan", "VecVideoRecorder"),
 )
 # An episode monitor holds the time and the file at which it began.
 MONITOR_STATE = {"t_start", "episode_start_time"}
@@ -30,7 +31,12 @@ def one_copy(envs: Any, are_known_alike: bool) -> Any:
         return one_copy(envs.env if isinstance(envs, VectorWrapper) else envs.venv, are_known_alike)
     if kind == "VecFrameStack":
         env = one_copy(envs.venv, are_known_alike)
-        return env and StackedFrames(env, envs.stacked_obs.n_stack)
+        return env and StackedFrames(env, envs.stacked_obs.n_stack, _order_of(envs.stacked_obs))
+    if kind == "VecTransposeImage":
+        env = one_copy(envs.venv, are_known_alike)
+        return env and TransformObservation(
+            env, lambda seen: envs.transpose_observations(seen), envs.observation_space
+        )
     # A subclass may do more than step its copies, and options may be waiting for their reset.
     is_plain_dummy = kind == "DummyVecEnv" and not any(envs._options)
     has_copies = type(envs) is SyncVectorEnv or is_plain_dummy
@@ -39,6 +45,13 @@ def one_copy(envs: Any, are_known_alike: bool) -> Any:
     for other in envs.envs[1:]:
         other.close()
     return envs.envs[0]
+
+
+def _order_of(stack: Any) -> Any:
+    """The `channels_order` that made this stack."""
+    if parts := getattr(stack, "sub_stacked_observations", None):
+        return {key: _order_of(part) for key, part in parts.items()}
+    return "first" if stack.channels_first else "last"
 
 
 def _are_alike(copies: Sequence[Any]) -> bool:

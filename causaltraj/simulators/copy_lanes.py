@@ -11,7 +11,7 @@ from causaltraj.policies.actions import ActionSpace
 from causaltraj.simulators.endings import Endings
 from causaltraj.simulators.lanes import TERMINATED, TRUNCATED, Lanes
 from causaltraj.simulators.monitors import Witness, is_same_amount, monitored_layer
-from causaltraj.simulators.signals import as_flag, as_number
+from causaltraj.simulators.signals import RESET, STEP, as_flag, as_info, as_number, values_of
 
 NUMBERS = (float, int, np.floating)
 
@@ -36,7 +36,8 @@ class CopyLanes(Lanes):
         self._metered.discard(lane)
         if self._has_meter:
             self._meters[lane] = Witness.of(monitored_layer(env))
-        self._observations[lane], self._infos[lane] = env.reset(seed=seed)
+        self._observations[lane], info = values_of("reset", env.reset(seed=seed), RESET)
+        self._infos[lane] = as_info(info)
         self._tensors = vars(env.unwrapped).get("simulator_tensors")
         for witness in filter(None, (self._meters.get(lane), self._endings.witness(env))):
             witness.start_episode()
@@ -58,11 +59,13 @@ class CopyLanes(Lanes):
         return np.array(rewards, float), np.array(flags) if any(flags) else None
 
     def _step(self, lane: int, action: Any) -> float:
-        observation, reward, terminated, truncated, info = self._envs[lane].step(action)
-        self._observations[lane] = observation
-        self._infos[lane] = info
+        result = self._envs[lane].step(action)
+        if type(result) is not tuple or len(result) != len(STEP):
+            result = values_of("step", result, STEP)
+        self._observations[lane], reward, terminated, truncated, info = result
+        self._infos[lane] = info if type(info) is dict else as_info(info)
         self._flags[lane] = 0
-        if terminated or truncated:  # A list that holds False is true.
+        if terminated is not False or truncated is not False:
             self._flags[lane] = TERMINATED * as_flag(terminated) + TRUNCATED * as_flag(truncated)
         if not isinstance(reward, NUMBERS):
             reward = as_number(reward)

@@ -119,7 +119,7 @@ class _LostObservation:
 def _is_out_of_time(env: Any) -> bool:
     """A time limit under a frame skip counts other steps than ours."""
     timed = (layer for layer in layers(env) if hasattr(layer, "_elapsed_steps"))
-    return any(layer._elapsed_steps >= layer._max_episode_steps for layer in timed)
+    return any(t._elapsed_steps >= getattr(t, "ends_at", t._max_episode_steps) for t in timed)
 
 
 def _success_flag(info: Any) -> bool | None:

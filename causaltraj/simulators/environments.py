@@ -12,7 +12,14 @@ from causaltraj.tasks.recognition import layers, step_owner
 
 FALLBACK_STEP_LIMIT = 1000
 NOT_PLAIN = "<not plain data>"
-LIBRARIES = ("gymnasium.", "minigrid.", "ale_py.", "stable_baselines3.", "causaltraj.")
+LIBRARIES = (
+    "gymnasium.",
+    "minigrid.",
+    "ale_py.",
+    "stable_baselines3.",
+    "sb3_contrib.",
+    "causaltraj.",
+)
 # Their steps hand on the rewards as they are, and end an episode only at its time limit.
 TRANSPARENT = (
     *(gym.Wrapper, gym.ObservationWrapper, gym.ActionWrapper),

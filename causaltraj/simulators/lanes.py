@@ -21,7 +21,7 @@ from causaltraj.core.moments import Observations
 from causaltraj.core.types import Array
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.masks import observed_mask
-from causaltraj.simulators.signals import IS_NEXT_START
+from causaltraj.simulators.signals import IS_NEXT_START, as_infos
 
 FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation")
 TERMINATED, TRUNCATED = 1, 2  # a step's flags, which add up
@@ -146,12 +146,18 @@ class VectorLanes(Lanes):
             self._column(rewards, "rewards", float),
             self._column(terminated, "terminated flags", bool),
             self._column(truncated, "truncated flags", bool),
-            infos,
+            as_infos(infos, self.count),
         )
         return self.last
 
     def _column(self, values: Any, what: str, kind: type) -> Array:
-        column = as_array(values)
+        try:
+            column = as_array(values)
+            column = column if column.dtype.kind in "biuf" else _numbers(column, kind)
+        except (TypeError, ValueError):
+            raise InputError(
+                f"The simulator gave the {what} {str(values)[:60]}. Give one number for each lane."
+            ) from None
         if column.size != self.count:
             raise InputError(
                 f"The simulator has {self.count:,} lanes, but gave {what} of the shape "
@@ -193,6 +199,12 @@ class VectorLanes(Lanes):
             elif not self.shows_last_observation:
                 infos[row][IS_NEXT_START] = True
         return observations, infos
+
+
+def _numbers(cells: Array, kind: type) -> Array:
+    """None is no flag, and no finite reward."""
+    numbers = cells.astype(float)
+    return np.nan_to_num(numbers) if kind is bool else numbers
 
 
 class LanesAsEnv(gym.Env[Any, Any]):

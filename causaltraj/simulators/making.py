@@ -53,7 +53,7 @@ class EnvMaker:
     wrappers: Sequence[Callable[[Any], Any]]
     own_wrappers: Sequence[Callable[[Any], Any]] = ()  # ours, which go around the user's
     opened: Opened = field(default_factory=Opened)
-    lifts_limit: bool = False  # the id's own, where it counts other steps than the policy's
+    ends_at: int | None = None  # the step at which the id's own time limit is to act
     name: str = field(default_factory=lambda: uuid4().hex)  # by which a worker knows its copies
 
     @property
@@ -67,12 +67,11 @@ class EnvMaker:
         options = {**self.kwargs, **extra}
         try:
             env = self._made(options)
-            if self.lifts_limit:
+            if self.ends_at:
                 limit = next(w for w in layers(env) if isinstance(w, gym.wrappers.TimeLimit))
+                vars(limit).update(ends_at=self.ends_at, step=partial(_step_to_end, limit))
             for wrap in [*(() if self.opened.lanes else self.wrappers), *self.own_wrappers]:
                 env = wrap(env)
-            if self.lifts_limit:  # Only now, since a wrapper may have read it.
-                limit._max_episode_steps = sys.maxsize
         except InputError:
             raise
         except Exception as error:
@@ -120,6 +119,13 @@ class EnvMaker:
         return self._made(options)
 
 
+def _step_to_end(limit: Any, action: Any) -> Any:
+    """The limit goes on showing the registered length, from which time features are computed."""
+    observation, reward, terminated, truncated, info = limit.env.step(action)
+    limit._elapsed_steps += 1
+    return observation, reward, terminated, limit._elapsed_steps >= limit.ends_at or truncated, info
+
+
 def _wraps_vectors(wrap: Any) -> bool:
     kind = getattr(wrap, "func", wrap)  # of a partial
     is_class = isinstance(kind, type)
@@ -158,16 +164,19 @@ def env_maker(
     loaded = [load_spec(wrap) if isinstance(wrap, str) else wrap for wrap in wrappers]
     source = _env_source(env, loaded, kwargs)
     resetting = [partial(WithResetOptions, options=reset_options)] if reset_options else []
-    make = EnvMaker(source, kwargs, loaded, resetting)
-    if not (isinstance(source, EnvSpec) and source.max_episode_steps and max_steps):
+    return with_max_steps(EnvMaker(source, kwargs, loaded, resetting), max_steps)
+
+
+def with_max_steps(make: EnvMaker, max_steps: int | None) -> EnvMaker:
+    """An id's time limit gives way to it. Under a frame skip, only the engine can count."""
+    spec = make.source
+    has_limit = isinstance(spec, EnvSpec) and spec.entry_point and spec.max_episode_steps
+    if not (max_steps and has_limit) or "max_episode_steps" in make.kwargs:
         return make
-    is_skipping = bool(wrappers) and _skips_frames(make)
-    return replace(
-        make, source=replace(source, max_episode_steps=max_steps), lifts_limit=is_skipping
-    )
+    return replace(make, ends_at=sys.maxsize if make.wrappers and skips_frames(make) else max_steps)
 
 
-def _skips_frames(make: EnvMaker) -> bool:
+def skips_frames(make: EnvMaker) -> bool:
     """Do the wrappers take other steps in the environment than one for each of their own?"""
     with closing(make()) as env, suppress(Exception), own_global_noise():
         limit = [w for w in layers(env) if isinstance(w, gym.wrappers.TimeLimit)][-1]

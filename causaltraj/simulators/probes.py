@@ -3,17 +3,14 @@
 import inspect
 import random
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from causaltraj.core.errors import InputError
-
-OLD_API = (
-    "It has the old Gym API. In Gymnasium's, reset(seed=, options=) returns (observation, info), "
-    "and step returns five values. Port it, or wrap it in Shimmy's GymV21CompatibilityV0."
-)
+from causaltraj.simulators.signals import OLD_API as OLD_API
+from causaltraj.simulators.signals import RESET, STEP, values_of
 
 
 @contextmanager
@@ -43,28 +40,32 @@ def seeds_globally(env: Any, seed: int) -> bool:
 
 
 def refuse_old_api(env: Any, seed: int, *, stepping: bool) -> None:
-    """A wrapper may bring an old environment up to date, so it is judged from the outside in."""
+    """And any other than Gymnasium's. A wrapper may mend one, so the outside is judged first."""
     with own_global_noise():
-        is_old = _has_old_api(env, seed, stepping)
-        if is_old is None and env is not env.unwrapped:
-            is_old = _has_old_api(env.unwrapped, seed, stepping)
-    if is_old:
-        raise InputError(f"Cannot play the environment {type(env.unwrapped).__name__}. {OLD_API}")
+        for layer in (env, env.unwrapped)[: 1 + (env is not env.unwrapped)]:
+            try:
+                results = _first_results(layer, seed, stepping)
+            except Exception:  # It did not show.
+                continue
+            if not results:
+                name = type(env.unwrapped).__name__
+                raise InputError(f"Cannot play the environment {name}. {OLD_API}")
+            for result, method, names in zip(
+                results, ("reset", "step"), (RESET, STEP), strict=False
+            ):
+                values_of(method, result, names)
+            return
 
 
-def _has_old_api(env: Any, seed: int, stepping: bool) -> bool | None:
-    """None if it raised, and so did not show."""
-    with suppress(Exception):
-        try:
-            inspect.signature(env.reset).bind(seed=seed)
-        except TypeError:
-            return True
-        start = env.reset(seed=seed)
-        if not (
-            isinstance(start, tuple | list)
-            and len(start) == 2
-            and isinstance(start[1], Mapping | None)
-        ):
-            return True
-        return stepping and len(env.step(env.action_space.sample())) == 4
-    return None
+def _first_results(env: Any, seed: int, stepping: bool) -> list[Any]:
+    """Of a reset and a step. Empty if it takes no seed, or gives a bare observation."""
+    try:
+        inspect.signature(env.reset).bind(seed=seed)
+    except TypeError:
+        return []
+    start = env.reset(seed=seed)
+    if not (
+        isinstance(start, tuple | list) and any(isinstance(v, Mapping | None) for v in start[1:])
+    ):
+        return []
+    return [start, env.step(env.action_space.sample())] if stepping else [start]

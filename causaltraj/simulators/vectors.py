@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from causaltraj.core.batches import as_array, map_leaves, rows_of, with_rows
+from causaltraj.core.batches import as_array, infos_of, map_leaves, rows_of, with_rows
 from causaltraj.core.caches import fingerprint
 from causaltraj.core.errors import InputError, import_extra
 from causaltraj.core.types import Array
 from causaltraj.simulators.lanes import VectorLanes
+from causaltraj.simulators.signals import RESET, STEP, as_info, as_infos, values_of
 
+SB3_STEP = ("observations", "rewards", "dones", "infos")
 ENVPOOL_PREFIX = "envpool:"
 ENVPOOL_LANES = 16  # A robot's lane takes a third of a second to make.
 RESETS_ALL = (
@@ -75,21 +77,22 @@ class GymnasiumLanes(VectorLanes):
 
     def _reset(self, seed: int | None, options: Any) -> tuple[Any, Any]:
         self._options = options
-        observations, infos = self._envs.reset(seed=seed, options=copy.deepcopy(options))
+        start = self._envs.reset(seed=seed, options=copy.deepcopy(options))
+        observations, infos = values_of("reset", start, RESET)
         return observations, self._with_masks(infos)
 
     def _step(self, actions: Any, playing: Array) -> Sequence[Any]:
         ended = self.last.terminated | self.last.truncated
         if self._mode is AutoresetMode.DISABLED and ended.any():
             actions = self._restart(ended, actions, playing)
-        *signals, infos = self._envs.step(actions)
+        *signals, infos = values_of("step", self._envs.step(actions), STEP)
         return *signals, self._with_masks(infos)
 
     def _restart(self, ended: Array, actions: Any, playing: Array) -> Any:
         """An ended lane may not be stepped. Gives the actions, as they are legal afterwards."""
         before = fingerprint(rows_of(self.last.observations, playing))
         options = {**copy.deepcopy(self._options or {}), "reset_mask": ended}
-        observations, infos = self._envs.reset(options=options)
+        observations, infos = values_of("reset", self._envs.reset(options=options), RESET)
         if fingerprint(rows_of(observations, playing)) != before:
             raise InputError(RESETS_ALL)
         self._arrive(observations, *self.last[1:4], self._with_masks(infos))
@@ -97,6 +100,7 @@ class GymnasiumLanes(VectorLanes):
         return self.tensors.restored(self._legal(map_leaves(as_array, actions), others))
 
     def _with_masks(self, infos: Any) -> Any:
+        infos = as_infos(infos, self.count)
         if callable(self._action_masks) and isinstance(infos, Mapping):
             return {"action_mask": as_array(self._action_masks()), **infos}
         return infos
@@ -128,13 +132,17 @@ class Sb3Lanes(VectorLanes):
         return self._envs.reset(), self._with_masks(self._core.reset_infos)
 
     def _step(self, actions: Any, playing: Array) -> Sequence[Any]:
-        observations, rewards, dones, infos = self._envs.step(actions)
-        dones = np.asarray(dones, bool)
+        observations, rewards, dones, infos = values_of("step", self._envs.step(actions), SB3_STEP)
+        dones = self._column(dones, "dones", bool)
+        infos = infos_of(as_infos(infos, self.count), np.arange(self.count), self.count)
         truncated = dones & [bool(info.get("TimeLimit.truncated")) for info in infos]
-        infos = list(infos)
         for lane in np.flatnonzero(dones):  # The next step's mask is that of the new episode.
             last = {"final_obs": infos[lane].get("terminal_observation")}
-            infos[lane] = {**self._core.reset_infos[lane], **last, "final_info": infos[lane]}
+            infos[lane] = {
+                **as_info(self._core.reset_infos[lane]),
+                **last,
+                "final_info": infos[lane],
+            }
         return observations, rewards, dones & ~truncated, truncated, self._with_masks(infos)
 
     def _with_masks(self, infos: Sequence[Any]) -> Sequence[Any]:
