@@ -27,6 +27,7 @@ from causaltraj.policies.actors import (
 )
 from causaltraj.policies.masks import env_mask
 from causaltraj.policies.vec_normalize import frozen_normalizer, own_statistics, statistics_beside
+from causaltraj.policies.zoo_settings import settings_beside
 
 # torch samples from one generator per process, which is borrowed and put back under this lock.
 _sampling = threading.Lock()
@@ -49,6 +50,9 @@ class Sb3Policy(Network):
             vec_normalize = vec_normalize or model.get_vec_normalize_env()
         self._space = self._loaded[0].observation_space
         is_possible = self._loaded[1].get("_last_original_obs", "unknown") is not None
+        self.zoo = zoo = settings_beside(model) if isinstance(model, Path) else None
+        if zoo and zoo.has_normalizer is not None:
+            is_possible = zoo.has_normalizer or _shows_vec_normalize(self._loaded[1])
         self.has_shared_statistics = False  # found beside it, under a name that is not its own
         if vec_normalize is None and isinstance(model, Path) and is_possible:
             vec_normalize = statistics_beside(model)
@@ -59,9 +63,16 @@ class Sb3Policy(Network):
                     f"{self.name}. To use others, pass --vec-normalize, or for a baseline "
                     "--baseline-vec-normalize."
                 )
+        if vec_normalize is None and zoo and zoo.scales_observations:
+            raise InputError(
+                f"{zoo.path} says that {self.name} was trained under VecNormalize, and no "
+                "statistics lie beside it. Name them with --vec-normalize, or for a baseline "
+                "--baseline-vec-normalize."
+            )
         self._normalizer = None if vec_normalize is None else frozen_normalizer(vec_normalize)
         self.normalizes = self._normalizer is not None
-        self.may_lack_statistics = is_possible and not self.normalizes
+        scales_only_rewards = bool(zoo and zoo.has_normalizer and not zoo.scales_observations)
+        self.may_lack_statistics = is_possible and not (self.normalizes or scales_only_rewards)
         self.scales_observations = bool(self._normalizer and self._normalizer.statistics)
         self.normalizer_sha256 = file_hash(vec_normalize)
         self.needs_mask = "action_masks" in inspect.signature(self._loaded[0].predict).parameters
@@ -82,7 +93,7 @@ class Sb3Policy(Network):
 
     @property
     def lacks_statistics(self) -> bool:
-        return self._normalizer is None and _shows_vec_normalize(self._loaded[1])
+        return self.may_lack_statistics and _shows_vec_normalize(self._loaded[1])
 
     def doubts(self, space: ActionSpace) -> list[str]:
         if not self.lacks_statistics:
@@ -109,7 +120,7 @@ class Sb3Policy(Network):
             )
             with _sampling, torch.random.fork_rng(devices=[]):
                 network = _new_network(data)
-            missing, unknown = network.load_state_dict(weights["policy"], strict=False)
+            missing, unknown = network.load_state_dict(_renamed(weights, network), strict=False)
             # Before SB3 1.7, a shared extractor was saved under one of its three names.
             is_shared = getattr(network, "share_features_extractor", False)
             aliases = ("pi_features_extractor.", "vf_features_extractor.") * is_shared
@@ -270,6 +281,15 @@ def _new_network(data: Mapping[str, Any]) -> Any:
     if "lr_schedule" in inspect.signature(kind).parameters:  # ARS has no optimizer.
         options["lr_schedule"] = lambda _: 0.0
     return kind(*spaces, **options)
+
+
+def _renamed(weights: Mapping[str, Any], network: Any) -> dict[str, Any]:
+    """Before sb3-contrib 1.7, a linear ARS policy's one layer stood in no Sequential."""
+    own = network.state_dict()
+    return {
+        name if name in own else name.replace("action_net.", "action_net.0."): values
+        for name, values in weights["policy"].items()
+    }
 
 
 def _shows_vec_normalize(data: Mapping[str, Any]) -> bool:

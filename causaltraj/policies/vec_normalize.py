@@ -11,12 +11,14 @@ import numpy as np
 from causaltraj.core.errors import InputError
 from causaltraj.core.files import existing_file
 from causaltraj.policies import old_gym
+from causaltraj.policies.zoo_settings import run_folder
 
 
 def own_statistics(archive: Path) -> list[Path]:
     """The places that are named after the archive, and so are for no other."""
     checkpoint = re.sub(r"_(\d+_steps)$", r"_vecnormalize_\1", archive.stem)
     own = [archive.with_name(f"{checkpoint}.pkl")] * (checkpoint != archive.stem)
+    own.append(archive.with_name(f"{archive.stem}_vecnormalize.pkl"))
     return [*own, archive.parent / archive.stem / "vecnormalize.pkl"]
 
 
@@ -25,11 +27,9 @@ def statistics_beside(archive: Path) -> Path | None:
     folder = archive.parent
     own = own_statistics(archive)
     shared = [folder / "vec_normalize.pkl", folder / "vecnormalize.pkl"]
-    # The Zoo's folder of a run, which also holds best_model.zip.
-    zoo = [
-        path for path in folder.glob("*/vecnormalize.pkl") if path.with_name("config.yml").exists()
-    ]
-    return next((path for path in (*own, *shared, *zoo[: len(zoo) == 1]) if path.is_file()), None)
+    if run := run_folder(archive):
+        shared.append(run / "vecnormalize.pkl")
+    return next((path for path in (*own, *shared) if path.is_file()), None)
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,61 @@
 """Signs that the agent which is studied is not the one that was trained."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from causaltraj.core.errors import warn
+from causaltraj.core.errors import InputError, warn
 from causaltraj.core.text import number
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.actors import Network
 from causaltraj.policies.sb3_policy import Sb3Policy
+from causaltraj.policies.zoo_settings import NamedWrapper, ZooSettings
+from causaltraj.simulators.as_trained import added_wrappers, needed_wrappers, with_needed_wrappers
+from causaltraj.simulators.making import EnvMaker
+from causaltraj.simulators.zoo_wrappers import is_for_training
 from causaltraj.tasks.recognition import layers
 
 LAST_EPISODES = 30
 MIN_EPISODES = 5
 FAR_SHARE = 0.25
 FAR_ERRORS = 3
+
+
+def sb3_model_in(policy: Any) -> Sb3Policy | None:
+    """Also within a patched or pruned policy, which sees what that does."""
+    while type(policy).__module__.startswith("causaltraj.") and hasattr(policy, "_policy"):
+        policy = policy._policy
+    return policy if isinstance(policy, Sb3Policy) else None
+
+
+def tell_of_settings(
+    zoo: ZooSettings, added: Sequence[NamedWrapper], kwargs: Mapping[str, Any]
+) -> None:
+    applied = [*map(str, added), *(f"{key}={value!r}" for key, value in kwargs.items())]
+    left_out = [wrapper.name for wrapper in zoo.wrappers if is_for_training(wrapper)]
+    if applied or left_out:
+        warn(
+            f"Following {zoo.path}."
+            + f" Applied: {', '.join(applied)}." * bool(applied)
+            + f" Left out, as only for training: {', '.join(left_out)}." * bool(left_out)
+        )
+
+
+def refuse_other_wrappers(default: Any, make_env: EnvMaker) -> None:
+    """A default policy acts in the policy's own episodes, so it can have no wrappers of its own."""
+    if (model := sb3_model_in(default)) is None or model.zoo is None:
+        return
+    own = with_needed_wrappers(make_env, model.zoo, model.observation_space)
+    needed = list(map(str, needed_wrappers(model.zoo)))
+    is_among = all(str(wrapper) in needed for wrapper in added_wrappers(make_env))
+    has_kwargs = model.zoo.env_kwargs.keys() <= make_env.kwargs.keys()
+    if own.wrappers != make_env.wrappers or not is_among or not has_kwargs:
+        raise InputError(
+            f"The default policy {model.name} acts in the policy's episodes, but {model.zoo.path} "
+            "names other wrappers or env_kwargs than they have. Choose one that was trained alike."
+        )
 
 
 def warn_of_doubts(policy: Any, env: Any, space: ActionSpace) -> None:

@@ -16,15 +16,27 @@ from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.actors import BATCH_SIZE, Network, actor_for
 from causaltraj.policies.load import load_policy
-from causaltraj.policies.sb3_policy import Sb3Policy
-from causaltraj.rollout.agent_checks import warn_of_doubts, warn_of_running_statistics
+from causaltraj.rollout.agent_checks import (
+    refuse_other_wrappers,
+    sb3_model_in,
+    tell_of_settings,
+    warn_of_doubts,
+    warn_of_running_statistics,
+)
 from causaltraj.rollout.defaults import DefaultAction, default_policy_source
 from causaltraj.rollout.pool import Copies
+from causaltraj.simulators.as_trained import (
+    ADDED,
+    added_hash,
+    added_wrappers,
+    missing_kwargs,
+    with_needed_wrappers,
+)
 from causaltraj.simulators.endings import Endings, load_endings
 from causaltraj.simulators.environments import action_space_of, plain_kwargs, step_cap
 from causaltraj.simulators.flat_actions import with_flat_actions
 from causaltraj.simulators.lanes import VectorLanes
-from causaltraj.simulators.making import EnvMaker, env_maker
+from causaltraj.simulators.making import EnvMaker, env_maker, with_max_steps
 from causaltraj.simulators.monitors import monitored_layer
 from causaltraj.simulators.probes import own_global_noise, refuse_old_api, seeds_globally
 from causaltraj.simulators.sb3_envs import StackedFrames, frames_to_stack
@@ -196,15 +208,14 @@ def build_system(
     `any_actions` admits unbounded and composite actions, which no log can hold.
     """
     options = _checked(options)
-    make_env = env_maker(
-        env, options.env_kwargs, options.wrappers, options.max_steps, options.reset_options
-    )
+    make_env = env_maker(env, options.env_kwargs, options.wrappers, None, options.reset_options)
     if any_actions:
         make_env = replace(make_env, own_wrappers=[*make_env.own_wrappers, with_flat_actions])
     loaded = load_policy(policy, stochastic=options.stochastic, vec_normalize=options.vec_normalize)
     network = loaded if isinstance(loaded, Network) else None
     stochastic = network is not None and (options.stochastic or network.stochastic)
     make_env, options = _as_trained(make_env, options, loaded)
+    make_env = with_max_steps(make_env, options.max_steps)
     with closing(make_env()) as sample:
         has_lanes = make_env.opened.lanes is not None
         if not has_lanes:
@@ -224,7 +235,9 @@ def build_system(
         warn_of_running_statistics(sample)
         for agent in (loaded, interface.default.policy):
             warn_of_doubts(agent, sample, interface.default.space)
+    refuse_other_wrappers(interface.default.policy, make_env)
     hashes = {
+        ADDED: added_hash(make_env),
         "policy": (network and network.sha256) or file_hash(policy),
         "vec_normalize": network and network.normalizer_sha256,
         "env": file_hash(env),
@@ -242,9 +255,15 @@ def build_system(
 def _as_trained(
     make_env: EnvMaker, options: SystemOptions, policy: Any
 ) -> tuple[EnvMaker, SystemOptions]:
-    """With the stack of frames and the action mask that a Stable-Baselines3 model needs."""
-    if not isinstance(policy, Sb3Policy):
+    """With the settings, the stack of frames and the action mask that an SB3 model needs."""
+    if (policy := sb3_model_in(policy)) is None:
         return make_env, options
+    if zoo := policy.zoo:
+        kwargs = missing_kwargs(make_env, zoo)
+        options = replace(options, env_kwargs=plain_kwargs({**kwargs, **options.env_kwargs}))
+        make_env = replace(make_env, kwargs={**kwargs, **make_env.kwargs})
+        make_env = with_needed_wrappers(make_env, zoo, policy.observation_space)
+        tell_of_settings(zoo, added_wrappers(make_env), kwargs)
     with closing(make_env()) as env:
         count = frames_to_stack(env.observation_space, policy.observation_space)
         if count > 1 and make_env.opened.lanes is not None:

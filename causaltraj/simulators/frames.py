@@ -3,19 +3,23 @@
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from copy import copy
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from PIL import Image
 
+from causaltraj.core.errors import InputError
 from causaltraj.core.types import Array
 from causaltraj.logs.log import Log, parent_steps
 from causaltraj.logs.observations import leaves
 from causaltraj.policies.actions import ActionSpace
-from causaltraj.simulators.making import EnvMaker, env_maker, takes_logged_kwargs
+from causaltraj.policies.zoo_settings import settings_beside
+from causaltraj.simulators.as_trained import ADDED, added_hash, with_needed_wrappers
+from causaltraj.simulators.making import EnvMaker, env_maker, takes_logged_kwargs, with_max_steps
 from causaltraj.states.catalogue import logged_abstraction
 from causaltraj.states.choice import has_images
 from causaltraj.states.features import is_image
@@ -34,8 +38,14 @@ def render_states(
     if system is None or not log.setup.reproducible.env:
         return {}
     kwargs = system.env_kwargs if takes_logged_kwargs(env, system.env) else {}
-    make = env_maker(env, kwargs, wrappers, system.max_steps, system.reset_options)
-    with _filmed(make) as instance:
+    make = env_maker(env, kwargs, wrappers, None, system.reset_options)
+    if ADDED in system.sha256:
+        with suppress(InputError):
+            if settings := settings_beside(Path(system.policy or "")):
+                make = with_needed_wrappers(make, settings, None)
+        if added_hash(make) != system.sha256[ADDED]:
+            return {}
+    with _filmed(with_max_steps(make, system.max_steps)) as instance:
         if is_sketched(instance) or (camera := _camera(instance)) is None:
             return {}
         steps = parent_steps(log)

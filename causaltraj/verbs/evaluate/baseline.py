@@ -8,7 +8,10 @@ from causaltraj.logs.settings import SystemOptions
 from causaltraj.policies.actors import Network
 from causaltraj.policies.load import load_policy
 from causaltraj.policies.sb3_policy import Sb3Policy
+from causaltraj.rollout.agent_checks import sb3_model_in
 from causaltraj.rollout.system import System, build_system
+from causaltraj.simulators.as_trained import added_wrappers
+from causaltraj.simulators.zoo_wrappers import KNOWN
 
 REMEDY = "Name the baseline's own with --baseline-vec-normalize."
 
@@ -22,15 +25,33 @@ def baseline_system(
         _refuse_doubtful_statistics(loaded, system.policy)
     stochastic = options.stochastic and isinstance(loaded, Network)
     own = replace(options, stochastic=stochastic, vec_normalize=None)
+    if (model := sb3_model_in(loaded)) is None or model.zoo is None:
+        own = replace(own, env_kwargs=system.settings.env_kwargs)
     built = build_system(system.lanes or env, loaded, own, any_actions=True)
-    if _frame_stacks(built) == _frame_stacks(system):
+    if _task(built) != _task(system):
+        raise InputError(
+            f"The RL Zoo's settings give the policy {_task(system) or 'the plain task'}, and the "
+            f"baseline {_task(built) or 'the plain task'}, so their returns do not compare. Set "
+            "these for both (--env-kwargs, --wrapper), or evaluate each alone."
+        )
+    if _added(built) == _added(system):
         return replace(built, make_env=system.make_env)
     return built
 
 
-def _frame_stacks(system: System) -> list[Any]:
-    """The two have the same wrappers, but for the stack that a model may need."""
-    return [getattr(wrap, "keywords", None) for wrap in system.make_env.own_wrappers]
+def _task(system: System) -> str:
+    """What may set the task or an episode's length, and not only the policy's view."""
+    is_counted = system.settings.max_steps is not None
+    kinds = ((wrapper, KNOWN[wrapper.name]) for wrapper in added_wrappers(system.make_env))
+    timing = [str(wrapper) for wrapper, kind in kinds if kind.ends or (kind.skips and is_counted)]
+    kwargs = sorted(system.settings.env_kwargs.items())
+    return ", ".join([*timing, *(f"{key}={value!r}" for key, value in kwargs)])
+
+
+def _added(system: System) -> list[Any]:
+    """The two have the same wrappers, but for those that a model may need."""
+    stacks = [getattr(wrap, "keywords", None) for wrap in system.make_env.own_wrappers]
+    return [*map(str, added_wrappers(system.make_env)), *stacks]
 
 
 def _refuse_doubtful_statistics(baseline: Sb3Policy, policy: Any) -> None:
