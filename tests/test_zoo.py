@@ -42,6 +42,17 @@ def test_settings_are_found_in_each_layout(tmp_path, archive, folder):
     assert found.env_kwargs == {"a": 1, "b": (2, 3), "c": 4}
 
 
+def test_quoted_numbers_are_read_and_an_empty_file_is_refused(tmp_path):
+    config = tmp_path / "a" / "config.yml"
+    write(config, env_wrapper={"utils.FrameSkip": {"skip": "2"}}, frame_stack="3", normalize="true")
+    found = settings_beside(tmp_path / "a.zip")
+    assert [wrapper.kwargs for wrapper in found.wrappers] == [{"skip": 2}, {"n_stack": 3}]
+    assert found.scales_observations
+    config.write_text("")
+    with pytest.raises(ct.InputError, match="it is empty"):
+        settings_beside(tmp_path / "a.zip")
+
+
 def test_settings_of_others_are_not_taken(tmp_path):
     write(tmp_path / "Other-v1" / "config.yml", env_wrapper=TIME)
     write(tmp_path / ".circleci" / "config.yml", version=2)

@@ -9,7 +9,14 @@ from typing import Any
 import numpy as np
 
 # Archives hold these as functions of another Python's bytecode, and acting needs none of them.
-SCHEDULES = ("lr_schedule", "learning_rate", "clip_range", "clip_range_vf", "exploration_schedule")
+SCHEDULES = (
+    "lr_schedule",
+    "learning_rate",
+    "clip_range",
+    "clip_range_vf",
+    "exploration_schedule",
+    "delta_std_schedule",
+)
 SERIALIZED = ":serialized:"
 
 

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -60,11 +61,13 @@ def settings_beside(archive: Path) -> ZooSettings | None:
     path = folder / CONFIG
     config, kwargs, arguments = (_read(folder / n) for n in (CONFIG, "env_kwargs.yml", "args.yml"))
     try:
+        if not path.stat().st_size and (arguments or folder != archive.parent):
+            raise ValueError("it is empty")
         wrappers = [
             *_wrappers(config.get("env_wrapper")),
             *_wrappers(config.get("vec_env_wrapper")),
         ]
-        if (count := _count(config.get("frame_stack"))) > 1:
+        if (count := _count(_unquoted(config.get("frame_stack")))) > 1:
             wrappers.append(NamedWrapper(VEC_ENV, "VecFrameStack", {"n_stack": count}))
         normalizing = _normalizing(config.get("normalize"))
         for wrapper in [wrapper for wrapper in wrappers if wrapper.name == "VecNormalize"]:
@@ -132,14 +135,12 @@ def _holds_object(value: Any) -> bool:
 def _keywords(value: Any, what: str) -> dict[str, Any]:
     """From a mapping, or from the Python text of one."""
     if isinstance(value, str):
-        try:
+        with suppress(SyntaxError, TypeError, ValueError):
             code = ast.parse(value.strip(), mode="eval").body
             if isinstance(code, ast.Call) and ast.unparse(code.func) == "dict" and not code.args:
                 value = {word.arg: ast.literal_eval(word.value) for word in code.keywords}
             else:
                 value = ast.literal_eval(code)
-        except (SyntaxError, TypeError, ValueError):
-            pass
     if value is not None and not (isinstance(value, dict) and all(type(k) is str for k in value)):
         raise ValueError(f"{what} must be plain values by name, unlike {repr(value)[:60]}")
     return dict(value or {})
@@ -147,9 +148,18 @@ def _keywords(value: Any, what: str) -> dict[str, Any]:
 
 def _normalizing(value: Any) -> Mapping[str, Any] | None:
     """VecNormalize's arguments, if there was one."""
-    if not value or value in (True, "True", "False"):
-        return {} if value and value != "False" else None
-    return _keywords(value, "normalize")
+    word = str(value).lower()
+    if not value or word == "false":
+        return None
+    return {} if word in ("true", "1") else _keywords(value, "normalize")
+
+
+def _unquoted(value: Any) -> Any:
+    """To YAML, even a bare 1e-3 is text."""
+    for kind in (int, float) if isinstance(value, str) else ():
+        with suppress(ValueError):
+            return kind(value)
+    return value
 
 
 def _count(value: Any) -> int:
@@ -167,5 +177,6 @@ def _wrappers(listed: Any) -> list[NamedWrapper]:
         raise ValueError(f"one wrapper has the names {', '.join(named)}, so check the indentation")
     for dotted, kwargs in named.items():
         module, _, name = dotted.strip().rpartition(".")
-        return [NamedWrapper(module, name, _keywords(kwargs, f"the arguments of {name}"))]
+        given = _keywords(kwargs, f"the arguments of {name}")
+        return [NamedWrapper(module, name, {key: _unquoted(given[key]) for key in given})]
     return []
