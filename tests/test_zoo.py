@@ -170,6 +170,23 @@ def test_what_cannot_be_applied_is_refused_by_name(saved, timed):
         ct.collect(lambda: gym.make(TASK), archive, **BRIEF)
 
 
+@needs_sb3
+def test_arguments_reach_a_class_and_yield_to_the_users(saved):
+    model, archive = saved(TASK, env_kwargs={"g": 4.0})
+    pendulum = type(gym.make(TASK).unwrapped)
+    assert_plays_as(model, pendulum(g=4.0), pendulum, archive)
+    assert_plays_as(model, pendulum(g=7.0), TASK, archive, env_kwargs={"g": 7.0})
+    with pytest.warns(ct.CausalTrajWarning, match=r"Left to your own code.*'g': 4.0"):
+        assert_plays_as(model, pendulum(g=4.0), lambda: pendulum(g=4.0), archive)
+
+
+@needs_sb3
+def test_a_vector_simulator_must_have_its_wrappers(saved, timed):
+    _, archive = saved(timed(gym.make("CartPole-v1")), env_wrapper=TIME)
+    with pytest.raises(ct.InputError, match="TimeFeatureWrapper cannot be put"):
+        ct.evaluate(lambda: gym.make_vec("CartPole-v1", 4), archive)
+
+
 class SmoothedWithHistory(gym.Wrapper):
     observation_space = gym.spaces.Box(-8, 8, (8,))
 

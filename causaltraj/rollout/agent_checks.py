@@ -1,6 +1,6 @@
 """Signs that the agent which is studied is not the one that was trained."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -11,7 +11,7 @@ from causaltraj.core.text import number
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.actors import Network
 from causaltraj.policies.sb3_policy import Sb3Policy
-from causaltraj.policies.zoo_settings import NamedWrapper, ZooSettings
+from causaltraj.policies.zoo_settings import ZooSettings
 from causaltraj.simulators.as_trained import added_wrappers, needed_wrappers, with_needed_wrappers
 from causaltraj.simulators.making import EnvMaker
 from causaltraj.simulators.zoo_wrappers import is_for_training
@@ -30,16 +30,20 @@ def sb3_model_in(policy: Any) -> Sb3Policy | None:
     return policy if isinstance(policy, Sb3Policy) else None
 
 
-def tell_of_settings(
-    zoo: ZooSettings, added: Sequence[NamedWrapper], kwargs: Mapping[str, Any]
-) -> None:
-    applied = [*map(str, added), *(f"{key}={value!r}" for key, value in kwargs.items())]
+def tell_of_settings(zoo: ZooSettings, make_env: EnvMaker, kwargs: Mapping[str, Any]) -> None:
+    """`kwargs` are those that were taken from the settings."""
+    left = {key: value for key, value in zoo.env_kwargs.items() if key not in make_env.kwargs}
+    applied = [
+        *map(str, added_wrappers(make_env)),
+        *(f"{key}={value!r}" for key, value in kwargs.items()),
+    ]
     left_out = [wrapper.name for wrapper in zoo.wrappers if is_for_training(wrapper)]
-    if applied or left_out:
+    if applied or left_out or left:
         warn(
             f"Following {zoo.path}."
             + f" Applied: {', '.join(applied)}." * bool(applied)
             + f" Left out, as only for training: {', '.join(left_out)}." * bool(left_out)
+            + f" Left to your own code, which makes the environment: {left}." * bool(left)
         )
 
 

@@ -28,7 +28,6 @@ from causaltraj.rollout.pool import Copies
 from causaltraj.simulators.as_trained import (
     ADDED,
     added_hash,
-    added_wrappers,
     missing_kwargs,
     with_needed_wrappers,
 )
@@ -263,7 +262,7 @@ def _as_trained(
         options = replace(options, env_kwargs=plain_kwargs({**kwargs, **options.env_kwargs}))
         make_env = replace(make_env, kwargs={**kwargs, **make_env.kwargs})
         make_env = with_needed_wrappers(make_env, zoo, policy.observation_space)
-        tell_of_settings(zoo, added_wrappers(make_env), kwargs)
+        tell_of_settings(zoo, make_env, kwargs)
     with closing(make_env()) as env:
         count = frames_to_stack(env.observation_space, policy.observation_space)
         if count > 1 and make_env.opened.lanes is not None:

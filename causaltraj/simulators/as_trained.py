@@ -16,6 +16,7 @@ from causaltraj.core.errors import InputError
 from causaltraj.policies.zoo_settings import NamedWrapper, ZooSettings
 from causaltraj.simulators.making import EnvMaker, skips_frames
 from causaltraj.simulators.sb3_envs import frames_to_stack
+from causaltraj.simulators.vectors import EnvPoolLanes
 from causaltraj.simulators.zoo_wrappers import KNOWN, is_for_training, known, wrapped
 from causaltraj.tasks.recognition import layers
 from causaltraj.tasks.zoo import WITHOUT_VELOCITIES
@@ -42,7 +43,8 @@ def added_hash(make: EnvMaker) -> str | None:
 def missing_kwargs(make: EnvMaker, settings: ZooSettings) -> dict[str, Any]:
     """Those that the user has not set. A function makes its own choices, unless it takes them."""
     missing = {key: value for key, value in settings.env_kwargs.items() if key not in make.kwargs}
-    if not missing or isinstance(make.source, EnvSpec):
+    is_pool = getattr(make.source, "func", None) == EnvPoolLanes.of_task
+    if not missing or is_pool or isinstance(make.source, EnvSpec):
         return missing
     taken = inspect.signature(make.source).parameters
     missing, left = ({k: v for k, v in missing.items() if (k in taken) == t} for t in (True, False))

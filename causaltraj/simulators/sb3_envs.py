@@ -61,3 +61,15 @@ class WholeResets(gym.Wrapper[Any, Any, Any, Any]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         self.env.set_wrapper_attr("was_real_done", True)
         return self.env.reset(seed=seed, options=options)
+
+
+class WholeGames(gym.Wrapper[Any, Any, Any, Any]):
+    """The Zoo resets its wrappers at each lost life, and scores the whole game."""
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        has_lives = terminated and self.env.has_wrapper_attr("was_real_done")
+        if has_lives and not self.env.get_wrapper_attr("was_real_done"):
+            observation, _ = self.env.reset()
+            terminated = False
+        return observation, reward, terminated, truncated, info

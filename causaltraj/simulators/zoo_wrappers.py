@@ -12,7 +12,7 @@ from gymnasium import wrappers
 
 from causaltraj.core.errors import import_extra
 from causaltraj.policies.zoo_settings import NamedWrapper
-from causaltraj.simulators.sb3_envs import StackedFrames
+from causaltraj.simulators.sb3_envs import StackedFrames, WholeGames
 from causaltraj.tasks import zoo
 
 Wrapper = gym.Wrapper[Any, Any, Any, Any]
@@ -150,7 +150,7 @@ KNOWN = {
     "DoneOnSuccessWrapper": Known(EndOnSuccess, ends=True, aliases=("TruncatedOnSuccessWrapper",)),
     "TruncatedOnSuccessWrapper": Known(EndOnSuccess, ends=True),
     "MaskVelocityWrapper": Known(zoo.without_velocities),
-    "AtariWrapper": Known(zoo.atari_view, reshapes=True, skips=True, outermost=(zoo.WholeGames,)),
+    "AtariWrapper": Known(zoo.atari_view, reshapes=True, skips=True, outermost=(WholeGames,)),
     "VecFrameStack": Known(_stacked, reshapes=True, aliases=("StackedFrames",)),
     "FrameStack": Known(_stacked_by_gym, reshapes=True, aliases=("FrameStackObservation",)),
     "ResizeObservation": Known(_resized, reshapes=True),

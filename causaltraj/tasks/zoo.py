@@ -42,15 +42,3 @@ def atari_view(env: Any, **kwargs: Any) -> Any:
     """Clipped rewards are for training."""
     wrappers = import_extra("stable_baselines3.common.atari_wrappers", "sb3")
     return wrappers.AtariWrapper(env, **kwargs | {"clip_reward": False})
-
-
-class WholeGames(gym.Wrapper[Any, Any, Any, Any]):
-    """The Zoo resets its wrappers at each lost life, and scores the whole game."""
-
-    def step(self, action: Any) -> Any:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        has_lives = terminated and self.env.has_wrapper_attr("was_real_done")
-        if has_lives and not self.env.get_wrapper_attr("was_real_done"):
-            observation, _ = self.env.reset()
-            terminated = False
-        return observation, reward, terminated, truncated, info
