@@ -75,6 +75,7 @@ class Sb3Policy(Network):
         self.may_lack_statistics = is_possible and not (self.normalizes or scales_only_rewards)
         self.scales_observations = bool(self._normalizer and self._normalizer.statistics)
         self.normalizer_sha256 = file_hash(vec_normalize)
+        self.has_memory = hasattr(self._loaded[0], "lstm_actor")
         self.needs_mask = "action_masks" in inspect.signature(self._loaded[0].predict).parameters
 
     @cached_property
@@ -95,7 +96,7 @@ class Sb3Policy(Network):
     def lacks_statistics(self) -> bool:
         return self.may_lack_statistics and _shows_vec_normalize(self._loaded[1])
 
-    def doubts(self, space: ActionSpace) -> list[str]:
+    def doubts(self, space: ActionSpace | None) -> list[str]:
         if not self.lacks_statistics:
             return []
         return [

@@ -25,7 +25,7 @@ FAR_ERRORS = 3
 
 def sb3_model_in(policy: Any) -> Sb3Policy | None:
     """Also within a patched or pruned policy, which sees what that does."""
-    while type(policy).__module__.startswith("causaltraj.") and hasattr(policy, "_policy"):
+    while hasattr(policy, "takes_info") and hasattr(policy, "_policy"):
         policy = policy._policy
     return policy if isinstance(policy, Sb3Policy) else None
 

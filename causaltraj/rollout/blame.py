@@ -4,7 +4,7 @@ import re
 import sys
 import traceback
 
-from causaltraj.core.errors import EpisodeError, InputError
+from causaltraj.core.errors import EpisodeError, StepError
 from causaltraj.simulators.environments import LIBRARIES
 from causaltraj.simulators.signals import RESET, STEP, wrong_values
 
@@ -27,7 +27,7 @@ def episode_error(error: BaseException, places: str) -> Exception:
     ):
         count = f"{'more' if found[1] == 'too many' else 'fewer'} than {found[2]} values"
         fault = wrong_values(method, count, STEP if method == "step" else RESET)
-        return InputError(f"{fault} Found in {places}.")
+        return StepError(f"{fault} Found in {places}.")
     return EpisodeError(
         f"{packages[-1]} raised in {places}. Check the values that the environment and the policy "
         f"return there:\n{trace}"

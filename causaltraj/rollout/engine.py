@@ -14,7 +14,7 @@ import numpy as np
 
 from causaltraj.core.batches import where_rows
 from causaltraj.core.caches import fingerprint
-from causaltraj.core.errors import InputError
+from causaltraj.core.errors import InputError, StepError
 from causaltraj.core.moments import Controller, in_lane, lazy
 from causaltraj.core.types import Array
 from causaltraj.policies.actors import Context
@@ -235,7 +235,7 @@ class Loop:
         first = seats[0]
         places = " or ".join(dict.fromkeys(map(self._place, seats)))
         if isinstance(error, InputError):
-            return InputError(f"{error} Found in {places}.")
+            return StepError(f"{error} Found in {places}.")
         failure = episode_error(error, places)
         is_first_step = first.first_tick == self.tick and first.reset_seed is not None
         if is_first_step and isinstance(error, Exception):

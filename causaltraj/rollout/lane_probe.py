@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -11,9 +11,11 @@ from scipy import special
 
 from causaltraj.core.batches import map_leaves
 from causaltraj.core.errors import InputError
+from causaltraj.core.stops import after_the_work
 from causaltraj.core.types import Array
 from causaltraj.logs.observations import leaves
 from causaltraj.logs.streams import EpisodeSeed, Purpose
+from causaltraj.rollout.blame import episode_error
 from causaltraj.rollout.budgets import Budget
 from causaltraj.rollout.pool import Copies
 from causaltraj.rollout.repeatability import has_hidden_memory
@@ -92,8 +94,11 @@ def probed_lanes(system: System, lanes: VectorLanes, first: EpisodeSeed) -> Iter
         yield Copies(is_plain_loop=True, reason=reason)
         return
     yield Copies(system.n_lanes, reason=IN_LANES, width=system.budget_scale)
-    with suppress(KeyboardInterrupt):  # The work is done, and must not be lost.
-        both = [before, rounds(PROBE_ROUNDS, AUDIT_ROUNDS)] if before else []
+    with after_the_work():
+        try:
+            both = [before, rounds(PROBE_ROUNDS, AUDIT_ROUNDS)] if before else []
+        except Exception as error:
+            raise episode_error(error, "a last round of random play") from error
         if both and groups_differ([np.concatenate(own) for own in both], AUDIT_ERROR_RATE):
             raise InputError(DRIFTED)
 

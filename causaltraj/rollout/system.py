@@ -16,6 +16,7 @@ from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.actors import BATCH_SIZE, Network, actor_for
 from causaltraj.policies.load import load_policy
+from causaltraj.policies.on_features import on_features
 from causaltraj.rollout.agent_checks import (
     refuse_other_wrappers,
     sb3_model_in,
@@ -211,6 +212,7 @@ def build_system(
     if any_actions:
         make_env = replace(make_env, own_wrappers=[*make_env.own_wrappers, with_flat_actions])
     loaded = load_policy(policy, stochastic=options.stochastic, vec_normalize=options.vec_normalize)
+    loaded = on_features(loaded, load_features(options.features))
     network = loaded if isinstance(loaded, Network) else None
     stochastic = network is not None and (options.stochastic or network.stochastic)
     make_env, options = _as_trained(make_env, options, loaded)
@@ -225,7 +227,7 @@ def build_system(
         # This also refuses a policy of another action space.
         actor = actor_for(loaded, interface.default.space, stochastic)
         interface.default.actor(stochastic)
-        if interface.default.policy is loaded and not actor.can_take_turns:
+        if interface.default.policy == loaded and not actor.can_take_turns:
             raise InputError(ONE_OBJECT)
         facts = env_facts(sample, options.max_steps, shows_scores=actor.scored is not None)
         facts["seeds_globally"] = not has_lanes and seeds_globally(sample, trial_seed)

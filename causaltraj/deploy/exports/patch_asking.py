@@ -21,6 +21,7 @@ def between(see, mend, *policies):
     act.reset = (lambda: [reset() for reset in resets]) if resets else None
     act.pure = {is_pure}
     act.takes_info = True
+    act._policy = policies[0]
     return act"""
 
 OBSERVED_MASK = """        info = {{"action_mask": observation[{key!r}], **(info or {{}})}}

@@ -280,7 +280,9 @@ def _evaluate_against(
         failure_tolerance=tolerances.failures,
         lost_episodes=differences.lost_episodes(result, sample.seeds),
     )
-    if (measure := _lost_measure(test)) and INTERRUPTED not in notes:
+    # The experiment has both policies act in one episode, so they must see the same.
+    can_trace = baseline.make_env is system.make_env and INTERRUPTED not in notes
+    if (measure := _lost_measure(test)) and can_trace:
         from causaltraj.verbs.evaluate.losses import find_losses
 
         steps = min(max(LOSS_MULTIPLE * testing.budget.spent, MIN_LOSS_STEPS), LOSS_STEPS)
