@@ -101,6 +101,7 @@ class LogWriter:
 
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
+        self.columns: Sequence[str] = ()  # of the steps of a resumed log
         self._manifest: Manifest | None = None
         self._parts: list[Part] = []
         self._known_states: set[str] = set()
@@ -150,6 +151,7 @@ class LogWriter:
         # With no part there are no settings to protect, and the manifest stays None.
         for part, stamp in _checked_parts(folder, manifest, names, manifest.first_stamp):
             self._known_states.update(part.states["state"].to_pylist())
+            self.columns = part.steps.column_names
             self._manifest = replace(manifest, episodes=n_episodes, last_stamp=stamp)
         _remove_unfinished(folder)
 

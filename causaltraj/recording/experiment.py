@@ -1,154 +1,225 @@
 """The coins and the log behind a vector recorder, whichever library steps the copies."""
 
-import copy
 import time
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from causaltraj.core import limits
-from causaltraj.core.batches import as_arrays, rows_of
+from causaltraj.core.batches import as_array, as_arrays, infos_of
 from causaltraj.core.errors import InputError, warn
 from causaltraj.core.files import write_atomically
 from causaltraj.core.moments import LazyList, Observations
 from causaltraj.core.text import counted
-from causaltraj.core.types import AnyPath, Array
-from causaltraj.logs.parts import Part
-from causaltraj.logs.settings import Setup, SystemOptions
+from causaltraj.core.types import Array
+from causaltraj.logs.observations import feature_names
+from causaltraj.logs.parts import Part, seed_columns
+from causaltraj.logs.schema import STEP_FEATURES
+from causaltraj.logs.store import LogWriter
 from causaltraj.logs.streams import DEFAULT_DRAW
-from causaltraj.policies.masks import observed_mask, stacked_masks
+from causaltraj.recording.copies import Copies
 from causaltraj.recording.episodes import NONE, Columns, RunningEpisodes
-from causaltraj.recording.opening import SECONDS_BETWEEN_PARTS, open_recording
-from causaltraj.rollout.parts import PartBuilder, observation_layouts
-from causaltraj.rollout.system import Interface
-from causaltraj.simulators.environments import own_kwargs, own_max_steps
-from causaltraj.states.abstractions import Bins, continuous_names, split_continuous
-from causaltraj.tasks.names import observation_names
+from causaltraj.recording.opening import (
+    SECONDS_BETWEEN_PARTS,
+    open_recording,
+    options_text,
+    start_log,
+)
+from causaltraj.recording.rewards import true_rewards
+from causaltraj.recording.twins import stack_of
+from causaltraj.rollout.parts import PartBuilder
+from causaltraj.simulators.signals import nan_row, nan_warning
+from causaltraj.states.choice import has_floats
+from causaltraj.states.features import UNEVEN
 
-MAX_PILOT_ROWS = 5000
 LEFT_OVER = "left-over"
-PILOT_STEPS = 200
-VECTOR_KWARGS = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers", "max_episode_steps")
 
 
 class VectorExperiment:
-    def __init__(
-        self,
-        single: Any,
-        name: str,
-        size: int,
-        out: AnyPath,
-        options: SystemOptions,
-        asked: tuple[str, float, int | None],
-        pilot: Callable[[int], list[Any]],
-    ) -> None:
-        """`single` stands for one copy.
+    """Its caller tells it of each `restart` and step, and has it `see` what followed them."""
 
-        `pilot` gives batches of observations from random play, and then leaves the copies seeded
-        with its argument.
-        """
-
-        def fit_bins(interface: Interface, setup: Setup) -> Bins:
-            batches = pilot((setup.experiment.seed or 0) % 2**31)
-            return _fitted(cast(Bins, interface.abstraction), batches, size, single)
-
-        recording = open_recording(single, name, out, options, asked, fit_bins)
+    def __init__(self, copies: Copies, size: int, given: Mapping[str, Any]) -> None:
+        """`given` holds the arguments of `VectorRecorder` by name."""
+        single = copies.single
+        played = single if copies.is_shown_as_it_is else copies.envs
+        given = {**given, **copies.options}
+        recording = open_recording(single, copies.name, given, played, bool(copies.local))
         self._writer, self._setup, interface, self._turn_at = recording
         self._interface = interface
+        self._copies = copies
         self._size = size
-        # A resumed log goes on with other coins than it began with.
-        self._rng = np.random.default_rng(
-            [self._setup.experiment.seed or 0, self._writer.n_episodes]
-        )
-        self._builder = PartBuilder(replace(interface, is_grid=False))
-        self._episodes = RunningEpisodes(size)
+        self._true_rewards = true_rewards(copies.envs, copies.local, copies.first, copies.call)
+        masking = (getattr(layer, "action_masks", None) for layer in stack_of(copies.envs))
+        self._action_masks = next(filter(callable, masking), None)
+        self._watches_nan = has_floats(single.observation_space)
+        self._builder = PartBuilder(interface)
         self._last = interface.default.space.lowest(size)
+        self._begin()
+
+    def _begin(self) -> None:
+        # A resumed log goes on with other coins than it began with.
+        seed = self._setup.experiment.seed or 0
+        self._rng = np.random.default_rng([seed, self._writer.n_episodes])
+        self._episodes = RunningEpisodes(self._size)
+        self.has_ended = np.zeros(self._size, bool)  # and not begun anew
+        self._resets: dict[int, tuple[int | None, str | None]] = {}  # seeds and options
         self._written_at = time.monotonic()
         self._held_before = 0
-        self._seen: Columns = {}
-        self.observed_masks: Any = None
+        self._n_features: int | None = None
+        self._seen: Columns | None = None
         self._is_closed = False
 
-    @property
-    def needs_masks(self) -> bool:
-        return self._interface.default.masked
-
-    def restart(self, observations: Any) -> None:
-        """All copies were reset, whether or not their episodes had ended."""
+    def reopen(self) -> None:
+        """In a fork, what is held is the parent's to write."""
         if self._is_closed:
-            raise InputError("The recorder is closed. Make a new one, which extends the log.")
-        self._settle()
-        layouts = observation_layouts(self._interface, _as_lanes(observations, self._size)[0])
-        self._writer.start(replace(self._setup, provenance=layouts))
-        self.see(observations, np.ones(self._size, bool))
+            self._writer = LogWriter(self._writer.folder).__enter__()
+        self._begin()
 
-    def see(self, observations: Any, are_new: Array) -> None:
-        """The observations for the next actions, and the copies in which they begin an episode."""
-        if are_new.any():
+    def restart(self, chosen: Array, seeds: Sequence[Any], options: Sequence[Any]) -> None:
+        """The user has reset the copies in this mask. The others have an entry for every copy."""
+        self._episodes.begin(chosen)
+        self.has_ended = self.has_ended & ~chosen
+        if not self._copies.are_replayable:
+            seeds = [None] * self._size
+        for lane in chosen.nonzero()[0].tolist():
+            if seeds[lane] is not None or options[lane]:
+                seed = None if seeds[lane] is None else int(seeds[lane])
+                self._resets[self._episodes.number[lane]] = seed, options_text(options[lane])
+
+    def see(self, observations: Any, infos: Any, are_new: Array | None = None) -> None:
+        """What the next actions are chosen from, and the copies that have reset themselves.
+
+        A copy between two episodes takes no part, so no code reads an episode's last observation.
+        """
+        self._seen = None
+        if are_new is not None and are_new.any():
             self._episodes.begin(are_new)
-        self.observed_masks = copy.deepcopy(observed_mask(observations))
-        turn = self._turn = self._turn_at(_as_lanes(observations, self._size))
-        turn.infos = LazyList(self._size, lambda: [{}] * self._size)
-        turn.envs = LazyList(self._size, lambda: [None] * self._size)
-        self._seen = self._builder.watch(turn)
+            self.has_ended = self.has_ended & ~are_new
+        (lanes,) = (self._episodes.number != NONE).nonzero()
+        self._lanes = lanes
+        if not len(lanes):
+            self._seen = {}
+            return
+        seen = Observations(lanes, whole=as_arrays(observations))
+        turn = self._turn = self._turn_at(seen)
+        turn.given_infos = LazyList(len(lanes), lambda: infos_of(infos, lanes, self._size))
+        turn.envs = LazyList(len(lanes), lambda: self._copies.at(lanes.tolist()))
+        turn.steps = self._episodes.step[lanes]
+        if self._n_features is None:
+            start_log(self._writer, self._setup, self._interface, seen[0], turn.envs[0])
+            layout = (self._writer.setup or self._setup).provenance.step_feature_layout
+            self._n_features = len(feature_names(layout or ()))
+        if self._interface.default.masked:
+            turn.given_masks = self._whole_masks(infos, lanes)
+            _ = turn.masks  # Now, since the user's loop may write over them.
+        if self._watches_nan and (row := nan_row(seen)) is not None:
+            warn(nan_warning(f"copy {lanes[row]}"))
+            self._watches_nan = False
+        columns = self._builder.watch(turn)
+        if STEP_FEATURES in columns and columns[STEP_FEATURES].shape[1] != self._n_features:
+            raise InputError(UNEVEN)
+        self._seen = columns
 
-    def choose(self, actions: Any, masks: Any) -> tuple[Array, Array]:
-        """The actions to take, and where they are the policy's."""
-        if not self._seen or self._is_closed:
+    def _whole_masks(self, infos: Any, lanes: Array) -> Array | None:
+        """If they come as one array. Otherwise the turn finds each copy's, as in a `Recorder`."""
+        own = infos if isinstance(infos, Mapping) else {}
+        if "action_mask" not in own:
+            return self._action_masks and as_array(self._action_masks())[lanes]
+        is_whole = "_action_mask" not in own or as_array(own["_action_mask"])[lanes].all()
+        is_array = getattr(own["action_mask"], "ndim", 0) > 1
+        return as_array(own["action_mask"])[lanes] if is_whole and is_array else None
+
+    def told(self, actions: Array | None = None) -> Columns:
+        """What the infos gain, as it is where no coin is thrown."""
+        states = np.full(self._size, "", object)
+        if self._seen:
+            states[self._lanes] = self._seen["state"]
+        return {
+            "followed_policy": np.ones(self._size, bool),
+            "propensity": np.ones(self._size),
+            "state": states,
+            "action": self._interface.default.space.lowest(self._size)
+            if actions is None
+            else actions,
+        }
+
+    def choose(self, actions: Any) -> Columns:
+        """What the infos gain, of which `action` is to be taken."""
+        if self._seen is None:
             raise InputError("No episode is under way. Call reset() before step().")
-        if self.needs_masks and masks is None:
-            raise InputError("action_mask needs info['action_mask'] or the method action_masks().")
+        lanes = self._lanes
+        told = self.told(self._checked(actions))
+        if not len(lanes):
+            return told
         turn = self._turn
-        turn.own = self._checked(actions)
-        turn.masks = masks if masks is None else stacked_masks(rows_of(masks, turn.seen.lanes))
-        turn.steps = self._episodes.step
-        turn.last = self._last
-        turn.draws = self._rng.random((self._size, DEFAULT_DRAW + self._last[0].size))
+        turn.own = told["action"].take(lanes, 0)
+        turn.last = self._last.take(lanes, 0)
+        turn.draws = self._rng.random((len(lanes), DEFAULT_DRAW + self._last[0].size))
         choice = turn.choose()
-        self._last = choice.action
-        self._chosen = choice._asdict() | {"propensity": choice.propensity + np.zeros(self._size)}
-        return choice.action.copy(), choice.followed.copy()
+        self._chosen = choice._asdict() | {"propensity": choice.propensity + np.zeros(len(lanes))}
+        told["followed_policy"][lanes] = choice.followed
+        told["propensity"][lanes] = choice.propensity
+        told["action"][lanes] = choice.action
+        self._last = told["action"].copy()
+        return told
 
     def _checked(self, actions: Any) -> Array:
+        """The action of a copy that has ended is ignored, so it may be any number."""
         space = self._interface.default.space
         with suppress(TypeError, ValueError):
-            return space.checked(np.asarray(actions), self._size)
+            flat = as_array(actions).reshape(self._size, len(space.low))
+            is_read = ~self.has_ended
+            space.checked(flat.compress(is_read, 0), int(is_read.sum()))
+            return space.shaped(flat)
         raise InputError(
             f"The actions must be one for each of {self._size:,} copies, of the space {space}."
         )
 
-    def record(self, rewards: Any, terminated: Any, truncated: Any) -> str | None:
+    def column(self, values: Any, what: str, kind: type) -> Array:
+        with suppress(TypeError, ValueError):
+            return as_array(values, kind).reshape(self._size).copy()
+        raise InputError(
+            f"The environment gave the {what} {str(values)[:60]}, which are not one number for "
+            f"each of {self._size:,} copies. Reduce them to that in a wrapper."
+        )
+
+    def record(self, rewards: Any, terminated: Array, truncated: Array) -> str | None:
         """Gives a message if an episode had to be left out."""
-        rewards = np.array(rewards, float).reshape(self._size)
-        is_bad = ~np.isfinite(rewards) & (self._episodes.number != NONE)
-        ends = {"terminated": np.array(terminated, bool), "truncated": np.array(truncated, bool)}
-        self._episodes.add({**self._seen, **self._chosen, "reward": rewards, **ends}, is_bad)
+        lanes = self._lanes
+        self.has_ended = terminated | truncated
+        rewards = self.column(self._true_rewards(rewards), "rewards", float)[lanes]
+        if not self._seen:
+            return None
+        (bad,) = (~np.isfinite(rewards)).nonzero()
+        spoiled = self._episodes.number[lanes[bad]]
+        ends = {"terminated": terminated[lanes], "truncated": truncated[lanes]}
+        self._episodes.add(lanes, {**self._seen, **self._chosen, "reward": rewards, **ends})
+        self._episodes.drop(lanes[bad], spoiled)
         is_full = self._episodes.n_held > 2 * self._held_before + limits.ROWS_PER_CHUNK
-        if is_full or is_bad.any() or time.monotonic() - self._written_at > SECONDS_BETWEEN_PARTS:
+        if is_full or len(bad) or time.monotonic() - self._written_at > SECONDS_BETWEEN_PARTS:
             self._write(self._episodes.take_settled())
-        if not is_bad.any():
+        if not len(bad):
             return None
         return (
-            f"Copy {is_bad.argmax()} gave the reward {rewards[is_bad][0]}, which is not a finite "
+            f"Copy {lanes[bad[0]]} gave the reward {rewards[bad[0]]}, which is not a finite "
             "number. That episode is left out, and the recorder can go on."
         )
 
     def close(self) -> None:
         if not self._is_closed:
             self._is_closed = True
+            self._seen = None
             with closing(self._writer):
-                self._settle()
+                self._write(self._episodes.take_settled(is_last=True))
+                self._keep_apart(self._episodes.take_rest())
 
-    def _settle(self) -> None:
-        self._write(self._episodes.take_settled(is_last=True))
-        if (rest := self._episodes.take_rest()) is None or self._writer.folder is None:
+    def _keep_apart(self, rest: Columns | None) -> None:
+        if rest is None or self._writer.folder is None:
             return
         folder = self._writer.folder / LEFT_OVER
         path = folder / f"{len(list(folder.glob('*.parquet'))) + 1}.parquet"
@@ -171,59 +242,26 @@ class VectorExperiment:
         self._held_before = self._episodes.n_held
 
     def _part(self, columns: Columns) -> Part:
-        episode = self._writer.n_episodes + pd.factorize(columns["episode"])[0]
-        numbers = np.arange(episode[0], episode[-1] + 1)
+        codes, own = pd.factorize(columns["episode"])
+        first = self._writer.n_episodes
+        resets = [self._resets.pop(number, (None, None)) for number in own.tolist()]
+        seeds, options = zip(*resets, strict=True)
+        layouts = columns["layout"][columns["step"] == 0] if "layout" in columns else None
         episodes = {
-            "episode": numbers,
-            "seed": pa.nulls(len(numbers), pa.int64()),
-            "layout": pa.nulls(len(numbers), pa.string()),
-            "cut_short": np.zeros(len(numbers), bool),
+            "episode": first + np.arange(len(own)),
+            **seed_columns(seeds),
+            "layout": pa.array([None] * len(own) if layouts is None else layouts, pa.string()),
+            "cut_short": np.zeros(len(own), bool),
         }
-        return self._builder.part_of(columns | {"episode": episode}, episodes)
+        if any(options):
+            episodes["reset_options"] = pa.array(options, pa.string())
+        return self._builder.part_of(columns | {"episode": first + codes}, episodes)
 
 
-def _as_lanes(observations: Any, size: int) -> Observations:
-    return Observations(np.arange(size), whole=as_arrays(observations))
-
-
-def _fitted(bins: Bins, batches: list[Any], size: int, single: Any) -> Bins:
-    # An odd stride does not dwell on a few copies.
-    places = range(0, len(batches) * size, 2 * (len(batches) * size // MAX_PILOT_ROWS // 2) + 1)
-    seen = [_as_lanes(batches[place // size], size)[place % size] for place in places]
-    names = observation_names(single) or continuous_names(seen[0])
-    return bins.fit([split_continuous(observation)[0] for observation in seen], names)
-
-
-class _Spaces(gym.Env[Any, Any]):
-    """Stands for one copy where only its spaces are known."""
-
-    def __init__(self, spaces: tuple[Any, Any]) -> None:
-        self.observation_space, self.action_space = spaces
-
-
-def open_experiment(
-    spec: Any,
-    is_changed: bool,
-    name: str,
-    spaces: tuple[Any, Any],
-    size: int,
-    out: AnyPath,
-    options: dict[str, Any],
-    pilot: Callable[[int], list[Any]],
-) -> VectorExperiment:
-    """One of Gymnasium's own tasks is made once more, for the names of its numbers and actions."""
-    asked = options.pop("design"), options.pop("mutation_rate"), options.pop("seed")
-    single: Any = _Spaces(spaces)
-    if spec is not None:
-        name = spec.id
-        single.spec = copy.copy(spec)
-        single.spec.kwargs = {k: v for k, v in spec.kwargs.items() if k not in VECTOR_KWARGS}
-        single.spec.max_episode_steps = spec.kwargs.get("max_episode_steps", spec.max_episode_steps)
-    system = SystemOptions(
-        **options, env_kwargs=own_kwargs(single), max_steps=own_max_steps(single)
-    )
-    if spec is not None and not is_changed and str(spec.entry_point).startswith("gymnasium.envs."):
-        stock = gym.make(spec.id, **system.env_kwargs)
-        single = stock if (stock.observation_space, stock.action_space) == spaces else single
-    with closing(single):
-        return VectorExperiment(single, name, size, out, system, asked, pilot)
+def with_told(infos: Any, told: Mapping[str, Any], is_masked: bool = True) -> Any:
+    """In the form of `infos`: a list of dicts, or a dict of batches with Gymnasium's masks."""
+    if isinstance(infos, Mapping):
+        everywhere = np.ones(len(told["state"]), bool)
+        return {**infos, **told, **{f"_{name}": everywhere for name in told if is_masked}}
+    rows = infos_of(told, np.arange(len(infos)), len(infos))
+    return [{**info, **row} for info, row in zip(infos, rows, strict=True)]

@@ -1,21 +1,28 @@
 """Opening a recorder's log, new or resumed, for one environment or for many."""
 
+import json
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from causaltraj.core.checks import names
 from causaltraj.core.errors import InputError
 from causaltraj.core.moments import Observations
-from causaltraj.core.types import AnyPath
 from causaltraj.logs.designs import MUTATING
-from causaltraj.logs.settings import Setup, SystemOptions, checked_experiment
+from causaltraj.logs.observations import feature_layout, feature_names
+from causaltraj.logs.schema import POSE_COLUMNS
+from causaltraj.logs.settings import Layout, Setup, SystemOptions, checked_experiment, given_options
 from causaltraj.logs.store import LogWriter
-from causaltraj.rollout.checks import refuse_other_setup
+from causaltraj.policies.actions import ActionSpace
+from causaltraj.recording.bins import example_of, fitted_bins
+from causaltraj.rollout.checks import other_settings, refuse_other_setup
 from causaltraj.rollout.choosing import Chooser, Role, Turn
+from causaltraj.rollout.parts import observation_layouts
 from causaltraj.rollout.system import Interface, inspect_env
+from causaltraj.simulators.environments import NOT_PLAIN, action_space_of
 from causaltraj.states.abstractions import Bins
 from causaltraj.states.choice import has_floats, has_images
 
@@ -31,45 +38,100 @@ class Recording(NamedTuple):
 
 
 def open_recording(
-    env: Any,
-    name: str,
-    out: AnyPath,
-    options: SystemOptions,
-    asked: tuple[str, float, int | None],
-    fit_bins: Callable[[Interface, Setup], Any],
+    env: Any, name: str, given: Mapping[str, Any], played: Any, shows_envs: bool = True
 ) -> Recording:
-    """`asked` is the design, the mutation rate and the seed.
+    """`given` has a recorder's arguments by name, and the options that made `env`.
 
-    The pilot behind `fit_bins` is the same for every recorder, so that their logs can be joined.
+    `env` may only stand for one lane. A pilot plays a twin of `played`.
     """
-    design, mutation_rate, seed = asked
+    design, seed = given["design"], given["seed"]
     if design not in MUTATING:
         raise InputError(
             f"A recorder takes the design state or step, not {design!r}. Forks need the policy "
             "itself, so use collect for those."
         )
     experiment = checked_experiment(
-        design, mutation_rate, secrets.randbits(48) if seed is None else seed
+        design, given["mutation_rate"], secrets.randbits(48) if seed is None else seed
     )
+    options, action_names = _named_options(env, given)
     with ExitStack() as stack:
-        writer = stack.enter_context(LogWriter(Path(out)))
+        writer = stack.enter_context(LogWriter(Path(given["out"])))
         logged = writer.setup
         interface, settings = inspect_env(env, name, _with_float_features(options, env, logged))
         if interface.default.policy is not None:
             raise InputError("A recorder cannot ask a policy for the default action. Use collect.")
+        settings = replace(settings, action_names=action_names or settings.action_names)
+        is_observed = settings.features in (None, "observation")
+        if settings.feature_names and is_observed:
+            _check_feature_names(settings, feature_layout(example_of(env.observation_space)))
         abstraction = interface.abstraction
+        is_grid = interface.is_grid and shows_envs
         if logged is not None:
             if seed is None:
                 experiment = replace(experiment, seed=logged.experiment.seed)
             refuse_other_setup(writer, settings, experiment)
             abstraction = abstraction.with_data(logged.origin()["fitted_abstraction"])
+            if (has_poses := POSE_COLUMNS[0] in writer.columns) and not is_grid:
+                raise other_settings(writer, "it has positions, which cannot be read here")
+            is_grid = has_poses
         elif isinstance(abstraction, Bins):
-            abstraction = fit_bins(interface, Setup(settings, experiment))
+            abstraction = fitted_bins(played, env, interface, settings)
+            if is_observed and len(own := settings.feature_names or ()) == len(abstraction.names):
+                abstraction = replace(abstraction, names=own)
         stack.pop_all()
     setup = logged or Setup(replace(settings, fitted_abstraction=abstraction.to_data()), experiment)
     chooser = Chooser(interface.default, abstraction.reader())
     roles = [Role.of(setup.experiment.design)]
+    interface = replace(interface, is_grid=is_grid)
     return Recording(writer, setup, interface, lambda seen: Turn(chooser, seen, roles))
+
+
+def start_log(
+    writer: LogWriter, setup: Setup, interface: Interface, observation: Any, env: Any
+) -> None:
+    """At the first observation, which shows how many features there are."""
+    if writer.setup is None:
+        layouts = observation_layouts(interface, observation, env)
+        if layouts.step_feature_layout:
+            _check_feature_names(setup.system, layouts.step_feature_layout)
+        writer.start(replace(setup, provenance=layouts))
+
+
+def options_text(options: Mapping[str, Any] | None) -> str | None:
+    """A reset's options, as a log keeps them."""
+    return json.dumps(options, skipkeys=True, default=lambda _: NOT_PLAIN) if options else None
+
+
+def _named_options(env: Any, given: Mapping[str, Any]) -> tuple[SystemOptions, list[str] | None]:
+    """With the actions' names, by which the default action may be given."""
+    options = SystemOptions(**given_options(given))
+    options = replace(options, feature_names=_listed(options.feature_names, "Feature"))
+    if (action_names := _listed(given["action_names"], "Action")) is None:
+        return options, None
+    space = ActionSpace.of(action_space_of(env))
+    count = space.high[0] - space.low[0] + 1 if space.is_discrete else len(space.low)
+    if len(action_names) != count:
+        raise InputError(
+            f"The action space {space} takes {count:,} action names, not {len(action_names):,}."
+        )
+    default = options.default_action
+    if space.is_discrete and isinstance(default, str) and default in action_names:
+        options = replace(options, default_action=space.low[0] + action_names.index(default))
+    return options, action_names
+
+
+def _listed(given: Any, what: str) -> list[str] | None:
+    if given is None:
+        return None
+    listed = [own.strip() for own in (given.split(",") if isinstance(given, str) else names(given))]
+    if "" in listed or len(set(listed)) < len(listed):
+        raise InputError(f"{what} names must be distinct and not empty, unlike {given!r}.")
+    return listed
+
+
+def _check_feature_names(settings: Any, layout: Layout) -> None:
+    if (given := settings.feature_names) and len(given) != (count := len(feature_names(layout))):
+        raise InputError(f"There are {count:,} features, but {len(given):,} feature names.")
 
 
 def _with_float_features(options: SystemOptions, env: Any, logged: Setup | None) -> SystemOptions:

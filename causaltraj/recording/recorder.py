@@ -1,14 +1,13 @@
 """A Gymnasium wrapper that randomizes and logs inside the user's own loop."""
 
-import json
 import math
 import time
+from collections.abc import Sequence
 from contextlib import closing
 from copy import copy
 from dataclasses import replace
-from functools import partial
 from multiprocessing.util import Finalize
-from typing import Any, SupportsFloat, cast
+from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
@@ -19,32 +18,29 @@ from causaltraj.core.moments import Observations
 from causaltraj.core.specs import name_of
 from causaltraj.core.types import AnyPath
 from causaltraj.logs.schema import STEP_FEATURES
-from causaltraj.logs.settings import (
-    Setup,
-    SystemOptions,
-    SystemSettings,
-    given_options,
-)
 from causaltraj.logs.store import LogWriter
 from causaltraj.logs.streams import StepDraws
 from causaltraj.policies.protocols import AbstractionLike
-from causaltraj.recording.opening import SECONDS_BETWEEN_PARTS, open_recording
+from causaltraj.recording.opening import (
+    SECONDS_BETWEEN_PARTS,
+    open_recording,
+    options_text,
+    start_log,
+)
+from causaltraj.recording.rewards import witness_of
+from causaltraj.recording.seeding import only_seeds_np_random
+from causaltraj.recording.twins import twin_of
 from causaltraj.rollout.choosing import FIRST
 from causaltraj.rollout.outcomes import Outcomes, end_numbers
 from causaltraj.rollout.parts import (
     EPISODES_PER_PART,
     LoggedEpisodes,
     PartBuilder,
-    observation_layouts,
 )
-from causaltraj.rollout.pilots.bins import with_fitted_bins
 from causaltraj.rollout.requests import Episodes
-from causaltraj.rollout.service import Rollouts
-from causaltraj.rollout.simulator import Simulator
-from causaltraj.rollout.system import Interface, System, env_facts
+from causaltraj.rollout.system import Interface
 from causaltraj.simulators.endings import Ending
-from causaltraj.simulators.environments import NOT_PLAIN, own_kwargs, own_max_steps
-from causaltraj.simulators.making import EnvMaker
+from causaltraj.simulators.environments import own_kwargs, own_max_steps
 from causaltraj.simulators.probes import OLD_API, refuse_old_api
 from causaltraj.simulators.signals import as_flag, as_number, nan_row, nan_warning, reward_error
 from causaltraj.states.choice import has_floats
@@ -66,6 +62,8 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
         abstraction: What makes two observations the same state: a built-in's name, or your code.
         features: Numbers to keep for every step: `observation`, or your function of it. By default,
             the observation if it has floats.
+        feature_names: What rules and bins call those numbers, or the observation's.
+        action_names: A name for each discrete action, or for each number of any other.
         seed: The seed of the coins. By default each new log draws its own and records it, so
             that recorders which run side by side are independent.
     """
@@ -81,17 +79,16 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
         action_mask: bool = False,
         abstraction: AbstractionLike = "auto",
         features: Any = None,
+        feature_names: Sequence[str] | None = None,
+        action_names: Sequence[str] | None = None,
         seed: int | None = None,
     ) -> None:
         if hasattr(env, "num_envs"):
             raise InputError("This is a vector environment. Wrap it in VectorRecorder.")
-        options = SystemOptions(
-            **given_options(locals()), env_kwargs=own_kwargs(env), max_steps=own_max_steps(env)
-        )
+        given = locals() | {"env_kwargs": own_kwargs(env), "max_steps": own_max_steps(env)}
         super().__init__(env)
         name = env.spec.id if env.spec else name_of(env.unwrapped)
-        asked = design, mutation_rate, seed
-        recording = open_recording(env, name, out, options, asked, partial(_fitted_bins, env))
+        recording = open_recording(env, name, given, env)
         writer, self._setup, interface, self._turn_at = recording
         self._interface = interface
         self._draws = StepDraws(1, len(interface.default.space.low))
@@ -99,7 +96,9 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
         # Unlike atexit, this also runs when the recorder is dropped, and in a worker process.
         self._finish = Finalize(self, self._buffer.close, exitpriority=0)
         self._steps: list[dict[str, Any]] | None = None
-        self._was_seeded = False
+        self._may_seed = only_seeds_np_random(env)
+        self._own_generator: Any = None
+        self._witness = witness_of(env)
         self._discarded = 0
         self._watches_nan = has_floats(env.observation_space)
 
@@ -112,21 +111,21 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
         self._end_episode(terminated=False, truncated=True)
         number = self._buffer.n_episodes
         streams = replace(self._setup.episode_seed(number), attempt=self._discarded)
-        # Once the user has seeded the environment, its generator is theirs to run on.
-        self._was_seeded |= seed is not None
-        self._reset_seed = seed if self._was_seeded else streams.reset_seed()
-        self._options_text = (
-            json.dumps(options, skipkeys=True, default=lambda _: NOT_PLAIN) if options else None
-        )
+        # A generator that we did not seed is the user's to run on.
+        self._may_seed &= seed is None and self._generator() is self._own_generator
+        self._reset_seed = streams.reset_seed() if self._may_seed else seed
+        self._options_text = options_text(options)
         try:
             observation, info = self.env.reset(seed=self._reset_seed, options=options)
             info.keys()
         except (TypeError, ValueError, AttributeError):
-            refuse_old_api(self.env, self._reset_seed or 0, stepping=False)
+            with twin_of(self.env) as twin:
+                refuse_old_api(twin or self.env, self._reset_seed or 0, stepping=False)
             raise
-        if self._buffer.writer.setup is None:
-            layouts = observation_layouts(self._interface, observation, self.env)
-            self._buffer.writer.start(replace(self._setup, provenance=layouts))
+        self._own_generator = self._generator()
+        if self._witness:
+            self._witness.start_episode()
+        start_log(self._buffer.writer, self._setup, self._interface, observation, self.env)
         self._number = number
         self._draws.start(0, streams)
         self._steps = []
@@ -147,8 +146,9 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
         if len(result := self.env.step(copy(taken))) == 4:
             raise InputError(f"Cannot record the environment. {OLD_API}")
         observation, reward, terminated, truncated, info = result
-        if not math.isfinite(number := as_number(reward)):
-            self._discard(reward_error(reward))
+        number = self._witness.take_reward() if self._witness else as_number(reward)
+        if not math.isfinite(number):
+            self._discard(reward_error(number))
         steps.append({**self._columns, **choice._asdict(), "reward": [number]})
         if as_flag(terminated) or as_flag(truncated):
             self._end_episode(as_flag(terminated), as_flag(truncated))
@@ -166,6 +166,10 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
             self._finish.cancel()
             self._buffer.close()
             super().close()
+
+    def _generator(self) -> Any:
+        """Unlike `np_random`, this makes none."""
+        return getattr(self.env.unwrapped, "_np_random", None)
 
     def _see(self, observation: Any, info: dict[str, Any], steps: list[dict[str, Any]]) -> None:
         turn = self._turn = self._turn_at(Observations(FIRST, [observation]))
@@ -245,24 +249,3 @@ class _EpisodeBuffer:
         if self._is_closed:
             self.writer = LogWriter(self.writer.folder).__enter__()
             self._is_closed = False
-
-
-class _KeptOpen(gym.Wrapper[Any, Any, Any, Any]):
-    """Lends the user's environment to a pilot run."""
-
-    def close(self) -> None:
-        pass
-
-
-def _fitted_bins(env: Any, interface: Interface, setup: Setup) -> Any:
-    """On random play."""
-    settings = replace(cast(SystemSettings, setup.system), fast_path=False)
-    system = System(
-        **vars(interface),
-        make_env=EnvMaker(partial(_KeptOpen, env), {}, ()),
-        policy=None,
-        settings=settings,
-        **env_facts(env, settings.max_steps, shows_scores=False),
-    )
-    with closing(Rollouts(Simulator(system.without_policy()))) as pilot:
-        return with_fitted_bins(pilot, 0, mutation_rate=1).abstraction

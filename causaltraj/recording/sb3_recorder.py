@@ -1,6 +1,5 @@
 """The vector recorder as a Stable-Baselines3 wrapper."""
 
-import copy
 from multiprocessing.util import Finalize
 from typing import Any
 
@@ -8,9 +7,8 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnvWrapper
 
 from causaltraj.core.errors import InputError
-from causaltraj.core.specs import name_of
-from causaltraj.logs.settings import given_options
-from causaltraj.recording.experiment import PILOT_STEPS, open_experiment
+from causaltraj.recording.copies import Copies
+from causaltraj.recording.experiment import VectorExperiment, with_told
 
 
 class VecEnvRecorder(VecEnvWrapper):
@@ -20,42 +18,37 @@ class VecEnvRecorder(VecEnvWrapper):
         """`given` holds the arguments of `VectorRecorder` by name."""
         envs = given["envs"]
         super().__init__(envs)
-        self._infos: Any = ()
-        self._experiment = open_experiment(
-            envs.get_attr("spec", 0)[0] if envs.has_attr("spec") else None,
-            isinstance(envs, VecEnvWrapper),
-            name_of(envs.unwrapped),
-            (envs.observation_space, envs.action_space),
-            envs.num_envs,
-            given["out"],
-            given_options(given) | {key: given[key] for key in ("design", "mutation_rate", "seed")},
-            self._random_play,
-        )
+        spec = envs.get_attr("spec", 0)[0] if envs.has_attr("spec") else None
+        copies = Copies(envs, (envs.observation_space, envs.action_space), spec)
+        self._experiment = VectorExperiment(copies, envs.num_envs, given)
         self._finish = Finalize(self, self._experiment.close, exitpriority=0)
 
     def reset(self) -> Any:
+        if not self._finish.still_active():  # It was closed, or this process is a fork.
+            self._experiment.reopen()
+            self._finish = Finalize(self, self._experiment.close, exitpriority=0)
+        core = self.venv.unwrapped
+        seeds, options = list(core._seeds), list(core._options)  # The reset uses them up.
         observations = self.venv.reset()
-        self._infos = self.venv.unwrapped.reset_infos
-        self._experiment.restart(observations)
+        self._experiment.restart(np.ones(self.num_envs, bool), seeds, options)
+        self._experiment.see(observations, core.reset_infos)
         return observations
 
     def step_async(self, actions: Any) -> None:
-        masks = self._masks() if self._experiment.needs_masks else None
-        self._taken, self._followed = self._experiment.choose(actions, masks)
-        self.venv.step_async(self._taken.copy())
+        self._told = self._experiment.choose(actions)
+        self.venv.step_async(self._told["action"].copy())
 
     def step_wait(self) -> Any:
         observations, rewards, dones, infos = self.venv.step_wait()
-        truncated = dones & np.array([info.get("TimeLimit.truncated", False) for info in infos])
-        problem = self._experiment.record(rewards, dones & ~truncated, truncated)
-        self._experiment.see(observations, np.array(dones, bool))
+        ended = self._experiment.column(dones, "flags", bool)
+        truncated = ended & [bool(info.get("TimeLimit.truncated")) for info in infos]
+        problem = self._experiment.record(rewards, ended & ~truncated, truncated)
         resets = self.venv.unwrapped.reset_infos
-        self._infos = [resets[n] if done else infos[n] for n, done in enumerate(dones)]
+        current = [resets[lane] if done else infos[lane] for lane, done in enumerate(ended)]
+        self._experiment.see(observations, current, ended)
         if problem:
             raise InputError(problem)
-        told = zip(infos, self._followed.tolist(), self._taken, strict=True)
-        infos = [{**info, "followed_policy": flag, "action": action} for info, flag, action in told]
-        return observations, rewards, dones, infos
+        return observations, rewards, dones, with_told(infos, self._told)
 
     def close(self) -> None:
         try:
@@ -68,25 +61,3 @@ class VecEnvRecorder(VecEnvWrapper):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _masks(self) -> Any:
-        if self._experiment.observed_masks is not None:
-            return self._experiment.observed_masks
-        if all("action_mask" in info for info in self._infos):
-            return np.array([info["action_mask"] for info in self._infos])
-        return (
-            np.array(self.venv.env_method("action_masks"))
-            if self.venv.has_attr("action_masks")
-            else None
-        )
-
-    def _random_play(self, seed: int) -> list[Any]:
-        space = copy.deepcopy(self.action_space)
-        space.seed(0)
-        self.venv.seed(0)
-        batches = [copy.deepcopy(self.venv.reset())]
-        for _ in range(PILOT_STEPS):
-            actions = np.array([space.sample() for _ in range(self.num_envs)])
-            batches.append(copy.deepcopy(self.venv.step(actions)[0]))
-        self.venv.seed(seed)
-        return batches
