@@ -78,7 +78,9 @@ def estimate(
     columns["mean_policy"], columns["mean_default"] = fit.means
     is_thin = np.minimum(fit.n_policy, fit.n_default) < MIN_EPISODES
     if estimator != "markov":  # It looks past the end of an episode that timed out.
-        columns |= _possible(columns, is_thin, log.sample.rows.returns_onward(fit.discount))
+        returns = fit.details.get("return_ranges")
+        returns = log.rows.returns_onward(fit.discount) if returns is None else returns
+        columns |= _possible(columns, is_thin, returns)
     if fit.coins is not None and fit.uncertainty:
         columns["p_value"] = np.fmax(columns["p_value"], randomization_p_values(fit.coins))
 
@@ -101,12 +103,13 @@ def estimate(
             **where_ok("mean_policy", "mean_default"),
         }
     ).sort_values("effect", ascending=False, kind="stable", ignore_index=True)
-    coins = coin_check(log.pilot)
+    coins = fit.details.get("coin_check") or coin_check(log)
     if coins.passed is False:
         warn(coins.verdict)
     failed = [check.verdict for check in (coins, *fit.checks) if check.passed is False]
     table["clear"] = is_supported(table) & (not failed)
     notes = (*fit.notes, *failed, *log_caveats(log.pilot), *[STREAMED] * is_streamed)
+    notes = tuple(dict.fromkeys(notes))
     if isinstance(rules := logged_abstraction(log), Rules):
         notes = (rules.summary(), *notes)
         if rules.is_from_log:

@@ -44,7 +44,7 @@ class Effects(Result):
 
     @cached_property
     def _of_sample(self) -> "Effects":
-        """DoWhy's model and the diagnostics need rows, so of a large log they get a sample."""
+        """DoWhy's model and the refits need rows, so of a large log they get a sample."""
         if self._log is None or self._estimate is None or not self._log.is_large:
             return self
         return self._estimate(self._log.sample, **self.provenance.options, progress=False)
@@ -87,14 +87,17 @@ class Effects(Result):
         """Checks with `name`, `passed` and `verdict`. They run on first use."""
         if self._log is None:
             return ()
-        from causaltraj.effects.diagnostics.diagnose import diagnose
+        from causaltraj.effects.diagnostics.diagnose import diagnose, summed_checks
 
         if not self._log.is_large:
             decisions = self._details.get("decisions")
             return diagnose(self._log, self._table, self.provenance.options, self._coins, decisions)
         on_sample = f"On the first {self._log.sample.n_episodes:,} episodes: "
         checks = self._of_sample.diagnostics
-        return tuple(check._replace(verdict=on_sample + check.verdict) for check in checks)
+        whole = {check.name: check for check in summed_checks(self._log, self._table)}
+        return tuple(
+            whole.get(own.name, own._replace(verdict=on_sample + own.verdict)) for own in checks
+        )
 
     def __repr__(self) -> str:
         table = self._table

@@ -22,7 +22,7 @@ from causaltraj.logs.large import LargeLog, Span, chunk_log
 from causaltraj.logs.log import Log
 from causaltraj.logs.settings import Setup
 
-# A sum is an array whose first axis is the states', a Series that has their keys in its index, or
+# A sum is an array whose first axis is the states', a Series or DataFrame that its index aligns, or
 # a list of sparse [states, 2 + states] matrices of moves, with time-outs and endings first.
 Summer = Callable[[Log], dict[str, Any]]
 
@@ -50,7 +50,7 @@ class StateSums:
 
 def _added(name: str, own: Any, new: Any, places: Array, n_states: int) -> Any:
     """`places` has the numbers of the states of `new` among all."""
-    if isinstance(own, pd.Series):
+    if isinstance(own, pd.Series | pd.DataFrame):
         return own.add(new, fill_value=0) if len(own) else new
     if isinstance(own, list):
         return [_added(name, *pair, places, n_states) for pair in zip(own, new, strict=True)]
@@ -59,9 +59,9 @@ def _added(name: str, own: Any, new: Any, places: Array, n_states: int) -> Any:
         new = new.tocoo()
         cells = places[new.row], np.r_[0, 1, 2 + places][new.col]
         return own + sparse.csr_array((new.data, cells), own.shape)
-    blank = [np.inf, -np.inf] if name == "ranges" else 0.0
+    blank = [np.inf, -np.inf] if name.endswith("ranges") else 0.0
     total = np.concatenate([own, np.full((n_states - len(own), *own.shape[1:]), blank)])
-    if name == "ranges":
+    if name.endswith("ranges"):
         total[places, 0] = np.minimum(total[places, 0], new[:, 0])
         total[places, 1] = np.maximum(total[places, 1], new[:, 1])
     else:

@@ -14,7 +14,7 @@ from causaltraj.effects.catalogue import estimator_named, fit_estimator
 from causaltraj.effects.causal_model import decision_graph, estimate_by_state, identify, quiet_dowhy
 from causaltraj.effects.decisions import Decisions, decisions_of
 from causaltraj.effects.diagnostics.coin_check import FALSE_ALARM_RATE, coin_check
-from causaltraj.effects.diagnostics.logged_return import logged_return_check
+from causaltraj.effects.diagnostics.logged_return import LOGGED_RETURN, logged_return_check
 from causaltraj.effects.diagnostics.markov_check import markov_check
 from causaltraj.effects.diagnostics.sample_size import data_check, episodes_needed, round_count
 from causaltraj.effects.fit import Diagnostic, Options
@@ -49,7 +49,7 @@ def diagnose(
 ) -> tuple[Diagnostic, ...]:
     """`table` has the effects, and `asked` their options. The rest is what their fit kept."""
     if log.design == SAMPLED:
-        return coin_check(log), data_check(log, table)
+        return summed_checks(log, table)
     name = table["estimator"].iloc[0]
     discount = float(table["discount"].iloc[0])
     seed = asked.get("seed", 0)
@@ -68,13 +68,19 @@ def diagnose(
         if coins is None:
             coins = decisions.coins()
             tested = f"the randomization test of ipw ({name} has none)"
-    checks = [coin_check(log), data_check(log, table)]
+    checks = list(summed_checks(log, table))
     if coins is not None:
         checks.append(placebo_check(coins, tested, seed))
     checks += refuter_checks(decisions, refitted, table, seed)
     if estimator.is_markov:
         checks.append(markov_check(log, transitions_of(log, discount), seed))
-    return (*checks, *filter(None, [logged_return_check(log)]))
+    return tuple(sorted(checks, key=lambda check: check.name == LOGGED_RETURN))
+
+
+def summed_checks(log: Log, table: pd.DataFrame) -> tuple[Diagnostic, ...]:
+    """Those that read a log of any size, part by part."""
+    checks = coin_check(log), data_check(log, table), logged_return_check(log)
+    return tuple(filter(None, checks))
 
 
 def placebo_check(coins: Coins, tested: str, seed: int) -> Diagnostic:

@@ -7,6 +7,7 @@ from causaltraj.effects.fit import Diagnostic
 from causaltraj.logs.log import Log, mean_return
 
 MIN_KEPT = 0.3
+LOGGED_RETURN = "Logged return"
 
 
 def logged_return_check(
@@ -31,5 +32,5 @@ def logged_return_check(
     )
     if own > default and logged - default < MIN_KEPT * (own - default):
         advice = "So the effects are those of a policy that mostly fails. Lower the mutation rate."
-        return Diagnostic("Logged return", False, f"{verdict} {advice}")
-    return Diagnostic("Logged return", True, verdict)
+        return Diagnostic(LOGGED_RETURN, False, f"{verdict} {advice}")
+    return Diagnostic(LOGGED_RETURN, True, verdict)

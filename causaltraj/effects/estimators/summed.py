@@ -14,6 +14,7 @@ import pandas as pd
 
 from causaltraj.core.types import Array
 from causaltraj.effects.control_variates import Adjustment
+from causaltraj.effects.diagnostics.coin_check import coin_sums, coin_verdict
 from causaltraj.effects.fit import Fit, Options, arm_status
 from causaltraj.effects.inference.bootstrap import intervals, tail_weight
 from causaltraj.effects.inference.contrast import (
@@ -27,7 +28,7 @@ from causaltraj.effects.state_sums import sum_log
 from causaltraj.effects.weights import action_keys, arm_weights, is_held_out
 from causaltraj.logs.designs import SAMPLED
 from causaltraj.logs.large import LargeLog, chunk_log
-from causaltraj.logs.log import Log
+from causaltraj.logs.log import Log, cut_note
 from causaltraj.stats.paired import t_test
 from causaltraj.stats.randomization import normal_p_values
 
@@ -54,16 +55,15 @@ def summed_fit(log: Log, options: Options, is_adjusted: bool) -> Fit:
         for second in islice((chunk for span in log.spans for chunk in span(False)), 1, 2):
             adjustment = Adjustment.fit(chunk_log(log.setup, second), discount)
             first = partial(_outcome, discount, shift, adjustment)
-    found = sum_log(log, partial(_sums, later), options, partial(_sums, first))
+    found = sum_log(log, partial(_sums, discount, later), options, partial(_sums, discount, first))
     sums = found.sums
-    # The pilot tells how heavy the tails are.
-    means = np.nan_to_num(arm_means(sums))[found.keys.get_indexer(pilot.rows.keys)]
-    tails = tail_weight(residuals(means, pilot.rows.state, arm_weights(pilot), first(pilot)))
+    weighted_tails, squares = sums["tails"]
+    tails = weighted_tails / squares if squares else 0.0
     contrast = SummedContrast.of(sums, tails)
 
     n_policy, n_default = sums["episodes"].T
     status = arm_status(n_policy, n_default, contrast.possible)
-    notes = contrast.notes
+    notes = (*contrast.notes, *map(cut_note, sums["cuts"].index[-1:]))
     if is_sampled := log.design == SAMPLED:
         n_actions = log.setup.experiment.actions or 1
         is_poor = (n_default > 0) & ~_has_overlap(contrast, found.keys, n_actions)
@@ -83,6 +83,7 @@ def summed_fit(log: Log, options: Options, is_adjusted: bool) -> Fit:
         means=contrast.means() + shift,
         uncertainty=contrast.intervals(usable, options, is_sampled) if options.resamples else {},
         notes=notes,
+        details={"coin_check": coin_verdict(sums), "return_ranges": sums["return_ranges"]},
     )
 
 
@@ -91,10 +92,14 @@ def _outcome(discount: float, shift: float, adjustment: Adjustment | None, log: 
     return log.rows.returns_onward(discount) - shift - luck
 
 
-def _sums(outcome_of: Callable[[Log], Array], log: Log) -> dict[str, Any]:
+def _sums(discount: float, outcome_of: Callable[[Log], Array], log: Log) -> dict[str, Any]:
     rows = log.rows
     weights = arm_weights(log)
-    arms, sums = arm_sums(rows.episode, rows.state, weights, outcome_of(log), rows.n_states)
+    outcome = outcome_of(log)
+    arms, sums = arm_sums(rows.episode, rows.state, weights, outcome, rows.n_states)
+    # A chunk's tails count by its share of the variance.
+    residual = residuals(np.nan_to_num(arm_means(sums)), rows.state, weights, outcome)
+    sums["tails"] = pd.Series([tail_weight(residual), 1.0]) * (residual**2).sum()
     # The products of an episode's weights and weighted outcomes give the clustered variances.
     parts = [arm.weights for arm in arms] + [arm.totals for arm in arms]
     sums["products"] = np.column_stack([(parts[a] * parts[b]).sum(axis=1) for a, b in PAIRS])
@@ -102,7 +107,11 @@ def _sums(outcome_of: Callable[[Log], Array], log: Log) -> dict[str, Any]:
     if log.design == SAMPLED:
         taken = pd.DataFrame({"state": rows.keys[rows.state], "action": action_keys(log)})
         sums["tries"] = taken[weights.any(axis=0)].value_counts(sort=False)
-    return sums
+    returns = rows.returns_onward(discount)
+    sums["return_ranges"] = np.tile([returns.min(), returns.max()], (rows.n_states, 1))
+    is_cut = "cut_short" in log.episodes and log.episodes["cut_short"].any()
+    sums["cuts"] = pd.Series(1, [int(rows.step.max()) + 1] * int(is_cut))  # by the step limit
+    return sums | coin_sums(log)
 
 
 def _cannot_reweight(counts: Array) -> Array:
