@@ -1,5 +1,6 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -8,6 +9,7 @@ import pytest
 import causaltraj as ct
 from benchmarks.cases import toy_case
 from causaltraj.core import limits
+from causaltraj.core.reading import counting
 from tests.helpers import by_state
 
 
@@ -112,3 +114,66 @@ def test_a_large_file_converts_part_by_part(exact, tmp_path):
     log = ct.convert(tmp_path / "steps.parquet", out=tmp_path / "log")
     assert len(list((tmp_path / "log" / "steps").iterdir())) > 3
     assert np.allclose(by_state(ct.estimate(log))["effect"], exact[1]["ipw"]["effect"])
+
+
+def drifting(rates, seed=0):
+    """Episodes of four steps. The rates hold one after another, whatever the propensity says."""
+    rng, row = np.random.default_rng(seed), np.arange(30_000)
+    followed = rng.random(len(row)) >= np.repeat(rates, len(row) // len(rates))
+    steps = {"episode": row // 4, "step": row % 4, "state": row % 4, "propensity": 0.8}
+    return pd.DataFrame({**steps, "followed_policy": followed, "reward": followed + 0.0})
+
+
+@pytest.mark.parametrize("rates", [[0.2, 0.2, 0.1], [0.2, 0.3, 0.1]])
+def test_coins_are_checked_wherever_they_lie(rates):
+    with pytest.warns(ct.CausalTrajWarning, match="coins do not match"):
+        effects = ct.estimate(drifting(rates), resamples=50)
+    assert not effects.to_frame()["clear"].any()
+
+
+@pytest.mark.slow
+def test_diagnostics_count_all_rows():
+    steps = drifting([0.2])
+    steps.loc[20_000:, "state"] += 4
+    coins, data, *_ = ct.estimate(steps, resamples=50).diagnostics
+    assert coins.passed and coins.verdict.startswith("30,000 coins")
+    assert data.verdict.startswith("8 of 8 states")
+
+
+def test_a_late_rare_state_is_not_held_to_the_early_returns():
+    steps = drifting([0.2])
+    rows = [29_995, 29_999]
+    steps.loc[rows, ["state", "reward"]] = [9, 50], [9, 0]
+    steps.loc[rows, "followed_policy"] = [True, False]
+    assert by_state(ct.estimate(steps, resamples=50))["effect"]["9"] == pytest.approx(50)
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.csv.gz", "t.jsonl", "t.json", "t.npz", "copies.npz"])
+def test_too_many_rows_are_refused_before_any_is_parsed(tmp_path, monkeypatch, name):
+    steps = drifting([0.2])[:40].assign(note='a "{b}"\n}\\')
+    path = tmp_path / name
+    if name.endswith("npz"):
+        shape = (20, 2) if name == "copies.npz" else 40
+        np.savez(path, **{n: own.to_numpy().reshape(shape) for n, own in steps.iloc[:, :6].items()})
+    elif "csv" in name:
+        steps.to_csv(path, index=False)
+    else:
+        steps.to_json(path, orient="records", lines=name == "t.jsonl")
+    monkeypatch.setattr(counting, "BLOCK_CHARACTERS", 7)
+    monkeypatch.setattr(limits, "MAX_ROWS", 40)
+    assert ct.read_log(path).n_steps == 40
+    monkeypatch.setattr(limits, "MAX_ROWS", 39)
+    for parser in ("pandas.read_csv", "json.loads", "numpy.lib.format.read_array"):
+        monkeypatch.setattr(parser, None)
+    with pytest.raises(ct.InputError, match="exceed the limit of 39"):
+        ct.read_log(path)
+
+
+def test_a_parquet_file_out_of_order_is_refused_at_its_first_batch(tmp_path, monkeypatch):
+    drifting([0.2]).sample(frac=1, random_state=0).to_parquet(tmp_path / "steps.parquet")
+    monkeypatch.setattr(limits, "MAX_ROWS", 20_000)
+    hashing = mock.Mock(wraps=pd.util.hash_pandas_object)
+    monkeypatch.setattr(pd.util, "hash_pandas_object", hashing)
+    with pytest.raises(ct.InputError, match="exceed the limit"):
+        ct.read_log(tmp_path / "steps.parquet")
+    assert hashing.call_count == 1

@@ -22,6 +22,7 @@ def check_size(count: int, limit: int, what: str, remedy: str) -> None:
         raise InputError(f"{count:,} {what} exceed the limit of {limit:,}. {remedy}")
 
 
-def check_rows(count: int) -> None:
+def check_rows(count: int, is_all: bool = True) -> None:
+    """Unless `is_all`, the count is of the rows so far."""
     remedy = "A log folder, or a Parquet file in episode order, may be of any size."
-    check_size(count, MAX_ROWS, "rows in memory", remedy)
+    check_size(count, MAX_ROWS, "rows in memory" if is_all else "or more rows in memory", remedy)

@@ -15,8 +15,9 @@ from typing import Any
 import pandas as pd
 from pandas.io.common import get_handle
 
+from causaltraj.core import limits
 from causaltraj.core.errors import InputError
-from causaltraj.core.limits import MAX_ROWS, check_rows
+from causaltraj.core.reading.counting import refuse_many_lines
 
 DELIMITERS = ",;\t| "
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zip")
@@ -42,12 +43,14 @@ def read_delimited(path: Path, expected: Collection[str]) -> pd.DataFrame:
         options: dict[str, Any] = {"sep": delimiter, "skipinitialspace": is_spaced, "header": None}
         options |= {"dtype": str, "na_filter": False, "skip_blank_lines": False}
         with open_text(path) as file:
+            refuse_many_lines(file, above + 1)
+        with open_text(path) as file:
             for _ in range(above):
                 file.readline()
             header = file.readline().removeprefix(COMMENT_MARK).lstrip(" ")
             if _has_row_names(lines[above:], delimiter):
                 header = f'""{delimiter}{header}'
-            cells = pd.read_csv(_Resumed(header, file), nrows=MAX_ROWS + 2, **options)
+            cells = pd.read_csv(_Resumed(header, file), nrows=limits.MAX_ROWS + 2, **options)
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
     except (pd.errors.ParserError, csv.Error) as error:
@@ -55,7 +58,7 @@ def read_delimited(path: Path, expected: Collection[str]) -> pd.DataFrame:
             f"{path} is not a well-formed table ({str(error).strip()}; the header is line 1). "
             "Put quotes around cells that hold the delimiter."
         ) from error
-    check_rows(len(cells) - 1)
+    limits.check_rows(len(cells) - 1)
     cells.index += above + 1
     table = cells.iloc[1:].set_axis(cells.iloc[0].to_list(), axis="columns")
     blank = pd.Series(True, index=table.index)

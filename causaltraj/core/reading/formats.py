@@ -1,10 +1,11 @@
 """DataFrames and CSV, Parquet and JSON files as raw tables."""
 
 import json
+import math
 import re
 import zipfile
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import pyarrow.parquet as pq
 
 from causaltraj.core.errors import InputError, warn
 from causaltraj.core.limits import check_rows
+from causaltraj.core.reading.counting import refuse_many_objects
 from causaltraj.core.reading.delimited import (
     COMPRESSED_SUFFIXES,
     open_text,
@@ -72,27 +74,40 @@ def _read_arrays(path: Path, expected: Collection[str]) -> pd.DataFrame:
     """A row for each index of the first axis. Arrays of another length are no columns."""
     try:
         with np.load(path, allow_pickle=False) as file:
-            arrays = {name: file[name] for name in file.files}
+            shapes = {name: shape for name, shape in _shapes(file.zip) if shape}
+            length = _row_count(path, shapes, expected)
+            arrays = {name: file[name] for name, shape in shapes.items() if shape[0] == length}
+    except InputError:
+        raise
     except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(
             f"{path} is not a readable .npz file of numbers and text ({error})."
         ) from error
-    lengths = {name: len(array) for name, array in arrays.items() if np.ndim(array)}
-    length = _row_count(path, lengths, expected)
-    if others := [name for name, own in lengths.items() if own != length]:
+    if others := [name for name in shapes if name not in arrays]:
         warn(
             f"Left out, since they do not have {length:,} rows as the rest do: {', '.join(others)}."
         )
     columns = {}
-    for name in (name for name, own in lengths.items() if own == length):
-        array = arrays[name].astype(str) if arrays[name].dtype.kind == "S" else arrays[name]
+    for name, stored in arrays.items():
+        array = stored.astype(str) if stored.dtype.kind == "S" else stored
         columns[name] = array.ravel() if array.size == length else list(array)
     return numbered(pd.DataFrame(columns))
 
 
-def _row_count(path: Path, lengths: dict[str, int], expected: Collection[str]) -> int:
+def _shapes(archive: zipfile.ZipFile) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """From the arrays' headers."""
+    npy = np.lib.format
+    for name in (name for name in archive.namelist() if name.endswith(".npy")):
+        with archive.open(name) as file:
+            is_first = npy.read_magic(file) == (1, 0)
+            read = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+            yield name.removesuffix(".npy"), read(file)[0]
+
+
+def _row_count(path: Path, shapes: dict[str, tuple[int, ...]], expected: Collection[str]) -> int:
     """The length of the arrays with expected names or, if there are none, the commonest one."""
     names = {plain_name(name) for name in expected}
+    lengths = {name: shape[0] for name, shape in shapes.items()}
     known = {name: length for name, length in lengths.items() if plain_name(name) in names}
     if len(set(known.values())) > 1:
         listed = ", ".join(f"{name} has {length:,}" for name, length in known.items())
@@ -101,12 +116,17 @@ def _row_count(path: Path, lengths: dict[str, int], expected: Collection[str]) -
             "Save one row for each step in all of them."
         )
     candidates = list((known or lengths).values())
-    return max(candidates, key=candidates.count, default=0)
+    length = max(candidates, key=candidates.count, default=0)
+    # Where all are arrays of steps by copies, each entry becomes a row.
+    check_rows(min((math.prod(shapes[name][:2]) for name in known), default=length))
+    return length
 
 
 def _read_json(path: Path) -> pd.DataFrame:
     """One object per line, or one array of objects. pandas' reader would turn "007" into 7."""
     try:
+        with open_text(path) as file:
+            refuse_many_objects(file)
         with open_text(path) as file:
             text = file.read()
     except UnicodeDecodeError as error:
@@ -122,7 +142,6 @@ def _read_json(path: Path) -> pd.DataFrame:
                 raise InputError(f"{path}, line {place}: not JSON ({error.msg}).") from error
     if is_array:
         records = dict(enumerate(records[1], 1))
-    check_rows(len(records))
     index = pd.Index(list(records), name="row" if is_array else "line")
     for number, record in records.items():
         if not isinstance(record, dict):

@@ -120,25 +120,45 @@ def _episode_starts(path: Path, options: TableOptions) -> Array | None:
         has_ids = all(ids)
         if not (has_ids or flags):
             return None
-        found = []
-        offset = 0
-        for batch in file.iter_batches(limits.ROWS_PER_CHUNK, columns=ids if has_ids else flags):
-            table = batch.to_pandas()
-            if has_ids:
-                hashes = pd.util.hash_pandas_object(table, index=False).to_numpy()
-                firsts = np.flatnonzero(np.r_[True, hashes[1:] != hashes[:-1]])
-                found.append((firsts + offset, hashes[firsts]))
-            else:
-                ends = np.flatnonzero(
-                    np.any([cells.flags(own) for _, own in table.items()], axis=0)
-                )
-                found.append((ends + offset + 1, ends))
-            offset += len(table)
-    starts, hashes = map(np.concatenate, zip(*found, strict=True))
-    if not has_ids:
-        return np.r_[0, starts[:-1]]
-    is_new = np.r_[True, hashes[1:] != hashes[:-1]]
-    return starts[is_new] if pd.Index(hashes[is_new]).is_unique else None
+        batches = file.iter_batches(limits.ROWS_PER_CHUNK, columns=ids if has_ids else flags)
+        tables = (batch.to_pandas() for batch in batches)
+        return _starts_by_ids(tables) if has_ids else _starts_by_ends(tables)
+
+
+def _starts_by_ends(tables: Iterable[pd.DataFrame]) -> Array:
+    found = []
+    offset = 0
+    for table in tables:
+        ends = np.any([cells.flags(own) for _, own in table.items()], axis=0)
+        found.append(np.flatnonzero(ends) + offset + 1)
+        offset += len(table)
+    return np.r_[0, np.concatenate(found)[:-1]]
+
+
+def _starts_by_ids(tables: Iterable[pd.DataFrame]) -> Array | None:
+    """None as soon as an episode is seen to recur, since then every row may start a run."""
+    starts = []
+    names: list[Array] = []  # hashes of the ids, searched each time that they double
+    offset = 0
+    last = None
+    for table in tables:
+        hashes = pd.util.hash_pandas_object(table, index=False).to_numpy()
+        firsts = np.flatnonzero(np.r_[hashes[0] != last, hashes[1:] != hashes[:-1]])
+        starts.append(firsts + offset)
+        names.append(hashes[firsts])
+        offset += len(table)
+        last = hashes[-1]
+        is_due = len(starts) == 1 or sum(map(len, names)) >= 2 * len(names[0])
+        if is_due and _recur(names):
+            return None
+    return None if _recur(names) else np.concatenate(starts)
+
+
+def _recur(names: list[Array]) -> bool:
+    """Joins them in place."""
+    names[:] = [np.concatenate(names)]
+    names[0].sort()
+    return bool((names[0][1:] == names[0][:-1]).any())
 
 
 def _parts(

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from causaltraj.core.errors import InputError, warn
+from causaltraj.core.limits import check_rows
 from causaltraj.core.reading import cells
 from causaltraj.core.reading.delimited import plain_name
 
@@ -46,6 +47,7 @@ def one_row_a_step(table: pd.DataFrame, names: Names, is_by_copy: bool) -> pd.Da
         return table
     cells.refuse_first(reward, ~reward.map(_is_list), "is no list, as the first row's rewards are.")
     sizes = reward.map(len).to_numpy()
+    check_rows(int(sizes.sum()))
     columns = {}
     for name, values in table.items():
         lengths = values.map(lambda cell: len(cell) if _is_list(cell) else -1).to_numpy()
