@@ -188,6 +188,16 @@ def test_an_endless_copy_holds_up_no_other(tmp_path, monkeypatch):
     assert lengths.to_dict() == {2: 2500, 10: 500, 1000: 1}
 
 
+def test_an_endless_copy_holds_up_none_that_the_loop_resets(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "ROWS_PER_CHUNK", 300)
+    with ct.VectorRecorder(Lanes([-1, -1]), tmp_path, seed=0) as envs:
+        envs.reset()
+        for _ in range(200):
+            envs.step([1, 1])
+            envs.reset(options={"reset_mask": np.array([False, True])})
+        assert ct.read_log(tmp_path).n_episodes == 150
+
+
 def test_a_few_early_ends_are_not_logged_ahead_of_the_rest(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "ROWS_PER_CHUNK", 100)
     envs = ct.VectorRecorder(Lanes([2, *[50] * 9]), tmp_path, seed=0)

@@ -59,19 +59,17 @@ class RunningEpisodes:
         held = self._held()
         (lanes,) = ((self.number != NONE) & ((self.step > 0) | (not is_last))).nonzero()
         running = self.number[lanes]
-        lengths = 1 + held["step"][held["terminated"] | held["truncated"]]
-        self._longest = lengths.max() if len(lengths) else self._longest
+        has_ended = ~np.isin(held["episode"], running)
+        steps = held["step"][has_ended]
+        self._longest = 1 + steps.max() if len(steps) else self._longest
         is_awaited = running >= self._end
         is_overdue = is_awaited & (self.step[lanes] > self._longest)
-        if is_last or is_overdue.sum() <= MAX_OVERDUE_SHARE * len(lengths):
+        if is_last or is_overdue.sum() <= MAX_OVERDUE_SHARE * np.count_nonzero(steps == 0):
             is_awaited &= ~is_overdue
         if is_last and (self._was_cut or len(self.number) == 1):
             is_awaited[:] = False
         self._end = int(running[is_awaited].min(initial=self._count))
-        is_taken = held["episode"] < self._end
-        if not is_last and len(passed := running[running < self._end]):
-            is_taken &= ~np.isin(held["episode"], passed)
-        return self._take(held, is_taken)
+        return self._take(held, (held["episode"] < self._end) & (has_ended | is_last))
 
     def take_rest(self) -> Columns | None:
         """Those that ended, though an earlier one never did. The unfinished ones go."""
@@ -79,6 +77,8 @@ class RunningEpisodes:
         return self._take(self._held(), np.ones(self.n_held, bool)) if self._blocks else None
 
     def _held(self) -> Columns:
+        if len(self._blocks) == 1:
+            return self._blocks[0]
         return {name: np.concatenate([b[name] for b in self._blocks]) for name in self._blocks[0]}
 
     def _take(self, held: Columns, is_taken: Array) -> Columns | None:

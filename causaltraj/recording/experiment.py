@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from causaltraj.core import limits
-from causaltraj.core.batches import as_array, as_arrays, infos_of
+from causaltraj.core.batches import as_array, as_arrays, infos_of, objects
 from causaltraj.core.errors import InputError, warn
 from causaltraj.core.files import write_atomically
 from causaltraj.core.moments import LazyList, Observations
@@ -59,6 +59,7 @@ class VectorExperiment:
         self._watches_nan = has_floats(single.observation_space)
         self._builder = PartBuilder(interface)
         self._last = interface.default.space.lowest(size)
+        self._no_states = objects([""] * size)
         self._begin()
 
     def _begin(self) -> None:
@@ -136,7 +137,7 @@ class VectorExperiment:
 
     def told(self, actions: Array | None = None) -> Columns:
         """What the infos gain, as it is where no coin is thrown."""
-        states = np.full(self._size, "", object)
+        states = self._no_states.copy()
         if self._seen:
             states[self._lanes] = self._seen["state"]
         return {
@@ -244,16 +245,17 @@ class VectorExperiment:
     def _part(self, columns: Columns) -> Part:
         codes, own = pd.factorize(columns["episode"])
         first = self._writer.n_episodes
-        resets = [self._resets.pop(number, (None, None)) for number in own.tolist()]
-        seeds, options = zip(*resets, strict=True)
+        seeds, options = np.full((2, len(own)), None)
+        for row in np.flatnonzero(np.isin(own, list(self._resets))):
+            seeds[row], options[row] = self._resets.pop(own[row])
         layouts = columns["layout"][columns["step"] == 0] if "layout" in columns else None
         episodes = {
             "episode": first + np.arange(len(own)),
-            **seed_columns(seeds),
+            **seed_columns(seeds.tolist()),
             "layout": pa.array([None] * len(own) if layouts is None else layouts, pa.string()),
             "cut_short": np.zeros(len(own), bool),
         }
-        if any(options):
+        if options.any():
             episodes["reset_options"] = pa.array(options, pa.string())
         return self._builder.part_of(columns | {"episode": first + codes}, episodes)
 
