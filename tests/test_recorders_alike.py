@@ -11,7 +11,7 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import causaltraj as ct
-from causaltraj.core import limits
+from causaltraj.core import caches, limits
 from tests.helpers import Counter, Turns
 
 NO_COINS = {"design": "step", "mutation_rate": 1e-12, "seed": 0}
@@ -196,6 +196,18 @@ def test_an_endless_copy_holds_up_none_that_the_loop_resets(tmp_path, monkeypatc
             envs.step([1, 1])
             envs.reset(options={"reset_mask": np.array([False, True])})
         assert ct.read_log(tmp_path).n_episodes == 150
+
+
+def test_a_copy_with_very_many_states_keeps_its_coins_and_widens_no_table(monkeypatch):
+    monkeypatch.setattr(caches, "MAX_KEYS", 32)
+    tables, rng = caches.LaneTables(), np.random.default_rng(0)
+    for _ in range(2):
+        plain = [{}, {}]
+        for step in range(300):
+            keys, draws = rng.integers([200, 5]) + 1, rng.random(2)
+            found = tables.setdefault(np.arange(2), np.full(2, step), keys, draws)
+            assert list(found) == list(map(dict.setdefault, plain, keys, draws))
+    assert tables._cells.shape == (2, 64)
 
 
 def test_a_few_early_ends_are_not_logged_ahead_of_the_rest(tmp_path, monkeypatch):

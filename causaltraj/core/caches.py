@@ -13,6 +13,7 @@ from causaltraj.core.types import Array
 MAX_ENTRIES = 50_000
 LARGEST_KEPT_BYTES = 512
 FIRST_CELLS = 64
+MAX_KEYS = 1024  # All lanes' tables are equally wide, so a lane with more gets a dict.
 
 
 class BoundedCache(dict[Hashable, Any]):
@@ -57,6 +58,7 @@ class LaneTables:
     def __init__(self) -> None:
         self._cells = np.zeros((0, FIRST_CELLS), [("key", np.int64), ("value", float)])
         self._sizes = np.zeros(0, int)
+        self._dicts: dict[int, dict[int, float]] = {}
 
     def setdefault(self, lanes: Array, steps: Array, keys: Array, values: Array) -> Array:
         """As a dict's, in each of these lanes. At step 0, its table is emptied first."""
@@ -65,8 +67,10 @@ class LaneTables:
             self._sizes = np.pad(self._sizes, (0, missing))
         if len(new := lanes[steps == 0]):
             self._cells[new] = self._sizes[new] = 0
+            self._dicts = {lane: own for lane, own in self._dicts.items() if self._sizes[lane]}
         hashes = np.fromiter(map(hash, keys.tolist()), np.int64, len(keys))
-        found = self._placed(lanes, hashes | (hashes == 0), values)
+        place = self._placed if self._sizes.max() < MAX_KEYS else self._placed_or_listed
+        found = place(lanes, hashes | (hashes == 0), values)
         if 2 * self._sizes.max() > self._cells.shape[1]:
             old = self._cells
             self._cells = np.zeros((len(old), 2 * old.shape[1]), old.dtype)
@@ -74,6 +78,16 @@ class LaneTables:
             for column in old.T:
                 (own,) = column["key"].nonzero()
                 self._placed(own, column["key"][own], column["value"][own])
+        return found
+
+    def _placed_or_listed(self, lanes: Array, hashes: Array, values: Array) -> Array:
+        fits = self._sizes[lanes] < MAX_KEYS
+        found = np.empty(len(lanes))
+        found[fits] = self._placed(lanes[fits], hashes[fits], values[fits])
+        for row in np.flatnonzero(~fits):
+            if (lane := int(lanes[row])) not in self._dicts:
+                self._dicts[lane] = dict(self._cells[lane].tolist())
+            found[row] = self._dicts[lane].setdefault(int(hashes[row]), values[row])
         return found
 
     def _placed(self, lanes: Array, hashes: Array, values: Array, probe: int = 0) -> Array:
