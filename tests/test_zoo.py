@@ -268,6 +268,15 @@ def test_other_policies_play_with_their_own_wrappers_or_are_refused(saved):
     both = ct.evaluate(TASK, plain, baseline=skipping, **options)
     assert both.performance("baseline").mean_return == alone.performance().mean_return
     assert both.performance().mean_return != alone.performance().mean_return
+    _, timed = saved(
+        pytest.importorskip(TIME.rpartition(".")[0]).TimeFeatureWrapper(gym.make(TASK)),
+        name="timed",
+        env_wrapper=TIME,
+    )
+    spinning = ct.evaluate(
+        TASK, lambda _: [2.0], baseline=timed, tolerance=0, max_steps=2, progress=False
+    )
+    assert spinning.verdict == "worse" and not spinning.details.losses
     for baseline, limit in ((light, None), (skipping, 5)):
         with pytest.raises(ct.InputError, match="do not compare"):
             ct.evaluate(TASK, plain, baseline=baseline, max_steps=limit, **options)

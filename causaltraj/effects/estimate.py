@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from causaltraj.core.errors import warn
+from causaltraj.core.stops import verb
 from causaltraj.core.types import Array
 from causaltraj.effects.catalogue import (
     SUMMABLE,
@@ -31,6 +32,7 @@ from causaltraj.stats.multiplicity import q_values
 STREAMED = "The log was read part by part, and its intervals and tests come from sums per state."
 
 
+@verb
 def estimate(
     log: LogSource,
     *,
