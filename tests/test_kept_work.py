@@ -4,6 +4,7 @@ import os
 import sys
 
 import gymnasium as gym
+import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
@@ -101,6 +102,22 @@ def test_files_that_the_users_code_reads_are_inputs_too(tmp_path):
     done = cli("simplify", *TASK, "--policy", "agent.py", "--budget", 3000, *outputs, env=path)
     assert done.returncode == 2 and done.stdout.startswith("Program(")
     assert {name: (tmp_path / name).read_text() for name in files} == files
+    pd.DataFrame({"limit": [7]}).to_parquet(tmp_path / "limit.parquet")
+    (tmp_path / "helper.py").write_text(
+        "import pandas\nLIMIT = pandas.read_parquet('limit.parquet').limit[0]"
+    )
+    done = cli(
+        "evaluate",
+        *TASK,
+        "--policy",
+        "agent.py",
+        "--episodes",
+        2,
+        "--out",
+        "limit.parquet",
+        env=path,
+    )
+    assert done.returncode == 2 and pd.read_parquet(tmp_path / "limit.parquet").limit[0] == 7
 
 
 def test_results_in_python_do_not_replace_their_inputs(tmp_path):

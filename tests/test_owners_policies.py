@@ -1,6 +1,8 @@
 """Memories are cleared, modules are left alone, and an output is read as its owner reads it."""
 
+import functools
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -49,6 +51,40 @@ def test_a_function_around_an_object_with_a_memory_must_say_what_clears_it():
         acted(act)
     act.reset = summing.reset
     assert acted(act) == TOTALS
+
+
+def test_no_memory_is_carried_into_the_next_episode_unasked():
+    agents = {"all": [SimpleNamespace(own=Summing())]}
+    cached = functools.cache(lambda: Summing())
+    totals = [0.0]
+
+    def summing(observation):
+        totals[0] += observation
+        return totals[0]
+
+    for policy in (
+        lambda o: agents["all"][0].own.select_action(o),
+        lambda o: cached().select_action(o),
+        summing,
+    ):
+        with pytest.raises(ct.InputError, match="a `reset` attribute"):
+            acted(policy)
+    summing.reset = None
+    assert ct.collect(Ramp, summing, episodes=2, abstraction="exact", progress=False)
+    named_otherwise = {"reset_state": Summing.reset, "__call__": Summing.select_action}
+    assert acted(type("Agent", (), named_otherwise)()) == TOTALS
+
+
+@pytest.mark.sb3
+def test_an_agents_own_train_is_not_called_and_a_hidden_dropout_is_named(torch):
+    class Learner(torch.nn.Sequential):
+        def train(self, replay_buffer):
+            replay_buffer.sample()
+
+    assert acted(Learner(torch.nn.Dropout(0.5))) == RAMP.tolist()
+    network = torch.nn.Dropout(0.5)
+    with pytest.warns(ct.CausalTrajWarning, match="Dropout is in training mode"):
+        ct.load_policy(lambda seen: network(torch.as_tensor(seen)))
 
 
 def test_an_environment_is_not_reset_for_the_sake_of_its_method():
@@ -156,6 +192,8 @@ def test_a_modules_output_is_read_as_it_shows_or_as_its_owner_says(torch, tmp_pa
         (lambda x: (x, 0 * x), {"action_scale": 2.0}, "tanh_mean"),
         (lambda x: (x, 0 * x), {"log_std": 0.0}, "tanh_mean"),
         (lambda x: torch.cat([x, 0 * x], 1), {}, "tanh_mean"),
+        (torch.no_grad()(lambda x: x.tanh().clamp(-1, 1)), {}, "squashed"),
+        (lambda x: {"log_std": 0 * x, "mean": x}, {}, "tanh_mean"),
         (lambda x: x.tanh().reshape(-1, 1), {}, "squashed"),
     ]:
         module = module_of(torch, forward, **buffers)
@@ -164,6 +202,9 @@ def test_a_modules_output_is_read_as_it_shows_or_as_its_owner_says(torch, tmp_pa
         assert acted(ct.load_policy(module, kind=kind)) == squashed
     torch.jit.trace(module, torch.zeros(1, 1)).save(tmp_path / "agent.pt")
     assert acted(f"{tmp_path}/agent.pt=squashed") == squashed
+    loaded = ct.load_policy(tmp_path / "agent.pt", kind="squashed")
+    ct.debug(Ramp, loaded, budget=1000, progress=False).export(tmp_path / "patch.py")
+    assert "'policy': 'agent.pt=squashed'" in (tmp_path / "patch.py").read_text()
 
     shows = torch.distributions
     squashing = [shows.TanhTransform(), shows.AffineTransform(0, 2)]
@@ -188,7 +229,7 @@ def test_buttons_are_pressed_by_logits_or_probabilities_as_the_module_shows(torc
         lambda x: shows.Independent(shows.Bernoulli(logits=line(x)), 1),
     ]:
         assert acted(module_of(torch, forward), BUTTONS) == pressed
-    hidden = module_of(torch, lambda x: line(x).sigmoid().detach())
+    hidden = module_of(torch, lambda x: 1 / (1 + line(-x).detach().exp()))
     with pytest.raises(ct.InputError, match="logits and probs"):
         acted(hidden, BUTTONS)
     assert acted(ct.load_policy(hidden, kind="probs"), BUTTONS) == pressed
@@ -205,6 +246,7 @@ def constant(name, *numbers):
         ([constant("row", 1, -1), node("Reshape", ["x", "row"], ["y"])], "n"),
         ([node("ReduceMean", ["x"], ["mean"], axes=[0]), node("Mean", ["x", "mean"], ["y"])], "n"),
         ([node("Identity", ["x"], ["y"])], 5),
+        ([constant("four", 4, 1), node("Reshape", ["x", "four"], ["y"])], "n"),
         (
             [node("Constant", [], ["top"], value_float=2.0), node("Clip", ["x", "", "top"], ["y"])],
             1,
@@ -217,7 +259,8 @@ def test_a_graph_acts_as_on_one_observation_whatever_batch_it_holds(model, nodes
 
 
 @pytest.mark.parametrize(
-    "other", [node("Neg", ["x"], ["log_std"]), node("Tanh", ["x"], ["sample"])]
+    "other",
+    [node("Neg", ["x"], ["log_std"]), node("Tanh", ["x"], ["sample"]), node("Exp", ["x"], ["7"])],
 )
 def test_a_graphs_mean_beside_a_spread_or_a_tanh_must_be_told_its_kind(model, other):  # noqa: F811
     outputs = [column("mean"), column(other.output[0])]

@@ -43,7 +43,7 @@ def test_a_users_file_is_refused_before_any_work(tmp_path, folder, name):
 
 
 def test_an_input_is_never_replaced(folder):
-    with pytest.raises(ct.InputError, match="is an input"):
+    with pytest.raises(ct.InputError, match="is also an input"):
         run(folder, rankings=[folder / "log" / ".." / "ranking.csv"])
 
 

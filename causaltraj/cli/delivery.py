@@ -9,7 +9,13 @@ from typing import Any
 import typer
 
 from causaltraj.core.errors import EpisodeError, InputError, StepError, warn
-from causaltraj.core.inputs import files_behind, refuse_inputs, refuse_other_code, watch_reads
+from causaltraj.core.inputs import (
+    files_behind,
+    refuse_inputs,
+    refuse_mentioned,
+    refuse_other_code,
+    watch_reads,
+)
 from causaltraj.core.stops import INTERRUPTED
 from causaltraj.core.text import visible
 
@@ -39,11 +45,11 @@ def deliver(verb: Any, options: dict[str, Any], *pages: str, exports: Sequence[s
             raise
         errors.append(error)
     writers = {"out": _save, "figure": _draw, "export": _export}
-    steps: list[Callable[[], None]] = [partial(_print, result, has_diagnostics)]
-    steps += [partial(_write, writers[n], result, path, {*opened}) for n, path in paths.items()]
-    for step in steps:
+    tasks: list[Callable[[], None]] = [partial(_print, result, has_diagnostics)]
+    tasks += [partial(_write, writers[n], result, path, {*opened}) for n, path in paths.items()]
+    for task in tasks:
         try:
-            step()
+            task()
         except (InputError, OSError) as error:
             errors.append(error)
     for other in errors[1:]:
@@ -67,6 +73,7 @@ def _print(result: Any, has_diagnostics: bool) -> None:
 
 def _write(writer: Callable[[Any, Path], None], result: Any, path: Path, opened: set[Any]) -> None:
     refuse_inputs(path, opened)
+    refuse_mentioned(path, opened)
     try:
         writer(result, path)
     except OSError as error:

@@ -139,3 +139,7 @@ class Tensors:
         except (TypeError, AttributeError):
             self._takes_arrays.add(id(function))
             return function(observation)
+
+
+def is_torch_module(thing: Any) -> bool:
+    return any(kind.__module__ == "torch.nn.modules.module" for kind in type(thing).__mro__)

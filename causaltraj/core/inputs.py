@@ -17,6 +17,7 @@ from causaltraj.core.errors import InputError
 from causaltraj.core.modules import is_users_module
 
 EXPORT_MARK = b" from causaltraj's "  # in the title of every export
+RESULT_MARK = b"provenance"  # a column of every result
 ONNX_OPENING = b"\x08"  # the tag of its first field
 MAX_SPEC_PARTS, LONGEST_NAME = 8, 4096
 
@@ -96,3 +97,12 @@ def refuse_other_code(export: Path) -> None:
             raise InputError(
                 f"{export} holds a network, which nothing may replace. Name another file."
             )
+
+
+def refuse_mentioned(out: Path, opened: Iterable[Any]) -> None:
+    """Compiled readers, such as Parquet's, open files unseen. The user's source names them."""
+    if out.exists() and not any(mark in out.read_bytes() for mark in (EXPORT_MARK, RESULT_MARK)):
+        sources = {*imported_files(), *(name for name in opened if name.endswith(".py"))}
+        own = (Path(name) for name in sources if os.path.isfile(name) and "-packages" not in name)
+        quoted = re.compile(rb"[\"'/]" + re.escape(os.fsencode(out.name)) + rb"[\"']")
+        refuse_inputs(out, (out for file in own if quoted.search(file.read_bytes())))

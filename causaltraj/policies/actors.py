@@ -100,7 +100,7 @@ class Network(ABC):
 
     def __init__(self, name: str, sha256: str | None, stochastic: bool, seed: int) -> None:
         self.name = name
-        self.read_from = [name] * bool(sha256)
+        self.read_from = [name] * bool(sha256)  # its file as a spec, and then that of statistics
         self.sha256 = sha256
         self.stochastic = stochastic
         self.normalizer_sha256: str | None = None

@@ -14,7 +14,7 @@ from causaltraj.core.specs import is_spec, load_spec, name_of, spec_beside
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.actors import Network
 from causaltraj.policies.compiled import CompiledProgram
-from causaltraj.policies.memory import refuse_unreset_memory
+from causaltraj.policies.memory import check_what_it_uses
 from causaltraj.policies.onnx_policy import ONNX_SPEC, OnnxPolicy
 from causaltraj.policies.outputs import KINDS
 from causaltraj.policies.q_table import QTable
@@ -122,7 +122,7 @@ def _loaded(policy: Any, stochastic: bool, vec_normalize: Any, kind: str | None,
             "by itself: give it an act_batch method, which receives seeded generators."
         )
     if not (hasattr(policy, "_actor") or hasattr(policy, "act_batch")):
-        refuse_unreset_memory(policy)
+        check_what_it_uses(policy)
     return policy
 
 

@@ -1,29 +1,39 @@
 """Does a policy remember something from one call to the next, and what clears that?"""
 
 import dis
+import gc
 import inspect
 import math
+import re
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType
+from itertools import islice
+from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from causaltraj.core.errors import InputError
+from causaltraj.core.batches import is_torch_module
+from causaltraj.core.errors import InputError, warn
 from causaltraj.core.modules import is_users_module
 from causaltraj.core.specs import name_of
 from causaltraj.core.types import Array
 
 CONTAINERS = dict, list, set, deque, GeneratorType
+HOLDERS = dict, list, tuple, deque
 CHANGING_METHODS = {
     *("append", "appendleft", "extend", "insert", "pop", "popleft", "clear", "remove"),
     *("update", "setdefault", "fill", "copyto", "send", "copy_", "add_", "mul_", "fill_"),
 }
 ERRORS_TO_SHOW = 3  # of a sign test, for a function that is random too
+RESETS = ("reset", "reset_state", "reset_states", "reset_hidden", "reset_memory")
+SAY_RESET = "the policy a `reset` attribute: what your loop calls, or None if that calls nothing."
+CHANCE = re.compile("rand|rng|choice|normal|sample|integers|uniform|multinomial|noise|predict")
+TRAINING_LAYER = re.compile("Dropout|BatchNorm")
+MAX_ITEMS = 64  # of a container, to look into
 CALLS = {"__call__", "forward"}
 
 
@@ -31,45 +41,77 @@ def own_reset(policy: Any) -> Callable[[], Any] | None:
     """Its `reset`, or that of the object whose method it is."""
     if not hasattr(policy, "reset") and isinstance(policy, partial):
         return own_reset(policy.func)
-    owner = policy if hasattr(policy, "reset") else getattr(policy, "__self__", None)
-    if not _is_resettable(owner):
+    is_method = inspect.isroutine(policy) and not hasattr(policy, "reset")
+    owner = getattr(policy, "__self__", None) if is_method else policy
+    if (reset := _reset_of(owner)) is None:
         return None
     try:
-        inspect.signature(owner.reset).bind()  # type: ignore[union-attr]
+        inspect.signature(reset).bind()
     except TypeError as error:
         raise InputError(
-            f"The reset() of {name_of(owner)} takes arguments ({error}), so its memory cannot be "
-            "cleared. Pass a function that asks it, with a `reset` attribute that takes none."
+            f"The {reset.__name__}() of {name_of(owner)} takes arguments ({error}), so its memory "
+            "cannot be cleared. Pass a function that asks it, with a `reset` attribute that takes "
+            "none."
         ) from None
     except ValueError:  # Compiled code shows no signature.
         pass
-    return owner.reset  # type: ignore[union-attr]
+    return reset
 
 
-def _is_resettable(thing: Any) -> bool:
+def _reset_of(thing: Any) -> Callable[[], Any] | None:
     """An environment's reset is not a policy's."""
-    is_other = isinstance(thing, type | ModuleType) or hasattr(thing, "unwrapped")
-    return not is_other and callable(getattr(thing, "reset", None))
+    if isinstance(thing, type | ModuleType) or hasattr(thing, "unwrapped"):
+        return None
+    found = next((getattr(thing, name) for name in RESETS if hasattr(thing, name)), None)
+    return found if callable(found) else None
 
 
-def refuse_unreset_memory(function: Any) -> None:
-    """Of a function that asks another policy, whose `reset` nothing would call."""
-    if hasattr(function, "reset") or own_reset(function) or getattr(function, "pure", False):
-        return
+def check_what_it_uses(function: Any) -> None:
+    """Of a policy that asks other objects, which nothing would reset or put in evaluation mode."""
     reached, names, _ = _reach(function)
-    for thing in filter(_is_resettable, reached) if "reset" not in names else ():
+    if (layers := _training_layers(reached)) and "eval" not in names:
+        warn(
+            f"{name_of(function)} uses a network whose {layers[0]} is in training mode. Unless you "
+            "play it that way too, call its eval() first."
+        )
+    if _is_answered(function, names):
+        return
+    for thing in filter(_reset_of, reached):
         if _is_users(type(thing)):
             remembers = may_remember(function)
         else:
-            remembers = getattr(
-                thing, "has_memory", callable(thing) and not inspect.isroutine(thing)
-            )
+            is_policy = callable(thing) and not inspect.isroutine(thing)
+            remembers = getattr(thing, "has_memory", is_policy)
         if remembers:
             raise InputError(
                 f"{name_of(function)} uses a {type(thing).__name__}, whose reset() nothing would "
-                "call between episodes. Pass that object or its method. Or give the function a "
-                "`reset` attribute: that object's reset, or None if there is nothing to clear."
+                f"call between episodes. Pass that object or its method. Or give {SAY_RESET}"
             )
+
+
+def refuse_lasting_memory(policy: Any) -> None:
+    """Of one that acted otherwise in the same episode, if nothing in its code draws by chance."""
+    if hasattr(policy, "_actor") or hasattr(policy, "act_batch"):
+        return
+    reached, names, _ = _reach(policy)
+    is_random = any(map(CHANCE.search, names)) or bool(_training_layers(reached))
+    if not (is_random or _is_answered(policy, set())) and may_remember(policy):
+        raise InputError(
+            f"{name_of(policy)} carries a memory from one episode into the next, and has no "
+            f"reset() to clear it. Give {SAY_RESET}"
+        )
+
+
+def _training_layers(reached: list[Any]) -> list[str]:
+    parts = (part for thing in reached if is_torch_module(thing) for part in thing.modules())
+    kinds = (type(part).__name__ for part in parts if part.training)
+    return list(filter(TRAINING_LAYER.search, kinds))
+
+
+def _is_answered(policy: Any, names: set[str]) -> bool:
+    """Does it say how its memory is cleared, or clear that itself?"""
+    says = hasattr(policy, "reset") or own_reset(policy) or getattr(policy, "pure", False)
+    return bool(says or names.intersection(RESETS))
 
 
 def may_remember(policy: Any) -> bool:
@@ -118,8 +160,18 @@ def _named_parts(thing: Any, names: set[str]) -> Iterator[Any]:
         yield from (thing.func, *thing.args, *thing.keywords.values())
     elif isinstance(thing, MethodType):
         yield from (thing.__func__, thing.__self__)
-    elif _is_users(thing if isinstance(thing, FunctionType | ModuleType) else type(thing)):
+    elif isinstance(thing, HOLDERS):
+        items = islice(thing.values() if isinstance(thing, dict) else thing, MAX_ITEMS)
+        yield from (
+            item for item in items if isinstance(item, HOLDERS) or hasattr(item, "__dict__")
+        )
+    elif hasattr(type(thing), "cache_info"):
+        yield from gc.get_referents(thing)[:MAX_ITEMS]
+    elif isinstance(thing, SimpleNamespace) or _is_users(
+        thing if isinstance(thing, FunctionType | ModuleType) else type(thing)
+    ):
         holders = [getattr(thing, "__dict__", {}), *map(vars, type(thing).__mro__)]
+        holders += [thing._modules] if is_torch_module(thing) else []
         if isinstance(thing, FunctionType):
             holders = [thing.__globals__]
             yield from thing.__defaults__ or ()

@@ -20,6 +20,7 @@ from causaltraj.policies.outputs import (
 )
 
 SPREAD = re.compile(r"std|sigma|log_?var", re.I)
+NO_SPREAD = re.compile(r"value|critic|^vf?$|log_?prob|action|hidden|state", re.I)
 SCALING = {"Mul", "Div", "Add", "Sub", "Clip", "Min", "Max"}
 TWIN = re.compile("determin|mean|mode|(^|_)mu($|_)", re.I)  # of a sampled action
 PREFERRED_NAMES = ("probs", "logits", "action", "actions")
@@ -44,6 +45,7 @@ class Graph(NamedTuple):
     content: bytes  # with all its weights
     facts: dict[str, tuple[str, bool, frozenset[str]]]  # by output, the middle fields of `Output`
     metadata: dict[str, str]
+    batch_sizes: list[int]  # that a Reshape may have kept from tracing
 
 
 def read_onnx(path: Path) -> Graph:
@@ -77,7 +79,12 @@ def read_onnx(path: Path) -> Graph:
         )
         for output in model.graph.output
     }
-    return Graph(content, facts, {entry.key: entry.value for entry in model.metadata_props})
+    shapes = (constants.get(n.input[-1]) for n in model.graph.node if n.op_type == "Reshape")
+    arrays = (
+        onnx.numpy_helper.to_array(own) for own in shapes if isinstance(own, onnx.TensorProto)
+    )
+    sizes = sorted({int(size) for shape in arrays for size in shape[:1] if size > 1})
+    return Graph(content, facts, {entry.key: entry.value for entry in model.metadata_props}, sizes)
 
 
 def _last_operation(name: str, makers: Mapping[str, Any], constants: Mapping[str, Any]) -> str:
@@ -198,10 +205,10 @@ def output_kind(
         if last == TANH and output.width != 2 * len(space.low):
             return "action" if has_bounds(space, -1, 1) else "squashed"
         others = [own for own in outputs if own is not output and own.width == output.width]
-        has_spread = any(SPREAD.search(own.name) for own in others)
-        is_squashed_elsewhere = any(own.last_operation in (TANH, SCALED_TANH) for own in others)
-        is_open = last != SCALED_TANH and ("action" not in output.name or "mean" in output.name)
-        is_mean = is_open and (has_spread or is_squashed_elsewhere)
+        others = [own for own in others if own.is_float and _may_change_a_mean(own)]
+        is_named = "action" in output.name and "mean" not in output.name
+        is_settled = last == SCALED_TANH or _is_actor_critic(outputs)
+        is_mean = not is_settled and any(SPREAD.search(o.name) or not is_named for o in others)
         is_mean |= output.width == 2 * len(space.low)
         return amount_kind(spec, last, is_mean, space, kind_remedy(spec))
     # Called by hand, the policy knows no action space, and only the graph can tell.
@@ -212,6 +219,13 @@ def output_kind(
     if not output.is_float or (space is None and is_amount):
         return "action"
     return score_kind(spec, last, space, samples, kind_remedy(spec))
+
+
+def _may_change_a_mean(other: Output) -> bool:
+    """Is it squashed, or might it be a spread?"""
+    is_squashed = other.last_operation in (TANH, SCALED_TANH)
+    is_other = other.is_random or NO_SPREAD.search(other.name) or not other.inputs
+    return is_squashed or bool(SPREAD.search(other.name)) or not is_other
 
 
 def kind_remedy(spec: str) -> str:

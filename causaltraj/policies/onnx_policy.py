@@ -58,7 +58,7 @@ class OnnxPolicy(Network):
         self._file = spec[1]
         self._named = spec[2]
         self._kind = spec[3]
-        self._model, facts, metadata = read_onnx(existing_file(self._file))
+        self._model, facts, metadata, self._traced_sizes = read_onnx(existing_file(self._file))
         self.takes_features = FEATURES_KEY in metadata
         self._takes_batches: bool | None = None  # until it has been tried
         choice = spec[0].removeprefix(self._file).encode()
@@ -225,7 +225,7 @@ class OnnxPolicy(Network):
         try:
             among_others = self._outputs_for(names, three)
         except InputError:
-            return False
+            return self._finds_traced_size(names, first)
         if any(values.shape[:1] != (3,) for values in among_others):
             return False
         is_random = any(output.is_random for output in self._outputs if output.name in names)
@@ -233,6 +233,14 @@ class OnnxPolicy(Network):
             pairs = zip(self._outputs_for(names, first), among_others, strict=True)
             return all(are_alike(alone, rows[2], is_random) for alone, rows in pairs)
         return True
+
+    def _finds_traced_size(self, names: Sequence[str], row: Mapping[str, Array]) -> bool:
+        for size in (1, *self._traced_sizes):
+            with suppress(InputError):
+                self._outputs_for(names, {name: own.repeat(size, 0) for name, own in row.items()})
+                self._fixed_rows = size
+                break
+        return self._fixed_rows > 1
 
     def _run_one(
         self, names: Sequence[str], given: Sequence[str], observation: Any, context: Any

@@ -52,7 +52,7 @@ def score_kind(name: str, last: str, space: ActionSpace | None, samples: bool, r
         return {SIGMOID: "probs", LINEAR: "logits", TANH: "logits"}.get(last, "scores")
     if last == SIGMOID and samples:
         raise InputError(_either_score(name, remedy))
-    return {SOFTMAX: "probs", LINEAR: "logits"}.get(last, "scores")
+    return "probs" if last == SOFTMAX else "scores"
 
 
 def _either_score(name: str, remedy: str) -> str:

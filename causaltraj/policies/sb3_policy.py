@@ -74,6 +74,7 @@ class Sb3Policy(Network):
         scales_only_rewards = bool(zoo and zoo.has_normalizer and not zoo.scales_observations)
         self.may_lack_statistics = is_possible and not (self.normalizes or scales_only_rewards)
         self.scales_observations = bool(self._normalizer and self._normalizer.statistics)
+        self.read_from += [name_of(vec_normalize)] * bool(self.sha256 and file_hash(vec_normalize))
         self.normalizer_sha256 = file_hash(vec_normalize)
         self.has_memory = hasattr(self._loaded[0], "lstm_actor")
         self.needs_mask = "action_masks" in inspect.signature(self._loaded[0].predict).parameters

@@ -4,12 +4,12 @@ import copy
 import inspect
 import re
 from collections import deque
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from causaltraj.core.batches import as_array
+from causaltraj.core.batches import as_array, is_torch_module
 from causaltraj.core.errors import InputError, import_extra
 from causaltraj.core.specs import name_of
 from causaltraj.core.types import Array
@@ -18,18 +18,18 @@ from causaltraj.policies.outputs import LINEAR, SCALED_TANH, SIGMOID, SOFTMAX, T
 RANDOM_CALL = re.compile(r"aten::(rand|normal|multinomial|bernoulli|uniform)")
 # An activation may work in place, and changes nothing that lasts.
 WRITING_CALL = re.compile(r"prim::SetAttr|aten::(?!\w*(lu|tanh|sigmoid|dropout|clamp)_)\w+_\(")
-PASSING_ON = re.compile(r"View|Reshape|[Ss]queeze|Clone|ToCopy|Alias|Expand|Select|Slice|Split")
-SCALING = re.compile(r"(Mul|Div|Add|Sub|Rsub|Clamp|Neg)Backward")
+PASSING_ON = re.compile(
+    r"View|Reshape|[Ss]queeze|Clone|ToCopy|Alias|Expand|Select|Slice|Split|Clamp"
+)
+SCALING = re.compile(r"(Mul|Div|Add|Sub|Rsub|Neg)Backward")
 LAST_OPERATIONS = {"Tanh": TANH, "Sigmoid": SIGMOID, "Softmax": SOFTMAX}
 LAST_OPERATIONS |= {"Addmm": LINEAR, "Mm": LINEAR, "Mv": LINEAR, "Addmv": LINEAR}
 SQUASHING_NAME = re.compile(r"action_(scale|bias)|max_action|act(ion)?_limit|tanh|squash")
 SPREAD_NAME = re.compile(r"std|sigma|log_?var", re.I)
 VALUE_NAME = re.compile(r"value|critic|\bvf", re.I)
+ACTING = "select_action", "act_inference"  # as LeRobot and rsl_rl name theirs
+OUTPUT_KEYS = "action", "actions", "logits", "probs", "q_values", "mean", "mu"
 LARGEST_COMPARED, DEEPEST_COMPARED = 4096, 6
-
-
-def is_torch_module(thing: Any) -> bool:
-    return any(kind.__module__ == "torch.nn.modules.module" for kind in type(thing).__mro__)
 
 
 def is_script(module: Any) -> bool:
@@ -39,7 +39,7 @@ def is_script(module: Any) -> bool:
 def module_and_method(policy: Any) -> tuple[Any, str] | None:
     """The module behind a policy, and the name of what is called for an action."""
     if is_torch_module(policy):
-        return policy, "select_action" if hasattr(policy, "select_action") else "__call__"
+        return policy, next((name for name in ACTING if hasattr(policy, name)), "__call__")
     if type(policy).__name__ == "ScriptMethod":
         scripts = import_extra("torch.jit._recursive", "sb3")
         return scripts.wrap_cpp_module(policy.owner), policy.name
@@ -65,7 +65,13 @@ def evaluation_copy(module: Any, shares_weights: bool = False) -> Any:
         ) from error
     for ours, theirs in zip(own.parameters(), module.parameters(), strict=True):
         ours.data = theirs.data if shares_weights else ours.data
-    return own.eval()
+    # An agent's own `train` may be its learning step.
+    trains = (inspect.signature(type(part).train).parameters for part in own.modules())
+    if all("mode" in parameters for parameters in trains):
+        own.train(False)
+    for part in own.modules():
+        part.training = False
+    return own
 
 
 def _tensors_in(values: Any) -> Iterator[Any]:
@@ -104,6 +110,13 @@ def state_of(value: Any, depth: int = 0) -> Hashable:
 
 def first_output(output: Any) -> Any:
     """The scores or the action. Of several outputs, the first counts."""
+    if isinstance(output, Mapping):
+        for key in (key for key in OUTPUT_KEYS if key in output):
+            return first_output(output[key])
+        raise InputError(
+            f"The module gives {', '.join(map(str, output))}, of which none is named as an action. "
+            "Pass a function that picks it."
+        )
     if isinstance(output, tuple | list) and hasattr(output[0], "log_prob"):
         if all(hasattr(part, "logits") for part in output):  # one for each part of the action
             return import_extra("torch", "sb3").cat([part.logits for part in output], -1)
@@ -124,11 +137,34 @@ def output_array(output: Any) -> Array:
     return as_array(first_output(output))
 
 
-def last_operation(output: Any) -> str:
-    """Of an output that was made with gradients. Empty if they do not tell."""
-    while isinstance(output, tuple | list) or hasattr(output, "base_dist"):
-        if hasattr(output, "transforms"):
-            return SCALED_TANH
+def traced(call: Callable[[], Any]) -> tuple[Any, str]:
+    """The output, and its last operation. That is empty if neither values nor gradients tell."""
+    torch = import_extra("torch", "sb3")
+    squashed: list[tuple[str, Array]] = []
+
+    class Watching(torch.overrides.TorchFunctionMode):  # type: ignore[name-defined]
+        def __torch_function__(
+            self, function: Any, types: Any, given: Any = (), named: Any = None
+        ) -> Any:
+            result = function(*given, **(named or {}))
+            name = getattr(function, "__name__", "").rstrip("_").capitalize()
+            if name in (TANH, SIGMOID):
+                squashed.append((name, np.array(as_array(result)).ravel()))
+            return result
+
+    with torch.enable_grad(), torch.jit.optimized_execution(False), Watching():
+        values = output_array(output := call()).ravel()
+    last = _last_by_gradients(output)
+    for name, own in squashed[-1:]:
+        if own.any() and np.array_equal(own, values):
+            return output, name
+        if not last and name == TANH and own.shape == values.shape:
+            return output, SCALED_TANH
+    return output, last
+
+
+def _last_by_gradients(output: Any) -> str:
+    while isinstance(output, tuple | list) or hasattr(output, "reinterpreted_batch_ndims"):
         output = output.base_dist if hasattr(output, "base_dist") else output[0]
     if hasattr(output, "logits"):
         return LINEAR
@@ -161,6 +197,8 @@ def may_precede_a_tanh(module: Any, output: Any) -> bool:
         code = words.pop("forward", "")
         acting = (own for name, own in words.items() if re.search("act|sample|predict", name))
         elsewhere = " ".join([*vars(module), *acting])
+    if isinstance(output, Mapping):
+        return any(SPREAD_NAME.search(str(key)) for key in output)
     parts = output if isinstance(output, tuple) else ()
     is_pair = len(parts) > 1 and np.shape(parts[1])[-1:] == np.shape(parts[0])[-1:]
     is_gaussian = is_pair or hasattr(output, "log_prob")

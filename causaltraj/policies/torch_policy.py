@@ -4,7 +4,7 @@ import copy
 import io
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -66,6 +66,7 @@ class TorchPolicy(Network):
         name = name_of(module) + f".{method}" * self._is_method
         super().__init__(name, digest, stochastic, seed)
         self._kind = kind
+        self.read_from = [name + choice.decode()] * is_file
         self._calling: Calling | None = None
         if modules.is_script(module):  # It cannot be pickled.
             import_extra("torch", "sb3").jit.save(module, buffer := io.BytesIO())
@@ -113,7 +114,10 @@ class TorchPolicy(Network):
     def _fresh(self) -> Any:
         module = modules.evaluation_copy(self._snapshot, shares_weights=True)
         with import_extra("torch", "sb3").no_grad():
-            if reset := own_reset(module):
+            # A module's own reset answers for its parts.
+            for reset in filter(
+                None, map(own_reset, [module] if own_reset(module) else module.modules())
+            ):
                 reset()
         return module
 
@@ -229,11 +233,15 @@ class TorchPolicy(Network):
         else:
             return Calling(forms[0])  # The real call will say what is wrong.
         calling = Calling(form)
-        with suppress(Exception), torch.enable_grad(), torch.jit.optimized_execution(False):
+        with suppress(Exception):
             module = self._fresh()
-            output = self._call(module, [copy.deepcopy(observation)] * (1 + (form == BATCH)), form)
-            squashes = modules.may_precede_a_tanh(module, output)
-            calling = Calling(form, modules.last_operation(output), squashes)
+            given = [copy.deepcopy(observation)] * (1 + (form == BATCH))
+            try:
+                output, last = modules.traced(partial(self._call, module, given, form))
+            except RuntimeError:  # It cannot run with gradients.
+                call = torch.no_grad()(partial(self._call, self._fresh(), given, form))
+                output, last = modules.traced(call)
+            calling = Calling(form, last, modules.may_precede_a_tanh(module, output))
         if form == ROW:
             with suppress(Exception):
                 blank = map_leaves(_blank, observation)

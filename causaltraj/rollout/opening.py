@@ -8,7 +8,9 @@ from dataclasses import replace
 
 from causaltraj.core.errors import InputError, exits_as_errors
 from causaltraj.core.stops import after_the_work
+from causaltraj.logs.settings import Reproducible
 from causaltraj.logs.streams import EpisodeSeed
+from causaltraj.policies.memory import refuse_lasting_memory
 from causaltraj.rollout.budgets import Budget
 from causaltraj.rollout.lane_probe import probed_lanes
 from causaltraj.rollout.repeatability import Trace, TraceReader, has_hidden_memory, probe
@@ -38,6 +40,8 @@ def open_rollouts(
         return
     with exits_as_errors():
         found = probe(system.without_states(), first, budget, may_use_threads(executor))
+        if found.reproducible == Reproducible(env=True, policy=False):
+            refuse_lasting_memory(system.policy)
         system = replace(system, copies=found.copies)
         simulator = Simulator(
             replace(system, plays_one_lane=has_hidden_memory(system, first, budget))

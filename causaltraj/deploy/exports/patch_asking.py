@@ -5,10 +5,11 @@ ASK = """def ask(policy, observation, info):
         return policy(observation, info=info)
     if getattr(policy, "takes_mask", False):
         return policy(observation, info["action_mask"])
-    return policy(observation)
+    return (policy if callable(policy) else policy.select_action)(observation)
 
 
 def between(see, mend, *policies):
+    # The policy, with `see` before it and `mend` after it. No edit is made from here on.
     # A network that causaltraj loaded learns here what it learns inside a verb.
     policies = [p.as_played(ACTIONS, SAMPLES) if hasattr(p, "as_played") else p for p in policies]
 {adapt}

@@ -21,7 +21,14 @@ from causaltraj.states.catalogue import built_in
 from causaltraj.states.features import SOURCES, Features
 from causaltraj.tasks.coded_features import CODES
 
-HEADER = '''"""Edits from causaltraj's debug. `patch(policy)` gives the mended policy."""'''
+HEADER = '''"""Edits from causaltraj's debug.
+
+    mended = patch({})
+    action = mended(observation, info)  # The info matters only if it has an action mask.
+
+Call mended.reset() between episodes, unless that is None. `see` edits what the policy is shown, and
+`mend` edits its `own` action.
+"""'''
 VIEW_STATE = [
     "# A digest of the view and the direction.",
     'image, direction = observation["image"], observation["direction"]',
@@ -91,11 +98,11 @@ class PatchScript:
         roles = [*arguments, *self.named.keys() & {"vec_normalize"}]
         given = {role: self.named.get(role, "") for role in roles}
         blocks = [
-            "\n".join([HEADER, "", *lines, "import numpy as np"]),
+            "\n".join([HEADER.format(", ".join(arguments)), "", *lines, "import numpy as np"]),
             f"def patch({', '.join(arguments)}):\n{text}",
             f"patch.was_given = {given!r}  # for use as a --policy\n"
             f"ACTIONS = {self.patches.space.to_settings()!r}\n"
-            f"SAMPLES = {self.origin.stochastic!r}",
+            f"SAMPLES = {self.origin.stochastic!r}  # Was it debugged with --stochastic?",
             *self.asking,
         ]
         return "\n\n\n".join(blocks) + "\n"

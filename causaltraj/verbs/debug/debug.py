@@ -44,6 +44,7 @@ from causaltraj.verbs.debug import view
 from causaltraj.verbs.debug.confirmation import (
     ERROR_RATE,
     TRADE_OFF,
+    UNCLEARED,
     VETOED,
     Confirmation,
     Verdict,
@@ -128,15 +129,11 @@ def debug(
         "reference": reference,
         "vec_normalize": options.vec_normalize,
     }
-    specs = {role: _spec(own) for role, own in given.items() if own is not None}
+    if isinstance(policy, Network) and len(policy.read_from) > getattr(policy, "normalizes", 0):
+        given |= dict(zip(("policy", "vec_normalize"), policy.read_from, strict=False))
+    specs = {role: spec_from(own, Path()) for role, own in given.items() if own is not None}
     search = replace(faults.search, named=specs)
     return replace(faults, search=search, _code=code | {"reference": built.default.policy})
-
-
-def _spec(given: Any) -> str:
-    """A network's name says all of it, unless it was loaded with statistics."""
-    is_named = isinstance(given, Network) and given.sha256 and not given.normalizer_sha256
-    return spec_from(given.name if is_named else given, Path())
 
 
 def _is_table(system: System) -> bool:
@@ -194,7 +191,8 @@ def find_faults(
     if STOPPED in interruption and not races.leads:
         raise KeyboardInterrupt  # There is nothing to keep, and the verb raises the error itself.
     if interruption and not tests.is_measured:  # The last measurement could still have vetoed.
-        tests.verdicts.clear()
+        for fix in tests.confirmed:
+            tests.verdicts[fix] = tests.verdicts[fix]._replace(stage=UNCLEARED)
 
     leads = sorted(races.leads.keys() - tests.verdicts.keys(), key=lambda fix: _order(fix, races))
     leads = leads if is_table else leads[:MAX_LEADS]
