@@ -174,6 +174,8 @@ def action_output(
         raise InputError(
             f"Cannot tell which output of {file} is the action: it has {', '.join(named)}. Name "
             f"one, as in {file}:{(able or outputs)[0].name}."
+            + " Add =tanh_mean if it is a mean that a tanh must squash, as SAC's is."
+            * (space is not None and space.is_continuous)
         )
     return able[0]
 
@@ -225,7 +227,9 @@ def _may_change_a_mean(other: Output) -> bool:
     """Is it squashed, or might it be a spread?"""
     is_squashed = other.last_operation in (TANH, SCALED_TANH)
     is_other = other.is_random or NO_SPREAD.search(other.name) or not other.inputs
-    return is_squashed or bool(SPREAD.search(other.name)) or not is_other
+    # With one number to an action, a value has the shape of a spread.
+    has_shape = other.width != 1 or other.last_operation in ("Exp", "Softplus")
+    return is_squashed or bool(SPREAD.search(other.name)) or (has_shape and not is_other)
 
 
 def kind_remedy(spec: str) -> str:
