@@ -171,11 +171,11 @@ def test_a_module_with_act_batch_plays_in_evaluation_mode(torch):
 
 @pytest.mark.sb3
 def test_a_module_that_mixes_the_rows_of_a_batch_gets_one_at_a_time(torch):
-    class Centred(torch.nn.Module):
+    class Sharing(torch.nn.Module):
         def forward(self, batch):
-            return batch + batch.mean()
+            return 2 * batch * batch.softmax(0)
 
-    assert acted(Centred()) == (2 * RAMP).tolist()
+    assert acted(Sharing()) == (2 * RAMP).tolist()
 
 
 def module_of(torch, forward, **buffers):
@@ -244,7 +244,7 @@ def constant(name, *numbers):
     [
         ([constant("one", 1, 1), node("Reshape", ["x", "one"], ["y"])], "n"),
         ([constant("row", 1, -1), node("Reshape", ["x", "row"], ["y"])], "n"),
-        ([node("ReduceMean", ["x"], ["mean"], axes=[0]), node("Mean", ["x", "mean"], ["y"])], "n"),
+        ([node("Softmax", ["x"], ["share"], axis=0), node("Mul", ["x", "share"], ["y"])], "n"),
         ([node("Identity", ["x"], ["y"])], 5),
         ([constant("four", 4, 1), node("Reshape", ["x", "four"], ["y"])], "n"),
         (
