@@ -123,7 +123,9 @@ def test_a_warning_sign_is_found_on_some_episodes_and_counted_on_others():
 
 
 def test_chance_failures_get_no_warning_sign(monkeypatch):
-    monkeypatch.setattr("causaltraj.models.signs.PENALTY", -5)  # so that there are candidates
+    monkeypatch.setattr(
+        "causaltraj.models.rule_finder.FEATURE_COST", -5
+    )  # so that there are candidates
     chance = partial(Gusts, is_chance=True)
     runs = [ct.evaluate(chance, zero, episodes=100, seed=seed, **QUIET) for seed in range(12)]
     assert sum(bool(run.details.signs) for run in runs) <= 2

@@ -6,7 +6,7 @@ import pytest
 
 import causaltraj as ct
 from benchmarks.logs_alone import SmallWorld, region_results, region_table, sampled_results
-from causaltraj.effects.by_action import effects_by_action
+from causaltraj.effects.action_totals import action_totals
 from causaltraj.effects.diagnostics.coin_check import coin_check
 from tests.helpers import by_state, cli
 
@@ -89,7 +89,7 @@ def test_figures_per_episode_count_only_the_held_out_episodes(is_sampled):
     expected = by_state(ct.estimate(log, resamples=20))["effect"] * visits
     assert np.allclose(impacts, expected[impacts.index])
     if not is_sampled:
-        (row,) = effects_by_action(log, 0, 0.95).itertuples()
+        (row,) = action_totals(log, 0, 0.95).itertuples()
         assert row.decisions == 10
         assert 18 < row.ci_low < 10 * (2 + held_out["truth"].mean()) < row.ci_high
 

@@ -14,7 +14,7 @@ from minigrid.core.world_object import Key
 import causaltraj as ct
 from benchmarks.cases import LAVA, OWN_AGENT
 from causaltraj import cli
-from causaltraj.effects.by_action import effects_by_action
+from causaltraj.effects.action_totals import action_totals
 from causaltraj.tasks.words import view_words
 from causaltraj.verbs.compare.view import method_verdicts
 from tests.helpers import LAKE, Counter
@@ -41,7 +41,7 @@ def test_a_view_is_described_in_words():
 def test_effects_are_summed_by_action(design):
     """The reward is the action, so 2 gains 1 over a random one, at three steps, and 1 nothing."""
     log = ct.collect(Counter, lambda o: 2 - o % 2, episodes=1500, design=design, mutation_rate=0.3)
-    table = effects_by_action(log, 1.0, 0.999).set_index("action")
+    table = action_totals(log, 1.0, 0.999).set_index("action")
     for action, truth in (("2", 3), ("1", 0)):
         assert table["ci_low"][action] <= truth <= table["ci_high"][action] < truth + 0.8
     assert table["clear"].to_dict() == {"2": True, "1": False}

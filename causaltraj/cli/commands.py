@@ -124,7 +124,7 @@ def collect(options: Options) -> None:
     print(f"{options['out']} holds {log.n_episodes:,} episodes of the {log.design} design.")
     from causaltraj.effects.diagnostics.logged_return import logged_return_check
 
-    if check := logged_return_check(log):
+    if check := logged_return_check(log, estimates=False):
         print(check.verdict)
 
 
@@ -147,6 +147,7 @@ def collect(options: Options) -> None:
     repeated("features", "Numbers known before each action. Repeatable.", "COLUMN"),
     flag("abstraction", str, "Learn the states from the features.", "rules[:N]"),
     flag("actions", int, "How many actions there are, for a table with action_probability."),
+    *f.NAMES,
 )
 def convert(options: Options) -> None:
     """Check your own recorded episodes, and store them as a log."""
@@ -158,6 +159,7 @@ def convert(options: Options) -> None:
     f.ESTIMATOR,
     f.COVARIATES,
     repeated("states", "A state for dowhy:METHOD to check. Repeatable.", "KEY"),
+    f.switch("by_action", "Estimate what each other action gains over the policy's own."),
     f.DISCOUNT,
     f.LEVEL,
     f.RESAMPLES,
@@ -205,7 +207,10 @@ def regularize(options: Options) -> None:
 
 
 @command(
-    *f.AGENT,
+    argument(
+        "log", Path, "A log or a table of steps, in place of --env and --policy.", "[LOG]", None
+    ),
+    *(own.replace(default=None) for own in f.AGENT),
     f.OUT_TABLE,
     flag(
         "budget",
@@ -219,7 +224,11 @@ def regularize(options: Options) -> None:
     *f.EXECUTION,
 )
 def debug(options: Options) -> None:
-    """Find edits that make the policy better, and confirm them."""
+    """Find edits that make the policy better, and confirm them, in a simulator or on a log."""
+    if options.keys() & {"log", "env", "policy"} not in ({"log"}, {"env", "policy"}):
+        raise InputError("Give either a log, or --env and --policy.")
+    if "log" in options:
+        options["env"] = options.pop("log")
     deliver(ct.debug, options, exports=[".py"])
 
 

@@ -62,6 +62,10 @@ AGENT = (
     ),
 )
 WRAPPERS = repeated("wrappers", "Wrap the environment. Repeat it, innermost first.", "SPEC")
+NAMES = (
+    flag("feature_names", str, "The features' names.", "A,B,..."),
+    flag("action_names", str, "The actions' names, in the order of their numbers.", "A,B,..."),
+)
 SYSTEM = (
     switch("stochastic", "Sample the policy's actions instead of taking the top one."),
     flag(
@@ -91,7 +95,7 @@ SYSTEM = (
         "thumbnail, or file.py:name.",
         "SPEC",
     ),
-    flag("feature_names", str, "The features' names.", "A,B,..."),
+    *NAMES,
     flag("fast_path", bool, "Remember MiniGrid's views. No result depends on it.", default=True),
     flag(
         "max_copies",

@@ -1,6 +1,6 @@
 """Checks of the verbs' arguments."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -45,6 +45,24 @@ def as_list(given: Any) -> list[Any]:
     if isinstance(given, list | tuple):
         return [item for part in given for item in as_list(part)]
     return [] if given is None else [given]
+
+
+def distinct_names(given: Any, what: str) -> list[str]:
+    """Of a list, or of text with commas."""
+    listed = [own.strip() for own in (given.split(",") if isinstance(given, str) else names(given))]
+    if "" in listed or len(set(listed)) < len(listed):
+        raise InputError(f"{what} names must be distinct and not empty, unlike {given!r}.")
+    return listed
+
+
+def check_feature_names(given: Sequence[str], own: Sequence[str]) -> None:
+    if len(given) != len(own):
+        raise InputError(f"There are {len(own):,} features, but {len(given):,} feature names.")
+    for name, other in zip(given, own, strict=True):
+        if name != other and name in own:
+            raise InputError(
+                f"The name {name} would go to the feature {other}. Their order is {', '.join(own)}."
+            )
 
 
 def names(given: Any) -> tuple[str, ...]:

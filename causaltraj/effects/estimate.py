@@ -7,9 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from causaltraj.core.errors import warn
+from causaltraj.core.checks import refuse_unused
+from causaltraj.core.errors import InputError, warn
+from causaltraj.core.result_files import typed_table
 from causaltraj.core.stops import verb
 from causaltraj.core.types import Array
+from causaltraj.effects import view
 from causaltraj.effects.catalogue import (
     SUMMABLE,
     check_estimator,
@@ -18,11 +21,12 @@ from causaltraj.effects.catalogue import (
     fit_estimator,
 )
 from causaltraj.effects.diagnostics.coin_check import coin_check
+from causaltraj.effects.fit import Options
 from causaltraj.effects.inference.testing import is_supported, randomization_p_values
-from causaltraj.effects.result import Effects
+from causaltraj.effects.other_actions import other_action_effects
+from causaltraj.effects.result import ACTION_COLUMNS, Effects
 from causaltraj.effects.state_sums import pass_executor
-from causaltraj.effects.suspects import suspect_sentences
-from causaltraj.logs.log import log_caveats
+from causaltraj.logs.log import Log, log_caveats
 from causaltraj.logs.tables.read import LogSource, read_log
 from causaltraj.states.catalogue import logged_abstraction
 from causaltraj.states.rules import Rules
@@ -30,6 +34,7 @@ from causaltraj.stats.intervals import MIN_EPISODES
 from causaltraj.stats.multiplicity import q_values
 
 STREAMED = "The log was read part by part, and its intervals and tests come from sums per state."
+LEAD_RESAMPLES = 400
 
 
 @verb
@@ -42,6 +47,7 @@ def estimate(
     resamples: int = 1000,
     covariates: Sequence[str] = (),
     states: Sequence[str] = (),
+    by_action: bool = False,
     seed: int = 0,
     workers: int = 1,
     scheduler: str | None = None,
@@ -60,6 +66,7 @@ def estimate(
         resamples: The number of bootstrap resamples.
         covariates: Columns that were known before each coin, for the estimators that adjust.
         states: The keys of the states that `dowhy:METHOD` is run on.
+        by_action: Estimate instead what each other action gains over the policy's own.
         seed: The seed of the resampling.
         workers: The number of local processes for the pass over a large log.
         scheduler: The address of a Dask cluster to run that on instead.
@@ -70,6 +77,15 @@ def estimate(
     if estimator is not None:
         check_estimator(estimator, options)
     log = read_log(log)
+    if by_action:
+        unused = [
+            *["estimator"] * (estimator not in (None, "ipw")),
+            *["covariates"] * bool(covariates),
+            *["states"] * bool(states),
+        ]
+        refuse_unused(unused, "effects by action are estimated by ipw alone")
+        with pass_executor(log.is_large, workers, scheduler, executor) as pool:
+            return _by_action(log, replace(options, progress=progress, executor=pool))
     estimator = estimator or estimators_for(log.design)[0]
     check_estimator(estimator, options, log.design)
     is_streamed = log.is_large and estimator in SUMMABLE
@@ -115,11 +131,34 @@ def estimate(
     if isinstance(rules := logged_abstraction(log), Rules):
         notes = (rules.summary(), *notes)
         if rules.is_from_log:
-            notes += tuple(suspect_sentences(log.sample, fit.discount))
+            notes += tuple(view.suspect_sentences(better_actions(log.sample, fit.discount, seed)))
     asked = {"estimator": estimator, **options.asked(), "states": options.states}
     asked["resamples"] = fit.resamples or resamples
     origin = log.provenance.of_result(asked, notes)
     return Effects(table, origin, log, fit.details, fit.coins, estimate)
+
+
+def _by_action(log: Log, options: Options) -> Effects:
+    table, coins = other_action_effects(log, options)
+    if table.empty:
+        raise InputError("The log has only one action, so there is no other to compare.")
+    table = table.sort_values("effect", ascending=False, kind="stable", ignore_index=True)
+    notes = [*view.overlap_sentences(table), *log_caveats(log.pilot), *[STREAMED] * log.is_large]
+    if coins.passed is False:
+        warn(coins.verdict)
+        notes.insert(0, coins.verdict)
+    origin = log.provenance.of_result({**options.asked(), "by_action": True}, notes)
+    columns = ["state", *ACTION_COLUMNS, *list(Effects._COLUMNS)[1:-2]]
+    return Effects(typed_table(table[columns], Effects._COLUMNS), origin, log)
+
+
+def better_actions(log: Log, discount: float, seed: int) -> pd.DataFrame:
+    """Those that did clearly better than the policy's. Empty too if the log cannot show any."""
+    try:
+        table, _ = other_action_effects(log, Options(discount, resamples=LEAD_RESAMPLES, seed=seed))
+    except InputError:
+        return pd.DataFrame()
+    return table[table["clear"] & (table["effect"] > 0)].sort_values("effect", ascending=False)
 
 
 def _possible(columns: Mapping[str, Array], is_thin: Array, returns: Array) -> dict[str, Array]:

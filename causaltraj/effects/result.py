@@ -17,6 +17,8 @@ from causaltraj.pages.results import Result, View
 from causaltraj.stats.multiplicity import DISCOVERY_LEVEL
 from causaltraj.stats.randomization import Coins
 
+ACTION_COLUMNS = {"action": object, "action_name": str}  # only in effects by action
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Effects(Result):
@@ -39,8 +41,13 @@ class Effects(Result):
         **dict.fromkeys(("discount", "level"), float),
         **dict.fromkeys(("mean_policy", "mean_default"), float),
         "clear": bool,
+        **ACTION_COLUMNS,
     }
-    _NEEDED: ClassVar[tuple[str, ...]] = tuple(_COLUMNS)[:-3]  # Format 1 lacks the last.
+    _NEEDED: ClassVar[tuple[str, ...]] = tuple(_COLUMNS)[:-5]  # Format 1 lacks the last.
+
+    @property
+    def _is_by_action(self) -> bool:
+        return "action" in self._table
 
     @cached_property
     def _of_sample(self) -> "Effects":
@@ -87,8 +94,10 @@ class Effects(Result):
         """Checks with `name`, `passed` and `verdict`. They run on first use."""
         if self._log is None:
             return ()
-        from causaltraj.effects.diagnostics.diagnose import diagnose, summed_checks
+        from causaltraj.effects.diagnostics.diagnose import coin_check, diagnose, summed_checks
 
+        if self._is_by_action:
+            return (coin_check(self._log),)
         if not self._log.is_large:
             decisions = self._details.get("decisions")
             return diagnose(self._log, self._table, self.provenance.options, self._coins, decisions)
@@ -102,9 +111,10 @@ class Effects(Result):
     def __repr__(self) -> str:
         table = self._table
         first = self._table.iloc[0]
+        what = "pairs of a state and an action" if self._is_by_action else "states"
         return (
             f"Effects({first['estimator']}, {first['estimand']}: "
-            f"{(table['status'] == 'ok').sum():,} of {len(table):,} states estimated, "
+            f"{(table['status'] == 'ok').sum():,} of {len(table):,} {what} estimated, "
             f"{(table['q_value'] < DISCOVERY_LEVEL).sum():,} with q < {DISCOVERY_LEVEL}, "
             f"{is_clear(table).sum():,} clear)"
         )

@@ -25,6 +25,18 @@ ESTIMAND_MEANINGS = {
         "the return gained by following the policy once in a state, against one uniformly random "
         "action, while later steps follow the policy that made the log"
     ),
+    "certain_action": (
+        "the return gained by taking that action for certain once in a state, against the policy's "
+        "own draw, which may be the same action"
+    ),
+    "other_action": (
+        "the return gained by taking that action once in a state, where the policy would take "
+        "another, while later steps go on as in the log"
+    ),
+    "other_action_stuck": (
+        "the return gained by taking that action once in a state, where the policy would take "
+        "another, while later visits to that state are random and other steps go on as in the log"
+    ),
     "one_step_on_policy": (
         "the return gained by following the policy once in a state, against one default action, "
         "when the policy acts ever after"

@@ -145,7 +145,7 @@ def step_features(log: Log) -> Array | None:
     """[rows, features] in the order of the log's rows, or None if it keeps none per step."""
     if log.setup.provenance.step_feature_layout is None:
         return None
-    return np.stack(list(column(log, STEP_FEATURES)))
+    return np.concatenate(column(log, STEP_FEATURES)).reshape(len(log.steps), -1)
 
 
 def state_features(log: Log) -> Array | None:

@@ -1,6 +1,8 @@
 """Observations as flat rows of numbers, which is how a log keeps them."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,6 +104,18 @@ def unflatten(features: Array, layout: Sequence[Mapping[str, Any]]) -> dict[str,
     ends = np.cumsum([int(np.prod(part["shape"])) for part in layout])
     pieces = np.split(np.asarray(features), ends[:-1])
     return {p["name"]: piece.reshape(p["shape"]) for p, piece in zip(layout, pieces, strict=True)}
+
+
+def observation_of(features: Array, layout: Sequence[Mapping[str, Any]]) -> Any:
+    """Nested as the parts' names say, in single precision."""
+    parts = unflatten(features, layout)
+    if all(re.fullmatch(r"observation(\[\d+\])?", name) for name in parts):
+        return parts["observation"] if "observation" in parts else tuple(parts.values())
+    nested: dict[str, Any] = {}
+    for name, part in parts.items():
+        *outer, key = name.split(".")
+        reduce(lambda own, inner: own.setdefault(inner, {}), outer, nested)[key] = part
+    return nested
 
 
 def row_lists(rows: Array) -> pa.Array:

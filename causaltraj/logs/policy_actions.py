@@ -1,5 +1,6 @@
 """What the policy does in each state of a log."""
 
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -32,9 +33,11 @@ def are_choices(actions: pd.Series) -> bool:
 
 def action_name(log: Log, action: Any) -> str:
     system = log.setup.system
-    if system is None or not system.action_names:
-        return str(action)
-    return system.action_names[int(action) - system.action_space["low"][0]]
+    names = (system or log.setup.provenance).action_names or ()
+    first = system.action_space["low"][0] if system else 0
+    return dict(zip(map(str, count(first)), names, strict=False)).get(
+        str(action).removesuffix(".0"), str(action)
+    )
 
 
 def action_shares(log: Log) -> pd.DataFrame:

@@ -9,3 +9,4 @@ POSE_COLUMNS = ("x", "y", "direction")
 STEP_FEATURES = "features"
 ACTION_PROBABILITY = "action_probability"
 LEARNED_FROM = "learned_from"  # the episode taught the rules, and counts toward no effect
+LOGGED_PROPENSITY = "logged_propensity"  # beside that flag

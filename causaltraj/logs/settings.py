@@ -37,6 +37,7 @@ class SystemOptions:
     vec_normalize: Any = field(default=None, metadata=CODE)
     features: Any = field(default=None, metadata=CODE)
     feature_names: Sequence[str] | None = None
+    action_names: Sequence[str] = field(default=(), metadata=NOT_LOGGED)  # They change nothing.
     default_action: Any = "random"
     action_mask: bool = False
     fast_path: bool = field(default=True, metadata=NOT_LOGGED)
@@ -94,7 +95,6 @@ class SystemSettings(SystemOptions):
     env: str
     policy: str | None = None  # None in a Recorder's log
     action_space: Mapping[str, Any]
-    action_names: Sequence[str]
     sha256: Mapping[str, str]  # of its files, by role
     fitted_abstraction: Mapping[str, Any] = field(default_factory=dict)
 
@@ -167,6 +167,8 @@ class LogProvenance:
     format_version: int = FORMAT_VERSION
     pilot: Pilot | None = None
     rules: Mapping[str, Any] | None = None  # learned from a table, which has no system to hold them
+    feature_names: Sequence[str] | None = None  # likewise
+    action_names: Sequence[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -218,7 +220,8 @@ class Setup:
             "fork_plan": self.experiment.fork_plan,
             "actions": self.experiment.actions,
             "rules": provenance.rules,
-            "feature_names": stored.pop("feature_names", None),
+            "feature_names": stored.pop("feature_names", provenance.feature_names),
+            "action_names": stored.get("action_names", provenance.action_names),
             "reset_options": stored.pop("reset_options", None),
             "pilot": provenance.pilot and asdict(provenance.pilot),
         }
@@ -238,7 +241,8 @@ class Setup:
         pilot = Pilot(**rest.pop("pilot")) if "pilot" in rest else None
         provenance = LogProvenance(*layouts, probe and Reproducible(**probe), format_version, pilot)
         if "action_space" not in rest:
-            return cls(None, experiment, replace(provenance, rules=rest.get("rules")))
+            named: Any = {n: rest.get(n) for n in ("rules", "feature_names", "action_names")}
+            return cls(None, experiment, replace(provenance, **named))
         rest.pop("recorder", None)
         rest["features"] = rest.pop("step_features", None)
         named = {f.name: rest.pop(f.name) for f in fields(SystemSettings) if f.name in rest}

@@ -1,6 +1,7 @@
 """A small neural network as plain arrays, and its fitting by Adam."""
 
 import base64
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -87,6 +88,12 @@ class Trainer:
         self._updates = 0
         for weights, _ in self.network.layers[:-1]:
             weights[:] = rng.normal(0, np.sqrt(2 / len(weights)), weights.shape)
+
+    def copy(self) -> "Trainer":
+        sizes = [self.network.n_inputs, *(len(biases) for _, biases in self.network.layers)]
+        other = Trainer(sizes, copy.deepcopy(self._rng))
+        other.params[:] = self.params
+        return other
 
     def fit(self, inputs: Array, gradient: Gradient, updates: int, rate: float) -> None:
         """The rate falls to 0 over the updates, which averages the last batches' noise away."""

@@ -31,7 +31,8 @@ def fit_tree(values: Array, target: Array | None, count: int, allows_sums: bool 
         values,
         np.ones(len(values)),
         Means(target.astype(float)),
-        summable_features(values) & allows_sums,
+        # A whole number, such as an hour, is read aloud by its values.
+        summable_features(values) & (values != values.round()).any(axis=0) & allows_sums,
         np.random.default_rng(0),
         MIN_SHARE_OF_EVEN / count * len(values),
         Wordiness(

@@ -90,8 +90,8 @@ def rule_over_sums(conditions: Iterable[tuple[Split, bool]]) -> tuple[list[Terms
 
 def round_threshold(values: Array, threshold: float) -> float:
     """The roundest number that moves few of the values to the other side."""
-    if set(np.unique(values)) <= {0, 1}:
-        return 0.5
+    if (values == values.round()).all():
+        return float(math.floor(threshold))
     is_above = values > threshold
     max_moved = 0.08 * min(is_above.sum(), (~is_above).sum())
     coarsest = -math.floor(math.log10(np.abs(values).max() or 1)) - 1

@@ -1,6 +1,5 @@
 """Finding a rule that holds at some step of the failed episodes, and in few of the others."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,12 +8,10 @@ import numpy as np
 from scipy import special
 
 from causaltraj.core.types import Array
-from causaltraj.models.rules import Condition, Rule, round_threshold
+from causaltraj.models.rule_finder import best_rule
+from causaltraj.models.rules import Rule
 
 MAX_CONDITIONS = 4
-MAX_VALUES = 1000  # of a whole feature, for each to be tried alone
-# What a further condition must add to the log likelihood, beyond the log of the features' number.
-PENALTY = 2.0
 MIN_FAILURES = 3
 MAX_ENDINGS = 3
 SIGNS_PER_ENDING = 2
@@ -54,64 +51,27 @@ def find_signs(episodes: Sequence[Array], failures: Sequence[str]) -> Iterator[t
 
 
 def find_sign(episodes: Sequence[Array], failed: Array) -> Rule | None:
-    """Greedily, by the likelihood of two failure rates. An episode is [steps, features]."""
-    values = np.concatenate(episodes).astype(float)
+    """By the likelihood of two failure rates. An episode is [steps, features]."""
     episode = np.repeat(np.arange(len(episodes)), list(map(len, episodes)))
-    rule = None
-    score = float(_log_likelihood(failed.sum(), len(failed)))
-    for _ in range(MAX_CONDITIONS):
-        inside = (rule or Rule()).holds_in(values)
-        candidates = [
-            found
-            for feature, column in enumerate(values[inside].T)
-            for found in _conditions(feature, column, episode[inside], failed)
-        ]
-        if not candidates:
-            break
-        best, condition = max(candidates)
-        if best < score + PENALTY + math.log(values.shape[1]):
-            break
-        score = best
-        rule = (rule or Rule()).narrowed(condition)
-    return rule
+    alike = _log_likelihood(failed.sum(), len(failed))
 
+    def objective(rows: Array, bins: Array, first: Array, end: Array) -> Array:
+        met = np.zeros((end.max() + 1, len(failed)), np.int16)
+        met[bins + 1, episode[rows]] = 1
+        met = met.cumsum(axis=0, dtype=np.int16)
+        flagged = met[end] > met[first]
+        scores = _scores(flagged[:, failed].sum(axis=1), flagged.sum(axis=1), failed)
+        return np.maximum(scores, alike)
 
-def _conditions(
-    feature: int, column: Array, episode: Array, failed: Array
-) -> Iterator[tuple[float, Condition]]:
-    """The best upper tail, lower tail and single value of one feature, each with its score."""
-    episode = episode[np.isfinite(column)]
-    column = column[np.isfinite(column)]
-    if not len(column) or not np.ptp(column):
-        return
-    starts = np.flatnonzero(np.diff(episode, prepend=-1))
-    for sign in (1, -1):
-        peaks = np.maximum.reduceat(sign * column, starts)
-        order = np.argsort(-peaks, kind="stable")
-        peaks = peaks[order]
-        scores = _scores(
-            np.cumsum(failed[episode[starts]][order]), np.arange(len(order)) + 1, failed
-        )
-        scores[:-1][np.diff(peaks) == 0] = -np.inf
-        best = int(scores[:-1].argmax()) if len(scores) > 1 else 0
-        if best + 1 < len(peaks) and np.isfinite(scores[best]):
-            threshold = round_threshold(sign * peaks, sign * float(peaks[best : best + 2].mean()))
-            bound = {"above" if sign > 0 else "at_most": threshold}
-            yield float(scores[best]), Condition(feature, **bound)
-    distinct, value = np.unique(column, return_inverse=True)
-    if 2 < len(distinct) <= MAX_VALUES and (distinct == distinct.round()).all():
-        pairs = np.unique(episode * len(distinct) + value)
-        met_in, value = np.divmod(pairs, len(distinct))
-        scores = _scores(np.bincount(value, failed[met_in]), np.bincount(value), failed)
-        chosen = float(distinct[scores.argmax()])
-        yield float(scores.max()), Condition(feature, chosen - 0.5, chosen + 0.5)
+    rule = best_rule(np.concatenate(episodes), objective, MAX_CONDITIONS)
+    return rule if rule.conditions else None
 
 
 def _scores(failures: Array, flagged: Array, failed: Array) -> Array:
     """Minus infinity where the flagged episodes fail no more often than the others."""
     scores = _log_likelihood(failures, flagged)
     scores += _log_likelihood(failed.sum() - failures, len(failed) - flagged)
-    return np.where(failures / flagged > failed.mean(), scores, -np.inf)
+    return np.where(failures > failed.mean() * flagged, scores, -np.inf)
 
 
 def _log_likelihood(count: Array, n: Array | int) -> Array:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
@@ -117,7 +118,7 @@ class Result:
         what = cls._WHAT or cls.__name__
         if isinstance(source, cls):
             return source
-        if isinstance(source, Result):
+        if not isinstance(source, str | os.PathLike | pd.DataFrame):
             raise InputError(f"Expected {what}, not {type(source).__name__}.")
         kinds = {**cls._COLUMNS, **dict.fromkeys((*PROVENANCE_COLUMNS, *cls._ATTACHED), str)}
         optional = (*cls._BLANKS, KEPT_STEPS)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from causaltraj.core.checks import names
+from causaltraj.core.checks import check_feature_names
 from causaltraj.core.errors import InputError
 from causaltraj.core.moments import Observations
 from causaltraj.logs.designs import MUTATING
@@ -16,13 +16,12 @@ from causaltraj.logs.observations import feature_layout, feature_names
 from causaltraj.logs.schema import POSE_COLUMNS
 from causaltraj.logs.settings import Layout, Setup, SystemOptions, checked_experiment, given_options
 from causaltraj.logs.store import LogWriter
-from causaltraj.policies.actions import ActionSpace
 from causaltraj.recording.bins import example_of, fitted_bins
 from causaltraj.rollout.checks import other_settings, refuse_other_setup
 from causaltraj.rollout.choosing import Chooser, Role, Turn
 from causaltraj.rollout.parts import observation_layouts
-from causaltraj.rollout.system import Interface, inspect_env
-from causaltraj.simulators.environments import NOT_PLAIN, action_space_of
+from causaltraj.rollout.system import Interface, inspect_env, with_listed_names
+from causaltraj.simulators.environments import NOT_PLAIN
 from causaltraj.states.abstractions import Bins
 from causaltraj.states.choice import has_floats, has_images
 
@@ -53,14 +52,13 @@ def open_recording(
     experiment = checked_experiment(
         design, given["mutation_rate"], secrets.randbits(48) if seed is None else seed
     )
-    options, action_names = _named_options(env, given)
+    options = with_listed_names(SystemOptions(**given_options(given)))
     with ExitStack() as stack:
         writer = stack.enter_context(LogWriter(Path(given["out"])))
         logged = writer.setup
         interface, settings = inspect_env(env, name, _with_float_features(options, env, logged))
         if interface.default.policy is not None:
             raise InputError("A recorder cannot ask a policy for the default action. Use collect.")
-        settings = replace(settings, action_names=action_names or settings.action_names)
         is_observed = settings.features in (None, "observation")
         if settings.feature_names and is_observed:
             _check_feature_names(settings, feature_layout(example_of(env.observation_space)))
@@ -102,36 +100,9 @@ def options_text(options: Mapping[str, Any] | None) -> str | None:
     return json.dumps(options, skipkeys=True, default=lambda _: NOT_PLAIN) if options else None
 
 
-def _named_options(env: Any, given: Mapping[str, Any]) -> tuple[SystemOptions, list[str] | None]:
-    """With the actions' names, by which the default action may be given."""
-    options = SystemOptions(**given_options(given))
-    options = replace(options, feature_names=_listed(options.feature_names, "Feature"))
-    if (action_names := _listed(given["action_names"], "Action")) is None:
-        return options, None
-    space = ActionSpace.of(action_space_of(env))
-    count = space.high[0] - space.low[0] + 1 if space.is_discrete else len(space.low)
-    if len(action_names) != count:
-        raise InputError(
-            f"The action space {space} takes {count:,} action names, not {len(action_names):,}."
-        )
-    default = options.default_action
-    if space.is_discrete and isinstance(default, str) and default in action_names:
-        options = replace(options, default_action=space.low[0] + action_names.index(default))
-    return options, action_names
-
-
-def _listed(given: Any, what: str) -> list[str] | None:
-    if given is None:
-        return None
-    listed = [own.strip() for own in (given.split(",") if isinstance(given, str) else names(given))]
-    if "" in listed or len(set(listed)) < len(listed):
-        raise InputError(f"{what} names must be distinct and not empty, unlike {given!r}.")
-    return listed
-
-
 def _check_feature_names(settings: Any, layout: Layout) -> None:
-    if (given := settings.feature_names) and len(given) != (count := len(feature_names(layout))):
-        raise InputError(f"There are {count:,} features, but {len(given):,} feature names.")
+    if settings.feature_names:
+        check_feature_names(settings.feature_names, feature_names(layout))
 
 
 def _with_float_features(options: SystemOptions, env: Any, logged: Setup | None) -> SystemOptions:

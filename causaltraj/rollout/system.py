@@ -7,7 +7,13 @@ from functools import partial
 from typing import Any, Self
 
 from causaltraj.core.caches import SharedCaches
-from causaltraj.core.checks import as_list, check_count, check_seed, names
+from causaltraj.core.checks import (
+    as_list,
+    check_count,
+    check_feature_names,
+    check_seed,
+    distinct_names,
+)
 from causaltraj.core.errors import InputError, exits_as_errors, warn
 from causaltraj.core.specs import file_hash, name_of
 from causaltraj.core.types import Array
@@ -159,8 +165,7 @@ class System(Interface):
 
     def named(self, own: Sequence[str]) -> list[str]:
         given = self.settings.feature_names
-        if given and len(given) != len(own):
-            raise InputError(f"There are {len(own):,} features, but {len(given):,} feature names.")
+        check_feature_names(given or own, own)
         return list(given or own)
 
     def with_abstraction(self, abstraction: StateAbstraction) -> Self:
@@ -303,7 +308,12 @@ def inspect_env(
 ) -> tuple[Interface, SystemSettings]:
     """The interface that the options give in this environment, and its description."""
     space = ActionSpace.of(action_space_of(env))
-    names = action_names(env)
+    count = space.high[0] - space.low[0] + 1 if space.is_discrete else len(space.low)
+    if (names := list(options.action_names)) and len(names) != count:
+        raise InputError(
+            f"The action space {space} takes {count:,} action names, not {len(names):,}."
+        )
+    names = names or action_names(env)
     with own_global_noise():
         abstraction = choose_abstraction(options.abstraction, env, has_policy)
     default = DefaultAction.parse(space, options.default_action, bool(options.action_mask), names)
@@ -319,12 +329,12 @@ def inspect_env(
         "ending": _named(options.ending),
         "default_action": default.rule,
         "action_mask": default.masked,
+        "action_names": names,
     }
     settings = SystemSettings(
         **described,
         env=name,
         action_space=space.to_settings(),
-        action_names=names,
         fitted_abstraction=abstraction.to_data() if abstraction.is_fitted else {},
         sha256={role: digest for role, digest in hashes.items() if digest},
     )
@@ -337,6 +347,15 @@ def _named(code: Any) -> Any:
     return None if code is None else name_of(code)
 
 
+def with_listed_names(options: SystemOptions) -> SystemOptions:
+    features = options.feature_names
+    return replace(
+        options,
+        feature_names=None if features is None else distinct_names(features, "Feature"),
+        action_names=distinct_names(options.action_names, "Action"),
+    )
+
+
 def _checked(options: SystemOptions) -> SystemOptions:
     if options.max_steps is not None:
         check_count("max_steps", options.max_steps, 1, MAX_STEP_LIMIT)
@@ -346,14 +365,7 @@ def _checked(options: SystemOptions) -> SystemOptions:
     if options.env_seed is not None:
         check_seed(options.env_seed, "env_seed")
         options = replace(options, env_seed=int(options.env_seed))
-    if options.feature_names is not None:
-        given = options.feature_names
-        listed = [
-            name.strip() for name in (given.split(",") if isinstance(given, str) else names(given))
-        ]
-        if "" in listed or len(set(listed)) < len(listed):
-            raise InputError(f"Feature names must be distinct and not empty, unlike {given!r}.")
-        options = replace(options, feature_names=listed)
+    options = with_listed_names(options)
     options = replace(
         options, reset_options=plain_kwargs(options.reset_options, "reset_options") or None
     )

@@ -21,6 +21,7 @@ def log_options(log: Log) -> dict[str, Any]:
     """The options of `collect` that the log records."""
     system = log.setup.system.known() if log.setup.system else {}
     options = {n: system[n] for n in ("env", "policy", *SYSTEM_OPTIONS) if n in system}
+    options.pop("action_names", None)  # Most are the task's own.
     if system.get("feature_names"):
         options["feature_names"] = ",".join(system["feature_names"])
     return {n: v for n, v in (options | log.setup.experiment.known()).items() if v is not None}
@@ -91,10 +92,13 @@ def separate_commands(
     default = results.faults and results.faults.provenance.default_action
     reference = str(default).removeprefix(POLICY_PREFIX) if names_a_policy(default) else None
     has_played = results.interactions and results.interactions.shapley is not None
+    debugging = "debug", system | {"default_action": None, "reference": reference}
+    if results.faults and results.faults.search.is_from_log:
+        debugging = f"debug {place}", {}
     for name, verb, options in (
         ("evaluation", "evaluate", plain),
         ("gate", "regularize", system),
-        ("faults", "debug", system | {"default_action": None, "reference": reference}),
+        ("faults", *debugging),
         ("program", "simplify", plain),
         ("interactions", f"interact {place}", system if has_played else {}),
     ):

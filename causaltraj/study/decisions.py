@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from causaltraj.core.text import interval, listed, number, percent, signed, told_apart
-from causaltraj.effects.by_action import effects_by_action
+from causaltraj.effects.action_totals import action_totals
 from causaltraj.effects.view import effects_figure
 from causaltraj.logs.designs import SAMPLED
 from causaltraj.pages.blocks import (
@@ -220,7 +220,7 @@ def _by_action(findings: Findings) -> list[Block]:
     if findings.has_rules and findings.log.design == "state":
         return []  # One coin then covers all the actions that a rule holds.
     first = findings.states.iloc[0]
-    table = effects_by_action(findings.log, first["discount"], first["level"])
+    table = action_totals(findings.log, first["discount"], first["level"])
     if len(table) < 2:
         return []
     if findings.diagnostics[0].passed is False:  # The coins do not match the propensities.

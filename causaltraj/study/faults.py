@@ -5,7 +5,6 @@ from typing import Any
 import pandas as pd
 
 from causaltraj.core.text import counted, number
-from causaltraj.effects.suspects import SUSPECT, UNCONFIRMED
 from causaltraj.pages.blocks import Block, Bullets, Card, Cards, Heading, Section, Text
 from causaltraj.study.decisions import decisions_table, effect_unit, state_cards
 from causaltraj.study.findings import SUSPECT_CARDS, Findings
@@ -25,20 +24,21 @@ def fault_title(findings: Findings, faults: Faults, row: Any) -> str:
     return f"{name}: it takes {own}, where {better} is better."
 
 
+def unsearched_sentence(findings: Findings) -> str:
+    why = findings.results.why_no_faults or "The command debug does that."
+    return f"No search for faults was run. {why}"
+
+
 def faults_section(findings: Findings) -> Section:
     faults = findings.results.faults
     losses = findings.losses
     blocks: list[Block] = []
     if faults is None:
-        blocks.append(
-            Text("No search for faults is part of this report. The command debug does that.")
-        )
+        blocks.append(Text(unsearched_sentence(findings)))
     else:
         blocks = _searched(findings, faults)
         losses = losses[~losses["state"].isin(faults.confirmed_rows["state"])]
-    leads = [
-        note for note in findings.results.effects.notes if note.startswith((SUSPECT, UNCONFIRMED))
-    ]
+    leads = findings.better_actions
     if leads:
         blocks += [Heading("Other actions that did better"), Bullets(leads)]
     if len(losses):
@@ -67,10 +67,13 @@ def _searched(findings: Findings, faults: Faults) -> list[Block]:
         for numbered in enumerate(faults.confirmed_rows[:MAX_CARDS].itertuples(), 1)
     ]
     outcome = mended_sentence(faults, findings.own) if cards else "No fault was confirmed."
+    test = "the policy gains from the edit on new episodes, each played with it and without"
+    if faults.search.is_from_log:
+        test = "its action did better in logged episodes that played no part in finding it"
     return [
         Text(
-            "A fault is where an edit makes the policy better. It is confirmed only if the policy "
-            f"gains from the edit on new episodes, each played with it and without. {outcome}"
+            "A fault is where an edit makes the policy better. "
+            f"It is confirmed only if {test}. {outcome}"
         ),
         Cards(cards, findings.has_rules),
         *[faults_table(faults)] * bool(faults.to_frame()["trade_off"].any()),
@@ -81,7 +84,8 @@ def _searched(findings: Findings, faults: Faults) -> list[Block]:
 
 def _card(findings: Findings, faults: Faults, place: int, row: Any) -> Card:
     rank = findings.ranks.get(row.state) if faults.search.source is None else None
-    evidence = [f"Tested on {row.episodes:,} new episodes."]
+    which = "other episodes of the log" if faults.search.is_from_log else "new episodes"
+    evidence = [f"Tested on {row.episodes:,} {which}."]
     if pd.notna(row.episode_seed):
         evidence.append(f"The episode with reset seed {row.episode_seed} shows it.")
     losses = findings.losses.set_index("state")["effect"]

@@ -9,9 +9,11 @@ import numpy as np
 import pandas as pd
 
 from causaltraj.core.types import Array
+from causaltraj.effects.estimate import better_actions
 from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.inference.testing import is_clear
 from causaltraj.effects.result import Effects
+from causaltraj.effects.view import suspect_sentences
 from causaltraj.logs.log import Log
 from causaltraj.ranking.baselines import passing
 from causaltraj.ranking.result import Ranking
@@ -43,6 +45,7 @@ class Results:
     evaluation: Evaluation | None = None
     gate: Gate | None = None
     faults: Faults | None = None
+    why_no_faults: str = ""  # if the log could not be searched
     program: Program | None = None
     why_no_program: str = ""  # if a search for one was refused
     interactions: Interactions | None = None
@@ -71,12 +74,25 @@ class Findings:
             return results.evaluation.performance()
         known = [whole_and_pruned(c.to_frame())[0] for c in results.curves]
         known += [results.gate.chosen.before] if results.gate else []
-        known += [results.faults.before_and_after()[0]] if results.faults else []
+        if results.faults and not results.faults.search.is_from_log:
+            known.append(results.faults.before_and_after()[0])
         known += [results.program.details.policy] if results.program else []
         if pilot := self.log.setup.provenance.pilot:
             known.append(Performance(pilot.policy_return, episodes=pilot.episodes))
         measured = (one for one in known if math.isfinite(one.mean_return))
         return max(measured, key=lambda one: one.episodes, default=None)
+
+    @cached_property
+    def better_actions(self) -> list[str]:
+        """In sentences, the other actions that did clearly better in some state."""
+        better = better_actions(self.log, float(self.states["discount"].iloc[0]), 0)
+        if len(better) and self.results.faults:  # Those have their verdict.
+            judged = self.results.faults.to_frame().query("confirmed or trade_off")
+            better = better[~better["state"].isin(judged["state"])]
+        opening = "when {}" if self.has_rules else "in the situation “{}”"
+        return suspect_sentences(
+            better, lambda key: opening.format(key if self.has_rules else self.situations.name(key))
+        )
 
     @cached_property
     def default_return(self) -> float:

@@ -5,9 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from causaltraj.core.text import counted, listed, number, percent
-from causaltraj.effects.suspects import SUSPECT
-from causaltraj.logs.designs import FORKING, SAMPLED
-from causaltraj.logs.log import log_caveats
+from causaltraj.effects.off_policy.own_return import (
+    is_the_policys_own,
+    own_return,
+    own_return_sentence,
+)
+from causaltraj.logs.designs import FORKING
+from causaltraj.logs.log import log_caveats, mean_return
 from causaltraj.stats.intervals import MIN_EPISODES
 from causaltraj.study import decisions, faults
 from causaltraj.study.findings import Findings
@@ -48,12 +52,11 @@ def _how_good(findings: Findings) -> Answer:
     log = findings.log
     answer = Answer("failures" if evaluation else "settings", HOW_GOOD, "")
     if (own := findings.own) is None:
-        lead = f"The logged episodes return {number(log.rows.episode_returns().mean())} on average."
-        caveats = ["Its failures are not known. The command evaluate measures them."]
-        if log.design not in (*FORKING, SAMPLED):
-            caveats = [
-                "They include replaced actions. The command evaluate tests the policy alone."
-            ]
+        logged = mean_return(log.whole or log)
+        lead = f"The logged episodes return {number(logged)} on average."
+        if log.design not in FORKING and not is_the_policys_own(log):
+            lead = own_return_sentence(log, own_return(log))
+        caveats = ["Its own failure rate is not known. The command evaluate measures it."]
         return answer._replace(lead=lead, caveats=[*caveats, *log_caveats(log)][:MAX_CAVEATS])
     lead = f"It returns {own.return_text} on average"
     if math.isfinite(findings.default_return):
@@ -124,7 +127,7 @@ def _where_wrong(findings: Findings) -> Answer:
         detail = faults.fault_title(findings, found, first)
         detail += f" The mend has {counted(more, 'further edit')}." * bool(more)
         return answer._replace(lead=lead.strip(), detail=detail, is_alert=True)
-    lead = "No search for faults was run. The command debug does that."
+    lead = faults.unsearched_sentence(findings)
     caveats = []
     if found is not None:
         lead = NONE_CONFIRMED
@@ -140,8 +143,8 @@ def _leads(findings: Findings) -> str:
         return "An edit raises the return, but also the failure rate, so it is a trade-off."
     if findings.curves is not None and (raised := raised_sentence(findings.curves, findings.own)):
         return raised
-    if suspects := [note for note in findings.results.effects.notes if note.startswith(SUSPECT)]:
-        return f"{suspects[0]} Only debug, or a trial, can confirm that."
+    if suspects := findings.better_actions:
+        return f"{suspects[0]} That is only a lead."
     if count := len(findings.losses):
         return (
             f"In {counted(count, 'situation')}, episodes did better with "

@@ -33,6 +33,7 @@ from causaltraj.study.story import write_pages
 from causaltraj.verbs.compare.compare import compare
 from causaltraj.verbs.compare.comparison import Comparison
 from causaltraj.verbs.debug.faults import Faults
+from causaltraj.verbs.debug.from_log.debug_log import debug_log
 from causaltraj.verbs.evaluate.evaluation import Evaluation
 from causaltraj.verbs.interact.interact import interact
 from causaltraj.verbs.interact.interactions import Interactions
@@ -69,7 +70,7 @@ def report(
         curves: `Curves` or their files, of which some must be of this log.
         evaluation: An `Evaluation` of the same policy, or its file.
         gate: A `Gate` of the same policy, or its file.
-        faults: `Faults` of the same policy, or their file.
+        faults: `Faults` of the same policy, or their file. By default the log is searched.
         program: A `Program` of the same policy, or its file.
         interactions: This log's `Interactions`, or their file. By default they are estimated, if
             the log's design allows it.
@@ -95,8 +96,13 @@ def report(
         "program": _loaded(Program, program),
         "changes": _loaded(Comparison, comparison),
     }
+    if faults is None:
+        further |= _logged_faults(whole, seed, progress)
     asked = _estimating(further["changes"], seed)
-    estimated = _loaded(Effects, effects) or estimate(whole, **asked, progress=progress)
+    given = _loaded(Effects, effects)
+    if given is not None and given._is_by_action:  # The page works out the better actions itself.
+        given = None
+    estimated = given or estimate(whole, **asked, progress=progress)
     ranked = _loaded(Ranking, ranking) or rank(whole, seed=seed, progress=progress)
     results = Results(
         effects=_of_sample(estimated, log) if whole.is_large else estimated,
@@ -112,6 +118,13 @@ def report(
 
 def _loaded(kind: Any, source: Any) -> Any:
     return None if source is None else kind.load(source)
+
+
+def _logged_faults(log: Log, seed: int, progress: bool) -> dict[str, Any]:
+    try:
+        return {"faults": debug_log(log, None, 0.95, seed, progress)}
+    except InputError as refusal:
+        return {"why_no_faults": str(refusal)}
 
 
 def _estimating(changes: Comparison | None, seed: int) -> dict[str, Any]:

@@ -18,10 +18,10 @@ from causaltraj.core.specs import load_spec
 from causaltraj.deploy.exports.kept_steps import KeptStep, KeptSteps
 from causaltraj.deploy.exports.patch_source import PatchScript
 from causaltraj.deploy.exports.program_plan import Plan
+from causaltraj.deploy.from_tables import table_reader
 from causaltraj.deploy.mixed_policy import recorded_reader
 from causaltraj.deploy.patched import Patched
 from causaltraj.logs.observations import flatten
-from causaltraj.pages.results import KEPT_STEPS
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.actors import Context
 from causaltraj.policies.asking import Asker
@@ -34,7 +34,7 @@ from causaltraj.states.features import Features
 Acting = Callable[[KeptStep], Any]
 TOLERANCE = 1e-4  # Single precision, summed in another order.
 NO_CODE = "your own {} did not come with the stored result"
-NO_STEPS = f"the result has no {KEPT_STEPS} to try it on"
+NO_STEPS = "the result holds no observations to try it on"
 
 
 def write_program(
@@ -63,9 +63,11 @@ def write_patch(path: Path, script: PatchScript, kept: KeptSteps, code: Mapping[
 
     def tested() -> Acting:
         origin = replace(script.origin, stochastic=False)
-        reader = recorded_reader(
-            origin, script.source, code.get("features"), code.get("abstraction")
-        )
+        given = code.get("features"), code.get("abstraction")
+        if script.table is None:
+            reader = recorded_reader(origin, script.source, *given)
+        else:
+            reader = table_reader(script.patches, script.table, origin, *given)
         return policy.behind(Patched(policy, script.patches, origin, reader, reference), space)
 
     def exported(draft: Path) -> Acting:

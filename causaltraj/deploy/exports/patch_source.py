@@ -1,6 +1,7 @@
 """Confirmed patches as a few lines of Python."""
 
 import ast
+import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -14,6 +15,8 @@ from causaltraj.deploy.exports.source_text import (
     python_feature,
     python_place,
 )
+from causaltraj.deploy.exports.table_reading import table_features, table_state
+from causaltraj.deploy.from_tables import patched_states
 from causaltraj.edits.edits import HOLD_INPUT, SCALE_ACTION, WHOLE_ACTION, Edit, mask_offsets
 from causaltraj.edits.patches import Patch, Patches
 from causaltraj.logs.observations import Place
@@ -51,6 +54,7 @@ class PatchScript:
     places: Sequence[Place]  # of the numbers that they are read from
     asking: Sequence[str]  # the source that asks the policies
     named: Mapping[str, str]  # by role, where the file finds what the search was given
+    table: Sequence[str] | None = None  # If the patches are from a user's table, its features.
 
     @property
     def arguments(self) -> list[str]:
@@ -62,6 +66,8 @@ class PatchScript:
     @property
     def own_code(self) -> str:
         """The role of the user's code that says where patches apply, if any does."""
+        if self.table is not None:
+            return ""
         if self.source is None:
             return "abstraction" * (built_in(self.origin.abstraction) is None)
         return "features" * (self.source not in SOURCES and not CODES.fullmatch(self.source))
@@ -77,7 +83,14 @@ class PatchScript:
     def text(self) -> str:
         arguments = self.arguments
         mending = ["action = own"]
-        if self.source is None and self._of_actions:
+        imported, readers, signature = ["import numpy as np"], [], ", ".join(arguments)
+        if self.table is not None:
+            role = "features" if self.table else "abstraction"
+            signature += f", {role}=lambda observation: observation"
+            imported = ["from typing import Any", "", *imported]
+            readers = [inspect.getsource(table_features if self.table else table_state).strip()]
+            mending += self._from_table(self.table)
+        elif self.source is None and self._of_actions:
             mending += _state(self.origin)
         elif self._used_features:
             mending += self._features(self._used_features, "features" in arguments)
@@ -98,14 +111,24 @@ class PatchScript:
         roles = [*arguments, *self.named.keys() & {"vec_normalize"}]
         given = {role: self.named.get(role, "") for role in roles}
         blocks = [
-            "\n".join([HEADER.format(", ".join(arguments)), "", *lines, "import numpy as np"]),
-            f"def patch({', '.join(arguments)}):\n{text}",
+            "\n".join([HEADER.format(", ".join(arguments)), "", *lines, *imported]),
+            f"def patch({signature}):\n{text}",
             f"patch.was_given = {given!r}  # for use as a --policy\n"
             f"ACTIONS = {self.patches.space.to_settings()!r}\n"
             f"SAMPLES = {self.origin.stochastic!r}  # Was it debugged with --stochastic?",
+            *readers,
             *self.asking,
         ]
         return "\n\n\n".join(blocks) + "\n"
+
+    def _from_table(self, names: Sequence[str]) -> Iterator[str]:
+        yield "if isinstance(own, str):"
+        yield '    raise ValueError(f"The policy must give an action by its number, not {own!r}.")'
+        if not names:
+            yield f"state = table_state({patched_states(self.patches)!r}, abstraction(observation))"
+            return
+        yield f"values = table_features({list(names)!r}, features(observation))"
+        yield from (f"{self.variables[n]} = values[{n}]" for n in self._used_features)
 
     def _seeing(self) -> Iterator[str]:
         edited = [patch for patch in self.patches.patches if patch.edits_input]
@@ -154,7 +177,9 @@ class PatchScript:
         yield f"return action.reshape({space.shape})" if has_edits else "return action"
 
     def _tests(self, patch: Patch) -> Iterator[str]:
-        if patch.rule is None:
+        if patch.rule is None and self.table is not None:
+            yield f"state == {patch.state!r}"
+        elif patch.rule is None:
             yield _is_state(patch.state, self.origin.abstraction or "")
         else:
             yield from (c.text(self.variables[c.feature]) for c in patch.rule.conditions)

@@ -29,6 +29,7 @@ from causaltraj.effects.weights import action_keys, arm_weights, is_held_out
 from causaltraj.logs.designs import SAMPLED
 from causaltraj.logs.large import LargeLog, chunk_log
 from causaltraj.logs.log import Log, cut_note
+from causaltraj.logs.rows import Rows
 from causaltraj.stats.paired import t_test
 from causaltraj.stats.randomization import normal_p_values
 
@@ -57,9 +58,7 @@ def summed_fit(log: Log, options: Options, is_adjusted: bool) -> Fit:
             first = partial(_outcome, discount, shift, adjustment)
     found = sum_log(log, partial(_sums, discount, later), options, partial(_sums, discount, first))
     sums = found.sums
-    weighted_tails, squares = sums["tails"]
-    tails = weighted_tails / squares if squares else 0.0
-    contrast = SummedContrast.of(sums, tails)
+    contrast = SummedContrast.of(sums)
 
     n_policy, n_default = sums["episodes"].T
     status = arm_status(n_policy, n_default, contrast.possible)
@@ -92,17 +91,24 @@ def _outcome(discount: float, shift: float, adjustment: Adjustment | None, log: 
     return log.rows.returns_onward(discount) - shift - luck
 
 
-def _sums(discount: float, outcome_of: Callable[[Log], Array], log: Log) -> dict[str, Any]:
-    rows = log.rows
-    weights = arm_weights(log)
-    outcome = outcome_of(log)
+def contrast_sums(rows: Rows, weights: Array, outcome: Array) -> dict[str, Any]:
+    """All that a `SummedContrast` needs, from [arms, rows] weights."""
     arms, sums = arm_sums(rows.episode, rows.state, weights, outcome, rows.n_states)
     # A chunk's tails count by its share of the variance.
     residual = residuals(np.nan_to_num(arm_means(sums)), rows.state, weights, outcome)
-    sums["tails"] = pd.Series([tail_weight(residual), 1.0]) * (residual**2).sum()
+    sums["tails"] = (
+        pd.Series([tail_weight(residual) if len(residual) else 0, 1.0]) * (residual**2).sum()
+    )
     # The products of an episode's weights and weighted outcomes give the clustered variances.
     parts = [arm.weights for arm in arms] + [arm.totals for arm in arms]
     sums["products"] = np.column_stack([(parts[a] * parts[b]).sum(axis=1) for a, b in PAIRS])
+    return sums
+
+
+def _sums(discount: float, outcome_of: Callable[[Log], Array], log: Log) -> dict[str, Any]:
+    rows = log.rows
+    weights = arm_weights(log)
+    sums = contrast_sums(rows, weights, outcome_of(log))
     sums["held_out_starts"] = np.bincount(rows.state, rows.first & is_held_out(log), rows.n_states)
     if log.design == SAMPLED:
         taken = pd.DataFrame({"state": rows.keys[rows.state], "action": action_keys(log)})
@@ -120,12 +126,14 @@ def _cannot_reweight(counts: Array) -> Array:
 
 class SummedContrast(Contrast):
     @classmethod
-    def of(cls, sums: dict[str, Any], tail_weight: float) -> Self:
+    def of(cls, sums: dict[str, Any]) -> Self:
+        weighted_tails, all_squares = sums["tails"]
+        tails = weighted_tails / all_squares if all_squares else 0.0
         count, _, squares = sums["moments"].T
         centre = group_means(sums)
         variance = np.maximum(squares / np.maximum(count, 1) - centre**2, 0)
         least, most = sums["ranges"].T - centre
-        return cls(sums, variance, tail_weight, np.array([least.min(), most.max()]))
+        return cls(sums, variance, tails, np.array([least.min(), most.max()]))
 
     def _product(self, a: int, b: int) -> Array:
         return self.sums["products"][:, PAIRS.index((min(a, b), max(a, b)))]

@@ -67,6 +67,7 @@ def collect(
     vec_normalize: Any = None,
     features: Any = None,
     feature_names: Sequence[str] | None = None,
+    action_names: Sequence[str] | None = None,
     abstraction_from: LogSource | None = None,
     fast_path: bool = True,
     max_copies: int | None = None,
@@ -104,6 +105,7 @@ def collect(
         features: Numbers to keep for every step and to learn rules from: `observation`, `outputs`
             (the policy's), `ram` (an Atari game's), `thumbnail`, or a function of the observation.
         feature_names: What rules and bins call those numbers, or the observation's.
+        action_names: What results call the actions, in the order of their numbers.
         abstraction_from: A log whose fitted abstraction is used, so that keys mean the same. Its
             mutation rate is used too, unless you give one.
         fast_path: Remember MiniGrid's views. No result depends on it.

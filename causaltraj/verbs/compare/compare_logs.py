@@ -8,11 +8,13 @@ import pandas as pd
 from scipy import stats
 
 from causaltraj.core.errors import InputError, warn
+from causaltraj.core.text import number
 from causaltraj.core.types import Array
 from causaltraj.effects.catalogue import study_estimator
 from causaltraj.effects.estimate import estimate
 from causaltraj.effects.fit import Options
 from causaltraj.effects.inference.testing import is_supported
+from causaltraj.effects.off_policy.own_return import own_return
 from causaltraj.effects.result import Effects
 from causaltraj.logs.designs import MUTATING
 from causaltraj.logs.log import Log, log_caveats, parent_steps
@@ -66,6 +68,10 @@ def compare_logs(
     # The least q-value is Simes's test that no state's effect differs.
     overall = {"kind": "overall", "n": len(tested), "p_value": tested.min()}
     notes.append("A difference is the figure in the second log (B) less that in the first (A).")
+    if first.design in MUTATING:
+        alone = (own_return(log, options.level).return_text for log in (first, second))
+        texts = [text if text != number(None) else "what its log cannot tell" for text in alone]
+        notes.append("Acting alone, A is estimated to return {}, and B {}.".format(*texts))
     notes += [*log_caveats(first), *log_caveats(second)]
     asked |= {"estimators": [estimator], "logs": [log.provenance.log_id for log in (first, second)]}
     rows = [_return_row(first, second, options.level), overall, *table.to_dict("records")]

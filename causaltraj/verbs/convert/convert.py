@@ -1,11 +1,22 @@
 """The verb `convert`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from causaltraj.core.checks import as_list, check_choice, check_count, check_share, names
+from causaltraj.core.checks import (
+    as_list,
+    check_choice,
+    check_count,
+    check_feature_names,
+    check_share,
+    distinct_names,
+    names,
+)
 from causaltraj.core.errors import InputError
 from causaltraj.core.types import AnyPath
+from causaltraj.effects.off_policy.draws import NO_ACTIONS, listed_actions
+from causaltraj.effects.off_policy.logged import logged_feature_names
 from causaltraj.logs.designs import DESIGNS, MUTATING
 from causaltraj.logs.joining import joined_logs
 from causaltraj.logs.log import Log
@@ -28,6 +39,8 @@ def convert(
     features: Sequence[str] = (),
     abstraction: str | None = None,
     actions: int | None = None,
+    feature_names: Sequence[str] | None = None,
+    action_names: Sequence[str] | None = None,
 ) -> Log:
     """Check your own recording of episodes, and make a log of it.
 
@@ -43,6 +56,8 @@ def convert(
         abstraction: `rules` or `rules:N`, to learn the states from the features. That takes a coin
             at every step, or action probabilities.
         actions: How many actions there are, for a table with `action_probability` and no coin.
+        feature_names: What rules call the features, in their order.
+        action_names: What results call the actions, in the order of their numbers from 0.
     """
     if design is not None:
         check_choice("design", design, DESIGNS)
@@ -74,6 +89,8 @@ def convert(
             "A log has its columns, design and features already. Leave those options out."
         )
     logs = [open_source(source, options) for source in sources]
+    if feature_names or action_names:
+        logs = [_named(log, feature_names, action_names) for log in logs]
     if len(logs) == 1 and out is None and rules is None:
         return logs[0]
     setup, parts = joined_logs(logs, keeps_states=rules is None)
@@ -82,3 +99,25 @@ def convert(
 
         setup, parts = with_learned_rules(logs, setup, parts, rules)
     return stored(setup, parts, out)
+
+
+def _named(log: Log, feature_names: Any, action_names: Any) -> Log:
+    setup = log.setup
+    given: dict[str, Any] = {}
+    if feature_names:
+        given["feature_names"] = own = distinct_names(feature_names, "Feature")
+        check_feature_names(own, logged_feature_names(setup))
+    if action_names:
+        given["action_names"] = own = distinct_names(action_names, "Action")
+        if "action" not in log.pilot.steps:
+            raise InputError(NO_ACTIONS)
+        keys = listed_actions(log.sample, "Leave out their names.")
+        known = {*own, *map(str, range(len(own)))}
+        if len(own) != len(keys) if setup.system else not known.issuperset(keys):
+            raise InputError(
+                f"The names {', '.join(own)} do not fit the actions {', '.join(keys)}. Give "
+                "one for each number from 0 on, or list the table's own words."
+            )
+    if setup.system:
+        return replace(log, setup=replace(setup, system=replace(setup.system, **given)))
+    return replace(log, setup=replace(setup, provenance=replace(setup.provenance, **given)))

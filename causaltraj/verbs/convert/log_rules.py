@@ -13,12 +13,12 @@ from threadpoolctl import threadpool_limits
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.types import Array
+from causaltraj.effects.off_policy.logged import logged_feature_names
 from causaltraj.effects.weights import arm_weights
 from causaltraj.logs.designs import FORKING, SAMPLED, StepDesign
 from causaltraj.logs.log import Log, step_features
-from causaltraj.logs.observations import feature_names
 from causaltraj.logs.parts import Part
-from causaltraj.logs.schema import LEARNED_FROM, STEP_FEATURES
+from causaltraj.logs.schema import LEARNED_FROM, LOGGED_PROPENSITY, STEP_FEATURES
 from causaltraj.logs.settings import FORMAT_VERSION, Setup
 from causaltraj.logs.tables.recording import first_features
 from causaltraj.models.advantages import Batch, Scaling, ValueModel
@@ -61,7 +61,7 @@ def with_learned_rules(
     values = np.asarray(step_features(log))[learning]
     need = _need(log, learning, values)
 
-    names = _names(setup)
+    names = logged_feature_names(setup)
     count = rules.argument if ":" in rules.name else DEFAULT_RULES
     thinned = slice(None, None, len(values) // MAX_TREE_ROWS + 1)
     vocabulary = Vocabulary.of(names, values)
@@ -89,18 +89,6 @@ def _check(log: Log) -> None:
         raise InputError(NEEDS_FEATURES)
     if log.n_episodes < MIN_EPISODES:
         raise InputError(f"Rules need at least {MIN_EPISODES} episodes, not {log.n_episodes}.")
-
-
-def _names(setup: Setup) -> list[str]:
-    names = feature_names(setup.provenance.step_feature_layout or ())
-    system = setup.system
-    if system is None:
-        return names
-    known = (
-        system.fitted_abstraction.get("bin_names", ()) if system.features == "observation" else ()
-    )
-    given = system.feature_names or known
-    return list(given) if len(given) == len(names) else names
 
 
 def _need(log: Log, learning: Array, values: Array) -> Array:
@@ -167,6 +155,6 @@ def _regrouped(parts: Iterable[Part], tree: Tree, teaches: Array) -> Iterator[Pa
         for name, column in (("state", state), ("propensity", pa.array(known))):
             steps = steps.set_column(steps.schema.get_field_index(name), name, column)
         steps = steps.append_column(LEARNED_FROM, pa.array(has_taught))
-        steps = steps.append_column("logged_propensity", pa.array(propensity))
+        steps = steps.append_column(LOGGED_PROPENSITY, pa.array(propensity))
         yield Part(steps, part.episodes, first_features(state.to_pandas(), values))
         first += len(part.episodes)

@@ -22,10 +22,8 @@ from causaltraj.trials.guard import Guard
 from causaltraj.trials.result import TrialResult
 from causaltraj.verbs.debug.race import Fixes
 from causaltraj.verbs.debug.search import reserve
+from causaltraj.verbs.debug.stages import CONFIRMATION, ERROR_RATE, TRADE_OFF, UNCLEARED, VETOED
 
-CONFIRMATION, VETOED, TRADE_OFF = "confirmation", "vetoed", "trade-off"
-UNCLEARED = "uncleared"  # It gains, but the guard could not rule out more failures.
-ERROR_RATE = 0.05
 # Caution is cheap here: a trade-off is still shown, and can be asked for.
 FAILURES_ERROR_RATE = 0.1
 FOR_MEASURING, FOR_ALONE = 0.07, 0.03  # of the budget

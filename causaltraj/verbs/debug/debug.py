@@ -11,20 +11,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from causaltraj.core.checks import check_count, check_seed, check_share
+from causaltraj.core.checks import check_count, check_seed, check_share, names, refuse_unused
 from causaltraj.core.errors import InputError
 from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.provenance import Provenance
-from causaltraj.core.specs import spec_from
+from causaltraj.core.specs import name_of, spec_from
 from causaltraj.core.stops import STOPPED, after_the_work, until_stopped, verb
 from causaltraj.core.types import AnyPath
 from causaltraj.deploy.exports.keeping import keep_steps
 from causaltraj.deploy.exports.kept_steps import KeptSteps
 from causaltraj.edits.patches import Fix, Patch
 from causaltraj.logs.log import Log
-from causaltraj.logs.settings import POLICY_PREFIX, code_of, system_options
+from causaltraj.logs.settings import POLICY_PREFIX, changed_options, code_of, system_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose
+from causaltraj.logs.tables.read import read_log
 from causaltraj.pages.results import table_of
 from causaltraj.policies.actors import Network
 from causaltraj.policies.protocols import PolicyLike
@@ -42,18 +43,16 @@ from causaltraj.trials.guard import Guard
 from causaltraj.trials.result import TrialResult
 from causaltraj.verbs.debug import view
 from causaltraj.verbs.debug.confirmation import (
-    ERROR_RATE,
-    TRADE_OFF,
-    UNCLEARED,
-    VETOED,
     Confirmation,
     Verdict,
     grouped,
 )
 from causaltraj.verbs.debug.edit_search import EditSearch
 from causaltraj.verbs.debug.faults import REFERENCE, Faults, FaultSearch, patches_digest
+from causaltraj.verbs.debug.from_log.debug_log import debug_log
 from causaltraj.verbs.debug.race import Races, patches_for
 from causaltraj.verbs.debug.search import search_states
+from causaltraj.verbs.debug.stages import ERROR_RATE, TRADE_OFF, UNCLEARED, VETOED
 from causaltraj.verbs.debug.table_patches import RATE, TableProposer
 
 MIN_BUDGET = 1000
@@ -63,12 +62,13 @@ MIN_EPISODES_IN_BUDGET = 40
 EDIT_BUDGET, DISCRETE_EDIT_BUDGET = 1_500_000, 2_400_000
 MAX_TRADE_OFFS = 2
 MAX_LEADS = 50
+PLAYING = ("budget", "reference", "workers", "scheduler", "executor")
 
 
 @verb
 def debug(
     env: Any,
-    policy: PolicyLike | AnyPath,
+    policy: PolicyLike | AnyPath | None = None,
     *,
     budget: int | None = None,
     reference: PolicyLike | AnyPath | None = None,
@@ -83,7 +83,8 @@ def debug(
     """Find edits that make the policy better, and confirm them on fresh episodes.
 
     Args:
-        env: The environment, as in `collect`.
+        env: The environment, as in `collect`. Or, with no policy, anything that `read_log` opens:
+            half of its episodes then propose the edits, and the others test them.
         policy: The policy, as in `collect`.
         budget: The most environment steps to play: by default 600,000 where states recur and
             100,000 on pixels. Otherwise up to 1,500,000, or 2,400,000 with Discrete actions.
@@ -100,14 +101,21 @@ def debug(
             `action_mask` or `max_steps`.
     """
     options = system_options("debug", system)
+    check_share("level", level)
+    check_seed(seed)
+    if policy is None:
+        playing = (budget, reference, workers, scheduler, executor)
+        unused = [n for n, value in zip(PLAYING, playing, strict=True) if value is not None]
+        unused += sorted(set(changed_options(system)) - {"failures"})
+        refuse_unused(unused, "a log is debugged without playing, and convert gives it names")
+        failures = None if options.failures is None else names(options.failures)
+        return debug_log(_log_of(env), failures, level, seed, progress)
     if not (isinstance(options.default_action, str) and options.default_action == "random"):
         raise InputError(
             "debug tries every action, or those of a reference. It has no default action."
         )
     if budget is not None:
         check_count("budget", budget, MIN_BUDGET, MAX_BUDGET)
-    check_share("level", level)
-    check_seed(seed)
     if reference is not None:
         named = POLICY_PREFIX + reference if isinstance(reference, str) else reference
         options = replace(options, default_action=named)
@@ -299,3 +307,12 @@ def _example_seed(result: TrialResult) -> int | None:
     gaining = order[(result.gains <= 0).sum() :]
     shown = gaining[len(gaining) // 2 :] if len(gaining) else order
     return result.seeds[shown[0]].reset if len(shown) else None
+
+
+def _log_of(source: Any) -> Log:
+    is_simulator = callable(source) or hasattr(source, "reset")
+    if is_simulator or (isinstance(source, str) and not Path(source).exists()):
+        raise InputError(
+            f"There is no log {name_of(source)}. To debug in a simulator, give the policy too."
+        )
+    return read_log(source)

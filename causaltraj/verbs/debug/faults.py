@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Self
 import msgspec
 import pandas as pd
 
-from causaltraj.core.errors import InputError
+from causaltraj.core.errors import InputError, warn
 from causaltraj.core.specs import spec_from
 from causaltraj.core.text import number
 from causaltraj.core.types import AnyPath
@@ -78,6 +78,16 @@ class FaultSearch:
     named: Mapping[str, str] = field(default_factory=dict)  # by role, the files that it was given
     is_batched: bool = False  # the policy takes arrays
     has_act_batch: bool = False
+    evidence: str = "simulator"  # or a recorder's or collect's "log", or a user's "table"
+
+    @property
+    def is_from_log(self) -> bool:
+        return self.evidence != "simulator"
+
+    @property
+    def table_features(self) -> Sequence[str] | None:
+        """Their names, which may be none, if the evidence is a table."""
+        return self.vocabulary.get("names", ()) if self.evidence == "table" else None
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> Self:
@@ -125,7 +135,10 @@ class Faults(Result):
 
     @property
     def return_before(self) -> float:
-        """The policy's mean return, on episodes that played no part in any choice."""
+        """The policy's mean return, on episodes that played no part in any choice.
+
+        From a log, it is an estimate for the policy acting alone, or NaN.
+        """
         return self.search.return_before
 
     @property
@@ -156,6 +169,8 @@ class Faults(Result):
         if path := self._export_path(out, [".py"], has_found=bool(patches.patches)):
             script = self._script(patches, path.parent)
             write_patch(path, script, self._kept, self._code)
+            if not patches.patches:
+                warn(f"{path} holds no edit, since this search confirmed none.")
 
     def _script(self, patches: Patches, folder: Path) -> PatchScript:
         search = self.search
@@ -172,6 +187,7 @@ class Faults(Result):
                 search.is_batched, search.has_act_batch, patches.is_masked, next(keys, None)
             ),
             {role: spec_from(name, folder) for role, name in search.named.items()},
+            search.table_features,
         )
 
     def __repr__(self) -> str:

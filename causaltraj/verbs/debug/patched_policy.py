@@ -4,6 +4,7 @@ from typing import Any
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.types import AnyPath
+from causaltraj.deploy.from_tables import table_reader
 from causaltraj.deploy.mixed_policy import recorded_reader
 from causaltraj.deploy.patched import Patched
 from causaltraj.logs.settings import POLICY_PREFIX
@@ -22,8 +23,10 @@ class PatchedPolicy(Patched):
             their actions and amounts as the table has them, so your changes there take effect.
         trade_offs: Also apply the edits that raise the return but make failures more common.
         reference: The reference policy, if a patch takes its action.
-        features: The features, if those were your own code.
-        abstraction: The abstraction, if that was your own code.
+        features: The features, if those were your own code, or a table's that the observation
+            does not hold in their order or by their names.
+        abstraction: The abstraction, if that was your own code, or if a table's states are not the
+            observations.
         env: The environment, if the features or the abstraction read it.
         seed: The seed of the policies' sampling.
     """
@@ -46,14 +49,14 @@ class PatchedPolicy(Patched):
         reference = code.get("reference") if reference is None else reference
         if patches.need_reference and reference is None:
             raise InputError("A patch takes the reference policy's action. Pass it as reference=.")
-        reader = recorded_reader(
-            faults.provenance,
-            faults.search.source,
-            features or code.get("features"),
-            abstraction or code.get("abstraction"),
-        )
+        origin = faults.provenance
+        given = features or code.get("features"), abstraction or code.get("abstraction")
+        if (names := faults.search.table_features) is None:
+            reader = recorded_reader(origin, faults.search.source, *given)
+        else:
+            reader = table_reader(patches, names, origin, *given)
         default = POLICY_PREFIX + reference if isinstance(reference, str) else reference
-        super().__init__(policy, patches, faults.provenance, reader, default, env, seed)
+        super().__init__(policy, patches, origin, reader, default, env, seed)
 
     def __repr__(self) -> str:
         return f"PatchedPolicy({len(self._patches.patches):,} patches)"

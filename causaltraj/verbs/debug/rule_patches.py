@@ -1,6 +1,5 @@
 """Proposing patches over features: the boxes in which another action is predicted to gain most."""
 
-import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -13,7 +12,8 @@ from causaltraj.edits.patches import Fix, Patch, Patches
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.models.advantages import Batch, Scaling, ValueModel
 from causaltraj.models.mlp import HIDDEN, Trainer, updates_for
-from causaltraj.models.rules import Condition, Rule, round_threshold
+from causaltraj.models.rule_finder import gainful_rules
+from causaltraj.models.rules import Rule
 from causaltraj.rollout.defaults import DefaultAction
 from causaltraj.rollout.service import Rollouts
 from causaltraj.stats.performance import failure_cost
@@ -26,12 +26,9 @@ MAX_CANDIDATES = 8
 MAX_ACTIONS = 64
 MAX_ROWS = 8000
 MIN_TRIES = 8
-BINS = 32
 MAX_FEATURES = 3
-# Losses first count for little, or a small region of gains would never be found. A box is kept at
-# each of the later weights, since one step's gain says little of how far a patch should reach.
-LOSS_WEIGHTS = (0.05, 0.25, 1.0, 5.0)
-MIN_IMPROVEMENT = 1.04
+# A rule is kept at each, since one step's gain says little of how far a patch should reach.
+STAGES = (0.25, 0), (1, 0), (5, 0)
 
 
 class RuleProposer:
@@ -69,7 +66,7 @@ class RuleProposer:
         for own, better, rows, gain, is_tried in self._pairs(latest, gains):
             sample = self._rng.permutation(rows)[:MAX_ROWS]
             values = latest.inputs[:, : self._n_features]
-            for rule in _boxes(values[sample].astype(float), gain[sample]):
+            for rule in gainful_rules(values[sample], gain[sample], MAX_FEATURES, STAGES):
                 inside = rows[rule.holds_in(values[rows])]
                 if is_tried[inside].sum() >= MIN_TRIES and (total := gain[inside].sum()) > 0:
                     scored[self._within(rule, Patch("", own, better))] = total
@@ -128,49 +125,3 @@ class RuleProposer:
                     yield own, better, rows, gain, ~played.followed
                 elif better != own:
                     yield own, better, rows, gain, played.action == better
-
-
-def _boxes(values: Array, gain: Array) -> Iterator[Rule]:
-    """Boxes with a large sum of gains, found by moving one feature's range at a time."""
-    cuts = np.quantile(values, np.arange(1, BINS) / BINS, axis=0, method="lower").T
-    bins = np.array([own.searchsorted(column) for own, column in zip(cuts, values.T, strict=True)])
-    ranges: dict[int, tuple[int, int]] = {}
-
-    def within(skipped: int) -> Array:
-        sides = [(bins[f] >= a) & (bins[f] < b) for f, (a, b) in ranges.items() if f != skipped]
-        return np.all([np.ones(len(gain), bool), *sides], axis=0)
-
-    for weight in LOSS_WEIGHTS if len(bins) else ():
-        weighted = np.where(gain > 0, gain, weight * gain)
-        for _ in range(3 * MAX_FEATURES):
-            inside = within(-1)
-            moves = []
-            for feature in ranges if len(ranges) == MAX_FEATURES else range(len(bins)):
-                rows = within(feature) if feature in ranges else inside
-                total, span = _best_span(np.bincount(bins[feature][rows], weighted[rows], BINS))
-                # One more condition must earn its place in the rule.
-                moves.append((total / (1 if feature in ranges else MIN_IMPROVEMENT), feature, span))
-            total, feature, span = max(moves)
-            if total <= max(weighted[inside].sum(), 0) * (1 + 1e-6):
-                break
-            ranges[feature] = span
-        if weight > LOSS_WEIGHTS[0]:
-            found = (_bound(f, values[within(f), f], cuts[f], *ranges[f]) for f in sorted(ranges))
-            yield Rule(tuple(bound for bound in found if np.isfinite(bound[1:]).any()))
-
-
-def _best_span(sums: Array) -> tuple[float, tuple[int, int]]:
-    """The run of bins with the largest sum. It stays open at an end where closing gains little."""
-    totals = np.r_[0, np.cumsum(sums)]
-    spans = np.triu(totals[None] - totals[:, None])
-    closed_ends = (np.arange(BINS + 1) > 0)[:, None] * 1 + (np.arange(BINS + 1) < BINS)
-    first, end = np.unravel_index((spans / 1.02**closed_ends).argmax(), spans.shape)
-    return float(spans[first, end]), (int(first), int(end))
-
-
-def _bound(feature: int, values: Array, cuts: Array, first: int, end: int) -> Condition:
-    """In round numbers. A side that excludes none of the `values` is left open."""
-    low, high = np.r_[-math.inf, cuts, math.inf][[first, end]].tolist()
-    low = round_threshold(values[values <= high], low) if (values <= low).any() else -math.inf
-    high = round_threshold(values[values > low], high) if (values > high).any() else math.inf
-    return Condition(feature, low, high)

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from causaltraj.core.text import counted, likely, listed, number, rough
+from causaltraj.core.text import counted, interval, likely, listed, number, rough
 from causaltraj.edits.edits import INPUT_EDITS
 from causaltraj.edits.patches import Patch
 from causaltraj.pages.blocks import Block, Table
 from causaltraj.pages.figures import MAX_BARS, intervals_figure
 from causaltraj.pages.results import framed
 from causaltraj.stats.performance import Performance, change_text, estimate_text
+from causaltraj.verbs.debug.stages import TRADE_OFF, UNCLEARED, VETOED
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -63,8 +64,9 @@ def faults_table(faults: Faults) -> Table:
         for row in table[table["confirmed"] | table["trade_off"]].itertuples()
     ]
     header = ["No.", "Edit", "Verdict", "Gain", "Gain alone", "Failures", "Seed that shows it"]
-    shown = len(header) - bool(table["episode_seed"].isna().all())
-    return Table(header[:shown], [row[:shown] for row in rows], 3)
+    blank = {"", number(None)}
+    shown = [n for n in range(len(header)) if n < 4 or any(row[n] not in blank for row in rows)]
+    return Table([header[n] for n in shown], [[row[n] for n in shown] for row in rows], 3)
 
 
 def gain_words(row: Any) -> str:
@@ -80,6 +82,8 @@ def mended_sentence(faults: Faults, own: Performance | None) -> str:
         return ""
     before, after = faults.before_and_after()
     own = own or before
+    if faults.search.is_from_log:
+        return f"By the log, the edits add {interval(*faults.search.gain_interval)} to the return."
     if after.mean_return > own.mean_return:
         return f"With the edits, {change_text(own, after, has_ranges=False)}."
     # The two returns come from different episodes, whose luck can hide a small gain.
@@ -87,6 +91,8 @@ def mended_sentence(faults: Faults, own: Performance | None) -> str:
 
 
 def missable_sentence(faults: Faults) -> str:
+    if faults.search.is_from_log:
+        return next(note for note in (*faults.notes, "") if not note or "been missed" in note)
     if math.isfinite(faults.missable) and faults.search.tried:
         return f"An action that gains up to {number(faults.missable, 2)} could have been missed."
     return "That does not rule one out. The command debug can search for longer."
@@ -134,9 +140,6 @@ def _kind(patch: Patch) -> str:
 
 
 def caution_sentences(tests: Confirmation, has_seeds: bool) -> list[str]:
-    # Late, since a deployed policy reads `Faults` without importing Gymnasium.
-    from causaltraj.verbs.debug.confirmation import TRADE_OFF, UNCLEARED, VETOED
-
     stages = [verdict.stage for verdict in tests.verdicts.values()]
     lines = [ONE_EPISODE] * tests.is_one_episode
     if any(len(fix) > 1 for fix in tests.confirmed):

@@ -17,7 +17,7 @@ from causaltraj.stats.paired import Gain
 MIN_EPISODES = 10
 
 
-def effects_by_action(log: Log, discount: float, level: float) -> pd.DataFrame:
+def action_totals(log: Log, discount: float, level: float) -> pd.DataFrame:
     """Per action: its decisions an episode, and the sum of their effects with an interval.
 
     A state may be too rare to show its effect, where its action is not. Empty unless the actions

@@ -1,0 +1,1 @@
+"""`debug` with no simulator: faults from a log alone."""
