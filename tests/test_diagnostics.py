@@ -24,7 +24,7 @@ def sound_table(rng):
 @pytest.mark.slow
 def test_sound_logs_pass(rng, branch_log):
     table = sound_table(rng)
-    assert len(ct.estimate(table).diagnostics) == 5
+    assert len(ct.estimate(table).diagnostics) == 6
     for result in (ct.estimate(table), ct.rank(table, method="effect"), ct.estimate(branch_log)):
         assert failed(result) == set()
 
