@@ -206,6 +206,7 @@ def test_a_place_that_only_random_actions_lead_to_is_worth_nothing():
     assert list(found["state"]) == ["1"] and found["gain"][0] == 0 and not found["confirmed"][0]
 
 
+@pytest.mark.slow
 def test_leads_that_are_luck_are_not_confirmed():
     def table(seed):  # Among many states, some look good by chance.
         states = np.random.default_rng([1, seed]).integers(100, size=20_000)
@@ -224,6 +225,7 @@ def test_the_gain_that_could_be_missed_halves_with_four_times_the_episodes():
     assert sum(ct.debug(t, progress=False).to_frame()["confirmed"].any() for t in planted) >= 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_stuck", [False, True])
 def test_a_wrong_action_on_the_lake_is_mended(lake, is_stuck):
     actions = lake.table.argmax(axis=1).copy()

@@ -106,6 +106,7 @@ def test_the_policys_own_return_is_that_of_a_plain_loop(tmp_path):
     assert own.mean_return == pytest.approx(truth, rel=0.03)
 
 
+@pytest.mark.slow
 def test_intervals_of_the_own_return_cover_that_of_dynamic_programming(lake):
     env, actions = gym.make(lake.env), lake.table.argmax(axis=1)
     tables = (toy_table(env, actions, 600, np.random.default_rng(seed), 0.1) for seed in range(40))
