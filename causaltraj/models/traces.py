@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from causaltraj.core.types import Array
 from causaltraj.models.advantages import Scaling
@@ -107,6 +108,10 @@ class Values:
 
     def fit(self, is_own: Array) -> Array:
         """By Retrace, with traces of 0 and 1. `is_own` marks the rows with the policy's action."""
+        with threadpool_limits(1):  # More threads are slower here, and change the rounding.
+            return self._fit(is_own)
+
+    def _fit(self, is_own: Array) -> Array:
         own, weights = self._own, 1.0 * is_own[self._learns]
         if not weights.any():
             return self._of(slice(None))
