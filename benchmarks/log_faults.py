@@ -1,11 +1,9 @@
 """Better actions and patches from a log alone, held to plain loops and to dynamic programming."""
 
-import argparse
 import tempfile
 import time
 import warnings
 from functools import partial
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -15,6 +13,7 @@ import causaltraj as ct
 from benchmarks.agents import AGENTS
 from benchmarks.cases import toy_case
 from benchmarks.logs_alone import ACTIONS, HORIZON, SmallWorld
+from benchmarks.parts import run_parts
 from causaltraj.policies.actors import actor_for
 from data.stockroom import Stockroom, reorder
 
@@ -241,16 +240,11 @@ def by_action(given):
 
 
 def main():
-    parts = {part.__name__: part for part in (by_action, optimal, own_simulators, planted)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=parts)
-    parser.add_argument("--agents", type=Path, help="the folder of the published agents")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--runs", type=int, default=50)
-    given = parser.parse_args()
-    warnings.simplefilter("ignore", ct.CausalTrajWarning)
-    for name in given.parts:
-        parts[name](given)
+    options = {
+        "--seeds": {"type": int, "nargs": "+", "default": [1, 2]},
+        "--runs": {"type": int, "default": 50},
+    }
+    run_parts(__doc__, [by_action, optimal, own_simulators, planted], options)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,10 @@
 """Analyses that need no simulator: rules from a log, sampled and large logs."""
 
-import argparse
 import os
 import subprocess
 import sys
 import tempfile
 import time
-import warnings
 from pathlib import Path
 
 import gymnasium as gym
@@ -17,6 +15,7 @@ import pyarrow.parquet as pq
 
 import causaltraj as ct
 from benchmarks.agents import AGENTS
+from benchmarks.parts import run_parts
 from causaltraj.policies.actors import actor_for
 
 STATES, ACTIONS, HORIZON = 6, 3, 5
@@ -190,16 +189,11 @@ def size(given):
 
 
 def main():
-    parts = {part.__name__: part for part in (regions, pruning, sampled, size)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=parts)
-    parser.add_argument("--agents", type=Path, help="the folder of the published agents")
-    parser.add_argument("--rows", type=int, default=10_000_000)
-    parser.add_argument("--no-folder", action="store_true", help="size reads only the Parquet file")
-    given = parser.parse_args()
-    warnings.simplefilter("ignore", ct.CausalTrajWarning)
-    for name in given.parts:
-        parts[name](given)
+    options = {
+        "--rows": {"type": int, "default": 10_000_000},
+        "--no-folder": {"action": "store_true", "help": "size reads only the Parquet file"},
+    }
+    run_parts(__doc__, [regions, pruning, sampled, size], options)
 
 
 if __name__ == "__main__":

@@ -126,6 +126,11 @@ class Draws:
             raise InputError("Shifts of an action are tested on random ones. Record with those.")
         return cls(space, taken, own, policy_ratios(log), weights, rates > 0)
 
+    @property
+    def unpatched(self) -> Array:
+        """The actions that a patch starts from: the policy's, or else those that were taken."""
+        return self.taken if self.own is None else self.own
+
     def take(self, rows: Array) -> Self:
         columns = (self.taken, self.own, self.own_ratios, self.weights, self.is_open)
         parts: list[Any] = [None if own is None else own[rows] for own in columns]

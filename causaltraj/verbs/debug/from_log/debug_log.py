@@ -179,7 +179,7 @@ def _kept_steps(
     is_numbered = log.provenance.abstraction == "exact" and all(map(str.isdecimal, keys))
     if not (is_table or found.source == OBSERVATION or (found.source is None and is_numbered)):
         return KeptSteps()
-    actions = draws.taken if draws.own is None else draws.own
+    actions = draws.unpatched
     own = draws.space.rows(draws.space.shaped(actions.reshape(len(actions), -1)))
     acting = (patched_ratios(steps, draws, [patch], keys)[1] for patch in patches)
     rng = np.random.default_rng(0)

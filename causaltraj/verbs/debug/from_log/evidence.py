@@ -20,7 +20,7 @@ def patched_ratios(
     steps: Steps, draws: Draws, patches: Sequence[Patch], keys: Array
 ) -> tuple[Array, Array]:
     """Per row: the importance weight of the patched policy, and whether a patch acts."""
-    own = draws.taken if draws.own is None else draws.own
+    own = draws.unpatched
     actions = own.copy()
     acts = np.zeros(len(own), bool)
     for patch in patches:

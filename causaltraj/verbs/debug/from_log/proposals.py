@@ -48,7 +48,7 @@ def changed(own: Array, patch: Patch, draws: Draws) -> Array:
 
 def changes_in(draws: Draws) -> Iterator[Change]:
     space = draws.space
-    own = draws.taken if draws.own is None else draws.own
+    own = draws.unpatched
     if space.is_discrete:
         olds = [None] if draws.own is None else np.unique(own).tolist()
         news = np.unique(draws.taken[draws.weights > 0]).tolist()
