@@ -42,6 +42,8 @@ if TYPE_CHECKING:
     from causaltraj.verbs.regularize.regularized_policy import RegularizedPolicy
     from causaltraj.verbs.simplify.program import Program
     from causaltraj.verbs.simplify.simplify import simplify
+    from causaltraj.verbs.stress.limits import Limits
+    from causaltraj.verbs.stress.stress import stress
 
 __version__ = "0.1.0"
 
@@ -58,6 +60,7 @@ __all__ = [
     "Gate",
     "InputError",
     "Interactions",
+    "Limits",
     "Log",
     "PatchedPolicy",
     "Policy",
@@ -85,6 +88,7 @@ __all__ = [
     "report",
     "run",
     "simplify",
+    "stress",
 ]
 
 # Imported on first use, which keeps `import causaltraj` and `--help` instant.
@@ -121,6 +125,8 @@ _EXPORTS = {
     "verbs.interact.interactions": ("Interactions",),
     "verbs.simplify.program": ("Program",),
     "verbs.simplify.simplify": ("simplify",),
+    "verbs.stress.stress": ("stress",),
+    "verbs.stress.limits": ("Limits",),
     "study.report": ("report",),
     "study.run": ("Study", "run"),
     "study.demo": ("demo",),

@@ -83,14 +83,14 @@ def run(options: Options) -> None:
 
 @command(
     *f.AGENT,
-    file("out", "An .html or .md page, or a .csv, .parquet or .json file."),
+    f.OUT_PAGE,
     flag(
         "episodes",
         int,
         "How many to play; with a baseline, the most pairs. Default: 2,000, within budget.",
     ),
     flag("baseline", str, "Test against this policy. Exit 3 if worse, 4 if undecided.", "POLICY"),
-    file("baseline_vec_normalize", "The VecNormalize statistics of an SB3 baseline."),
+    f.BASELINE_STATISTICS,
     flag(
         "tolerance",
         float,
@@ -101,6 +101,12 @@ def run(options: Options) -> None:
         "failure_tolerance",
         float,
         "The rise in the failure rate that is still no worse. Default: 0.02.",
+    ),
+    flag(
+        "precision",
+        float,
+        "Play until the failure rate's interval is within this factor on each side.",
+        "FACTOR",
     ),
     flag(
         "budget",
@@ -114,6 +120,44 @@ def run(options: Options) -> None:
 def evaluate(options: Options) -> None:
     """Measure a policy's return and how it fails, or test whether it is worse than a baseline."""
     verdict = deliver(ct.evaluate, options, ".html", ".md").verdict
+    raise typer.Exit(VERDICT_CODES.get(verdict, 0))
+
+
+@command(
+    *f.AGENT,
+    f.OUT_PAGE,
+    repeated("kinds", "noise, bias, gain, delay or dropout. Repeatable. Default: all.", "KIND"),
+    repeated(
+        "targets",
+        "Try only this. Repeatable. Default: the observation and the action, then their parts.",
+        "TARGET",
+    ),
+    repeated(
+        "vary",
+        "A keyword of the environment, or MuJoCo's mass or friction. Repeatable.",
+        "NAME=LOW:HIGH",
+    ),
+    flag(
+        "loss",
+        float,
+        "The share of its lead lost, or the rise in failures, at which it breaks.",
+        default=0.2,
+    ),
+    flag(
+        "baseline",
+        str,
+        "Compare with this policy. Exit 3 if more brittle, 4 if undecided.",
+        "POLICY",
+    ),
+    f.BASELINE_STATISTICS,
+    flag("budget", int, "The most steps. Default: 1,400,000 for each policy; less on pixels."),
+    f.LEVEL,
+    *f.SYSTEM,
+    *f.EXECUTION,
+)
+def stress(options: Options) -> None:
+    """Find what breaks a policy first: which sensor, how much delay, which motor."""
+    verdict = deliver(ct.stress, options, ".html", ".md").verdict
     raise typer.Exit(VERDICT_CODES.get(verdict, 0))
 
 

@@ -42,6 +42,10 @@ def _parameter(name: str, kind: Any, shown: Any, default: Any) -> Parameter:
 LOG = argument("log", Path, "A log folder, or a table of steps.", "LOG")
 OUT_FOLDER = flag("out", Path, "The folder to write.", "DIR", REQUIRED)
 OUT_TABLE = file("out", "A .csv, .parquet or .json file.")
+OUT_PAGE = file("out", "An .html or .md page, or a .csv, .parquet or .json file.")
+BASELINE_STATISTICS = file(
+    "baseline_vec_normalize", "The VecNormalize statistics of an SB3 baseline."
+)
 FIGURE = file("figure", "Also draw the result, as a .png file.")
 SEED = flag("seed", int, "The seed of every random draw.", default=0)
 EXECUTION = (
@@ -96,6 +100,17 @@ SYSTEM = (
         "SPEC",
     ),
     *NAMES,
+    _parameter(
+        "disturbances",
+        list[str],
+        Option(
+            "--disturb",
+            help="Add noise, bias, gain, delay or dropout, as in delay:action=2. Repeatable.",
+            metavar="KIND:TARGET=SIZE",
+        ),
+        None,
+    ),
+    repeated("groups", "Name some numbers of the observation. Repeatable.", "NAME=START:STOP"),
     flag("fast_path", bool, "Remember MiniGrid's views. No result depends on it.", default=True),
     flag(
         "max_copies",

@@ -1,6 +1,6 @@
 """Checks of the verbs' arguments."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -67,3 +67,17 @@ def check_feature_names(given: Sequence[str], own: Sequence[str]) -> None:
 
 def names(given: Any) -> tuple[str, ...]:
     return tuple(map(str, as_list(given if isinstance(given, str) else list(given))))
+
+
+def named_ranges(given: Any, what: str) -> dict[str, str]:
+    """From a dict of "A:B" or of pairs, or from texts of the form NAME=A:B."""
+    if isinstance(given, Mapping):
+        pairs = [(name, ":".join(map(str, as_list(ends)))) for name, ends in given.items()]
+    else:
+        pairs = [str(text).partition("=")[::2] for text in as_list(given)]
+    ranges = {str(name).strip(): text.strip() for name, text in pairs}
+    if len(ranges) < len(pairs) or not all(ranges) or not all(ranges.values()):
+        raise InputError(
+            f"Each {what} needs a name of its own and a range, as in NAME=3:6, unlike {given!r}."
+        )
+    return ranges

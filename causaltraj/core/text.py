@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
+RARE = 0.005  # A lower rate is easier to read as one in so many.
 MARKDOWN_SPECIALS = re.compile(r"[\\`*\[\]|~$#!{}]|(?<![^\W_])_|_(?![^\W_])")
 AUTOLINK_STARTS = re.compile(r":(?=//)|(?<=www)\.|@")
 
@@ -56,8 +57,16 @@ def percent(value: Any) -> str:
     if 0.99 < value < 1 - 1e-9:  # 100% would say that there is no exception.
         return f"{min(value, 0.999):.1%}"
     if 0 < abs(value) < 0.0005:  # 0.0% would say that it never happens.
-        return f"{100 * value:.1g}%" if abs(value) >= 1e-6 else "0%"
+        return f"{number(100 * value, 1)}%" if abs(value) >= 1e-9 else "0%"
     return f"{value:.1%}" if 0 < abs(value) < 0.0995 else f"{value + 0.0:.0%}"
+
+
+def one_in(rate: float) -> str:
+    return f"1 in {number(float(f'{1 / rate:.2g}'))}" if rate > 0 else "0"
+
+
+def rate_words(rate: float) -> str:
+    return one_in(rate) if 0 < rate < RARE else percent(rate)
 
 
 def interval(low: float, high: float) -> str:

@@ -90,7 +90,7 @@ class InputEditor:
             return seen
         arrays = seen.arrays
         for keys in self._arrays:
-            arrays = _with_part(arrays, keys, partial(self._edited, keys, players))
+            arrays = with_part(arrays, keys, partial(self._edited, keys, players))
         return seen.replaced(arrays)
 
     def _edited(self, keys: Keys, players: Array, part: Array) -> Array:
@@ -112,9 +112,9 @@ class InputEditor:
         return is_held, amounts
 
 
-def _with_part(value: Any, keys: Keys, change: Callable[[Array], Array]) -> Any:
+def with_part(value: Any, keys: Keys, change: Callable[[Array], Array]) -> Any:
     if not keys:
         return change(value)
     parts = dict(value) if isinstance(value, dict) else dict(enumerate(value))
-    parts[keys[0]] = _with_part(parts[keys[0]], keys[1:], change)
+    parts[keys[0]] = with_part(parts[keys[0]], keys[1:], change)
     return parts if isinstance(value, dict) else tuple(parts.values())

@@ -40,6 +40,8 @@ class SystemOptions:
     action_names: Sequence[str] = field(default=(), metadata=NOT_LOGGED)  # They change nothing.
     default_action: Any = "random"
     action_mask: bool = False
+    disturbances: Sequence[str] = field(default_factory=list)
+    groups: Mapping[str, str] = field(default_factory=dict)
     fast_path: bool = field(default=True, metadata=NOT_LOGGED)
     max_copies: int | None = field(default=None, metadata=NOT_LOGGED)
     plain_loop: bool = field(default=False, metadata=NOT_LOGGED)
@@ -58,6 +60,8 @@ HIDDEN_FROM_RECORDER = (
     "reset_options",
     "wrappers",
     "vec_normalize",
+    "disturbances",
+    "groups",
 )
 
 
@@ -223,6 +227,7 @@ class Setup:
             "feature_names": stored.pop("feature_names", provenance.feature_names),
             "action_names": stored.get("action_names", provenance.action_names),
             "reset_options": stored.pop("reset_options", None),
+            **{name: stored.pop(name, None) or None for name in ("disturbances", "groups")},
             "pilot": provenance.pilot and asdict(provenance.pilot),
         }
         stored |= {"features": list(provenance.observation_layout)}

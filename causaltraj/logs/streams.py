@@ -33,6 +33,7 @@ class Purpose(IntEnum):
     SHAPLEY = 8
     PAIRS = 9
     TUNING = 10
+    SPREADS = 11
 
 
 # The reset seeds are cut into four quarters. Streams that choose something draw from the first
@@ -111,6 +112,20 @@ class EpisodeSeed:
     def turns_rng(self) -> np.random.Generator:
         """For the order in which several policies play this episode, or in which lanes are used."""
         return np.random.default_rng(self._sequence(3))
+
+
+def keyed_uniforms(keys: Array, steps: Array, streams: Array) -> Array:
+    """[lanes, streams] A draw follows from its lane's key, its step and its stream alone."""
+    moments = _mixed(_mixed(keys) + steps.astype(np.uint64))
+    return ((_mixed(moments[:, None] + _mixed(streams)) >> np.uint64(12)) + 0.5) / 2**52
+
+
+def _mixed(words: Array) -> Array:
+    """SplitMix64's output for these counters (Steele, Lea and Flood, 2014)."""
+    words = (words + np.uint64(1)) * np.uint64(GOLDEN_RATIO)
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return words ^ (words >> np.uint64(31))
 
 
 class StepDraws:

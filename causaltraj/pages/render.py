@@ -9,11 +9,13 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 from causaltraj.core import text
 from causaltraj.core.files import write_atomically
 from causaltraj.core.text import visible
-from causaltraj.pages.blocks import Block, Bullets, Code, Heading, Section, Table
+from causaltraj.pages.blocks import Block, Bullets, Code, Heading, Picture, Section, Table
+from causaltraj.pages.figures import data_url, least_width
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -59,9 +61,27 @@ def _markdown(value: Any) -> str:
     return value if isinstance(value, Verbatim) else text.markdown(value)
 
 
-def write_page(path: Path, template: Path, **values: Any) -> None:
-    """The template can include those beside it, and the shared ones."""
+def write_page(
+    path: Path, template: Path, drawn: dict[str, bytes] | None = None, **values: Any
+) -> None:
+    """The template can include those beside it, and the shared ones.
+
+    Pages that share `drawn` draw each picture once. Markdown's go into a folder beside it.
+    """
+    pictures = {} if drawn is None else drawn
+
+    def content_of(picture: Picture) -> bytes:
+        return pictures.get(picture.name) or pictures.setdefault(picture.name, picture.draw())
+
+    def source(picture: Picture) -> str:
+        if path.suffix.lower() == ".html":
+            return data_url(content_of(picture))
+        image = path.with_name(f"{path.stem}_figures") / f"{picture.name}.png"
+        write_atomically(image, content_of(picture))
+        return Verbatim(quote(image.relative_to(path.parent).as_posix()))
+
     templates = environment(template.suffix == ".html", template.parent)
+    values |= {"source": source, "least_width": lambda picture: least_width(content_of(picture))}
     filled = templates.get_template(template.name).render(values)
     write_atomically(path, filled.encode(errors="backslashreplace"))
 

@@ -121,10 +121,8 @@ def observation_batch(
     """`names` are all the inputs that take a part of the observation."""
     observations = Observations.of(observations)
     first = observations[0]
-    if isinstance(first, Mapping) and (keys := keys_to(port.name, first)):
+    if keys := keys_for(port, names, first):
         observations = reduce(Observations.part, keys, observations)
-    elif key := _only_fitting_key(port, names, first):
-        observations = observations.part(key)
     elif isinstance(first, tuple) and len(first) == len(names) > 1:
         observations = observations.part(names.index(port.name))
     elif (
@@ -161,15 +159,17 @@ def keys_to(name: str, observation: Mapping[str, Any]) -> Keys:
     return next((keys for keys in nested if ".".join(map(str, keys)) == name), ())
 
 
-def _only_fitting_key(port: Port, names: Sequence[str], observation: Any) -> str | None:
-    """For a model with one input, the key of a dict that alone has that input's fixed shape."""
-    if not isinstance(observation, Mapping) or len(names) != 1:
-        return None
+def keys_for(port: Port, names: Sequence[str], observation: Any) -> Keys:
+    """Of a dict's part of that name. For a model's one input, else of the only part that fits."""
+    if not isinstance(observation, Mapping):
+        return ()
+    if (keys := keys_to(port.name, observation)) or len(names) != 1:
+        return keys
     shapes = list(port.shape[1:]), list(port.shape)
     fitting = [
         key for key, part in observation.items() if np.ndim(part) and [*np.shape(part)] in shapes
     ]
-    return fitting[0] if len(fitting) == 1 else None
+    return tuple(fitting) if len(fitting) == 1 else ()
 
 
 def _unfilled(model: str, names: Sequence[str], observation: Any) -> str:

@@ -16,6 +16,7 @@ from causaltraj.core.errors import InputError
 from causaltraj.core.files import existing_file
 from causaltraj.core.moments import Observations
 from causaltraj.core.types import Array
+from causaltraj.logs.observations import Keys
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.actors import Actor, Network, cumulative_probabilities
 from causaltraj.policies.onnx_graph import (
@@ -32,6 +33,7 @@ from causaltraj.policies.onnx_inputs import (
     Port,
     Roles,
     extra_input,
+    keys_for,
     keys_to,
     observation_batch,
 )
@@ -90,6 +92,12 @@ class OnnxPolicy(Network):
             self._outputs = [output for output in self._outputs if output.name == self._named]
         if self._kind is not None:
             check_choice("kind of ONNX output", self._kind, KINDS)
+
+    def keys_read(self, observation: Any) -> list[Keys]:
+        """Of a dict's parts, those that the model takes. Empty if that is not known."""
+        ports = (self._inputs[name] for name in self._observed)
+        found = [keys_for(port, self._observed, observation) for port in ports]
+        return found if all(found) else []
 
     def _width(self, shape: Sequence[Any]) -> int | None:
         is_fixed = len(shape) > 1 and shape[0] == self._fixed_rows

@@ -37,9 +37,13 @@ def replay_difference(rollouts: Rollouts, log: Log) -> str | None:
     )
 
     coerce = rollouts.system.default.space.coerce
+    # Under one fixed reset, an episode's own seed still sets its disturbances.
+    is_fixed = rollouts.system.settings.env_seed is not None
     requests = [
         Request(
-            replace(setup.episode_seed(int(number)), reset=int(resets[number])),
+            replace(
+                setup.episode_seed(int(number)), reset=None if is_fixed else int(resets[number])
+            ),
             prefix=list(map(coerce, rows["action"])),
         )
         for number, rows in logged

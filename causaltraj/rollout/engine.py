@@ -17,11 +17,20 @@ from causaltraj.core.caches import fingerprint
 from causaltraj.core.errors import InputError, StepError
 from causaltraj.core.moments import Controller, in_lane, lazy
 from causaltraj.core.types import Array
+from causaltraj.edits.disturber import Disturber
 from causaltraj.policies.actors import Context
 from causaltraj.rollout.blame import episode_error
 from causaltraj.rollout.choosing import Choice, Controls, Turn
 from causaltraj.rollout.ends import Ends
-from causaltraj.rollout.requests import NOT_REPRODUCIBLE, Episodes, Fork, Job, Reader, Request
+from causaltraj.rollout.requests import (
+    APPLIED,
+    NOT_REPRODUCIBLE,
+    Episodes,
+    Fork,
+    Job,
+    Reader,
+    Request,
+)
 from causaltraj.rollout.seating import CopySeating, RoundSeating, Seat, Ticket
 from causaltraj.rollout.simulator import STEPS, Simulator
 from causaltraj.rollout.tape import Tape
@@ -71,6 +80,7 @@ class Loop:
         self._players = np.zeros(count, int)
         self._deadlines = np.zeros(count, int)
         self._prefixes: dict[int, Array] = {}  # by lane, the actions that are still to be given
+        self._disturber = Disturber(count, system.default.space, system.spreads)
         self.tick = 0
         self.seats = np.empty(count, object)
         self.step_zero = np.zeros(count, int)  # the tick of the episode's first step
@@ -131,6 +141,9 @@ class Loop:
         self._deadlines[lanes] = step_zero + min(limit, request.horizon or self._horizon or limit)
         for held in (self.memories, self.contexts, self._prefixes):
             held.pop(seat.lane, None)
+        disturbances = (*self._system.disturbances, *request.disturbances)
+        if disturbances or self._disturber:
+            self._disturber.start(lanes, disturbances, request.seed.reset_seed())
         if request.start:
             self.last[lanes] = request.prefix[request.start - 1]
         if len(request.prefix) > request.start:
@@ -143,6 +156,7 @@ class Loop:
         lanes = self.seating.lanes
         chooser = self._simulator.chooser
         reader = self._reader
+        disturber = self._disturber or None
         space = self._system.default.space
         roles = self._controls.roles(self._players[playing])
         deadlines = self._deadlines[playing]
@@ -152,6 +166,8 @@ class Loop:
         while True:
             moment = _Moment(chooser, lanes.observations(playing), roles)
             moment.loop = self
+            if disturber:
+                moment.seen = disturber.observed(moment.seen, moment.steps)
             if self._watches_nan and (row := nan_row(moment.seen)) is not None:
                 self._simulator.warn_once(nan_warning(self._place(self.seats[playing[row]])))
                 self._watches_nan = False
@@ -159,9 +175,13 @@ class Loop:
                 self._fork(seat, moment)
             columns = reader.columns(moment)
             choice = self._choose(moment) if self._prefixes else moment.choose(reader.is_lazy)
+            applied = choice.action
+            if disturber:
+                masks = moment.masks if chooser.default.masked else None
+                applied = disturber.applied(applied, playing, moment.steps, masks)
             for name in reader.kept:
-                columns[name] = getattr(choice, name)
-            rewards, ends = lanes.advance(playing, choice.action, space)
+                columns[name] = applied if name == APPLIED else getattr(choice, name)
+            rewards, ends = lanes.advance(playing, applied, space)
             if np.count_nonzero(np.isfinite(rewards)) < len(rewards):
                 _refuse_rewards(rewards, playing)
             columns["reward"] = rewards
@@ -202,6 +222,7 @@ class Loop:
             raise in_lane(InputError(NOT_REPRODUCIBLE), seat.lane)
         if fork.noise_seed is not None:
             renew_noise(seat.copy, fork.noise_seed, seat.emulator_noise)
+            self._disturber.reseed(seat.lanes, fork.noise_seed)
             if self._system.seeds_globally:
                 np.random.seed(fork.noise_seed)  # noqa: NPY002
                 random.seed(fork.noise_seed)

@@ -105,7 +105,7 @@ def probed_lanes(system: System, lanes: VectorLanes, first: EpisodeSeed) -> Iter
 
 def needs_one_lane(system: System, first: EpisodeSeed) -> bool:
     """Is there one memory for all episodes?"""
-    tried = replace(system, copies=Copies(system.n_lanes))
+    tried = replace(system.undisturbed(), copies=Copies(system.n_lanes))
     return not Simulator(tried).can_interleave or has_hidden_memory(tried, first, Budget())
 
 

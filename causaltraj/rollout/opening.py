@@ -16,6 +16,7 @@ from causaltraj.rollout.lane_probe import probed_lanes
 from causaltraj.rollout.repeatability import Trace, TraceReader, has_hidden_memory, probe
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.simulator import Simulator
+from causaltraj.rollout.spreads import measure_spreads
 from causaltraj.rollout.system import System
 from causaltraj.rollout.workers import may_use_threads
 
@@ -32,22 +33,23 @@ def open_rollouts(
 ) -> Iterator[Rollouts]:
     """The probe plays the stream that starts at `first`, and counts toward the `steps`."""
     budget = Budget(steps)
+    plain = system.undisturbed()
     if system.lanes is not None:
-        with exits_as_errors(), probed_lanes(system, system.lanes, first) as copies:
+        with exits_as_errors(), probed_lanes(plain, system.lanes, first) as copies:
             simulator = Simulator(replace(system, copies=copies))
             with closing(Rollouts(simulator, budget=budget)) as rollouts:
+                measure_spreads(rollouts)
                 yield rollouts
         return
     with exits_as_errors():
-        found = probe(system.without_states(), first, budget, may_use_threads(executor))
+        found = probe(plain.without_states(), first, budget, may_use_threads(executor))
         if found.reproducible == Reproducible(env=True, policy=False):
             refuse_lasting_memory(system.policy)
-        system = replace(system, copies=found.copies)
-        simulator = Simulator(
-            replace(system, plays_one_lane=has_hidden_memory(system, first, budget))
-        )
+        remembers = has_hidden_memory(replace(plain, copies=found.copies), first, budget)
+        simulator = Simulator(replace(system, copies=found.copies, plays_one_lane=remembers))
         budget.spend(len(found.to_audit.views) if found.to_audit else 0)
         with closing(Rollouts(simulator, executor, budget, found.reproducible)) as rollouts:
+            measure_spreads(rollouts)
             yield rollouts
             if found.to_audit is not None:
                 with after_the_work():
@@ -56,7 +58,7 @@ def open_rollouts(
 
 def _audit(rollouts: Rollouts, trace: Trace) -> None:
     """In a copy that the work has used. Its steps were counted beforehand."""
-    auditing = rollouts.of(rollouts.system.without_states().with_rewards_as_given())
+    auditing = rollouts.of(rollouts.system.undisturbed().without_states().with_rewards_as_given())
     auditing.budget = Budget()
     (again,) = auditing.play([trace.repeat], TraceReader())
     if again.seen != trace.seen:

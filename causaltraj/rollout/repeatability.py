@@ -139,7 +139,7 @@ def probe(system: System, first: EpisodeSeed, budget: Budget, has_threads: bool)
 
 def has_hidden_memory(system: System, first: EpisodeSeed, budget: Budget) -> bool:
     """Has a plain function, which would otherwise play several episodes in turn?"""
-    simulator = Simulator(system.without_states().with_rewards_as_given())
+    simulator = Simulator(system.undisturbed().without_states().with_rewards_as_given())
     suspects = [actor for actor in simulator.actors if actor.is_function and not actor.pure]
     horizon = min(MEMORY_STEPS, int(MEMORY_SHARE * budget.left / MEMORY_EPISODES))
     if not (suspects and simulator.max_playing > 1):

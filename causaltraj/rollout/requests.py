@@ -7,11 +7,13 @@ import numpy as np
 
 from causaltraj.core.moments import Controller, Moment
 from causaltraj.core.types import Array
+from causaltraj.edits.disturbances import Disturbance
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.rollout.controllers import POLICY_ALONE
 from causaltraj.rollout.outcomes import Outcomes
 from causaltraj.simulators.snapshots import Snapshot
 
+APPLIED = "applied"
 NOT_REPRODUCIBLE = (
     "The environment cannot be reproduced from its seed and actions, as forks need. Make it draw "
     "only from self.np_random, and keep nothing across resets."
@@ -37,6 +39,7 @@ class Request(NamedTuple):
     horizon: int | None = None  # the step at which it is stopped
     fork: Fork | None = None
     episodes: int = 1
+    disturbances: Sequence[Disturbance] = ()  # on top of the system's
 
     @property
     def start(self) -> int:
@@ -102,6 +105,12 @@ class OutcomeReader(LazyReader):
 
     def result(self, request: Request, episodes: Episodes, env: Any) -> Any:
         return episodes.outcomes
+
+
+class ReplayReader(Reader):
+    """Also keeps the actions as they reached the simulator, which repeat the episode there."""
+
+    kept = (*Reader.kept, APPLIED)
 
 
 EPISODES = Reader()

@@ -21,6 +21,7 @@ import numpy as np
 
 from causaltraj.core.errors import InputError, exits_as_errors, warn
 from causaltraj.core.moments import Controller
+from causaltraj.core.text import listed
 from causaltraj.logs.log import cut_note, fixed_reset_note
 from causaltraj.logs.settings import Reproducible
 from causaltraj.logs.streams import EpisodeSeed
@@ -112,6 +113,10 @@ class Rollouts:
         simulator = Simulator(system, pool=self.simulator.pool.beside(system))
         return Rollouts(simulator, self._runner.executor, self.budget, self.reproducible)
 
+    def apart(self, system: System) -> "Rollouts":
+        """The same workers and budget, for another simulator. Close it after use."""
+        return Rollouts(Simulator(system), self._runner.executor, self.budget, self.reproducible)
+
     def reading(self, abstraction: StateAbstraction) -> "Rollouts":
         return self.of(self.system.with_abstraction(abstraction))
 
@@ -160,6 +165,8 @@ class Rollouts:
         elif self.system.copies.is_plain_loop:
             notes.append(KEEPS_COUNT if self.reproducible.env else PLAIN_LOOP)
         notes += [OWN_NOISE] * (self.reproducible == Reproducible(env=True, policy=False))
+        if disturbances := self.system.settings.disturbances:
+            notes.append(f"All episodes were played with {listed(disturbances)}.")
         notes += [MONITORED] * bool(tally[METERED] or tally[REPORTED])
         if tally[CUT]:
             notes.append(cut_note(self.system.step_limit))
@@ -171,7 +178,7 @@ class Rollouts:
     def repeats_one(self, outcomes: Outcomes) -> bool:
         """Are these copies of one episode, because `env_seed` leaves nothing to chance?"""
         is_fixed = self.system.settings.env_seed is not None and not self.simulator.actor.sampled
-        if not (is_fixed and self.reproducible.env):
+        if not (is_fixed and self.reproducible.env) or self.system.is_disturbed_at_random:
             return False
         return len(set(zip(outcomes.returns, outcomes.steps, strict=True))) == 1 < len(outcomes)
 

@@ -13,10 +13,13 @@ from causaltraj.core.checks import (
     check_feature_names,
     check_seed,
     distinct_names,
+    named_ranges,
 )
 from causaltraj.core.errors import InputError, exits_as_errors, warn
 from causaltraj.core.specs import file_hash, name_of
 from causaltraj.core.types import Array
+from causaltraj.edits.disturbances import VARY, Disturbance, Written
+from causaltraj.edits.targets import Signal, Targets
 from causaltraj.logs.settings import CODE_OPTIONS, DEFAULT_POLICY, SystemOptions, SystemSettings
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.policies.actions import ActionSpace
@@ -32,6 +35,7 @@ from causaltraj.rollout.agent_checks import (
 )
 from causaltraj.rollout.defaults import DefaultAction, default_policy_source
 from causaltraj.rollout.pool import Copies
+from causaltraj.rollout.signals import targets_of
 from causaltraj.simulators.as_trained import (
     ADDED,
     added_hash,
@@ -46,6 +50,7 @@ from causaltraj.simulators.making import EnvMaker, env_maker, with_max_steps
 from causaltraj.simulators.monitors import monitored_layer
 from causaltraj.simulators.probes import own_global_noise, refuse_old_api, seeds_globally
 from causaltraj.simulators.sb3_envs import StackedFrames, frames_to_stack
+from causaltraj.simulators.varying import varied
 from causaltraj.states.abstractions import ONE_STATE, StateAbstraction, UserCode
 from causaltraj.states.catalogue import load_abstraction
 from causaltraj.states.choice import choose_abstraction, has_floats, has_images
@@ -104,6 +109,10 @@ class System(Interface):
     plays_one_lane: bool = False  # for the sake of a memory that only a probe has shown
     has_meter: bool = False  # a monitor sits under wrappers that may change the rewards
     reads_monitors: bool = True
+    targets: Targets = field(default_factory=Targets)
+    disturbances: tuple[Disturbance, ...] = ()
+    # The unit sd. It is measured once, for this system and all that are made from it.
+    spreads: dict[Signal, Array] = field(default_factory=dict)
     copies: Copies = field(default_factory=Copies)  # one at a time, until a probe allows more
     caches: SharedCaches = field(default_factory=SharedCaches)
 
@@ -176,6 +185,13 @@ class System(Interface):
         """For episodes of which only observations, actions and rewards are read."""
         return replace(self.with_abstraction(ONE_STATE), features=None)
 
+    def undisturbed(self) -> Self:
+        return replace(self, disturbances=())
+
+    @property
+    def is_disturbed_at_random(self) -> bool:
+        return any(own.is_random for own in self.disturbances)
+
     def with_rewards_as_given(self) -> Self:
         """As `step` returns them, whatever an episode monitor says."""
         return replace(self, has_meter=False, reads_monitors=False)
@@ -206,11 +222,17 @@ class System(Interface):
 
 @exits_as_errors()
 def build_system(
-    env: Any, policy: Any, options: SystemOptions, trial_seed: int = 0, any_actions: bool = False
+    env: Any,
+    policy: Any,
+    options: SystemOptions,
+    trial_seed: int = 0,
+    any_actions: bool = False,
+    has_targets: bool = False,
 ) -> System:
     """The environment is tried out with resets of `trial_seed`.
 
-    `any_actions` admits unbounded and composite actions, which no log can hold.
+    `any_actions` admits unbounded and composite actions, which no log can hold. Targets are
+    named only where they are needed, or if `has_targets`.
     """
     options = _checked(options)
     make_env = env_maker(env, options.env_kwargs, options.wrappers, None, options.reset_options)
@@ -222,6 +244,9 @@ def build_system(
     stochastic = network is not None and (options.stochastic or network.stochastic)
     make_env, options = _as_trained(make_env, options, loaded)
     make_env = with_max_steps(make_env, options.max_steps)
+    written = list(map(Written.parse, options.disturbances))
+    if not isinstance(env, VectorLanes):  # Those are another system's, and varied already.
+        make_env = varied(make_env, {own.target: own.size for own in written if own.kind == VARY})
     with closing(make_env()) as sample:
         has_lanes = make_env.opened.lanes is not None
         if not has_lanes:
@@ -238,6 +263,12 @@ def build_system(
         facts["seeds_globally"] = not has_lanes and seeds_globally(sample, trial_seed)
         facts["has_meter"] = monitored_layer(sample) is not None
         facts["endings"] = load_endings(sample, options.ending, options.failures)
+        if written or options.groups or has_targets:
+            facts["targets"] = targets = targets_of(
+                sample, interface.default.space, loaded, settings
+            )
+            edits = (Disturbance.of(own, targets) for own in written if own.kind != VARY)
+            facts["disturbances"] = tuple(edits)
         warn_of_running_statistics(sample)
         for agent in (loaded, interface.default.policy):
             warn_of_doubts(agent, sample, interface.default.space)
@@ -368,6 +399,10 @@ def _checked(options: SystemOptions) -> SystemOptions:
     options = with_listed_names(options)
     options = replace(
         options, reset_options=plain_kwargs(options.reset_options, "reset_options") or None
+    )
+    disturbances = [str(Written.parse(text)) for text in as_list(options.disturbances)]
+    options = replace(
+        options, disturbances=disturbances, groups=named_ranges(options.groups, "group")
     )
     wrappers = as_list(options.wrappers)
     return replace(options, env_kwargs=plain_kwargs(options.env_kwargs), wrappers=wrappers)

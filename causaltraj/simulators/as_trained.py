@@ -16,7 +16,7 @@ from causaltraj.core.errors import InputError
 from causaltraj.policies.zoo_settings import NamedWrapper, ZooSettings
 from causaltraj.simulators.making import EnvMaker, skips_frames
 from causaltraj.simulators.sb3_envs import frames_to_stack
-from causaltraj.simulators.vectors import EnvPoolLanes
+from causaltraj.simulators.vectors import EnvPoolTask
 from causaltraj.simulators.zoo_wrappers import KNOWN, is_for_training, known, wrapped
 from causaltraj.tasks.recognition import layers
 from causaltraj.tasks.zoo import WITHOUT_VELOCITIES
@@ -43,7 +43,7 @@ def added_hash(make: EnvMaker) -> str | None:
 def missing_kwargs(make: EnvMaker, settings: ZooSettings) -> dict[str, Any]:
     """Those that the user has not set. A function makes its own choices, unless it takes them."""
     missing = {key: value for key, value in settings.env_kwargs.items() if key not in make.kwargs}
-    is_pool = getattr(make.source, "func", None) == EnvPoolLanes.of_task
+    is_pool = isinstance(make.source, EnvPoolTask)
     if not missing or is_pool or isinstance(make.source, EnvSpec):
         return missing
     taken = inspect.signature(make.source).parameters

@@ -35,7 +35,8 @@ def render_states(
 ) -> dict[str, Array]:
     """By state, an image. Empty if the environment shows none, or cannot be replayed."""
     system = log.setup.system
-    if system is None or not log.setup.reproducible.env:
+    # A log holds the actions as they were chosen, which repeat no disturbed episode.
+    if system is None or system.disturbances or not log.setup.reproducible.env:
         return {}
     kwargs = system.env_kwargs if takes_logged_kwargs(env, system.env) else {}
     make = env_maker(env, kwargs, wrappers, None, system.reset_options)

@@ -25,7 +25,7 @@ from causaltraj.simulators.copies import one_copy
 from causaltraj.simulators.lanes import LanesAsEnv, VectorLanes
 from causaltraj.simulators.probes import OLD_API, own_global_noise
 from causaltraj.simulators.sb3_envs import WholeResets
-from causaltraj.simulators.vectors import ENVPOOL_PREFIX, EnvPoolLanes, adapted, is_vector
+from causaltraj.simulators.vectors import ENVPOOL_PREFIX, EnvPoolTask, adapted, is_vector
 from causaltraj.tasks.quirks import import_package_of, make_repeatable
 from causaltraj.tasks.recognition import layers
 
@@ -62,6 +62,10 @@ class EnvMaker:
             metadata = getattr(self.source.entry_point, "metadata", {})
             return "rgb_array" in metadata.get("render_modes", ())
         return "render_mode" in inspect.signature(self.source).parameters
+
+    @property
+    def is_made(self) -> bool:
+        return isinstance(self.source, _Made)
 
     def __call__(self, **extra: Any) -> Any:
         options = {**self.kwargs, **extra}
@@ -117,6 +121,18 @@ class EnvMaker:
         self.opened.lanes = _wrapped_lanes(made, self.wrappers)
         self.opened.lanes.close_with(made.close)
         return self._made(options)
+
+
+@dataclass(frozen=True)
+class _Made:
+    """A vector simulator that was handed in. It stays open, being the user's."""
+
+    envs: Any
+    wrappers: Sequence[Any] = ()
+
+    def __call__(self, **_: Any) -> VectorLanes:
+        is_adapted = isinstance(self.envs, VectorLanes)
+        return self.envs if is_adapted else _wrapped_lanes(self.envs, self.wrappers)
 
 
 def _step_to_end(limit: Any, action: Any) -> Any:
@@ -209,15 +225,15 @@ def _env_source(
     env: Any, wrappers: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> EnvSpec | Callable[..., Any]:
     if isinstance(env, VectorLanes):
-        return lambda **_: env
+        return _Made(env)
     if is_vector(env):
         if kwargs:
             raise InputError("env_kwargs are for making a simulator, and this one is made already.")
-        return lambda: _wrapped_lanes(env, wrappers)  # It stays open, being the user's.
+        return _Made(env, wrappers)
     if isinstance(env, str) and env.startswith(ENVPOOL_PREFIX):
         if wrappers:
             raise InputError("EnvPool's tasks take no wrappers. Set them up with --env-kwargs.")
-        return partial(EnvPoolLanes.of_task, env.removeprefix(ENVPOOL_PREFIX))
+        return EnvPoolTask(env.removeprefix(ENVPOOL_PREFIX))
     if isinstance(env, str):
         module = env.rpartition(":")[0]
         name = registered_id(env)

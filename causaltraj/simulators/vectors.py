@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -170,19 +171,6 @@ class EnvPoolLanes(VectorLanes):
         super().__init__(config.num_envs, spaces, config.max_episode_steps)
         self._pool = pool
 
-    @classmethod
-    def of_task(cls, task: str, **kwargs: Any) -> "EnvPoolLanes":
-        envpool = import_extra("envpool", "envpool")
-        if task not in envpool.list_all_envs():
-            raise InputError(f"EnvPool has no task {task!r}. envpool.list_all_envs() names them.")
-        kwargs = {"num_envs": ENVPOOL_LANES, **kwargs}
-
-        def make(seed: int) -> Any:
-            # Each lane adds its number to the seed, which must stay within 31 bits.
-            return envpool.make_gymnasium(task, **{"seed": seed // 2, **kwargs})
-
-        return cls(envpool.make_spec(task, **kwargs), make)
-
     def _reset(self, seed: int | None, options: Any) -> tuple[Any, Any]:
         if options:
             raise InputError("EnvPool takes no reset options. Leave out --reset-options.")
@@ -198,3 +186,29 @@ class EnvPoolLanes(VectorLanes):
         lanes = infos["env_id"]
         earlier = (*self.last[:4], {key: self.last.infos[key] for key in infos})
         return with_rows(earlier, lanes, (*signals, infos))
+
+
+@dataclass(frozen=True)
+class EnvPoolTask:
+    name: str
+
+    def __call__(self, **kwargs: Any) -> EnvPoolLanes:
+        envpool = self._envpool()
+        kwargs = {"num_envs": ENVPOOL_LANES, **kwargs}
+
+        def make(seed: int) -> Any:
+            # Each lane adds its number to the seed, which must stay within 31 bits.
+            return envpool.make_gymnasium(self.name, **{"seed": seed // 2, **kwargs})
+
+        return EnvPoolLanes(envpool.make_spec(self.name, **kwargs), make)
+
+    def keywords(self) -> dict[str, Any]:
+        return dict(self._envpool().make_spec(self.name).config._asdict())
+
+    def _envpool(self) -> Any:
+        envpool = import_extra("envpool", "envpool")
+        if self.name not in envpool.list_all_envs():
+            raise InputError(
+                f"EnvPool has no task {self.name!r}. envpool.list_all_envs() names them."
+            )
+        return envpool

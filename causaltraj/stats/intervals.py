@@ -100,6 +100,18 @@ def rate_interval(count: int, n: int, level: float) -> tuple[float, float]:
     return float(low), float(high)
 
 
+def is_commoner(these: Array, those: Array, error_rate: float) -> bool:
+    """Of two sets of flags, by Fisher's exact test."""
+    total = these.sum() + those.sum()
+    hits = np.arange(these.sum(), min(total, len(these)) + 1)
+    ways = _log_choose(len(these), hits) + _log_choose(len(those), total - hits)
+    return bool(np.exp(ways - _log_choose(len(these) + len(those), total)).sum() < error_rate)
+
+
+def _log_choose(n: int, k: Array) -> Array:
+    return np.asarray(-np.log(n + 1) - special.betaln(n - k + 1, k + 1))
+
+
 def rise_score(differences: Array, rise: float) -> float:
     """Tango's z for a rate that rises by more than `rise`. The pairs differ by -1, 0 or 1."""
     n = len(differences)

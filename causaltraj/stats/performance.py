@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from causaltraj.core.text import percent, told_apart
+from causaltraj.core.text import RARE, one_in, percent, rate_words, told_apart
 from causaltraj.core.types import Array
 from causaltraj.stats.intervals import MIN_EPISODES, mean_interval, rate_interval
 
@@ -70,9 +70,9 @@ def estimate_text(value: float, low: float, high: float) -> str:
 
 def rate_text(rate: float, low: float, high: float) -> str:
     if not low < high:
-        return percent(rate)
-    texts = list(map(percent, (rate, low, high)))
-    if texts[1] == texts[2] and low < high:  # Very many episodes
+        return rate_words(rate)
+    texts = list(map(one_in if 0 < rate < RARE and low > 0 else percent, (rate, low, high)))
+    if texts[1] == texts[2] and rate >= RARE:  # Very many episodes
         texts = [f"{value:.2%}" for value in (rate, low, high)]
     return "{} ({} to {})".format(*texts)
 
@@ -83,7 +83,7 @@ def change_text(before: Performance, after: Performance, has_ranges: bool = True
     rates = [before.failed_text, after.failed_text]
     if not has_ranges:
         returns = [before.mean_text, after.mean_text]
-        rates = [percent(before.failed), percent(after.failed)]
+        rates = [rate_words(before.failed), rate_words(after.failed)]
     if returns[0] == returns[1] or not (
         before.return_low < before.return_high or after.return_low < after.return_high
     ):
@@ -106,4 +106,8 @@ def failing_words(own: Performance) -> str:
         return ""
     if not own.failed:
         return f", with no failure in {own.episodes:,} episodes"
-    return f" and fails in {percent(own.failed)} of episodes"
+    return f" and fails in {share_of_episodes(own.failed)}"
+
+
+def share_of_episodes(rate: float) -> str:
+    return f"{one_in(rate)} episodes" if 0 < rate < RARE else f"{percent(rate)} of episodes"

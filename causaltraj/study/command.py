@@ -14,7 +14,12 @@ from causaltraj.study.findings import Results
 REPEATED = {
     f"{flag}s": flag for flag in ("wrapper", "method", "covariate", "state", "ranking", "estimator")
 }
-REPEATED |= {"curves": "curves", "failures": "failure"}
+REPEATED |= {
+    "curves": "curves",
+    "failures": "failure",
+    "disturbances": "disturb",
+    "groups": "group",
+}
 
 
 def log_options(log: Log) -> dict[str, Any]:
@@ -34,6 +39,7 @@ def command(verb: str, options: Mapping[str, Any]) -> str:
         if value is True:
             words.append(flag)
         elif name in REPEATED:
+            value = map("=".join, value.items()) if isinstance(value, Mapping) else value
             words += [word for item in value or () for word in (flag, str(item))]
         elif value is not None and value is not False and value != {}:
             words += [flag, value if isinstance(value, str) else json.dumps(value, default=float)]

@@ -3,18 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
-from causaltraj.core.files import write_atomically
 from causaltraj.core.text import counted, percent
 from causaltraj.logs.designs import FORKING, SAMPLED
-from causaltraj.pages.blocks import Block, Bullets, Heading, Picture, Section, Text
-from causaltraj.pages.figures import data_url, frame_file, least_width
+from causaltraj.pages.blocks import Block, Bullets, Heading, Section, Text
+from causaltraj.pages.figures import data_url, frame_file
 from causaltraj.pages.maps import CELLS
-from causaltraj.pages.render import Verbatim, write_page
+from causaltraj.pages.render import write_page
 from causaltraj.study.decisions import VERDICTS, decisions_section, evidence_of, tone_of
 from causaltraj.study.faults import faults_section
 from causaltraj.study.findings import Findings
@@ -100,26 +97,13 @@ def write_pages(findings: Findings, *paths: Path) -> Story:
     """Each picture is drawn once, for all the pages."""
     story = story_of(findings)
     drawn = dict[str, bytes]()
-
-    def content_of(picture: Picture) -> bytes:
-        return drawn.get(picture.name) or drawn.setdefault(picture.name, picture.draw())
-
-    def source(path: Path, picture: Picture) -> str:
-        content = content_of(picture)
-        if path.suffix.lower() == ".html":
-            return data_url(content)
-        image = path.with_name(f"{path.stem}_figures") / f"{picture.name}.png"
-        write_atomically(image, content)
-        return Verbatim(quote(image.relative_to(path.parent).as_posix()))
-
     for path in paths:
         suffix = path.suffix.lower()
         write_page(
             path,
             TEMPLATES / f"report{suffix}",
             story=story,
-            source=partial(source, path),
-            least_width=lambda picture: least_width(content_of(picture)),
+            drawn=drawn,
             all_states=all_states(findings) if suffix == ".html" else None,
         )
     return story

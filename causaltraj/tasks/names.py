@@ -86,9 +86,22 @@ def observation_names(env: Any) -> list[str]:
         kind.__name__ for kind in type(core).__mro__ if kind.__module__.startswith("gymnasium.")
     ]
     names = next((OBSERVATION_NAMES[kind] for kind in kinds if kind in OBSERVATION_NAMES), [])
-    if not names and "MujocoEnv" in kinds and hasattr(core, "observation_structure"):
-        names = _joint_names(core.model, core.observation_structure)
+    if not names and "MujocoEnv" in kinds and (structure := joint_structure(env)):
+        names = _joint_names(core.model, structure)
     return names if (len(names),) == space.shape else []
+
+
+def joint_structure(env: Any) -> Mapping[str, int]:
+    """How many numbers of a MuJoCo task's observation are of each kind. Before v5, none says."""
+    core = env.unwrapped
+    skips = getattr(core, "_exclude_current_positions_from_observation", None)
+    if hasattr(core, "observation_structure") or skips is None or not stock_task(env):
+        return getattr(core, "observation_structure", {})
+    model = core.model
+    skipped = skips * (2 if model.joint(0).name in ("root", "slider1") else 1)
+    others = core.observation_space.shape[0] - model.nq - model.nv + skipped
+    name = "cfrc_ext" if stock_task(env) == "AntEnv" else "body_data"
+    return {"skipped_qpos": skipped, "qpos": model.nq - skipped, "qvel": model.nv, name: others}
 
 
 def _changes_observations(env: Any) -> bool:

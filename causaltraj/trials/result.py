@@ -9,14 +9,14 @@ from typing import Self
 import numpy as np
 from scipy import special
 
-from causaltraj.core.text import counted, percent
+from causaltraj.core.text import counted, rate_words
 from causaltraj.core.types import Array
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.rollout.outcomes import Outcomes
 from causaltraj.rollout.service import Unfinished
 from causaltraj.simulators.endings import CUT_SHORT
 from causaltraj.stats.intervals import rise_score
-from causaltraj.stats.performance import Performance, failure_cost
+from causaltraj.stats.performance import Performance, failure_cost, share_of_episodes
 from causaltraj.trials.guard import ANY_GUARDED, FAILED, Guard, Guarded, Watch
 
 ERROR_RATE = 0.05
@@ -105,7 +105,7 @@ class TrialResult:
         """To follow a subject such as "it"."""
         name, before, after = self.steepest
         what = "fails" if name in (FAILED, ANY_GUARDED) else f"ends as “{name}”"
-        return f"{what} in {percent(after.mean())} of episodes against {percent(before.mean())}"
+        return f"{what} in {share_of_episodes(after.mean())} against {rate_words(before.mean())}"
 
     def guard_sentence(self, subject: str, has_seeds: bool) -> str:
         """What the guard found, of a trial of fixed size."""

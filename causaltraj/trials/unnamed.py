@@ -6,12 +6,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
 from causaltraj.core.types import Array
 from causaltraj.rollout.outcomes import Outcomes
 from causaltraj.simulators.endings import CUT_SHORT
-from causaltraj.stats.intervals import rate_interval
+from causaltraj.stats.intervals import is_commoner, rate_interval
 from causaltraj.stats.paired import Gain
 
 CLEAR = 0.01  # the error rate of each one-sided test
@@ -178,7 +177,7 @@ class UnnamedEndings:
         lasts = self._lasts(kind)
 
         # The baseline's habit, which chance does not explain or which the rewards ask for.
-        is_sought = _is_commoner(baseline, random)
+        is_sought = is_commoner(baseline, random, CLEAR)
         is_asked = self._step_reward > 0 if lasts else self._step_reward < 0 and not kind.is_early
         rivals = returns[is_other & (self._payoffs != Payoff.PENALTY)]
         if baseline.mean() > 0.5 and (is_sought or is_asked):
@@ -235,18 +234,6 @@ def _returns_more(these: Array, those: Array) -> bool:
     if min(len(these), len(those)) < MIN_TO_COMPARE:
         return False
     return Gain.by_welch(those, these).is_positive(CLEAR)
-
-
-def _is_commoner(these: Array, those: Array) -> bool:
-    """By the exact test of two rates that takes their total as given."""
-    hits = np.arange(these.sum(), min(these.sum() + those.sum(), len(these)) + 1)
-    total = these.sum() + those.sum()
-    ways = _log_choose(len(these), hits) + _log_choose(len(those), total - hits)
-    return bool(np.exp(ways - _log_choose(len(these) + len(those), total)).sum() < CLEAR)
-
-
-def _log_choose(n: int, k: Array) -> Array:
-    return np.asarray(-np.log(n + 1) - special.betaln(n - k + 1, k + 1))
 
 
 def _rate_bound(hits: Array) -> float:

@@ -68,6 +68,8 @@ def collect(
     features: Any = None,
     feature_names: Sequence[str] | None = None,
     action_names: Sequence[str] | None = None,
+    disturbances: Sequence[str] | None = None,
+    groups: Mapping[str, str] | None = None,
     abstraction_from: LogSource | None = None,
     fast_path: bool = True,
     max_copies: int | None = None,
@@ -106,6 +108,9 @@ def collect(
             (the policy's), `ram` (an Atari game's), `thumbnail`, or a function of the observation.
         feature_names: What rules and bins call those numbers, or the observation's.
         action_names: What results call the actions, in the order of their numbers.
+        disturbances: What stands between the simulator and the policy, each as `KIND:TARGET=SIZE`:
+            `noise`, `bias`, `gain`, `delay` or `dropout`. `vary` sets a keyword of the simulator.
+        groups: Names for targets, such as `{"gyro": "3:6"}` or `{"hips": "action[0:4]"}`.
         abstraction_from: A log whose fitted abstraction is used, so that keys mean the same. Its
             mutation rate is used too, unless you give one.
         fast_path: Remember MiniGrid's views. No result depends on it.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from causaltraj.core.text import counted, interval, likely, listed, number, rough
+from causaltraj.core.text import counted, interval, likely, listed, number, rough, signed
 from causaltraj.edits.edits import INPUT_EDITS
 from causaltraj.edits.patches import Patch
 from causaltraj.pages.blocks import Block, Table
@@ -56,7 +56,7 @@ def faults_table(faults: Faults) -> Table:
             "confirmed" if row.confirmed else "trade-off",
             estimate_text(row.gain, row.ci_low, row.ci_high),
             number(row.gain_alone),
-            f"{100 * row.failed_change:+.1f} points"
+            f"{signed(float(f'{100 * row.failed_change:.2g}'))} points"
             if pd.notna(row.failed_change)
             else number(None),
             "" if pd.isna(row.episode_seed) else str(row.episode_seed),

@@ -17,20 +17,19 @@ from causaltraj.core.limits import MAX_BUDGET, MAX_EVAL_EPISODES
 from causaltraj.core.provenance import Provenance
 from causaltraj.core.stops import INTERRUPTED, until_stopped, verb
 from causaltraj.core.types import AnyPath, Array
-from causaltraj.logs.settings import Reproducible, system_options
+from causaltraj.logs.settings import system_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.pages.results import table_of
 from causaltraj.policies.protocols import PolicyLike
 from causaltraj.rollout.agent_checks import warn_if_below_training
 from causaltraj.rollout.controllers import DEFAULT_ALONE, POLICY_ALONE
-from causaltraj.rollout.lane_probe import needs_one_lane
 from causaltraj.rollout.opening import open_rollouts
 from causaltraj.rollout.outcomes import Outcomes
-from causaltraj.rollout.repeatability import has_hidden_memory
 from causaltraj.rollout.requests import Request
 from causaltraj.rollout.service import OtherPolicy, Rollouts
 from causaltraj.rollout.system import System, build_system
 from causaltraj.stats.sequential import MAX_PAIRS, UNDECIDED, WORSE
+from causaltraj.trials.baseline import baseline_rollouts, with_baseline
 from causaltraj.trials.guard import Guard
 from causaltraj.trials.paired import PairedTrial
 from causaltraj.trials.verdicts import (
@@ -40,8 +39,8 @@ from causaltraj.trials.verdicts import (
     sequential_test,
 )
 from causaltraj.verbs.evaluate import differences, view
-from causaltraj.verbs.evaluate.baseline import baseline_system
 from causaltraj.verbs.evaluate.evaluation import Details, Evaluation
+from causaltraj.verbs.evaluate.rare import InverseSampling, are_few, risky_starts
 from causaltraj.verbs.evaluate.sample import (
     FAILED,
     POLICY,
@@ -65,6 +64,8 @@ MIN_EPISODES_IN_BUDGET = 20
 PILOT_PAIRS, PILOT_SHARE = 32, 0.1
 REPLAYS, REPLAY_SHARE = 3, 0.02  # of episodes whose seeds are offered
 FIRST_REPLAYS = 32
+MIN_PRECISION, PRECISION_SCALE = 1.01, 30  # the latter of the default budget
+SCREENING_STEPS, SCREENING_SHARE = 200_000, 0.1
 TOO_SMALL = "The budget did not allow one whole episode of each policy. Raise --budget."
 
 
@@ -78,6 +79,7 @@ def evaluate(
     baseline_vec_normalize: Any = None,
     tolerance: float | None = None,
     failure_tolerance: float | None = None,
+    precision: float | None = None,
     budget: int | None = None,
     level: float = 0.95,
     seed: int = 0,
@@ -100,9 +102,12 @@ def evaluate(
             baseline's lead over random play, but at most the larger of 5% of its return and a
             quarter of its standard deviation.
         failure_tolerance: The same for a rise in the failure rate. By default 0.02.
+        precision: Play until the failure rate's interval is within this factor on each side, or
+            until `episodes` or the budget end. The default budget is then 30 times as large.
         budget: The most environment steps to play. Unless `episodes` is given, by default 300,000,
             or 3,000,000 with a baseline; on pixels 100,000 and 400,000. Off pixels it is at least
-            a whole episode for every lane. Both defaults grow with the lanes beyond 32.
+            a whole episode for every lane. Both defaults grow with the lanes beyond 32. Where
+            failures are few, the default has 200,000 more for finding risky starts.
         level: The confidence level of the intervals. The verdict's error rate does not follow it.
         seed: The seed of every random draw.
         workers: The number of local processes.
@@ -122,6 +127,14 @@ def evaluate(
         raise InputError(f"tolerance must be a number of at least 0, not {tolerance!r}.")
     if failure_tolerance is not None:
         check_share("failure_tolerance (0.02 is 2 points)", failure_tolerance, zero=True, one=True)
+    if precision is not None and not (
+        isinstance(precision, Real) and MIN_PRECISION <= precision < math.inf
+    ):
+        raise InputError(
+            f"precision is a factor of at least {MIN_PRECISION}, such as 2 for an interval from "
+            f"half the rate to twice it, not {precision!r}."
+        )
+    refuse_unused(["precision"] * (None not in (precision, baseline)), "a verdict has its own test")
     check_share("level", level)
     check_seed(seed)
     asked = {"episodes": episodes, "tolerance": tolerance, "failure_tolerance": failure_tolerance}
@@ -132,13 +145,19 @@ def evaluate(
 
     built = build_system(env, policy, options, any_actions=True)
     first = EpisodeSeed(seed, Purpose.EVALUATION, 0)
-    other = None
-    if baseline is not None:
-        other = baseline_system(env, baseline, baseline_vec_normalize, built, options)
-        if built.lanes is not None and needs_one_lane(other, first.stream(Purpose.PILOT)):
-            # Both must be seated alike, or a pair's episodes would be in different lanes.
-            built = replace(built, plays_one_lane=True)
+    built, other = with_baseline(env, built, baseline, baseline_vec_normalize, options, first)
     steps = int(budget or (MAX_BUDGET if episodes else _default_budget(built, other is not None)))
+    sampling = None
+    if precision is not None:
+        sampling = InverseSampling(float(precision), level, progress)
+        steps = int(budget or min(PRECISION_SCALE * steps, MAX_BUDGET))
+    screening = 0  # the steps that are kept for finding risky starts
+    if other is None and built.lanes is None and built.readable_features:
+        screening = (
+            int(SCREENING_SHARE * steps * (sampling is not None)) if budget else SCREENING_STEPS
+        )
+        screening = min(screening, SCREENING_STEPS)
+        steps = min(steps + screening * (not budget), MAX_BUDGET)
     most = steps
     if episodes:
         most = (episodes + 2 * PILOT_PAIRS) * built.step_limit
@@ -150,7 +169,8 @@ def evaluate(
     ):
         if other is None:
             wanted = episodes or max(EPISODES * built.budget_scale, rollouts.system.copies.max_open)
-            result = evaluate_alone(rollouts, first, wanted, level)
+            wanted = episodes or MAX_EVAL_EPISODES if sampling else wanted
+            result = evaluate_alone(rollouts, first, wanted, level, sampling, screening)
         else:
             failures = FAILURE_TOLERANCE if failure_tolerance is None else failure_tolerance
             pairs = episodes or MAX_PAIRS * min(built.budget_scale, MAX_PAIRS_SCALE)
@@ -158,9 +178,10 @@ def evaluate(
     own = result.performance()
     warn_if_below_training(built.policy, options.max_steps, own.mean_return, own.episodes)
     notes = list(result.notes)
-    if episodes and own.episodes < episodes and other is None and view.ONE_EPISODE not in notes:
+    is_short = episodes and own.episodes < episodes and other is None and sampling is None
+    if is_short and view.ONE_EPISODE not in notes:
         notes.append(f"The budget allowed only {own.episodes:,} of the {episodes:,} episodes.")
-    asked |= {"budget": budget, "level": level, "seed": seed}
+    asked |= {"precision": precision, "budget": budget, "level": level, "seed": seed}
     recorded = {**asked, **built.ending_options(), "baseline": other and other.settings.policy}
     return replace(result, provenance=result.provenance.of_result(recorded, notes))
 
@@ -180,21 +201,36 @@ def _without_states(rollouts: Rollouts, system: System) -> Rollouts:
 
 
 def evaluate_alone(
-    rollouts: Rollouts, first: EpisodeSeed, episodes: int, level: float
+    rollouts: Rollouts,
+    first: EpisodeSeed,
+    episodes: int,
+    level: float,
+    sampling: InverseSampling | None = None,
+    screening: int = 0,
 ) -> Evaluation:
+    """`screening` steps are kept for finding risky starts, which also gets any that are spare."""
     system = rollouts.system
-    playing = _without_states(rollouts.within((1 - REPLAY_SHARE) * rollouts.budget.left), system)
-    played = play_with_signs(playing, first, episodes)
+    steps = (1 - REPLAY_SHARE) * (rollouts.budget.left - screening)
+    playing = _without_states(rollouts.within(steps), system)
+    played = play_with_signs(playing, first, episodes, sampling)
     has_seeds = rollouts.reproducible.policy
     unfinished = [played.unfinished.words(has_seeds)] if played.unfinished else []
     if not len(outcomes := played.outcomes):
         raise InputError("The budget did not allow one whole episode. Raise --budget.")
+    outcomes = sampling.stopped(outcomes) if sampling else outcomes
     is_one_episode = rollouts.repeats_one(outcomes)
     if is_one_episode:
         outcomes = outcomes.first(1)
     # Noise that the probe missed is likeliest to show in the rare and the bad.
     shown = np.lexsort((outcomes.returns, outcomes.failed != 1))[:REPLAYS].tolist()
     sample, why_no_seeds = _sample(_without_states(rollouts, system), first, outcomes, shown)
+    risky = None
+    is_wanted = are_few(outcomes) and (sampling is not None or outcomes.failed.any())
+    if is_wanted and sample.seeds and system.settings.env_seed is None:
+        with until_stopped() as stop:
+            steps = max(SCREENING_STEPS, SCREENING_SHARE * rollouts.budget.spent)
+            risky = risky_starts(_without_states(rollouts.within(steps), system), first, outcomes)
+        why_no_seeds += stop
     is_alike = played.are_alike and outcomes.are_alike
     notes = [
         " ".join(
@@ -203,6 +239,8 @@ def evaluate_alone(
                 *unfinished,
             ]
         ),
+        *([view.precision_sentence(sampling, outcomes)] if sampling else []),
+        *view.start_sentences(risky, level),
         *[view.ONE_EPISODE] * is_one_episode,
         *[view.ALL_ALIKE] * is_alike,
         *view.spread_sentence(sample),
@@ -213,7 +251,7 @@ def evaluate_alone(
         view.interval_sentence(level, False),
     ]
     endings = by_ending(outcomes, ending_labels(outcomes))
-    details = replace(_details(system, sample, endings), signs=played.signs)
+    details = replace(_details(system, sample, endings), signs=played.signs, risky_starts=risky)
     return _evaluation(rollouts, side_rows(POLICY, outcomes, endings, level), notes, details)
 
 
@@ -245,13 +283,8 @@ def _evaluate_against(
     system = rollouts.system
     loss_steps = min(LOSS_STEPS, LOSS_SHARE * rollouts.budget.limit)
     testing = rollouts.within(rollouts.budget.left - loss_steps)
-    own, other = (_without_states(testing, side) for side in (system, baseline))
-    if not other.simulator.is_pure:  # The probe has not tried the baseline.
-        if system.lanes is None and has_hidden_memory(
-            other.system, first.stream(Purpose.PILOT), other.budget
-        ):
-            other = other.of(replace(other.system, plays_one_lane=True))
-        other.reproducible = Reproducible(other.reproducible.env, False)
+    own = _without_states(testing, system)
+    other = baseline_rollouts(own, _without_states(testing, baseline).system, first)
     if tolerance is None:
         tolerances, guard = _piloted(other, first, failure_tolerance)
     else:

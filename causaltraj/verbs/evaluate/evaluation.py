@@ -9,7 +9,7 @@ import pandas as pd
 
 from causaltraj.core.errors import InputError
 from causaltraj.core.result_files import TABLE_SUFFIXES
-from causaltraj.core.text import number
+from causaltraj.core.text import number, rate_words
 from causaltraj.pages.results import Result, View, refuse_other_rows
 from causaltraj.stats.performance import Performance
 from causaltraj.verbs.evaluate import view
@@ -27,6 +27,20 @@ class WarningSign:
     others: int
     other_failures: int
     lead: float  # the median number of steps from its first holding to the failure
+
+
+@dataclass(frozen=True)
+class RiskyStarts:
+    """From episodes that were picked by their starts, and are no part of the failure rate."""
+
+    picked: int
+    seeds: Sequence[int]  # of those that failed
+    rule: str = ""  # empty unless it held up on episodes that played no part in finding it
+    share: float = math.nan  # of all starts
+    inside: int = 0  # those episodes
+    inside_failures: int = 0
+    outside: int = 0
+    outside_failures: int = 0
 
 
 @dataclass(frozen=True)
@@ -67,6 +81,7 @@ class Details:
     losses: Sequence[Loss] = ()
     loss_measure: str = RETURN
     failure_endings: Sequence[str] = ()  # those that came up
+    risky_starts: RiskyStarts | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -110,6 +125,11 @@ class Evaluation(Result):
         """The reset seeds of the policy's failed episodes. None where seeds do not repeat them."""
         return list(self.details.failed_seeds)
 
+    @property
+    def risky_seeds(self) -> list[int]:
+        """Those of further failed episodes, found by picking starts. They are in no rate."""
+        return list(self.details.risky_starts.seeds) if self.details.risky_starts else []
+
     def performance(self, side: str = POLICY) -> Performance:
         rows = self._table[self._table["policy"] == side].set_index("measure")
         figures = rows.loc[list(MEASURES), ["value", "ci_low", "ci_high"]].to_numpy().ravel()
@@ -117,7 +137,7 @@ class Evaluation(Result):
 
     def __repr__(self) -> str:
         own = self.performance()
-        failures = "" if math.isnan(own.failed) else f", {own.failed:.1%} failed"
+        failures = "" if math.isnan(own.failed) else f", {rate_words(own.failed)} failed"
         verdict = f"{self.verdict}; " if self.verdict else ""
         return (
             f"Evaluation({verdict}return {number(own.mean_return)}{failures}, "

@@ -11,11 +11,14 @@ import numpy as np
 
 from causaltraj.core.limits import MAX_EVAL_EPISODES
 from causaltraj.core.text import (
+    RARE,
     counted,
     interval,
     number,
     number_text,
+    one_in,
     percent,
+    rate_words,
     rough,
     signed,
     told_apart,
@@ -25,6 +28,7 @@ from causaltraj.pages.figures import MAX_BARS, intervals_figure
 from causaltraj.pages.render import write_sections
 from causaltraj.rollout.outcomes import Outcomes
 from causaltraj.simulators.endings import TERMINATED
+from causaltraj.stats.intervals import rate_interval
 from causaltraj.stats.performance import TOO_FEW, Performance, estimate_text, rate_text
 from causaltraj.stats.sequential import MAX_PAIRS, MIN_PAIRS_TO_PASS, NO_WORSE, UNDECIDED, WORSE
 from causaltraj.tasks.endings import UNSUCCESSFUL
@@ -35,7 +39,8 @@ from causaltraj.verbs.evaluate.sample import DIFFERENCE, FAILED, POLICY, RETURN,
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from causaltraj.verbs.evaluate.evaluation import Evaluation, Loss, WarningSign
+    from causaltraj.verbs.evaluate.evaluation import Evaluation, Loss, RiskyStarts, WarningSign
+    from causaltraj.verbs.evaluate.rare import InverseSampling
 
 TITLE = "How good is it, and how does it fail?"
 NO_SEEDS = (
@@ -52,6 +57,8 @@ ONE_EPISODE = (
 )
 MAX_LOSS_SENTENCES = 3
 FEW_RETURNS = 10  # whose 5% and 95% quantiles are their ends
+MAX_SEEDS = 5
+EXAMPLE_RATE = 0.001
 ALIASES = (TERMINATED, UNSUCCESSFUL)
 
 
@@ -176,9 +183,68 @@ def performance_sentence(own: Performance, is_whole: bool) -> str:
     if not own.failed:
         return (
             f"{returns}, with no failure in {episodes}. Its true failure rate could still be as "
-            f"high as {percent(own.failed_high)}."
+            f"high as {rate_words(own.failed_high)}."
         )
+    if own.failed < RARE:
+        failures = counted(round(own.failed * own.episodes), "failure")
+        return f"{returns}, and its failure rate is {own.failed_text}: {failures} in {episodes}."
     return f"{returns}, and fails in {own.failed_text} of {episodes}."
+
+
+def cost_sentence(sampling: InverseSampling, length: float, steps_left: int) -> str:
+    needed = sampling.needed
+    episodes = max(1, int(steps_left / length))
+    bound = rate_interval(0, episodes, sampling.level)[1]
+    return (
+        f"A failure rate within a factor of {sampling.factor:g} takes {needed:,} failures. At "
+        f"{one_in(EXAMPLE_RATE)}, that is {rough(needed / EXAMPLE_RATE)} episodes and "
+        f"{rough(needed / EXAMPLE_RATE * length)} steps. The budget allows about {rough(episodes)} "
+        f"episodes, which is enough for a rate down to {rate_words(min(1, needed / episodes))}. If "
+        f"none fails, they show that it is below {rate_words(bound)}."
+    )
+
+
+def precision_sentence(sampling: InverseSampling, outcomes: Outcomes) -> str:
+    own = outcomes.performance(sampling.level)
+    factor = f"a factor of {sampling.factor:g}"
+    if math.isnan(own.failed):
+        return f"The precision of {factor} was not reached, since there is no failure rate."
+    count = round(own.failed * own.episodes)
+    if count and max(own.failed / own.failed_low, own.failed_high / own.failed) <= sampling.factor:
+        return f"The precision was reached: the failure rate is known within {factor} on each side."
+    episodes = sampling.needed / (own.failed or own.failed_high)
+    return (
+        f"The precision was not reached: {factor} takes {sampling.needed:,} failures, and there "
+        f"{'was' if count == 1 else 'were'} {count:,}. That would take "
+        f"{'about' if count else 'at least'} {rough(episodes)} episodes and "
+        f"{rough(1.2 * episodes * outcomes.steps.mean())} steps (--budget)."
+    )
+
+
+def start_sentences(risky: RiskyStarts | None, level: float) -> list[str]:
+    if risky is None:
+        return []
+    picked = f"{counted(risky.picked, 'further episode')} with picked starts"
+    if not risky.seeds:
+        return [f"No risky starts were found: none of {picked} failed."] * bool(risky.picked)
+    seeds = ", ".join(map(str, risky.seeds[:MAX_SEEDS]))
+    found = (
+        f"Of {picked}, {len(risky.seeds):,} failed, such as those with the seeds {seeds}. They are "
+        "no part of the failure rate."
+    )
+    if not risky.rule:
+        return [f"No rule for risky starts held up on fresh episodes. {found}"]
+
+    def rate(count: int, episodes: int) -> str:
+        text = rate_text(count / episodes, *rate_interval(count, episodes, level))
+        return f"{count:,} of {episodes:,} episodes failed, which is {text}"
+
+    return [
+        f"Risky starts: {risky.rule}. These are {percent(risky.share)} of all starts. From them, "
+        f"{rate(risky.inside_failures, risky.inside)}. From the others, "
+        f"{rate(risky.outside_failures, risky.outside)}.",
+        found,
+    ]
 
 
 def spread_sentence(sample: Sample) -> list[str]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +15,12 @@ from causaltraj.models.rules import Rule
 from causaltraj.models.signs import early_length, early_steps, find_signs, thinned
 from causaltraj.rollout.first_step import names_of_features
 from causaltraj.rollout.outcomes import Outcomes
-from causaltraj.rollout.requests import Episodes, LazyReader, Request
+from causaltraj.rollout.requests import Episodes, LazyReader, OutcomeReader, Reader, Request
 from causaltraj.rollout.service import Groups, Rollouts, Unfinished
 from causaltraj.states.features import Features
 from causaltraj.states.vocabulary import Vocabulary
 from causaltraj.verbs.evaluate.evaluation import WarningSign
+from causaltraj.verbs.evaluate.rare import LEAST_EPISODES, InverseSampling
 
 MAX_FINDING_EPISODES = 500
 ERROR_RATE = 0.05
@@ -29,6 +31,11 @@ class Played(NamedTuple):
     unfinished: Unfinished | None
     signs: Sequence[WarningSign] = ()
     are_alike: bool = False  # all whose features were read had the same ones
+
+
+class _PlainReader(OutcomeReader):
+    def result(self, request: Request, episodes: Episodes, env: Any) -> Any:
+        return episodes.outcomes, []
 
 
 @dataclass(frozen=True)
@@ -65,42 +72,42 @@ class _CountingReader(_FindingReader):
         return episodes.outcomes, np.transpose(leads)
 
 
-def play_with_signs(rollouts: Rollouts, first: EpisodeSeed, episodes: int) -> Played:
+def play_with_signs(
+    rollouts: Rollouts, first: EpisodeSeed, episodes: int, sampling: InverseSampling | None
+) -> Played:
     """Signs are found on the first episodes, and counted on the others."""
 
-    def play(done: int, stop: int, *reading: Any) -> Groups:
-        return rollouts.play_in_order(
-            rollouts.requests(first.replayables(done), stop - done), *reading
-        )
+    def play(read: Reader, done: int, stop: int, allowance: float = math.inf) -> Groups:
+        requests = rollouts.requests(first.replayables(done), stop - done)
+        return rollouts.play_in_order(requests, read, allowance)
 
     features = rollouts.system.readable_features
-    if features is None:
-        found, unfinished = play(0, episodes)
-        return Played(Outcomes.joined(found), unfinished)
-    names = names_of_features(rollouts, first.replayable(0), features)
-    read = _FindingReader(features, len(names))
-    seen, unfinished = play(
-        0, min(episodes // 2, MAX_FINDING_EPISODES), read, rollouts.budget.left / 2
-    )
+    names = names_of_features(rollouts, first.replayable(0), features) if features else []
+    count = min(episodes // 2, LEAST_EPISODES if sampling else MAX_FINDING_EPISODES)
+    read: Reader = _FindingReader(features, len(names)) if features else _PlainReader()
+    seen, unfinished = play(read, 0, count, rollouts.budget.left / 2)
     early = Outcomes.joined(outcomes for outcomes, _ in seen)
     if unfinished is not None:
         return Played(early, unfinished)
+    if sampling is not None:
+        sampling.foretell(early, rollouts.budget.left)
     values = [own for _, several in seen for own in several]
     is_even = bool(names) and not any(np.isnan(own).all(axis=1).any() for own in values)
     signs = list(find_signs(values, early.failures)) if is_even else []
-    if not signs:
-        later, unfinished = play(len(early), episodes)
-        are_alike = len(values) > 1 and all(np.array_equal(own, values[0]) for own in values)
-        return Played(Outcomes.joined([early, *later]), unfinished, are_alike=are_alike)
     rules = [rule for _, rule in signs]
-    counted, unfinished = play(len(early), episodes, _CountingReader(features, len(names), rules))
-    played = Outcomes.joined([early, *(outcomes for outcomes, _ in counted)])
-    if not counted:
-        return Played(played, unfinished)
+    read = _CountingReader(features, len(names), rules) if features and signs else _PlainReader()
+    if sampling is None:
+        later, unfinished = play(read, len(early), episodes)
+    else:
+        later, unfinished = sampling.play(early, episodes, rollouts.round_size, partial(play, read))
+    outcomes = Outcomes.joined([early, *(own for own, _ in later)])
+    if not (features and signs and later):
+        are_alike = len(values) > 1 and all(np.array_equal(own, values[0]) for own in values)
+        return Played(outcomes, unfinished, are_alike=are_alike)
     vocabulary = rollouts.system.vocabulary(features, names, np.concatenate(values))
-    leads = np.concatenate([own for _, own in counted])
+    leads = np.concatenate([own for _, own in later])
     return Played(
-        played, unfinished, _borne_out(signs, leads, played.labels[len(early) :], vocabulary)
+        outcomes, unfinished, _borne_out(signs, leads, outcomes.labels[len(early) :], vocabulary)
     )
 
 

@@ -135,6 +135,7 @@ class Analysis:
         reference = self.forker.with_reference.actor(self._rollouts.system.settings.stochastic)
         actors = filter(None, (*simulator.actors, reference))
         may_draw = any(actor.sampled or not (actor.pure or actor.is_function) for actor in actors)
+        may_draw |= self._rollouts.system.is_disturbed_at_random
         return not may_draw and self._rollouts.reproducible.policy
 
     def _measure_exactly(self) -> None:
@@ -183,6 +184,7 @@ class Analysis:
         is_enumerable = (
             self.steps.is_exact
             and rollouts.simulator.actor.is_stateless
+            and not rollouts.system.disturbances
             and self.forker.default.rule == "random"
             and rollouts.budget.left > 0
             and at_first_step(

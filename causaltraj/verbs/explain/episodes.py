@@ -18,7 +18,7 @@ from causaltraj.logs.observations import feature_layout, feature_names, flatten
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.rollout.first_step import at_first_step
 from causaltraj.rollout.outcomes import Outcomes
-from causaltraj.rollout.requests import Episodes, Reader, Request
+from causaltraj.rollout.requests import Episodes, ReplayReader, Request
 from causaltraj.rollout.service import Rollouts, Unfinished
 from causaltraj.rollout.system import System
 from causaltraj.simulators.snapshots import may_snapshot
@@ -60,7 +60,7 @@ class Sight(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _TrajectoryReader(Reader):
+class _TrajectoryReader(ReplayReader):
     """Of one episode."""
 
     system: System
@@ -123,9 +123,9 @@ def use_snapshots_if_faithful(forker: Forker, rollouts: Rollouts) -> None:
     trajectory = forker.trajectory
     simulator = rollouts.simulator
     reference = forker.with_reference.actor(rollouts.system.settings.stochastic)
-    # A snapshot holds no policy's memory, which only a replay can build up.
+    # A snapshot holds no memory of a policy or a delay, which only a replay can build up.
     actors = filter(None, (*simulator.actors, reference))
-    if not all(actor.is_stateless for actor in actors):
+    if rollouts.system.disturbances or not all(actor.is_stateless for actor in actors):
         return
     if not at_first_step(rollouts, trajectory.seed, lambda seen, env, info: may_snapshot(env)):
         return

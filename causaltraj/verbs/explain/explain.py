@@ -29,7 +29,7 @@ from causaltraj.rollout.controllers import DEFAULT_ALONE, POLICY_ALONE
 from causaltraj.rollout.first_step import at_first_step
 from causaltraj.rollout.lane_probe import NO_FORKS
 from causaltraj.rollout.opening import open_rollouts
-from causaltraj.rollout.requests import NOT_REPRODUCIBLE, Episodes
+from causaltraj.rollout.requests import APPLIED, NOT_REPRODUCIBLE, Episodes
 from causaltraj.rollout.system import System, build_system
 from causaltraj.rollout.workers import default_workers
 from causaltraj.simulators.frames import film
@@ -132,7 +132,7 @@ def explain(
         warn_if_below_training(built.policy, options.max_steps, usual, len(own.returns))
         stake = float(np.ptp([usual, without, total]))
         tolerance = float(tolerance or TOLERATED_SHARE * stake or NO_TOLERANCE)
-        is_hidden = not at_first_step(
+        is_hidden = built.disturbances or not at_first_step(
             rollouts, start, lambda _, env, info: has_transition_table(env)
         )
         forker = Forker(rollouts, trajectory, other, own.returns if discount == 1 else [])
@@ -207,7 +207,7 @@ def _films(
     make_env: EnvMaker, space: ActionSpace, original: Episodes, rescued: Episodes | None
 ) -> Films:
     def frames(episode: Episodes) -> Sequence[Array]:
-        return film(make_env, episode.reset_seed, space.rows(episode.steps["action"]))
+        return film(make_env, episode.reset_seed, space.rows(episode.steps[APPLIED]))
 
     if rescued is None:
         return Films(frames(original))

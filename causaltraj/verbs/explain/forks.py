@@ -13,7 +13,7 @@ from causaltraj.core.moments import Controller, Moment
 from causaltraj.core.types import Array
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.rollout.controllers import Mutating
-from causaltraj.rollout.requests import EPISODES, Episodes, Fork, LazyReader, Request
+from causaltraj.rollout.requests import Episodes, Fork, LazyReader, ReplayReader, Request
 from causaltraj.rollout.service import Rollouts
 from causaltraj.simulators.snapshots import (
     Snapshot,
@@ -100,7 +100,7 @@ class Forker:
         self.step_limit = rollouts.system.step_limit
         self.budget = rollouts.budget.left
         self.snapshots: dict[int, Snapshot] | None = None  # None where forks are replayed
-        self.has_drawn = False
+        self.has_drawn = rollouts.system.is_disturbed_at_random
         self.is_deterministic = False  # Each fork must then bear that out.
         self._rollouts = rollouts
         self._n_played = 0
@@ -166,7 +166,7 @@ class Forker:
     def episode_of(self, step: int, run: Run) -> Episodes | None:
         """From its start, with the run and the episode's own noise. None if no steps are left."""
         request = self._request(ForkPlan(step, replicate=None, run=run), may_skip_ahead=False)
-        return next(iter(self._rollouts.here().play_each([request], EPISODES)), None)
+        return next(iter(self._rollouts.here().play_each([request], ReplayReader())), None)
 
     def take_snapshots(self, steps: set[int]) -> None:
         if self.snapshots is None or not (missing := steps - self.snapshots.keys()):

@@ -4,11 +4,16 @@ from dataclasses import replace
 from typing import Any
 
 from causaltraj.core.errors import InputError
-from causaltraj.logs.settings import SystemOptions
+from causaltraj.logs.settings import Reproducible, SystemOptions
+from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.policies.actors import Network
 from causaltraj.policies.load import load_policy
 from causaltraj.policies.sb3_policy import Sb3Policy
 from causaltraj.rollout.agent_checks import sb3_model_in
+from causaltraj.rollout.lane_probe import needs_one_lane
+from causaltraj.rollout.repeatability import has_hidden_memory
+from causaltraj.rollout.service import Rollouts
+from causaltraj.rollout.spreads import measure_spreads
 from causaltraj.rollout.system import System, build_system
 from causaltraj.simulators.as_trained import added_wrappers
 from causaltraj.simulators.zoo_wrappers import KNOWN
@@ -16,7 +21,37 @@ from causaltraj.simulators.zoo_wrappers import KNOWN
 REMEDY = "Name the baseline's own with --baseline-vec-normalize."
 
 
-def baseline_system(
+def with_baseline(
+    env: Any,
+    system: System,
+    baseline: Any,
+    statistics: Any,
+    options: SystemOptions,
+    first: EpisodeSeed,
+) -> tuple[System, System | None]:
+    """The policy's system, and the baseline's if there is one."""
+    if baseline is None:
+        return system, None
+    other = _baseline_system(env, baseline, statistics, system, options)
+    # Both must be seated alike, or a pair's episodes would be in different lanes.
+    if system.lanes is not None and needs_one_lane(other, first.stream(Purpose.PILOT)):
+        system = replace(system, plays_one_lane=True)
+    return system, other
+
+
+def baseline_rollouts(rollouts: Rollouts, baseline: System, first: EpisodeSeed) -> Rollouts:
+    """With the same copies and budget. The probe has not tried this policy."""
+    other = rollouts.of(baseline)
+    if not other.simulator.is_pure:
+        pilot = first.stream(Purpose.PILOT)
+        if baseline.lanes is None and has_hidden_memory(other.system, pilot, other.budget):
+            other = other.of(replace(other.system, plays_one_lane=True))
+        other.reproducible = Reproducible(other.reproducible.env, False)
+    measure_spreads(other)
+    return other
+
+
+def _baseline_system(
     env: Any, baseline: Any, statistics: Any, system: System, options: SystemOptions
 ) -> System:
     """The baseline samples as the policy does, if it is of a kind that can."""
@@ -27,7 +62,7 @@ def baseline_system(
     own = replace(options, stochastic=stochastic, vec_normalize=None)
     if (model := sb3_model_in(loaded)) is None or model.zoo is None:
         own = replace(own, env_kwargs=system.settings.env_kwargs)
-    built = build_system(system.lanes or env, loaded, own, any_actions=True)
+    built = build_system(system.lanes or env, loaded, own, 0, True, bool(system.targets.signals))
     if _task(built) != _task(system):
         raise InputError(
             f"The RL Zoo's settings give the policy {_task(system) or 'the plain task'}, and the "
@@ -35,7 +70,7 @@ def baseline_system(
             "these for both (--env-kwargs, --wrapper), or evaluate each alone."
         )
     if _added(built) == _added(system):
-        return replace(built, make_env=system.make_env)
+        return replace(built, make_env=system.make_env, spreads=system.spreads)
     return built
 
 

@@ -1,0 +1,83 @@
+"""An adaptive staircase: from the episodes so far, the limit, and the doses to play next."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from causaltraj.core.types import Array
+from causaltraj.stats.dose_response import crossing, shown_above, shown_below
+
+DOSES_PER_TURN = 4
+STRIDE = 4  # the factor between doses, until the limit is bracketed
+NEAR = 2.5  # the same, between the limit and a bound that is still unknown
+RUNGS_PER_DECADE = 48
+PLAIN_EPISODES = 32
+LUCKY = 0.05  # the share of episodes that shows how much better one can go by chance
+
+
+def rungs_between(least: float, most: float, are_whole: bool = False) -> Array:
+    """Doses of two digits that lie some 5% apart, and `most` itself."""
+    powers = np.arange(math.floor(math.log10(least)), math.log10(most), 1 / RUNGS_PER_DECADE)
+    rungs = np.array([float(f"{10**power:.2g}") for power in powers])
+    rungs = np.unique(rungs.round() if are_whole else rungs)
+    return np.r_[rungs[(rungs >= least) & (rungs < most)], most]
+
+
+class Limit(NamedTuple):
+    """In doses. A bound that no test gave is 0 or infinite."""
+
+    crossing: float = math.inf  # of the fitted curve, between the rungs
+    dose: float = math.inf  # the lowest rung from there on
+    held: float = 0.0  # the highest dose at which the policy was shown to hold
+    broke: float = math.inf  # the lowest at which it was shown to break
+
+    def updated(
+        self, rungs: Array, doses: Array, excess: Array, loss: float, level: float
+    ) -> "Limit":
+        """`excess` is [measures, episodes]: the harm beyond `loss`, where 1 is total harm.
+
+        The policy holds only where it does so by every measure.
+        """
+        # The staircase returns to doses whose tests are near passing, so a longer one is stricter.
+        tail = (1 - level) / 2 * min(1, PLAIN_EPISODES / len(doses))
+        lowest = np.minimum(np.quantile(excess, LUCKY, axis=1), -loss)
+        broke = min(
+            shown_above(doses, own, low, tail).min(initial=math.inf)
+            for own, low in zip(excess, lowest, strict=True)
+        )
+        # What went better by luck could go worse by as much.
+        highest = np.maximum(1, -lowest - loss) - loss
+        holding = (shown_below(doses, *own, tail) for own in zip(excess, highest, strict=True))
+        held = min(own[own < broke].max(initial=0) for own in holding)
+        if self.held < broke and held < self.broke:  # What was shown stands, until it is refuted.
+            held, broke = max(held, self.held), min(broke, self.broke)
+        found = float(np.clip(min(crossing(doses, own, -loss) for own in excess), held, broke))
+        above = rungs[(rungs >= found * (1 - 1e-9)) & (rungs > held)]
+        return Limit(found, float(above.min(initial=math.inf)), float(held), float(broke))
+
+    @property
+    def breaks(self) -> bool:
+        return math.isfinite(self.broke)
+
+    def is_within(self, factor: float, rungs: Array) -> bool:
+        """Are the bounds that near each other, or as near as they can be?"""
+        is_open = (rungs > self.held) & (rungs < self.broke)
+        return self.broke <= factor * self.held or not is_open.any()
+
+
+def next_doses(limit: Limit, rungs: Array, doses: Array, start: float) -> Array:
+    """Two at the limit, and one toward each bound. Until there is a limit, ever larger ones."""
+    if math.isinf(limit.dose):
+        first = doses.max() if len(doses) else start / STRIDE
+        wanted = first * STRIDE ** np.arange(DOSES_PER_TURN, dtype=float)
+    else:
+        centre = limit.crossing
+        lower = math.sqrt(max(limit.held, centre / NEAR**2) * centre)
+        upper = math.sqrt(min(limit.broke, centre * NEAR**2) * centre)
+        # A broken episode says much, and one that holds little, so the lower bound needs more.
+        is_lopsided = limit.held * limit.broke < centre**2
+        wanted = np.array([lower, lower if is_lopsided else centre, centre, upper])
+    is_open = (rungs > limit.held) & (rungs < limit.broke)
+    choices = rungs[is_open] if is_open.any() else rungs
+    return choices[np.abs(np.log(choices / wanted[:, None])).argmin(axis=1)]
