@@ -22,6 +22,7 @@ NO_LEAD = (
     "a disturbance to take away. Look at it with evaluate."
 )
 TOO_SMALL = "The budget did not allow enough episodes of the undisturbed policy. Raise --budget."
+USUAL_LOSS = 0.2
 GROWTH = 16  # A long staircase plays its doses once for every so many requests so far.
 
 
@@ -68,6 +69,11 @@ class Subject:
         if Gain.of(1.0 * guard.watch(own, random).rates[0].added).is_positive(LEAD_ERROR_RATE):
             return cls(searching, checking, guard, math.nan, loss, level)
         raise InputError(NO_LEAD.format(name))
+
+    @property
+    def effort(self) -> float:
+        """A smaller loss takes so many times the episodes to rule out."""
+        return max(1, USUAL_LOSS / self.loss / self.searching.width)
 
     def failures(self, sample: Sample) -> Guarded:
         """The guarded rate that rose most."""

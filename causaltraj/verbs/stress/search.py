@@ -112,7 +112,7 @@ class Search:
             # Like changes to several numbers can cancel, unless the policy ignores them all.
             may_cancel = row.stressor.kind in (BIAS, GAIN) and row.stressor.name not in ignored
             is_missed = self._stressors.misses_constants(row.stressor)
-            return may_cancel or is_missed or not all(own.has_held for own in row.ladders)
+            return may_cancel or is_missed or any(own.limit.breaks for own in row.ladders)
 
         return [row for row in searched if not row.parts and may_hide_a_break(row)]
 
@@ -154,14 +154,17 @@ class Search:
             reserved += SHOWN_CHECK * min(n_whole, len(KIND_ORDER)) / 2
             reserved += 2 * max([SHOWN_CHECK, *checks]) * len(self.subjects)  # their references
             most = max((own.search.requests for own in broken), default=0)
-            reserved += (USUAL + most / 2) * (n_whole > 1)  # for all together
+            reserved += (USUAL * self.subjects[0].effort + most / 2) * (
+                n_whole > 1
+            )  # for all together
             left -= COMPARING_SHARE * self._budget.limit * (len(self.subjects) - 1)
         elif len(self.subjects) > 1:  # Further rows could no longer be compared.
             return 0
         return left / self._request_cost() - reserved
 
     def _affordable(self) -> int:
-        return max(0, int(self._spare() / (USUAL + 2 * CHECK) / len(self.subjects)))
+        cost = (USUAL + 2 * CHECK) * sum(subject.effort for subject in self.subjects)
+        return max(0, int(self._spare() / cost))
 
     def _climb(self, ladders: Sequence[Ladder], is_done: Callable[[Ladder], bool]) -> None:
         while ladders := [own for own in ladders if not is_done(own)]:
@@ -262,7 +265,8 @@ def _take_turn(ladders: Sequence[Ladder]) -> None:
 
 def _is_coarse_enough(ladder: Ladder) -> bool:
     has_bounds = ladder.limit.breaks and ladder.limit.held > 0
-    return ladder.is_within(COARSE) or ladder.search.requests >= (LEAST if has_bounds else MOST)
+    quota = (LEAST if has_bounds else MOST) * ladder.subject.effort
+    return ladder.is_within(COARSE) or ladder.search.requests >= quota
 
 
 def _is_fine_enough(ladder: Ladder) -> bool:
@@ -270,4 +274,4 @@ def _is_fine_enough(ladder: Ladder) -> bool:
 
 
 def _check_size(ladder: Ladder) -> int:
-    return max(CHECK, int(CHECK_SHARE * ladder.search.requests))
+    return int(max(CHECK * ladder.subject.effort, CHECK_SHARE * ladder.search.requests))
