@@ -262,6 +262,12 @@ def regularize(options: Options) -> None:
         "The most steps. Default: 600,000; up to 2,400,000 on floats; 100,000 on pixels.",
     ),
     flag("reference", str, "Try this policy's action as the one alternative.", "POLICY"),
+    flag(
+        "trained_in",
+        str,
+        "Find how the simulator differs from this one, in which the policy works, or from a trace.",
+        "ID|SPEC|LOG",
+    ),
     f.LEVEL,
     file("export", "Also write the edits as plain Python, to a .py file."),
     *f.SYSTEM,

@@ -60,6 +60,15 @@ def with_rows(batch: Any, lanes: Array, rows: Any) -> Any:
     return map_leaves(changed, batch, rows)
 
 
+def with_part(value: Any, keys: Sequence[Any], new: Any) -> Any:
+    """A copy with another part at these keys: `new`, or what that makes of the old one."""
+    if not keys:
+        return new(value) if callable(new) else new
+    parts = dict(value) if isinstance(value, dict) else dict(enumerate(value))
+    parts[keys[0]] = with_part(parts[keys[0]], keys[1:], new)
+    return parts if isinstance(value, dict) else tuple(parts.values())
+
+
 def infos_of(infos: Any, lanes: Array, count: int) -> list[dict[str, Any]]:
     """A figure that is not per lane, such as a mean over all, says nothing of one episode."""
     if not isinstance(infos, Mapping):

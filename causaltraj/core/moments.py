@@ -158,7 +158,7 @@ class Decision(NamedTuple):
 FOLLOW = Decision()
 # Takes the moment, and each lane's controller as its place in a list. If all lanes have the same,
 # there is one place. A control that edits the policy's input also has `perceive`, which takes the
-# observations and those places.
+# observations so far, the moment and those places.
 Control = Callable[[Moment, Array], Decision]
 
 

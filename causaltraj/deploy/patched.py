@@ -28,6 +28,10 @@ class Patched(MixedPolicy):
             reference = None
         self._set_up(policy, origin, reader, env, seed, reference)
 
+    @property
+    def has_memory(self) -> bool:
+        return super().has_memory or self._patches.have_memory
+
     def _controller(self) -> Patches:
         return self._patches
 

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from causaltraj.core.batches import with_part
 from causaltraj.core.moments import Observations
 from causaltraj.core.types import Array
 from causaltraj.edits.disturbances import BIAS, DELAY, DROPOUT, GAIN, NOISE, Disturbance
-from causaltraj.edits.edits import are_legal, with_part
+from causaltraj.edits.edits import are_legal
 from causaltraj.edits.targets import Signal, Span
 from causaltraj.logs.streams import keyed_uniforms
 from causaltraj.policies.actions import ActionSpace

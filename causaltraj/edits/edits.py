@@ -1,15 +1,17 @@
 """Edits of a policy's input or of its action, as plain data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from causaltraj.core.batches import with_part
 from causaltraj.core.moments import Observations
 from causaltraj.core.text import number_text
 from causaltraj.core.types import Array
+from causaltraj.edits.wiring import HOLD, PREDICT, REORDER, SCALE, Wiring
 from causaltraj.logs.observations import Keys, Place
 from causaltraj.policies.actions import ActionSpace
 
@@ -23,6 +25,7 @@ class Edit(NamedTuple):
     target: str  # an input's name, one of `action_targets`, or WHOLE_ACTION
     amount: float
     place: Place | None = None  # of an input
+    wiring: Wiring | None = None  # of many numbers, which `target` then only describes
 
     @property
     def parts(self) -> slice:
@@ -33,6 +36,8 @@ class Edit(NamedTuple):
         return slice(index, index + 1)
 
     def words(self, unit: str = "") -> str:
+        if self.wiring is not None:
+            return _wiring_words(self.wiring)
         amount = f"{number_text(self.amount)} {unit}".strip()
         size = amount.removeprefix("-")
         if self.kind == SCALE_ACTION:
@@ -41,6 +46,21 @@ class Edit(NamedTuple):
             return f"tell the policy that {self.target} is {amount}"
         change = f"add {size} to" if self.amount >= 0 else f"subtract {size} from"
         return f"{change} {self.target}" + " before the policy sees it" * (self.kind == SHIFT_INPUT)
+
+
+def _wiring_words(wiring: Wiring) -> str:
+    them = "it" if len(wiring.columns) == 1 else "them"
+    is_one = len(set(wiring.values)) == 1
+    size = number_text(wiring.values[0]) if is_one else "what they were in training"
+    if wiring.verb == PREDICT:
+        return "show the policy a prediction of the observation that its action will meet"
+    if wiring.verb == HOLD:
+        return f"hold {them} at {size}"
+    words = {
+        REORDER: "put them back in order",
+        SCALE: f"multiply {them} by {size}",
+    }.get(wiring.verb, f"add {size} to {them}" if is_one else "take that off")
+    return words + f" before the policy sees {them}" * (wiring.layout is not None)
 
 
 def action_targets(space: ActionSpace) -> list[str]:
@@ -104,17 +124,9 @@ class InputEditor:
         is_held = np.zeros(shape, bool)
         amounts = np.zeros(shape, part.dtype)
         for player, edits in enumerate(self._players):
-            for kind, _, amount, place in edits:
+            for kind, _, amount, place, _ in edits:
                 if place is not None and place.keys == keys:
                     cell = player, *place.position
                     is_held[cell] |= kind == HOLD_INPUT
                     amounts[cell] = amount + (amounts[cell] if kind == SHIFT_INPUT else 0)
         return is_held, amounts
-
-
-def with_part(value: Any, keys: Keys, change: Callable[[Array], Array]) -> Any:
-    if not keys:
-        return change(value)
-    parts = dict(value) if isinstance(value, dict) else dict(enumerate(value))
-    parts[keys[0]] = with_part(parts[keys[0]], keys[1:], change)
-    return parts if isinstance(value, dict) else tuple(parts.values())

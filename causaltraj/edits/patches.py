@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from causaltraj.core.batches import picked, where_rows
-from causaltraj.core.moments import FOLLOW, Decision, Moment
+from causaltraj.core.moments import FOLLOW, Decision, Moment, Observations
 from causaltraj.core.types import Array
 from causaltraj.edits.edits import Edit, InputEditor, bounded_actions, scale_and_shift
+from causaltraj.edits.wiring import Rewirer, Wiring
 from causaltraj.models.rules import Condition, Rule
 from causaltraj.policies.actions import ActionSpace
 
@@ -31,9 +32,19 @@ class Patch(NamedTuple):
         return self.edit is not None and self.edit.place is not None
 
     @property
+    def wiring(self) -> Wiring | None:
+        return self.edit.wiring if self.edit else None
+
+    @property
+    def is_everywhere(self) -> bool:
+        """No rule can narrow it."""
+        return self.edits_input or self.wiring is not None
+
+    @property
     def slot(self) -> Hashable:
         """A patch takes the place of an earlier one with the same."""
-        edit = self.edit and (self.edit.place or self.edit[:2])
+        edit: Any = self.edit and (self.edit.place or self.edit[:2])
+        edit = self.wiring[:3] if self.wiring else edit
         return self.state, self.policy_action, edit
 
 
@@ -53,6 +64,10 @@ class Patches:
     def need_reference(self) -> bool:
         return any(patch.needs_reference for patch in self.patches)
 
+    @property
+    def have_memory(self) -> bool:
+        return any(patch.wiring and patch.wiring.depth for patch in self.patches)
+
     @staticmethod
     def control(controllers: Sequence["Patches"]) -> "PatchTable":
         return PatchTable(controllers)
@@ -68,8 +83,9 @@ class PatchTable:
         inputs = [
             [patch.edit for patch in own if patch.edit and patch.edits_input] for own in players
         ]
-        self.perceive = InputEditor(inputs)
-        players = [[patch for patch in own if not patch.edits_input] for own in players]
+        self._edit_inputs = InputEditor(inputs)
+        self._rewirer = Rewirer([[p.wiring for p in own if p.wiring] for own in players], space)
+        players = [[patch for patch in own if not patch.is_everywhere] for own in players]
         slots = list(zip_longest(*players))
         patches = [patch for own in players for patch in own]
         self._codes = {patch.state: code for code, patch in enumerate(patches)}
@@ -112,7 +128,18 @@ class PatchTable:
                 found &= picked(np.ascontiguousarray(masks.T), flags) | np.isnan(better)
         return found
 
+    def perceive(self, seen: Observations, moment: Moment, players: Array) -> Observations:
+        return self._edit_inputs(self._rewirer.inputs(seen, moment, players), players)
+
     def __call__(self, moment: Moment, players: Array) -> Decision:
+        decision = self._inside_rules(moment, players)
+        self._rewirer.remember(moment)
+        if not self._rewirer.edits_actions:
+            return decision
+        amend = decision.amend or (lambda own: own)
+        return decision._replace(amend=lambda own: self._rewirer.actions(amend(own), players))
+
+    def _inside_rules(self, moment: Moment, players: Array) -> Decision:
         if not np.count_nonzero(self._counts[players]):
             return FOLLOW
         if moment.states.ndim == 1 and self._codes.keys().isdisjoint(moment.states.tolist()):

@@ -34,6 +34,7 @@ class Purpose(IntEnum):
     PAIRS = 9
     TUNING = 10
     SPREADS = 11
+    WIRING = 12
 
 
 # The reset seeds are cut into four quarters. Streams that choose something draw from the first

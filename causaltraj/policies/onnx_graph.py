@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from causaltraj.core.errors import InputError
+from causaltraj.core.types import Array
 from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.outputs import (
     LINEAR,
@@ -46,6 +47,7 @@ class Graph(NamedTuple):
     facts: dict[str, tuple[str, bool, frozenset[str]]]  # by output, the middle fields of `Output`
     metadata: dict[str, str]
     batch_sizes: list[int]  # that a Reshape may have kept from tracing
+    statistics: dict[str, Array]  # by input, the means and deviations that it is first scaled by
 
 
 def read_onnx(path: Path) -> Graph:
@@ -84,7 +86,28 @@ def read_onnx(path: Path) -> Graph:
         onnx.numpy_helper.to_array(own) for own in shapes if isinstance(own, onnx.TensorProto)
     )
     sizes = sorted({int(size) for shape in arrays for size in shape[:1] if size > 1})
-    return Graph(content, facts, {entry.key: entry.value for entry in model.metadata_props}, sizes)
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    return Graph(content, facts, metadata, sizes, dict(_statistics(model.graph, makers, constants)))
+
+
+def _statistics(
+    graph: Any, makers: Mapping[str, Any], constants: Mapping[str, Any]
+) -> Iterator[tuple[str, Array]]:
+    """Where a vector is subtracted from an input, and the result is scaled by another."""
+    import onnx
+
+    inputs = {given.name for given in graph.input}
+    for node in (own for own in graph.node if own.op_type in ("Div", "Mul")):
+        before = makers.get(node.input[0])
+        if before is not None and before.op_type == "Sub" and before.input[0] in inputs:
+            tensors: list[Any] = [constants.get(own.input[1]) for own in (before, node)]
+            if all(isinstance(own, onnx.TensorProto) for own in tensors):
+                mean, scale = (onnx.numpy_helper.to_array(own).ravel() for own in tensors)
+                if len(mean) == len(scale) > 1 and (scale > 0).all():
+                    yield (
+                        before.input[0],
+                        np.array([mean, scale ** (1.0 if node.op_type == "Div" else -1.0)], float),
+                    )
 
 
 def _last_operation(name: str, makers: Mapping[str, Any], constants: Mapping[str, Any]) -> str:

@@ -60,7 +60,9 @@ class OnnxPolicy(Network):
         self._file = spec[1]
         self._named = spec[2]
         self._kind = spec[3]
-        self._model, facts, metadata, self._traced_sizes = read_onnx(existing_file(self._file))
+        graph = read_onnx(existing_file(self._file))
+        self._model, facts, metadata, self._traced_sizes, self._statistics = graph
+        self.scales_observations = bool(self._statistics)
         self.takes_features = FEATURES_KEY in metadata
         self._takes_batches: bool | None = None  # until it has been tried
         choice = spec[0].removeprefix(self._file).encode()
@@ -98,6 +100,14 @@ class OnnxPolicy(Network):
         ports = (self._inputs[name] for name in self._observed)
         found = [keys_for(port, self._observed, observation) for port in ports]
         return found if all(found) else []
+
+    def statistics(self, observation: Any) -> dict[Keys, Array]:
+        """By keys, the means and standard deviations that the graph begins by scaling with."""
+        return {
+            keys_for(self._inputs[name], self._observed, observation): own
+            for name, own in self._statistics.items()
+            if name in self._observed
+        }
 
     def _width(self, shape: Sequence[Any]) -> int | None:
         is_fixed = len(shape) > 1 and shape[0] == self._fixed_rows

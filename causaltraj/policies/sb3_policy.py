@@ -97,6 +97,12 @@ class Sb3Policy(Network):
     def lacks_statistics(self) -> bool:
         return self.may_lack_statistics and _shows_vec_normalize(self._loaded[1])
 
+    def statistics(self, observation: Any) -> dict[tuple[str, ...], Array]:
+        """By keys, the means and standard deviations of training."""
+        own = self._normalizer.statistics if self._normalizer else {}
+        by_keys = {(key,): m for key, m in own.items()} if isinstance(own, dict) else {(): own}
+        return {keys: np.array([m.mean, np.sqrt(m.var)]) for keys, m in by_keys.items()}
+
     def doubts(self, space: ActionSpace | None) -> list[str]:
         if not self.lacks_statistics:
             return []

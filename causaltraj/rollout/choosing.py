@@ -123,7 +123,7 @@ class Turn(Moment):
         shown = self.seen
         for control, players, _ in self._roles:
             if perceive := getattr(control, "perceive", None):
-                shown = perceive(shown, players)
+                shown = perceive(shown, self, players)
         return shown
 
     def ask(self, asker: Any, shown: Any, name: str, wanted: Any = True) -> tuple[Array, Any]:
@@ -217,6 +217,10 @@ class TurnInContexts(Turn):
     def last(self) -> Array:
         (blank,) = self._chooser.default.space.lowest(1)
         return np.array([context.memory.get(self._name, blank) for context in self._contexts])
+
+    @lazy
+    def memories(self) -> Any:
+        return [context.memory.setdefault(f"{self._name} edits", {}) for context in self._contexts]
 
     def remember(self, actions: Array) -> None:
         for context, action in zip(self._contexts, actions, strict=True):

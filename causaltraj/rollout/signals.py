@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from causaltraj.core.types import Array
 from causaltraj.edits.targets import ACTION, Signal, Span, Targets
 from causaltraj.logs.observations import Keys, leaves, located_leaves
 from causaltraj.logs.settings import SystemSettings
@@ -39,6 +40,18 @@ def targets_of(env: Any, space: ActionSpace, policy: Any, settings: SystemSettin
     stock, share_units = stock_groups(env, settings.env, {own.name: own.size for own in inputs})
     stock = {name: text for name, text in stock.items() if name not in numbers}
     return targets.with_groups(stock, share_units).with_groups(settings.groups)
+
+
+def training_statistics(env: Any, policy: Any) -> dict[Keys, Array]:
+    """By an array's keys, the means and standard deviations that the policy normalizes it by."""
+    if not getattr(policy, "scales_observations", False):
+        return {}
+    sample = copy.deepcopy(env.observation_space).sample()
+    sizes = {own.keys: own.size for own in _signals(env.observation_space, sample)}
+    found = {keys: np.reshape(own, (2, -1)) for keys, own in policy.statistics(sample).items()}
+    # Stacked frames share one frame's statistics.
+    fitting = (keys for keys, own in found.items() if not sizes.get(keys, 0.5) % own.shape[1])
+    return {keys: np.tile(found[keys], sizes[keys] // found[keys].shape[1]) for keys in fitting}
 
 
 def _signals(space: Any, sample: Any) -> Iterator[Signal]:

@@ -1,6 +1,6 @@
 """A system: an environment, a policy, an abstraction and a default action, ready to travel."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -20,6 +20,7 @@ from causaltraj.core.specs import file_hash, name_of
 from causaltraj.core.types import Array
 from causaltraj.edits.disturbances import VARY, Disturbance, Written
 from causaltraj.edits.targets import Signal, Targets
+from causaltraj.logs.observations import Keys
 from causaltraj.logs.settings import CODE_OPTIONS, DEFAULT_POLICY, SystemOptions, SystemSettings
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.policies.actions import ActionSpace
@@ -35,7 +36,7 @@ from causaltraj.rollout.agent_checks import (
 )
 from causaltraj.rollout.defaults import DefaultAction, default_policy_source
 from causaltraj.rollout.pool import Copies
-from causaltraj.rollout.signals import targets_of
+from causaltraj.rollout.signals import targets_of, training_statistics
 from causaltraj.simulators.as_trained import (
     ADDED,
     added_hash,
@@ -110,6 +111,8 @@ class System(Interface):
     has_meter: bool = False  # a monitor sits under wrappers that may change the rewards
     reads_monitors: bool = True
     targets: Targets = field(default_factory=Targets)
+    # By an array's keys, [2, numbers] means and standard deviations by which the policy scales it.
+    training: Mapping[Keys, Array] = field(default_factory=dict)
     disturbances: tuple[Disturbance, ...] = ()
     # The unit sd. It is measured once, for this system and all that are made from it.
     spreads: dict[Signal, Array] = field(default_factory=dict)
@@ -263,7 +266,8 @@ def build_system(
         facts["seeds_globally"] = not has_lanes and seeds_globally(sample, trial_seed)
         facts["has_meter"] = monitored_layer(sample) is not None
         facts["endings"] = load_endings(sample, options.ending, options.failures)
-        if written or options.groups or has_targets:
+        facts["training"] = training_statistics(sample, loaded)
+        if written or options.groups or has_targets or facts["training"]:
             facts["targets"] = targets = targets_of(
                 sample, interface.default.space, loaded, settings
             )

@@ -191,7 +191,7 @@ class UnnamedEndings:
         # Any other must pay, and be no cheap way out.
         if not _returns_more(np.r_[own, new], returns[is_other]):
             return False
-        if lasts and not self._is_full[is_other].any():
+        if lasts and self._is_full[is_other].mean() < SELDOM:  # A crash can come in the last step.
             return True
         is_seldom = _rate_bound(random) < SELDOM
         if self._is_rewarded(kind):

@@ -132,9 +132,9 @@ def _as_policy(policy: Any, space: ActionSpace, features: Features | None = None
         is_python = policy.suffix.lower() == ".py"
         policy = load_policy(runpy.run_path(str(policy))["act"] if is_python else policy)
     ask = Asker(on_features(policy, features), space, stochastic=False)
+    context = Context(np.random.default_rng)  # One for all steps, which tries a memory too.
 
     def act(step: KeptStep) -> Any:
-        context = Context(np.random.default_rng)
         context.info = step.info
         return ask(Observations.of([step.observation]), [context], None)[0][0]
 

@@ -8,7 +8,7 @@ ASK = """def ask(policy, observation, info):
     return (policy if callable(policy) else policy.select_action)(observation)
 
 
-def between(see, mend, *policies):
+def between(see, mend, *policies{forget}):
     # The policy, with `see` before it and `mend` after it. No edit is made from here on.
     # A network that causaltraj loaded learns here what it learns inside a verb.
     policies = [p.as_played(ACTIONS, SAMPLES) if hasattr(p, "as_played") else p for p in policies]
@@ -19,7 +19,7 @@ def between(see, mend, *policies):
 {rows}
     owners = [getattr(p, "__self__", p) for p in policies if not getattr(p, "pure", False)]
     resets = [o.reset for o in owners if getattr(o, "reset", None) and not hasattr(o, "unwrapped")]
-    act.reset = (lambda: [reset() for reset in resets]) if resets else None
+{forgetting}    act.reset = (lambda: [reset() for reset in resets]) if resets else None
     act.pure = {is_pure}
     act.takes_info = True
     act._policy = policies[0]
@@ -34,14 +34,15 @@ ON_ROWS = """
         rows = rows_of(batch)
         masks = (info or {{}}).get("action_mask", {masks})
         infos = [{{}} if masks is None else {{"action_mask": masks[n]}} for n in range(len(rows))]
-        own = ask(policies[0], batch_of([see(row) for row in rows]), info)
+        own = ask(policies[0], batch_of([see(row{lane}) for n, row in enumerate(rows)]), info)
         others = [
             ask(other, batch, info)
             if getattr(other, "batched", False)
             else [ask(other, *pair) for pair in zip(rows, infos)]
             for other in policies[1:]
         ]
-        actions = np.array([mend(*lane) for lane in zip(rows, infos, own.tolist(), *others)])
+        lanes = enumerate(zip(rows, infos, own.tolist(), *others))
+        actions = np.array([mend(*step{lane}) for n, step in lanes])
         return own.new_tensor(actions) if hasattr(own, "new_tensor") else actions
 
     if getattr(policies[0], "batched", False):
@@ -75,14 +76,16 @@ ONE_AT_A_TIME = """def one_at_a_time(policy):
 
 
 def asking_source(
-    is_batched: bool, has_act_batch: bool, is_masked: bool, mask_key: str | None
+    is_batched: bool, has_act_batch: bool, is_masked: bool, mask_key: str | None, has_memory: bool
 ) -> list[str]:
     """Only what the debugged policies need. `mask_key` is where the observation holds the mask."""
     masks = f"batch[{mask_key!r}]" if mask_key else "None"
     main = ASK.format(
         adapt=ADAPT * has_act_batch,
         mask=OBSERVED_MASK.format(key=mask_key) * bool(mask_key),
-        rows=ON_ROWS.format(masks=masks) * is_batched,
-        is_pure="False" if is_masked else "not owners",
+        rows=ON_ROWS.format(masks=masks, lane=", lane=n" * has_memory) * is_batched,
+        forget=", forget" * has_memory,
+        forgetting="    resets.append(forget)\n" * has_memory,
+        is_pure="False" if is_masked or has_memory else "not owners",
     )
     return [main, *[ROWS] * is_batched, *[ONE_AT_A_TIME] * has_act_batch]

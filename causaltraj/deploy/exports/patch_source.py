@@ -16,9 +16,11 @@ from causaltraj.deploy.exports.source_text import (
     python_place,
 )
 from causaltraj.deploy.exports.table_reading import table_features, table_state
+from causaltraj.deploy.exports.wiring_source import flattening, remembering, wired_line
 from causaltraj.deploy.from_tables import patched_states
 from causaltraj.edits.edits import HOLD_INPUT, SCALE_ACTION, WHOLE_ACTION, Edit, mask_offsets
 from causaltraj.edits.patches import Patch, Patches
+from causaltraj.edits.wiring import Wiring
 from causaltraj.logs.observations import Place
 from causaltraj.states.catalogue import built_in
 from causaltraj.states.features import SOURCES, Features
@@ -74,7 +76,7 @@ class PatchScript:
 
     @property
     def _of_actions(self) -> list[Patch]:
-        return [patch for patch in self.patches.patches if not patch.edits_input]
+        return [patch for patch in self.patches.patches if not patch.is_everywhere]
 
     @property
     def _used_features(self) -> list[int]:
@@ -82,7 +84,13 @@ class PatchScript:
 
     def text(self) -> str:
         arguments = self.arguments
-        mending = ["action = own"]
+        predictions = [p.wiring for p in self.patches.patches if p.wiring and p.wiring.depth]
+        space = self.patches.space
+        start, mending, networks = (
+            remembering(predictions[0], space) if predictions else ([], [], [])
+        )
+        lane, forget = (", lane=0", ", forget=pending.clear") if predictions else ("", "")
+        mending.append("action = own")
         imported, readers, signature = ["import numpy as np"], [], ", ".join(arguments)
         if self.table is not None:
             role = "features" if self.table else "abstraction"
@@ -97,17 +105,19 @@ class PatchScript:
         mending += self._acting(self._of_actions)
         reference = ", reference" * self.patches.need_reference
         body = [
-            "def see(observation):",
+            *start,
+            f"def see(observation{lane}):",
             *(INDENT + line for line in self._seeing()),
             "",
-            f"def mend(observation, info, own{reference}):",
+            f"def mend(observation, info, own{reference}{lane}):",
             *(INDENT + line for line in mending),
             "",
-            f"return between(see, mend, policy{reference})",
+            f"return between(see, mend, policy{reference}{forget})",
         ]
         text = "\n".join((INDENT + line).rstrip() for line in body)
         imports = {"deepcopy(": "copy", "bisect(": "bisect", "blake2b(": "hashlib"}
         lines = [f"from {own} import {call[:-1]}" for call, own in imports.items() if call in text]
+        lines = ["from base64 import b64decode"] * bool(predictions) + lines
         roles = [*arguments, *self.named.keys() & {"vec_normalize"}]
         given = {role: self.named.get(role, "") for role in roles}
         blocks = [
@@ -118,6 +128,7 @@ class PatchScript:
             f"SAMPLES = {self.origin.stochastic!r}  # Was it debugged with --stochastic?",
             *readers,
             *self.asking,
+            *networks,
         ]
         return "\n\n\n".join(blocks) + "\n"
 
@@ -132,8 +143,11 @@ class PatchScript:
 
     def _seeing(self) -> Iterator[str]:
         edited = [patch for patch in self.patches.patches if patch.edits_input]
-        if edited:
+        wired = self._wired(of_actions=False)
+        if edited or wired:
             yield "seen = deepcopy(observation)"
+        if wired:
+            yield from flattening([own for own, _ in wired], self._wired_lines(wired, "values"))
         for patch in edited:
             if patch.edit and (place := patch.edit.place):
                 if any(isinstance(key, int) for key in place.keys[-1:]) and not place.position:
@@ -141,7 +155,17 @@ class PatchScript:
                 yield f"# {comment_text(self.words(patch))}"
                 operator = "=" if patch.edit.kind == HOLD_INPUT else "+="
                 yield f"{python_place('seen', place)} {operator} {patch.edit.amount!r}"
-        yield f"return {'seen' if edited else 'observation'}"
+        yield f"return {'seen' if edited or wired else 'observation'}"
+
+    def _wired(self, of_actions: bool) -> list[tuple[Wiring, Patch]]:
+        wired = ((patch.wiring, patch) for patch in self.patches.patches if patch.wiring)
+        return [pair for pair in wired if (pair[0].layout is None) == of_actions]
+
+    def _wired_lines(self, wired: Sequence[tuple[Wiring, Patch]], name: str) -> list[str]:
+        pairs = (
+            (f"# {comment_text(self.words(patch))}", wired_line(own, name)) for own, patch in wired
+        )
+        return [line for pair in pairs for line in pair]
 
     def _features(self, used: Sequence[int], is_code: bool) -> Iterator[str]:
         if not self.places:
@@ -159,6 +183,8 @@ class PatchScript:
 
     def _acting(self, of_actions: Sequence[Patch]) -> Iterator[str]:
         space = self.patches.space
+        clipped = f"action.clip({space.low}, {space.high})"
+        bounded = f"action = {clipped}.astype(np.dtype({space.dtype!r}))"
         has_edits = any(patch.edit for patch in of_actions)
         if has_edits:
             yield "action = np.array(own, float).ravel()"
@@ -169,12 +195,20 @@ class PatchScript:
             line = _edit(patch.edit) if patch.edit else f"action = {action}"
             yield from (f"if {tests}:", f"    {line}") if tests else (line,)
         if has_edits:
-            clipped = f"action.clip({space.low}, {space.high})"
-            yield f"action = {clipped}.astype(np.dtype({space.dtype!r}))"
+            yield bounded
         if has_edits and self.patches.is_masked:
             yield f'legal = np.hstack(info["action_mask"])[action + {mask_offsets(space)}]'
             yield "action = np.where(legal, action, own)"
-        yield f"return action.reshape({space.shape})" if has_edits else "return action"
+        if (wired := self._wired(of_actions=True)) and space.is_discrete:
+            yield f"action = np.arange({space.low[0]}, {space.high[0] + 1}) == action"
+            yield from self._wired_lines(wired, "action")
+            yield f"action = {space.low[0]} + int(action.argmax())"
+        elif wired:
+            yield "action = np.array(action, float).ravel()"
+            yield from self._wired_lines(wired, "action")
+            yield bounded
+        is_flat = has_edits or (wired and not space.is_discrete)
+        yield f"return action.reshape({space.shape})" if is_flat else "return action"
 
     def _tests(self, patch: Patch) -> Iterator[str]:
         if patch.rule is None and self.table is not None:

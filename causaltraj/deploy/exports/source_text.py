@@ -14,7 +14,18 @@ from causaltraj.tasks.coded_features import WHOLE, Digit
 TAKEN = {"act", "action", "np", "observation", "policy", "patch", "features", "seen", "values"}
 TAKEN |= {"info", "mask", "own", "int", "float", "next", "reference", "state", "copy", "legal"}
 TAKEN |= {"action_mask", "first_legal", "clip", "deepcopy", "hasattr", "linux", "unix", "asm"}
-TAKEN |= {"abstraction", "bisect", "blake2b", "between", "see", "mend", "str"}
+TAKEN |= {
+    "abstraction",
+    "bisect",
+    "blake2b",
+    "between",
+    "see",
+    "mend",
+    "str",
+    "pending",
+    "idle",
+    "lane",
+}
 C_KEYWORDS = """alignas alignof auto bool case char const constexpr default do double enum extern
 false goto inline long nullptr register restrict short signed sizeof static static_assert struct
 switch thread_local true typedef typeof union unsigned void volatile"""

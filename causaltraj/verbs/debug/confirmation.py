@@ -20,7 +20,7 @@ from causaltraj.stats.multiplicity import bonferroni
 from causaltraj.stats.paired import Gain, cautious_half_width
 from causaltraj.trials.guard import Guard
 from causaltraj.trials.result import TrialResult
-from causaltraj.verbs.debug.race import Fixes
+from causaltraj.verbs.debug.race import Fixes, joined
 from causaltraj.verbs.debug.search import reserve
 from causaltraj.verbs.debug.stages import CONFIRMATION, ERROR_RATE, TRADE_OFF, UNCLEARED, VETOED
 
@@ -32,7 +32,7 @@ PLANNED_ERRORS, MIN_PLANNED, MAX_PLANNED = 9, 200, 50_000
 # Edits are tested together unless each would show at this many.
 ERRORS_TO_TEST_ALONE = 6
 MAX_MEASURED = 10_000
-MAX_ALONE = 1000
+MAX_ALONE, MAX_WORTH = 1000, 16
 MIN_EPISODES_TO_BOUND = 100
 
 
@@ -50,6 +50,7 @@ class Confirmation:
     def __init__(self, rollouts: Rollouts, first: EpisodeSeed, guard: Guard) -> None:
         self.verdicts: dict[Fix, Verdict] = {}  # in the order of applying them
         self.gains_alone: dict[Patch, float] = {}
+        self.worths: dict[Patch, float] = {}
         self.measured = TrialResult()
         self.is_measured = False
         self.guarded: dict[Fix, TrialResult] = {}  # each with those before it, against no patch
@@ -81,6 +82,8 @@ class Confirmation:
             # Later finalists reuse most of these episodes, so an earlier one gets over its share.
             share = 1.5 / (len(finalists) - place + 0.5)
             allowance = share * self._spare(FOR_MEASURING + FOR_ALONE)
+            if any(patch.wiring for patch in fix):  # Its worths are still to be measured.
+                allowance /= 3
             episodes = np.clip(
                 episodes_to_show(leads.get(fix), PLANNED_ERRORS), MIN_PLANNED, MAX_PLANNED
             )
@@ -110,12 +113,28 @@ class Confirmation:
         self._tested[fix] = base, replace(paired.first(count), before=self._unpatched.first(count))
 
     def measure_alone(self) -> None:
-        patches = [p for fix in self.verdicts for p in fix if p not in self.gains_alone]
+        patches = [
+            p for fix in self.verdicts for p in fix if not (p in self.gains_alone or p.wiring)
+        ]
         if patches:
             allowance = min(FOR_ALONE * self._budget.limit, self._spare())
             found = self._each_alone([(patch,) for patch in patches], allowance)
             for patch, paired in zip(patches, found, strict=True):
                 self.gains_alone[patch] = float(paired.gains.mean()) if len(paired) else math.nan
+
+    def measure_worth(self) -> None:
+        """Wirings may gain nothing alone, so each is left out in turn."""
+        whole = tuple((patch,) for patch in joined(self.confirmed))
+        wired = [fix for fix in whole if fix[0].wiring]
+        if len(whole) > 1 and wired:
+            trial = Fixes(whole, self._rollouts.system).trial(
+                self._rollouts, self._testing, self._guard
+            )
+            others = [tuple(own for own in whole if own != fix) for fix in wired]
+            found = trial.compare(whole, others, MAX_WORTH, self._spare() / 2)
+            self.worths = {
+                p: -float(r.gains.mean()) for (p,), r in zip(wired, found, strict=True) if len(r)
+            }
 
     def _each_alone(self, fixes: Sequence[Fix], allowance: float) -> list[TrialResult]:
         trial = Fixes(fixes, self._rollouts.system).trial(
@@ -180,5 +199,5 @@ def grouped(accepted: Sequence[Fix], leads: Mapping[Fix, TrialResult], steps: fl
         lead = leads.get(fix)
         needed = episodes_to_show(lead, ERRORS_TO_TEST_ALONE)
         if lead is None or 2 * len(accepted) * needed * lead.before.steps.mean() > steps:
-            return [tuple(patch for fix in accepted for patch in fix)]
+            return [joined(accepted)]
     return list(accepted)

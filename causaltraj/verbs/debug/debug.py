@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -42,16 +43,22 @@ from causaltraj.stats.intervals import difference_interval
 from causaltraj.trials.guard import Guard
 from causaltraj.trials.result import TrialResult
 from causaltraj.verbs.debug import view
+from causaltraj.verbs.debug.aiming import Aim
 from causaltraj.verbs.debug.confirmation import (
+    FOR_ALONE,
+    FOR_MEASURING,
     Confirmation,
     Verdict,
     grouped,
 )
 from causaltraj.verbs.debug.edit_search import EditSearch
-from causaltraj.verbs.debug.faults import REFERENCE, Faults, FaultSearch, patches_digest
+from causaltraj.verbs.debug.faults import REFERENCE, Faults, FaultSearch, patches_digest, wiring_key
 from causaltraj.verbs.debug.from_log.debug_log import debug_log
-from causaltraj.verbs.debug.race import Races, patches_for
-from causaltraj.verbs.debug.search import search_states
+from causaltraj.verbs.debug.gain_sources import remaining_sentences, source_sentences
+from causaltraj.verbs.debug.mismatch.elsewhere import both_sides, opened_beside
+from causaltraj.verbs.debug.mismatch.rewiring import Rewiring
+from causaltraj.verbs.debug.race import Races, joined, patches_for
+from causaltraj.verbs.debug.search import reserve, search_states
 from causaltraj.verbs.debug.stages import ERROR_RATE, TRADE_OFF, UNCLEARED, VETOED
 from causaltraj.verbs.debug.table_patches import RATE, TableProposer
 
@@ -62,7 +69,9 @@ MIN_EPISODES_IN_BUDGET = 40
 EDIT_BUDGET, DISCRETE_EDIT_BUDGET = 1_500_000, 2_400_000
 MAX_TRADE_OFFS = 2
 MAX_LEADS = 50
-PLAYING = ("budget", "reference", "workers", "scheduler", "executor")
+MISMATCH_BUDGET = 500_000
+TESTED_EPISODES = 250  # A large gain needs no more, for its test and all measurements.
+PLAYING = ("budget", "reference", "trained_in", "workers", "scheduler", "executor")
 
 
 @verb
@@ -72,6 +81,7 @@ def debug(
     *,
     budget: int | None = None,
     reference: PolicyLike | AnyPath | None = None,
+    trained_in: Any = None,
     level: float = 0.95,
     seed: int = 0,
     workers: int | None = None,
@@ -90,6 +100,9 @@ def debug(
             100,000 on pixels. Otherwise up to 1,500,000, or 2,400,000 with Discrete actions.
             It grows with a vector simulator's lanes beyond 32.
         reference: A policy whose action is the one alternative to try.
+        trained_in: The simulator in which the policy works, or a log or table of observations and
+            actions from there. Only the differences between the two are then sought, by default
+            within 500,000 steps. `env_kwargs`, `wrappers` and `disturbances` are for `env` alone.
         level: The confidence level of the intervals.
         seed: The seed of every random draw.
         workers: The number of local processes: by default 1, or up to 4 for long work on a system
@@ -104,7 +117,7 @@ def debug(
     check_share("level", level)
     check_seed(seed)
     if policy is None:
-        playing = (budget, reference, workers, scheduler, executor)
+        playing = (budget, reference, trained_in, workers, scheduler, executor)
         unused = [n for n, value in zip(PLAYING, playing, strict=True) if value is not None]
         unused += sorted(set(changed_options(system)) - {"failures"})
         refuse_unused(unused, "a log is debugged without playing, and convert gives it names")
@@ -119,16 +132,28 @@ def debug(
     if reference is not None:
         named = POLICY_PREFIX + reference if isinstance(reference, str) else reference
         options = replace(options, default_action=named)
-    built = build_system(env, policy, options)
-    steps = int(budget or _default_budget(built) * built.budget_scale)
-    usual = default_workers([env, policy, reference, *code_of(options)], steps)
+    refuse_unused(
+        ["reference"] * (reference is not None and trained_in is not None),
+        "trained_in is compared alone",
+    )
+    built = build_system(env, policy, options, has_targets=trained_in is not None)
+    built, trained = (built, None) if trained_in is None else both_sides(built, trained_in, options)
+    usual = _default_budget(built) if trained is None else MISMATCH_BUDGET
+    steps = int(budget or usual * built.budget_scale)
+    usual = default_workers([env, policy, reference, trained_in, *code_of(options)], steps)
     pilot = EpisodeSeed(seed, Purpose.PILOT, 0)
     with (
         open_executor(workers, scheduler, executor, usual) as pool,
         open_rollouts(built, pilot, pool, steps) as rollouts,
+        ExitStack() as stack,
     ):
-        rollouts = rollouts.of(with_fitted_bins(rollouts, seed, RATE))
-        faults = find_faults(rollouts, pilot, level, progress, is_budget_open=budget is None)
+        if trained is None:
+            rollouts = rollouts.of(with_fitted_bins(rollouts, seed, RATE))
+        elif isinstance(trained, System):
+            trained = stack.enter_context(opened_beside(rollouts, trained, pilot, pool))
+        faults = find_faults(rollouts, pilot, level, progress, None, budget is None, trained)
+    if trained_in is not None:
+        faults = faults._noting(trained_in=name_of(trained_in))
     own = faults.return_before, faults.search.episodes
     warn_if_below_training(built.policy, options.max_steps, *own)
     code = {"features": options.features, "abstraction": options.abstraction}
@@ -165,34 +190,47 @@ def find_faults(
     progress: bool,
     log: Log | None = None,
     is_budget_open: bool = False,
+    trained: Any = None,
 ) -> Faults:
-    """The system's default is random or the reference. A `log` of it adds to the suspects."""
+    """The system's default is random or the reference. A `log` of it adds to the suspects.
+
+    `trained` is the service of the simulator that it was trained in, or a trace's episodes.
+    """
     system = rollouts.system
     budget = rollouts.budget
     budget.horizon = min(system.step_limit, budget.limit // MIN_EPISODES_IN_BUDGET)
     origin = Provenance.from_origin(vars(system.settings))
-    is_table = _is_table(system)
+    is_table = _is_table(system) and trained is None
     rollouts = rollouts.reading(
         KeyReader("", system.abstraction) if is_table else feature_reader(system)
     )
     guard = Guard.of(rollouts, first)
-    races = Races(rollouts, first.stream(Purpose.SEARCH).replayables(), guard)
+    aim = Aim()
+    races = Races(rollouts, aim.at(first.stream(Purpose.SEARCH).replayables()), guard)
     tests = Confirmation(rollouts, first, guard)
     has_seeds = rollouts.reproducible.policy
     proposer = TableProposer(system.default, log if is_table else None)
     search = None
     if not is_table:
-        search = EditSearch(races, feature_reader(system).features, first)
+        search = EditSearch(races, feature_reader(system).features, first, aim)
         origin = replace(origin, abstraction=None, fitted_abstraction={})
+    rewiring = Rewiring(races, first)
     missable = math.inf
     with until_stopped() as interruption, budget.shown("Searching for faults", progress):
         if search is None:
             finalists = search_states(races, proposer, first)
+        elif rewiring.settles(trained):
+            finalists = [joined(races.accepted)] * bool(races.accepted)
+            search.describe()
+            length = max(rollouts.simulator.pool.longest, rewiring.longest)
+            needed = TESTED_EPISODES * length * rollouts.width + reserve(budget)
+            budget.lower_to((budget.spent + needed) / (1 - FOR_MEASURING - FOR_ALONE))
         else:
             finalists = grouped(search.finalists(is_budget_open), races.leads, budget.left / 2)
         risky = sorted(set(races.risky) - set(finalists), key=lambda fix: _order(fix, races))
         tests.test([*finalists, *risky[:MAX_TRADE_OFFS]], races.leads)
         tests.measure_alone()
+        tests.measure_worth()
         tests.measure()
         if not tests.confirmed:
             missable = tests.largest_gain(proposer.alternatives(), level)
@@ -203,15 +241,26 @@ def find_faults(
             tests.verdicts[fix] = tests.verdicts[fix]._replace(stage=UNCLEARED)
 
     leads = sorted(races.leads.keys() - tests.verdicts.keys(), key=lambda fix: _order(fix, races))
-    leads = leads if is_table else leads[:MAX_LEADS]
+    leads = (
+        leads if is_table else [fix for fix in leads if not any(p.wiring for p in fix)][:MAX_LEADS]
+    )
     verdicts = tests.verdicts | {fix: Verdict(races.leads[fix], 1.0, "search") for fix in leads}
     alone = {fix[0]: gain for fix, gain in races.gains_alone.items() if len(fix) == 1}
-    table = table_of(_rows(verdicts, alone | tests.gains_alone, level, has_seeds), Faults._COLUMNS)
+    table = table_of(
+        _rows(verdicts, alone | tests.gains_alone, tests.worths, level, has_seeds), Faults._COLUMNS
+    )
     found = replace(
         _measured(search.found if search else FaultSearch(), tests.measured, level),
         rules={
             patch.state: patch.rule.conditions for fix in verdicts for patch in fix if patch.rule
         },
+        wirings={
+            wiring_key(patch.edit.kind, patch.edit.target, number): patch.wiring
+            for number, fix in enumerate(verdicts, 1)
+            for patch in fix
+            if patch.edit and patch.wiring
+        },
+        trained_return=rewiring.trained_return,
         action_names=system.settings.names_by_action(),
         missable=missable,
         measured=patches_digest(table),
@@ -224,16 +273,25 @@ def find_faults(
         for v in verdicts.values()
         if v.q_value >= ERROR_RATE and v.stage != VETOED and not v.paired.fails_more()
     ]
+    is_patched = bool(tests.confirmed and len(tests.measured))
+    tried = (patch for move in races.tried for fix in move.added for patch in fix)
     notes = interruption or [
-        view.outcome_sentence(found, bool(tests.confirmed), level),
-        view.tried_sentence(found, (p for move in races.tried for f in move.added for p in f)),
+        *remaining_sentences(tests.measured) * is_patched,
+        view.outcome_sentence(found, bool(tests.confirmed), level, trained is not None),
+        *source_sentences(tests.measured) * is_patched,
+        *view.trained_sentences(found, is_patched),
+        *rewiring.notes,
+        *[view.tried_sentence(found, tried)] * (trained is None),
         *view.caution_sentences(tests, has_seeds),
         *view.open_sentences(
-            [] if tests.confirmed or tests.is_one_episode else unsettled, budget.limit
+            [] if tests.confirmed or tests.is_one_episode or trained is not None else unsettled,
+            budget.limit,
         ),
     ]
     kept = KeptSteps()
-    if found.places or is_table or found.inputs:  # Nothing can be exported of raw pixels.
+    if (
+        found.places or is_table or found.inputs or found.wirings
+    ):  # Nothing can be exported of raw pixels.
         with after_the_work():
             kept = keep_steps(
                 rollouts, patches_for(system, tests.confirmed), _showing(table, first)
@@ -270,6 +328,7 @@ def _measured(found: FaultSearch, paired: TrialResult, level: float) -> FaultSea
 def _rows(
     verdicts: Mapping[Fix, Verdict],
     gains_alone: Mapping[Patch, float],
+    worths: Mapping[Patch, float],
     level: float,
     has_seeds: bool,
 ) -> list[dict[str, Any]]:
@@ -292,6 +351,7 @@ def _rows(
                 "episodes": len(gains),
                 "patch": number,
                 "gain_alone": gains_alone.get(patch, math.nan),
+                "worth": worths.get(patch, math.nan),
                 "failed_change": verdict.paired.failed_change,
                 "trade_off": verdict.stage == TRADE_OFF,
                 **dict(zip(("edit", "target", "amount"), patch.edit or (), strict=False)),

@@ -110,6 +110,8 @@ class EditSpace:
     def variants(self, fix: Fix) -> list[Move]:
         """The fix with another amount, or with a wider or narrower rule."""
         (patch,) = fix
+        if patch.wiring is not None:
+            return []
         patches = [patch._replace(edit=edit) for edit in self._other_amounts(patch.edit)]
         if patch.policy_action is not None and patch.better_action is not None:
             patches.append(patch._replace(policy_action=None))
@@ -216,7 +218,7 @@ def merged(space: EditSpace, accepted: Sequence[Fix]) -> Iterator[Move]:
     for place, (first, *_) in enumerate(accepted):
         for second, *_ in accepted[place + 1 :]:
             does_the_same = (first.better_action, first.edit) == (second.better_action, second.edit)
-            if first.rule and second.rule and does_the_same:
+            if first.rule and second.rule and does_the_same and not first.wiring:
                 own = first.policy_action if first.policy_action == second.policy_action else None
                 both = space.within(first.rule.hull(second.rule), first._replace(policy_action=own))
                 yield Move(((both,),), ((first,), (second,)))

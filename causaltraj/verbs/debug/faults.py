@@ -30,6 +30,7 @@ from causaltraj.edits.edits import (
     action_targets,
 )
 from causaltraj.edits.patches import Patch, Patches
+from causaltraj.edits.wiring import Wiring
 from causaltraj.logs.observations import Place
 from causaltraj.models.rules import Condition, Rule
 from causaltraj.pages.results import KEPT_STEPS, Result, View
@@ -46,13 +47,14 @@ EDITED = (
     "The confirmed rows were edited after the search. The gains and returns were measured before "
     "that, and do not describe the patches as they now stand."
 )
-# Files of format 2 lack these. The values are what its rows get.
+# Older files lack these. The values are what their rows get.
 LATER_COLUMNS = {
     "change": "",
     **dict.fromkeys(("gain_alone", "failed_change"), math.nan),
     "trade_off": False,
     **dict.fromkeys(("edit", "target"), ""),
     "amount": math.nan,
+    "worth": math.nan,
 }
 
 
@@ -78,6 +80,8 @@ class FaultSearch:
     named: Mapping[str, str] = field(default_factory=dict)  # by role, the files that it was given
     is_batched: bool = False  # the policy takes arrays
     has_act_batch: bool = False
+    wirings: Mapping[str, Wiring] = field(default_factory=dict)  # by `wiring_key`
+    trained_return: float = math.nan  # in the simulator of `trained_in`
     evidence: str = "simulator"  # or a recorder's or collect's "log", or a user's "table"
 
     @property
@@ -103,7 +107,8 @@ class Faults(Result):
     """The edits that were tried, the confirmed ones first. Only those are faults.
 
     A row's gain is on top of the confirmed patches with a lower `patch` number. Rows that share
-    that number were tested as one. `gain_alone` is that of the row's edit with no other.
+    that number were tested as one. `gain_alone` is that of the row's edit with no other, and
+    `worth` is what the others lose without it.
     """
 
     search: FaultSearch = field(default_factory=FaultSearch)
@@ -184,7 +189,11 @@ class Faults(Result):
             identifiers(search.vocabulary.get("names", ())),
             search.places,
             asking_source(
-                search.is_batched, search.has_act_batch, patches.is_masked, next(keys, None)
+                search.is_batched,
+                search.has_act_batch,
+                patches.is_masked,
+                next(keys, None),
+                patches.have_memory,
             ),
             {role: spec_from(name, folder) for role, name in search.named.items()},
             search.table_features,
@@ -222,6 +231,12 @@ class Faults(Result):
     def change_words(self, patch: Patch, where: str = "") -> str:
         """The patch as a sentence. `where` can say more of a state than its key does."""
         vocabulary = Vocabulary.from_data(self.search.vocabulary or {"names": []})
+        if patch.edit is not None and patch.wiring is not None:
+            finding = patch.wiring.finding
+            is_name = not re.match("(input|action)s? |all |the ", finding)
+            return (
+                f"{finding if is_name else finding[0].upper() + finding[1:]}: {patch.edit.words()}."
+            )
         if patch.edit is not None:
             unit = meaning_of(vocabulary.task, patch.edit.target).unit * patch.edits_input
             what = patch.edit.words(unit)
@@ -283,6 +298,8 @@ class Faults(Result):
         return Patch(row.state, own, better, rule)
 
     def _edit(self, row: Any, rule: Rule | None) -> Edit:
+        if wiring := self.search.wirings.get(wiring_key(row.edit, row.target, row.patch)):
+            return Edit(row.edit, row.target, row.amount, wiring=_with_amount(wiring, row))
         space = self._space
         inputs = self.search.inputs if rule == Rule() else {}
         kinds = [*INPUT_EDITS * bool(inputs), *ACTION_EDITS * space.is_continuous]
@@ -315,6 +332,18 @@ class Faults(Result):
             f"The column {column!r} holds {text!r} for the state {row.state!r}, which is not an "
             f"action of {space}."
         )
+
+
+def wiring_key(kind: str, target: str, patch: int) -> str:
+    return f"{patch}: {kind}: {target}"
+
+
+def _with_amount(wiring: Wiring, row: Any) -> Wiring:
+    if math.isfinite(row.amount) != math.isfinite(wiring.amount):
+        wanted = "a number" if math.isfinite(wiring.amount) else "empty"
+        raise InputError(f"The column 'amount' must be {wanted} in the row for {row.target!r}.")
+    amounts = (row.amount,) * len(wiring.values)
+    return wiring._replace(values=amounts) if math.isfinite(row.amount) else wiring
 
 
 def patches_digest(table: pd.DataFrame) -> str:

@@ -45,10 +45,12 @@ class Fixes:
         return PatchTable([patches_for(self._system, list(self.bits))])
 
     def consulted(self, steps: Mapping[str, Array]) -> int:
-        """The fixes that may bear on an episode with these steps. An edit of inputs always does."""
+        """The fixes that may bear on an episode with these steps. Some always do."""
         found = self._table.matches(steps["state"], steps["own"], steps.get("mask"), FIRST)
         is_met = iter(np.count_nonzero(found, axis=1))
-        met = {bit for fix, bit in self.bits.items() for p in fix if p.edits_input or next(is_met)}
+        met = {
+            bit for fix, bit in self.bits.items() for p in fix if p.is_everywhere or next(is_met)
+        }
         return sum(met)
 
     def switches(self, fixes: Sequence[Fix]) -> int:
@@ -215,7 +217,7 @@ class Races:
             if paired.fails_more(RISKY_LEVEL):
                 is_better = False
                 if not move.removed and _is_ahead(paired.gains, level):
-                    self.risky.append(_joined(move))
+                    self.risky.append(joined(move.added))
                     continue
             winners += [move] * is_better
             is_hopeful = any(one.mean + 0.5 * one.std_error > 0 for one in (score, gain))
@@ -229,13 +231,13 @@ class Races:
     def _note(self, move: Move, paired: TrialResult) -> None:
         self.tried.add(move)
         if not move.removed:
-            self.leads[_joined(move)] = paired
+            self.leads[joined(move.added)] = paired
             if not self.accepted:
-                self.gains_alone[_joined(move)] = float(paired.gains.mean())
+                self.gains_alone[joined(move.added)] = float(paired.gains.mean())
 
 
-def _joined(move: Move) -> Fix:
-    return tuple(patch for fix in move.added for patch in fix)
+def joined(fixes: Sequence[Fix]) -> Fix:
+    return tuple(patch for fix in fixes for patch in fix)
 
 
 def _is_ahead(differences: Array, level: float) -> bool:

@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from causaltraj.core.text import counted, interval, likely, listed, number, rough, signed
-from causaltraj.edits.edits import INPUT_EDITS
+from causaltraj.core.text import counted, interval, likely, listed, number, percent, rough, signed
 from causaltraj.edits.patches import Patch
-from causaltraj.pages.blocks import Block, Table
+from causaltraj.pages.blocks import Block, Bullets, Table, Text
 from causaltraj.pages.figures import MAX_BARS, intervals_figure
-from causaltraj.pages.results import framed
 from causaltraj.stats.performance import Performance, change_text, estimate_text
 from causaltraj.verbs.debug.stages import TRADE_OFF, UNCLEARED, VETOED
 
@@ -29,6 +27,10 @@ OUTCOME_OPENINGS = PATCHED, NONE_CONFIRMED = "With the confirmed patches", "No f
 ERRORS_TO_SETTLE = 4
 MIN_EPISODES_TO_SETTLE = 16
 TESTING_SHARE = 0.08  # of a budget, about what one finalist's test gets
+WORTHS = (
+    "These edits were tested together, and share one gain. What is lost without each was measured "
+    "on a few further episodes, and is only a rough guide."
+)
 ONE_EPISODE = (
     "The policy plays the same episode again and again, and it counts once. With no other episode "
     "to test on, nothing can be confirmed. Leave out --env-seed, or, if only that episode matters, "
@@ -37,7 +39,9 @@ ONE_EPISODE = (
 
 
 def printed(faults: Faults) -> list[Block]:
-    return framed(faults, [faults_table(faults)])
+    table = faults_table(faults)
+    first, *others = faults.notes or [repr(faults)]
+    return [Text(first), *[table] * bool(table.rows), Bullets(others)]
 
 
 def plot(faults: Faults) -> Figure:
@@ -56,6 +60,7 @@ def faults_table(faults: Faults) -> Table:
             "confirmed" if row.confirmed else "trade-off",
             estimate_text(row.gain, row.ci_low, row.ci_high),
             number(row.gain_alone),
+            number(row.worth),
             f"{signed(float(f'{100 * row.failed_change:.2g}'))} points"
             if pd.notna(row.failed_change)
             else number(None),
@@ -63,7 +68,16 @@ def faults_table(faults: Faults) -> Table:
         ]
         for row in table[table["confirmed"] | table["trade_off"]].itertuples()
     ]
-    header = ["No.", "Edit", "Verdict", "Gain", "Gain alone", "Failures", "Seed that shows it"]
+    header = [
+        "No.",
+        "Edit",
+        "Verdict",
+        "Gain",
+        "Gain alone",
+        "Lost without it",
+        "Failures",
+        "Seed that shows it",
+    ]
     blank = {"", number(None)}
     shown = [n for n in range(len(header)) if n < 4 or any(row[n] not in blank for row in rows)]
     return Table([header[n] for n in shown], [[row[n] for n in shown] for row in rows], 3)
@@ -98,13 +112,23 @@ def missable_sentence(faults: Faults) -> str:
     return "That does not rule one out. The command debug can search for longer."
 
 
-def outcome_sentence(found: FaultSearch, is_patched: bool, level: float) -> str:
+def trained_sentences(found: FaultSearch, is_patched: bool) -> list[str]:
+    if math.isnan(there := found.trained_return) or not found.episodes:
+        return []
+    share = f" The mended policy gets {percent(found.return_after / there)} of that here." * (
+        there > 0
+    )
+    return [f"Where it was trained, the policy returns about {number(there)}." + share * is_patched]
+
+
+def outcome_sentence(found: FaultSearch, is_patched: bool, level: float, compares: bool) -> str:
     if not is_patched:
         own = (
             f" The mean return is {found.before.return_text} in "
             f"{counted(found.episodes, 'episode')}."
         )
-        return NONE_CONFIRMED + own * bool(found.episodes)
+        mends = " No rewiring between the two simulators raises the return." * compares
+        return NONE_CONFIRMED + mends + own * bool(found.episodes)
     if not found.episodes:
         return "The budget left no episode to measure the patched policy's return on."
     low, high = found.gain_interval
@@ -133,7 +157,7 @@ def tried_sentence(found: FaultSearch, patches: Iterable[Patch]) -> str:
 
 def _kind(patch: Patch) -> str:
     if patch.edit is not None:
-        return "edits of an input" if patch.edit.kind in INPUT_EDITS else "edits of the action"
+        return "edits of an input" if "input" in patch.edit.kind else "edits of the action"
     where = "in one state" if patch.rule is None else "inside a rule"
     whose = "the reference's" if patch.needs_reference else "another"
     return f"{whose} action {where}"
@@ -142,7 +166,9 @@ def _kind(patch: Patch) -> str:
 def caution_sentences(tests: Confirmation, has_seeds: bool) -> list[str]:
     stages = [verdict.stage for verdict in tests.verdicts.values()]
     lines = [ONE_EPISODE] * tests.is_one_episode
-    if any(len(fix) > 1 for fix in tests.confirmed):
+    if tests.worths:
+        lines.append(WORTHS)
+    elif any(len(fix) > 1 for fix in tests.confirmed):
         lines.append(
             "Edits with the same number were tested together, and share one gain. The gain of each "
             "alone comes from fewer episodes, and is only a rough guide."

@@ -38,6 +38,8 @@ from causaltraj.trials.verdicts import (
     default_tolerances,
     sequential_test,
 )
+from causaltraj.verbs.debug.mismatch.naming import Numbers
+from causaltraj.verbs.debug.mismatch.suspects import Training, far_sentences
 from causaltraj.verbs.evaluate import differences, view
 from causaltraj.verbs.evaluate.evaluation import Details, Evaluation
 from causaltraj.verbs.evaluate.rare import InverseSampling, are_few, risky_starts
@@ -243,6 +245,7 @@ def evaluate_alone(
         *view.start_sentences(risky, level),
         *[view.ONE_EPISODE] * is_one_episode,
         *[view.ALL_ALIKE] * is_alike,
+        *_far_inputs(system, played.values),
         *view.spread_sentence(sample),
         *view.failure_sentences([outcomes], system.endings.failures),
         *view.unnamed_sentences(outcomes),
@@ -253,6 +256,16 @@ def evaluate_alone(
     endings = by_ending(outcomes, ending_labels(outcomes))
     details = replace(_details(system, sample, endings), signs=played.signs, risky_starts=risky)
     return _evaluation(rollouts, side_rows(POLICY, outcomes, endings, level), notes, details)
+
+
+def _far_inputs(system: System, values: Sequence[Array]) -> list[str]:
+    """`values` are features, which serve if they are the observation's own numbers."""
+    inputs = Numbers.of_inputs(system)
+    is_observed = (system.features or system.default_features).source == "observation"
+    if not (system.training and len(inputs) and is_observed and len(values)):
+        return []
+    episodes = [own for own in map(inputs.read_from, values) if own is not None]
+    return far_sentences(inputs, Training.of(inputs), episodes)
 
 
 def _sample(

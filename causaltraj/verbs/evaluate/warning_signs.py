@@ -31,6 +31,7 @@ class Played(NamedTuple):
     unfinished: Unfinished | None
     signs: Sequence[WarningSign] = ()
     are_alike: bool = False  # all whose features were read had the same ones
+    values: Sequence[Array] = ()  # those features, of the first episodes
 
 
 class _PlainReader(OutcomeReader):
@@ -103,11 +104,15 @@ def play_with_signs(
     outcomes = Outcomes.joined([early, *(own for own, _ in later)])
     if not (features and signs and later):
         are_alike = len(values) > 1 and all(np.array_equal(own, values[0]) for own in values)
-        return Played(outcomes, unfinished, are_alike=are_alike)
+        return Played(outcomes, unfinished, (), are_alike, values)
     vocabulary = rollouts.system.vocabulary(features, names, np.concatenate(values))
     leads = np.concatenate([own for _, own in later])
     return Played(
-        outcomes, unfinished, _borne_out(signs, leads, outcomes.labels[len(early) :], vocabulary)
+        outcomes,
+        unfinished,
+        _borne_out(signs, leads, outcomes.labels[len(early) :], vocabulary),
+        False,
+        values,
     )
 
 

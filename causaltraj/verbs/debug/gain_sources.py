@@ -1,0 +1,61 @@
+"""Where a gain comes from: which endings moved, and which did not."""
+
+import math
+from collections import Counter
+
+import numpy as np
+from scipy import special
+
+from causaltraj.core.text import listed, number, rate_words
+from causaltraj.stats.intervals import rise_score
+from causaltraj.stats.performance import share_of_episodes
+from causaltraj.trials.result import ERROR_RATE, TrialResult
+
+MAX_ENDINGS = 5
+
+
+def remaining_sentences(result: TrialResult) -> list[str]:
+    """If there are failures, and the patches did not clearly make them fewer."""
+    before, after = result.before.failed == 1, result.after.failed == 1
+    if not after.any() or rise_score(1 * before - after, 0) > special.ndtri(1 - ERROR_RATE):
+        return []
+    return [
+        "The failures remain: with the confirmed patches it fails in "
+        f"{share_of_episodes(after.mean())}, against {rate_words(before.mean())} without."
+    ]
+
+
+def source_sentences(result: TrialResult) -> list[str]:
+    """The shift is each ending's change of rate, times its mean return (Kitagawa, 1955)."""
+    before, after = result.before, result.after
+    labels = np.r_[before.labels, after.labels]
+    returns = np.r_[before.returns, after.returns]
+    counts = Counter[str](labels)
+    if len(counts) < 2:
+        return [
+            f"No ending moved: all episodes end as “{own}”, with a higher return." for own in counts
+        ]
+    critical = special.ndtri(1 - ERROR_RATE / 2)
+    moved: list[str] = []
+    stayed: list[str] = []
+    shift = 0.0
+    for place, (label, _) in enumerate(counts.most_common()):
+        had, has = before.labels == label, after.labels == label
+        shift += float(
+            (has.mean() - had.mean()) * (returns[labels == label].mean() - returns.mean())
+        )
+        words = f"“{label}” ({rate_words(had.mean())} to {rate_words(has.mean())})"
+        if place < MAX_ENDINGS:
+            (moved if abs(rise_score(1 * has - had, 0)) > critical else stayed).append(words)
+    gain = float(result.gains.mean())
+    if not moved or not math.isfinite(shift):
+        return [
+            f"No ending clearly moved: {listed(stayed)}. The gain is in the returns within them."
+        ]
+    share = f"About {number(shift, 2)} of the gain goes with that, the rest with higher returns."
+    return [
+        f"Endings that moved: {listed(moved)}."
+        + f" Not clearly moved: {listed(stayed)}." * bool(stayed)
+        + f" {share}" * (0 < shift < 0.9 * gain)
+        + " That accounts for about all of the gain." * (shift >= 0.9 * gain)
+    ]

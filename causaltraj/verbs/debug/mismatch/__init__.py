@@ -1,0 +1,1 @@
+"""How two simulators differ, as a policy meets them."""
