@@ -1,6 +1,7 @@
 """Published agents for tasks with floats and pixels. docs/results.md gives their sources.
 
-They are not part of the project: pass the folder that holds them as ONNX files.
+They are not part of the project: pass the folder that holds them as ONNX files, and the
+RL Zoo's archives under zoo/ALGORITHM/.
 """
 
 import argparse
@@ -22,6 +23,9 @@ AGENTS = {
     "lunarlander": ("LunarLander-v3", "lunarlander-ppo.onnx", {}),
     "lunarlander-dqn": ("LunarLander-v3", "lunarlander-dqn.onnx", {}),
     "lunarlander-a2c": ("LunarLander-v3", "lunarlander-a2c.onnx", {}),
+    "lunarlander-trpo": ("LunarLander-v3", "zoo/trpo/LunarLander-v2.zip", {}),
+    "lunarlander-qrdqn": ("LunarLander-v3", "zoo/qrdqn/LunarLander-v2.zip", {}),
+    "continuous-a2c": ("LunarLanderContinuous-v3", "zoo/a2c/LunarLanderContinuous-v2.zip", {}),
     "bipedalwalker": ("BipedalWalker-v3", "bipedalwalker-ppo.onnx", {}),
     "hopper": ("Hopper-v5", "hopper-ppo.onnx", {}),
     "pong": (pong, "pong-dqn.onnx", {"max_steps": 600}),

@@ -113,7 +113,7 @@ def grid(given):
     """Noise on the fused tracker. The grid has 18 sizes from 0.01 to 10 sd, and the same fit."""
     rng = np.random.default_rng(0)
     truth = true_limits(0.5)["noise", ""] / UNIT
-    for budget in (5000, 20_000):
+    for budget in (20_000, 60_000):
         Tracker.steps = 0
         options = {"kinds": ["noise"], "targets": ["observation[1]"], "budget": budget}
         runs = range(8 * given.runs)

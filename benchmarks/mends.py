@@ -2,24 +2,27 @@
 
 import time
 
+import gymnasium as gym
 import pandas as pd
 
 import causaltraj as ct
 from benchmarks.agents import AGENTS, arguments, plain_loop
 
-EPISODES = {"LunarLander-v3": 300, "BipedalWalker-v3": 100, "Hopper-v5": 60}
+EPISODES = {"BipedalWalker-v3": 100, "Hopper-v5": 60}
 
 
 def main():
     given = arguments(__doc__, ["lunarlander-dqn", "lunarlander-a2c", "bipedalwalker", "hopper"])
     for name in given.names:
         env_id, file, _ = AGENTS[name]
-        policy = ct.load_policy(given.folder / file)
-        episodes = EPISODES.get(env_id, 100)
+        policy = ct.load_policy(given.folder / file, action_space=gym.make(env_id).action_space)
+        episodes = EPISODES.get(env_id, 300)
         rows = []
         for seed in given.seeds:
             start = time.perf_counter()
-            faults = ct.debug(env_id, str(given.folder / file), seed=seed, progress=False)
+            faults = ct.debug(
+                env_id, str(given.folder / file), seed=seed, workers=1, progress=False
+            )
             seconds = time.perf_counter() - start
             changes = list(faults.confirmed_rows["change"])
             after = plain_loop(env_id, ct.PatchedPolicy(policy, faults), episodes)

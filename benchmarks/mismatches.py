@@ -168,7 +168,7 @@ def latency(given):
     for robot in given.robots:
         policy = ct.load_policy(policy_of(robot, given.agents))
         late = {"disturbances": ["delay:action=3"], "budget": given.budget or 200_000}
-        faults = ct.debug(trained_in(robot), policy, progress=False, **late)
+        faults = ct.debug(trained_in(robot), policy, workers=given.workers, progress=False, **late)
         clean, broken, mended = (
             plain_return(simulator(robot, "none", seed=2), *own)
             for own in (

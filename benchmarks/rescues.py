@@ -73,12 +73,29 @@ def main():
         for seed in given.seeds:
             policy = planted(name, agent, seed)
             start = time.perf_counter()
-            found = ct.explain(env_id, policy, episode_seed=seed, seed=seed, progress=False)
+            found = ct.explain(
+                env_id, policy, episode_seed=seed, seed=seed, workers=1, progress=False
+            )
             first, last = found.lost or (-1, -1)
             overlaps += first < policy.steps.stop and last >= policy.steps.start
             rescues += found.rescue is not None
             seconds = time.perf_counter() - start
-            print(name, seed, policy.steps, found, f"{seconds:.0f} s", found.notes[1], flush=True)
+            print(
+                name,
+                seed,
+                policy.steps,
+                repr(found),
+                f"{seconds:.0f} s",
+                found.notes[1],
+                flush=True,
+            )
+            print(
+                found.to_frame()
+                .dropna(subset="outlook")
+                .set_index("step")["outlook"]
+                .round()
+                .to_dict()
+            )
         print(f"{name}: {overlaps} overlap and {rescues} have a rescue, of {len(given.seeds)}")
 
 

@@ -82,7 +82,7 @@ def patched(patches, values, own, mask):
     if not found or found[-1].edit is None:
         return found[-1].better_action if found else own
     action = own.astype(float)
-    for kind, target, amount, _ in filter(None, (patch.edit for patch in found)):
+    for kind, target, amount, *_ in filter(None, (patch.edit for patch in found)):
         part = int(target[-2])
         action[part] = action[part] * amount if kind == SCALE_ACTION else action[part] + amount
     return action.clip(-1, 1).astype(np.float32)

@@ -156,7 +156,7 @@ def test_a_search_that_stops_or_finds_nothing_leaves_earlier_files_alone(stop, t
     assert b"action = 1" in before[0]
     stop_again_at(0.7, stop)
     done = command(*words, *BAD)
-    assert done.exit_code and done.stdout.startswith("Faults(") and "Wrote" not in done.stdout
+    assert done.exit_code and "only a lead" in done.stdout and "Wrote" not in done.stdout
     assert [file.read_bytes() for file in files] == before
     assert ct.Faults.load("faults-unfinished-1.csv").search.tried
     with pytest.warns(ct.CausalTrajWarning, match="confirmed nothing"):

@@ -142,7 +142,7 @@ def test_other_physics_and_harmless_or_dead_inputs_are_told_and_not_mended():
 
     faults = ct.debug(lambda: Arm(see, friction=0.4), act, trained_in=Arm, budget=90_000, **QUIET)
     assert not len(faults.confirmed_rows)
-    assert "points at the physics" in str(faults)
+    assert "at the physics" in str(faults)
     assert "input 5 is dead here" in str(faults)
     assert "gained little: inputs 7 to 8 are constant" in str(faults)
 

@@ -119,7 +119,7 @@ def run(options: Options) -> None:
 )
 def evaluate(options: Options) -> None:
     """Measure a policy's return and how it fails, or test whether it is worse than a baseline."""
-    verdict = deliver(ct.evaluate, options, ".html", ".md").verdict
+    verdict = deliver(ct.evaluate, options, has_page=True).verdict
     raise typer.Exit(VERDICT_CODES.get(verdict, 0))
 
 
@@ -157,7 +157,7 @@ def evaluate(options: Options) -> None:
 )
 def stress(options: Options) -> None:
     """Find what breaks a policy first: which sensor, how much delay, which motor."""
-    verdict = deliver(ct.stress, options, ".html", ".md").verdict
+    verdict = deliver(ct.stress, options, has_page=True).verdict
     raise typer.Exit(VERDICT_CODES.get(verdict, 0))
 
 
@@ -238,7 +238,7 @@ def prune(options: Options) -> None:
 
 @command(
     *f.AGENT,
-    f.OUT_TABLE,
+    f.OUT_PAGE,
     flag("budget", int, "The environment steps to learn from.", default=250_000),
     f.EVAL_EPISODES,
     f.LEVEL,
@@ -247,7 +247,7 @@ def prune(options: Options) -> None:
 )
 def regularize(options: Options) -> None:
     """Learn in which moments the policy is needed, and how few steps those are."""
-    deliver(ct.regularize, options)
+    deliver(ct.regularize, options, has_page=True)
 
 
 @command(
@@ -255,7 +255,7 @@ def regularize(options: Options) -> None:
         "log", Path, "A log or a table of steps, in place of --env and --policy.", "[LOG]", None
     ),
     *(own.replace(default=None) for own in f.AGENT),
-    f.OUT_TABLE,
+    f.OUT_PAGE,
     flag(
         "budget",
         int,
@@ -279,12 +279,12 @@ def debug(options: Options) -> None:
         raise InputError("Give either a log, or --env and --policy.")
     if "log" in options:
         options["env"] = options.pop("log")
-    deliver(ct.debug, options, exports=[".py"])
+    deliver(ct.debug, options, has_page=True, exports=[".py"])
 
 
 @command(
     *f.AGENT,
-    f.OUT_TABLE,
+    f.OUT_PAGE,
     flag(
         "recovered", float, "The share of the policy's lead over random play to keep.", default=0.95
     ),
@@ -297,12 +297,12 @@ def debug(options: Options) -> None:
 )
 def simplify(options: Options) -> None:
     """Find a program of a few lines that earns the reward without the policy."""
-    deliver(ct.simplify, options, exports=[".py", ".c", ".onnx"])
+    deliver(ct.simplify, options, has_page=True, exports=[".py", ".c", ".onnx"])
 
 
 @command(
     *f.AGENT,
-    file("out", "An .html page, or a .csv, .parquet or .json file."),
+    f.OUT_PAGE,
     flag("episode_seed", int, "The episode's reset. Default: the worst of 36."),
     flag("budget", int, "The most environment steps. Default: 600,000, or 100,000 on pixels."),
     flag(
@@ -316,7 +316,7 @@ def simplify(options: Options) -> None:
 )
 def explain(options: Options) -> None:
     """Find where one episode was lost, and what would have rescued it."""
-    deliver(ct.explain, options, ".html")
+    deliver(ct.explain, options, has_page=True)
 
 
 @command(

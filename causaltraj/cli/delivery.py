@@ -23,12 +23,18 @@ INTERRUPTION = 130
 CHECK_MARKS = {True: "ok", False: "WARNING", None: "skipped"}
 
 
-def deliver(verb: Any, options: dict[str, Any], *pages: str, exports: Sequence[str] = ()) -> Any:
-    """`pages` are the suffixes of `--out` beyond those of tables."""
+def deliver(
+    verb: Any, options: dict[str, Any], has_page: bool = False, exports: Sequence[str] = ()
+) -> Any:
     from causaltraj.core.files import output_path
     from causaltraj.core.result_files import TABLE_SUFFIXES
+    from causaltraj.pages.render import PAGE_SUFFIXES
 
-    suffixes = {"out": (*TABLE_SUFFIXES, *pages), "figure": [".png"], "export": exports}
+    suffixes = {
+        "out": (*TABLE_SUFFIXES, *PAGE_SUFFIXES * has_page),
+        "figure": [".png"],
+        "export": exports,
+    }
     paths = {n: output_path(options.pop(n), own) for n, own in suffixes.items() if n in options}
     has_diagnostics = options.pop("diagnostics", False)
     for path in paths.values():

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Self
 
 import msgspec
 
+from causaltraj.core.calls import Call
+
 
 @dataclass
 class _ActionSpace:
@@ -31,6 +33,7 @@ class Provenance:
     action_space: Mapping[str, Any] | None = None
     stochastic: bool = False
     sha256: Mapping[str, str] = field(default_factory=dict)  # of the system's files, by role
+    call: Call | None = None  # of a verb that takes a system
     options: Mapping[str, Any] = field(default_factory=dict)  # of the verb
     notes: tuple[str, ...] = ()
 
@@ -39,7 +42,7 @@ class Provenance:
         return replace(self, options=plain, notes=tuple(dict.fromkeys(notes)))
 
     def origin(self) -> dict[str, Any]:
-        """The fields that describe the log."""
+        """The fields that describe the log or the system."""
         return {k: v for k, v in asdict(self).items() if k not in ("options", "notes")}
 
     @classmethod

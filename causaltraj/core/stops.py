@@ -1,11 +1,14 @@
 """Keeping what a verb had settled when Ctrl-C or an error in the user's code stops it."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
+from causaltraj.core.calls import Call
 from causaltraj.core.errors import EpisodeError, StepError, exits_as_errors, warn
 from causaltraj.core.inputs import files_behind
 
@@ -24,7 +27,7 @@ _errors: ContextVar[list[EpisodeError | StepError] | None] = ContextVar("errors"
 
 
 def verb(function: Verb) -> Verb:
-    """Its result knows the files that went into it, and hangs on any error that cut it short."""
+    """Its result knows its call and its input files, and hangs on any error that cut it short."""
 
     @functools.wraps(function)
     def keeping(*arguments: Any, **options: Any) -> Any:
@@ -41,6 +44,9 @@ def verb(function: Verb) -> Verb:
         if result is not None:
             if errors and STOPPED not in result.notes:
                 result = result._noting(last=[UNAUDITED])
+            if next(iter(inspect.signature(function).parameters)) == "env":
+                call = Call.of(function, arguments, options)
+                result = replace(result, provenance=replace(result.provenance, call=call))
             vars(result)["_inputs"] = set(files_behind([arguments, options]))
         if errors:
             errors[0].result = result

@@ -23,6 +23,15 @@ def names_a_policy(default_action: Any) -> bool:
     return isinstance(default_action, str) and default_action.startswith(POLICY_PREFIX)
 
 
+def default_words(rule: Any) -> str:
+    """What stands in for the policy, to follow "with"."""
+    if rule is None:
+        return "the default action"
+    if rule in ("random", "repeat"):
+        return "random actions" if rule == "random" else "the last action repeated"
+    return "the other policy's actions" if names_a_policy(rule) else f"the fixed action {rule}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class SystemOptions:
     """The keywords that, with an environment and a policy, make a system."""

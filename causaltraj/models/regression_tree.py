@@ -19,7 +19,9 @@ MIN_DEPTH, MIN_IMPROVEMENT = 4, 1.2
 ALIKE = 0.1  # the gap between two neighbours' means, in spreads of the target
 
 
-def fit_tree(values: Array, target: Array | None, count: int, allows_sums: bool = False) -> Tree:
+def fit_tree(
+    values: Array, target: Array | None, count: int, allows_sums: bool = False, max_depth: int = 0
+) -> Tree:
     """`target` is [rows, outputs]. With none, the tree explains the features themselves."""
     if count < 2 or not values.size:
         return ()
@@ -36,7 +38,8 @@ def fit_tree(values: Array, target: Array | None, count: int, allows_sums: bool 
         np.random.default_rng(0),
         MIN_SHARE_OF_EVEN / count * len(values),
         Wordiness(
-            min_improvement=MIN_IMPROVEMENT, max_depth=max(MIN_DEPTH, (count - 1).bit_length())
+            min_improvement=MIN_IMPROVEMENT,
+            max_depth=max_depth or max(MIN_DEPTH, (count - 1).bit_length()),
         ),
     )
     with threadpool_limits(1):

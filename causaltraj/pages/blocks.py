@@ -1,6 +1,7 @@
 """The parts of a page, with no layout. Their text is plain, and is escaped where it is shown."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -52,6 +53,7 @@ class Card(NamedTuple):
     tone: str  # gain, loss or unsure
     picture: Picture | None
     alike: str = ""  # the other states with this description
+    exact: str = ""  # the rule, where the title gives only its gist
 
 
 class Cards(NamedTuple):
@@ -78,6 +80,14 @@ class Section(NamedTuple):
     name: str  # of its anchor
     title: str
     blocks: Sequence[Block]
+
+
+class Page(NamedTuple):
+    """Of one result. The frame adds the system's names, the glossary and the command."""
+
+    answer: str  # in a sentence or two
+    sections: Sequence[Section]  # Empty ones are left out.
+    player: tuple[Path, Mapping[str, Any]] | None = None  # an HTML template on top, and its values
 
 
 def numbers_table(table: pd.DataFrame) -> Table:

@@ -26,7 +26,7 @@ SKY, PURPLE, INK, GREY, PALE = "#56B4E9", "#CC79A7", "#1c2430", "#8a929c", "#e3e
 LINE_COLOURS = (BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY, INK)
 LINE_DASHES = ("-", "--", "-.", ":")
 DPI = 130
-LEAST_PIXELS_AN_INCH = 72  # so that a label of 9 points is 9 pixels high
+PAGE_WIDTH = 4.8  # In inches. On a phone, such a chart's labels of 9 points are 9 pixels high.
 # For text that users wrote: a dollar sign must not start a formula.
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 MAX_BARS = 20
@@ -59,13 +59,6 @@ def png(figure: Figure, dpi: int = DPI) -> bytes:
     return buffer.getvalue()
 
 
-def least_width(image: bytes) -> int:
-    """In pixels, the narrowest that a page may show a chart."""
-    from PIL import Image
-
-    return round(Image.open(io.BytesIO(image)).width / DPI * LEAST_PIXELS_AN_INCH)
-
-
 def chart(name: str, alt: str, draw: Callable[..., Figure], *arguments: Any) -> Picture:
     """It is drawn only if a page shows it."""
     return Picture(name, alt, lambda: png(draw(*arguments)))
@@ -73,13 +66,13 @@ def chart(name: str, alt: str, draw: Callable[..., Figure], *arguments: Any) -> 
 
 def intervals_figure(table: pd.DataFrame, names: str, values: str, label: str) -> Figure:
     """A row for each name: its value as a dot, hollow unless it is clear, and its interval."""
-    # Rules are long, and must be read whole.
+    # Rules are long and must be read whole, so they stand above their intervals.
     labels = [
-        textwrap.fill(short(name, 180), 60) if " " in name else short(name) for name in table[names]
+        textwrap.fill(short(name, 180), 62) if " " in name else short(name) for name in table[names]
     ]
     lines = max((label.count("\n") + 1 for label in labels), default=1)
-    is_wide = max(map(len, labels), default=0) > 28
-    figure = new_figure(9 if is_wide else 4.6, 1.1 + (0.08 + 0.15 * lines) * max(len(table), 3))
+    is_long = max(map(len, labels), default=0) > 28
+    figure = new_figure(PAGE_WIDTH, 1.1 + (0.23 + 0.15 * lines * is_long) * max(len(table), 3))
     axes = figure.subplots()
     places = np.arange(len(table))
     unsure = table["q_value"] >= DISCOVERY_LEVEL if "q_value" in table else places < 0
@@ -91,8 +84,11 @@ def intervals_figure(table: pd.DataFrame, names: str, values: str, label: str) -
     faces = np.where(unsure, "white", np.array(colours, str)).tolist()
     axes.scatter(table[values], places, 28, facecolors=faces, edgecolors=colours, zorder=3)
     axes.axvline(0, color=GREY, linewidth=0.9)
-    axes.set_yticks(places, labels, **LITERAL)
-    axes.set(xlabel=label, ylim=(max(len(table), 1) - 0.4, -0.6))
+    axes.set_yticks(places, [""] * len(labels) if is_long else labels, **LITERAL)
+    across = axes.get_yaxis_transform()
+    for place, name in enumerate(labels * is_long):
+        axes.text(0.01, place - 0.13, name, transform=across, va="bottom", fontsize=9, **LITERAL)
+    axes.set(xlabel=label, ylim=(max(len(table), 1) - 0.4, -0.6 - 0.4 * is_long))
     tidy(axes)
     return figure
 

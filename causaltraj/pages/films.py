@@ -1,29 +1,23 @@
 """An episode on a page: a film, and a strip of its frames that can be printed."""
 
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
-from causaltraj.core.errors import warn
 from causaltraj.core.types import Array
 from causaltraj.pages.blocks import Block, Picture, Pictures
 from causaltraj.pages.figures import frame_file
 
 MAX_FRAMES, MILLISECONDS, LAST_MILLISECONDS = 60, 80, 1500
 STRIP_SHARES = (0, 0.5, 0.85, 1)  # of the episode. It ends in what matters.
-FILM_SIDE, STRIP_SIDE = 300, 200
+FILM_SIDE, STRIP_SIDE = 340, 170
 PLAYS = 5
 
 
-def film_blocks(name: str, make: Callable[[], Sequence[Array]], caption: str) -> list[Block]:
+def film_blocks(name: str, frames: Sequence[Array], caption: str) -> list[Block]:
     """None where the simulator shows no frames."""
-    try:
-        frames = make()
-    except Exception as error:  # The numbers are worth having without pictures.
-        warn(f"The page has no frames, since rendering failed: {error!r}")
-        frames = ()
     if not len(frames):
         return []
     steps = list(dict.fromkeys(round(share * (len(frames) - 1)) for share in STRIP_SHARES))

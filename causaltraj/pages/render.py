@@ -12,10 +12,24 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from causaltraj.core import text
+from causaltraj.core.calls import Call
 from causaltraj.core.files import write_atomically
+from causaltraj.core.provenance import Provenance
 from causaltraj.core.text import visible
-from causaltraj.pages.blocks import Block, Bullets, Code, Heading, Picture, Section, Table
-from causaltraj.pages.figures import data_url, least_width
+from causaltraj.pages.blocks import (
+    Block,
+    Bullets,
+    Code,
+    Commands,
+    Heading,
+    Page,
+    Picture,
+    Section,
+    Table,
+    Text,
+)
+from causaltraj.pages.figures import data_url
+from causaltraj.pages.glossary import glossary
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -26,6 +40,14 @@ UNFOLDED_WIDTH = 200
 MAX_LINE = 110
 # In ASCII, since not every console that calls `print` can show more.
 RULED_HEAD = "\n".join(["    ", "    ", " -- ", *["    "] * 5])
+TITLES = {
+    "policy": "Policy",
+    "baseline": "Baseline",
+    "reference": "Reference",
+    "env": "Environment",
+    "trained_in": "Trained in",
+}
+BLANKS = "A word in capitals stands for an object that was passed in Python. Fill in file.py:name."
 
 
 class Verbatim(str):
@@ -81,14 +103,25 @@ def write_page(
         return Verbatim(quote(image.relative_to(path.parent).as_posix()))
 
     templates = environment(template.suffix == ".html", template.parent)
-    values |= {"source": source, "least_width": lambda picture: least_width(content_of(picture))}
-    filled = templates.get_template(template.name).render(values)
+    filled = templates.get_template(template.name).render(values, source=source)
     write_atomically(path, filled.encode(errors="backslashreplace"))
 
 
-def write_sections(path: Path, headline: str, sections: Sequence[Section]) -> None:
-    template = TEMPLATES / f"sections{path.suffix.lower()}"
-    write_page(path, template, headline=headline, sections=sections)
+def write_result_page(path: Path, page: Page, origin: Provenance) -> None:
+    call = origin.call or Call()
+    sections = [section for section in page.sections if any(map(_has_content, section.blocks))]
+    sections += glossary(page.answer, sections)
+    if line := call.line(path.name) if call.verb else origin.options.get("run"):
+        blocks: list[Block] = [Commands([line]), *[Text(BLANKS, True)] * call.has_blanks]
+        sections.append(Section("command", "The command that made this", blocks[::-1]))
+    titles = TITLES | ({} if "policy" in call.names else {"env": "Log"})
+    template, values = page.player or (TEMPLATES / f"sections{path.suffix.lower()}", {})
+    names = {titles[role]: name for role, name in call.names.items()}
+    write_page(path, template, headline=page.answer, names=names, sections=sections, **values)
+
+
+def _has_content(block: Block) -> bool:
+    return bool(block.rows if isinstance(block, Table) else block[0])
 
 
 def blocks_html(blocks: Sequence[Block]) -> str:
@@ -103,7 +136,7 @@ def blocks_text(blocks: Iterable[Any]) -> str:
             lines += _table_lines(block)
         elif isinstance(block, Bullets):
             lines += [_wrapped(line, "- ") for line in block.lines]
-        elif isinstance(block, Code):
+        elif isinstance(block, Code | Commands):
             lines += ["", *block.lines]
         else:
             lines += [""] * isinstance(block, Heading) + [_wrapped(block.text)]

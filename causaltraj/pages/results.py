@@ -21,7 +21,7 @@ from causaltraj.core.result_files import TABLE_SUFFIXES, read_table, typed_table
 from causaltraj.core.stops import INTERRUPTED, STOPPED
 from causaltraj.core.types import AnyPath
 from causaltraj.pages.blocks import Block, Pictures, Table, Text
-from causaltraj.pages.render import blocks_html, blocks_text
+from causaltraj.pages.render import PAGE_SUFFIXES, blocks_html, blocks_text, write_result_page
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -52,7 +52,6 @@ class Result:
     _BLANKS: ClassVar[Mapping[str, Any]] = {}  # for the columns that older formats lack
     # The fields after `provenance` that files hold: each one's type, or what rebuilds it.
     _ATTACHED: ClassVar[Mapping[str, Any]] = {}
-    _SUFFIXES: ClassVar[tuple[str, ...]] = TABLE_SUFFIXES  # Any others need a view's `save_page`.
     # A list of findings. Any row may be deleted, so each carries the provenance.
     _IS_LIST: ClassVar[bool] = False
     _NEEDS_ACTIONS: ClassVar[bool] = False  # a policy is built from it
@@ -68,10 +67,15 @@ class Result:
         return self._table.copy()
 
     def save(self, out: AnyPath) -> None:
-        """Write the table to `out`, a .csv, .parquet or .json file."""
+        """Write the table to `out`, a .csv, .parquet or .json file.
+
+        The result of a verb that takes an environment first can also be an .html or .md page.
+        """
         refuse_inputs(Path(out), getattr(self, "_inputs", ()))
-        if output_path(out, self._SUFFIXES).suffix.lower() not in TABLE_SUFFIXES:
-            return cast(Any, self._VIEW).save_page(self, Path(out))
+        suffixes = (*TABLE_SUFFIXES, *PAGE_SUFFIXES * hasattr(self._VIEW, "page"))
+        if output_path(out, suffixes).suffix.lower() not in TABLE_SUFFIXES:
+            page = cast(Any, self._VIEW).page(self, Path(out).suffix.lower() == ".html")
+            return write_result_page(Path(out), page, self.provenance)
         # With nothing to list, one blank row carries the provenance.
         table = self._table if len(self._table) else pd.DataFrame("", [0], self._table.columns)
         attached = zip(self._ATTACHED, fields(self)[2:], strict=False)

@@ -107,11 +107,5 @@ class OutcomeReader(LazyReader):
         return episodes.outcomes
 
 
-class ReplayReader(Reader):
-    """Also keeps the actions as they reached the simulator, which repeat the episode there."""
-
-    kept = (*Reader.kept, APPLIED)
-
-
 EPISODES = Reader()
 OUTCOMES = OutcomeReader()

@@ -115,6 +115,7 @@ class Rollouts:
 
     def apart(self, system: System) -> "Rollouts":
         """The same workers and budget, for another simulator. Close it after use."""
+        system.make_env().close()  # This opens a vector simulator's lanes.
         return Rollouts(Simulator(system), self._runner.executor, self.budget, self.reproducible)
 
     def reading(self, abstraction: StateAbstraction) -> "Rollouts":

@@ -1,10 +1,10 @@
-"""Frames of a log's states, found by replaying visits to them."""
+"""Frames of a simulator, and those of a log's states, found by replaying visits to them."""
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from copy import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +46,8 @@ def render_states(
                 make = with_needed_wrappers(make, settings, None)
         if added_hash(make) != system.sha256[ADDED]:
             return {}
-    with _filmed(with_max_steps(make, system.max_steps)) as instance:
-        if is_sketched(instance) or (camera := _camera(instance)) is None:
+    with without_screen(), closing(rendering(with_max_steps(make, system.max_steps))()) as instance:
+        if is_sketched(instance):
             return {}
         steps = parent_steps(log)
         space = ActionSpace(**system.action_space)
@@ -63,28 +63,25 @@ def render_states(
                 steps["action"][steps["episode"] == episode][: max(wanted) + 1]
             ):
                 if step in wanted:
-                    frames.setdefault(wanted[step], []).append(_shrunk(camera(observation)))
+                    if (frame := frame_of(instance, observation)) is None:
+                        return {}
+                    frames.setdefault(wanted[step], []).append(frame)
                 observation = instance.step(space.coerce(action))[0]
         return {state: _side_by_side(images) for state, images in frames.items()}
 
 
-def film(make: EnvMaker, reset_seed: int | None, actions: Sequence[Any]) -> list[Array]:
-    """A small frame of the moment before each action, and of the end. Empty if there are none."""
-    with _filmed(make) as env:
-        if (camera := _camera(env)) is None:
-            return []
-        frames = [_shrunk(camera(env.reset(seed=reset_seed)[0]))]
-        return frames + [_shrunk(camera(env.step(copy(action))[0])) for action in actions]
+def rendering(make: EnvMaker) -> EnvMaker:
+    kwargs = {**make.kwargs, "render_mode": "rgb_array"}
+    return replace(make, kwargs=kwargs) if make.can_render else make
 
 
 @contextmanager
-def _filmed(make: EnvMaker) -> Iterator[Any]:
+def without_screen() -> Iterator[None]:
     """With no screen to find, pygame complains of that on standard error."""
     if is_added := _is_headless() and "SDL_VIDEODRIVER" not in os.environ:
         os.environ["SDL_VIDEODRIVER"] = "dummy"
     try:
-        with closing(make(render_mode="rgb_array") if make.can_render else make()) as env:
-            yield env
+        yield
     finally:
         if is_added:
             del os.environ["SDL_VIDEODRIVER"]
@@ -104,13 +101,14 @@ def _shrunk(frame: Any) -> Array:
     return np.array(image)
 
 
-def _camera(env: Any) -> Callable[[Any], Any] | None:
-    """From the observation, a picture of the moment."""
+def frame_of(env: Any, observation: Any) -> Array | None:
+    """A small picture of the moment, if there is any. Some take it from the observation."""
     if screen := screen_of(env):
-        return lambda observation: screen()
+        return _shrunk(screen())
     if env.render_mode == "rgb_array" and not (_is_headless() and needs_display(env)):
-        return lambda observation: env.render()
-    return _newest_image if has_images(env.observation_space) and not is_sketched(env) else None
+        return _shrunk(env.render())
+    is_seen = observation is not None and has_images(env.observation_space) and not is_sketched(env)
+    return _shrunk(_newest_image(observation)) if is_seen else None
 
 
 def _newest_image(observation: Any) -> Array:

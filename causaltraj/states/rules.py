@@ -89,7 +89,7 @@ class Rules(StateAbstraction):
         if self.is_from_log:
             return ""
         if key in self.needs:
-            return f"The gate wants the policy in {self.needs[key]:.0%} of these steps."
+            return f"A model of single steps wants the policy in {self.needs[key]:.0%} of these."
         score = (self.fitted or {}).get("mean_scores", {}).get(key)
         return "" if score is None else f"The gate's mean score here is {score:+.1f}."
 
@@ -103,6 +103,10 @@ class Rules(StateAbstraction):
                 return vocabulary.path_words(conditions_on(tree, path))
         return key
 
+    def gist(self, key: str) -> str:
+        """What holds in most of a long rule's steps. Empty if the rule speaks for itself."""
+        return (self.fitted or {}).get("gists", {}).get(key, "")
+
     def band_words(self, key: str) -> str:
         """A band has no rule to read, only its place among the others."""
         fitted = self.fitted or {}
@@ -110,8 +114,8 @@ class Rules(StateAbstraction):
             return ""
         order = sorted(fitted["mean_scores"], key=fitted["mean_scores"].get)
         return (
-            f"Moments at level {order.index(key) + 1} of {len(order)} in how much the gate wants "
-            "the policy"
+            f"Moments at level {order.index(key) + 1} of {len(order)} in how much they need the "
+            "policy"
         )
 
     def summary(self) -> str:

@@ -9,11 +9,12 @@ from typing import Any, Self
 import msgspec
 import numpy as np
 
+from causaltraj.core.text import number_text
 from causaltraj.core.types import Array
 from causaltraj.models.rules import ONLY_RULE, Condition, Rule, rule_over_sums
 from causaltraj.models.trees import Split, Terms, Tree, conditions_on, leaves, sum_text, with_leaves
 from causaltraj.tasks.coded_features import Digit
-from causaltraj.tasks.units import Meaning, meaning_of
+from causaltraj.tasks.units import Meaning, meaning_of, subject_of
 
 FLAG_WORDS = {
     "left_leg_contact": ("left leg up", "left leg down"),
@@ -93,10 +94,30 @@ class Vocabulary:
         tiny = ABOUT_ZERO * self.spreads[feature] if self.spreads else 0
         if -tiny < above <= at_most < tiny:
             return f"{self.names[feature]} about 0"
-        unit, negative, positive = self.meaning(feature)
-        direction = positive if above >= 0 else negative if at_most <= 0 else ""
+        direction = self.direction(condition)
+        unit = self.meaning(feature).unit
         parts = condition.text(self.names[feature]), unit, direction and f"({direction})"
         return " ".join(filter(None, parts))
+
+    def direction(self, condition: Condition) -> str:
+        """Such as "leaning left", if the task has words for it."""
+        _, negative, positive = self.meaning(condition.feature)
+        return positive if condition.above >= 0 else negative if condition.at_most <= 0 else ""
+
+    def gist_words(self, rule: Rule) -> str:
+        """As a clause, with the task's own words in place of numbers where it has any."""
+        clauses = []
+        subject = ""
+        for condition in rule.conditions:
+            before, subject = subject, ""
+            if words := self.direction(condition):
+                subject = subject_of(self.task, self.names[condition.feature])
+                unit = self.meaning(condition.feature).unit
+                if bound := min(abs(condition.above), abs(condition.at_most)):
+                    words += f" (by over {number_text(bound)} {unit}".rstrip() + ")"
+                words = words if subject == before else f"{subject} is {words}"
+            clauses.append(words or self.condition_words(condition))
+        return " and ".join(clauses)
 
     def _whole_words(self, condition: Condition) -> str:
         name = self.names[condition.feature]

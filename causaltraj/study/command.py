@@ -1,25 +1,14 @@
 """The command that reproduces a report, as far as a log's settings tell it."""
 
-import json
-import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from causaltraj.core.calls import command
 from causaltraj.core.specs import name_of
 from causaltraj.logs.log import Log
 from causaltraj.logs.settings import POLICY_PREFIX, SYSTEM_OPTIONS, names_a_policy
 from causaltraj.ranking.catalogue import SHAPLEY
 from causaltraj.study.findings import Results
-
-REPEATED = {
-    f"{flag}s": flag for flag in ("wrapper", "method", "covariate", "state", "ranking", "estimator")
-}
-REPEATED |= {
-    "curves": "curves",
-    "failures": "failure",
-    "disturbances": "disturb",
-    "groups": "group",
-}
 
 
 def log_options(log: Log) -> dict[str, Any]:
@@ -30,20 +19,6 @@ def log_options(log: Log) -> dict[str, Any]:
     if system.get("feature_names"):
         options["feature_names"] = ",".join(system["feature_names"])
     return {n: v for n, v in (options | log.setup.experiment.known()).items() if v is not None}
-
-
-def command(verb: str, options: Mapping[str, Any]) -> str:
-    words = ["causaltraj", *verb.split()]
-    for name, value in options.items():
-        flag = "--" + REPEATED.get(name, name).replace("_", "-")
-        if value is True:
-            words.append(flag)
-        elif name in REPEATED:
-            value = map("=".join, value.items()) if isinstance(value, Mapping) else value
-            words += [word for item in value or () for word in (flag, str(item))]
-        elif value is not None and value is not False and value != {}:
-            words += [flag, value if isinstance(value, str) else json.dumps(value, default=float)]
-    return shlex.join(words)
 
 
 def separate_commands(

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from causaltraj.core.text import interval, listed, number, percent, signed, told_apart
+from causaltraj.core.text import listed, number, percent, signed, told_apart
 from causaltraj.effects.action_totals import action_totals
 from causaltraj.effects.view import effects_figure
 from causaltraj.logs.designs import SAMPLED
@@ -27,6 +27,7 @@ from causaltraj.ranking.causal import NEED
 from causaltraj.states.rules import Rules
 from causaltraj.states.vocabulary import Vocabulary
 from causaltraj.stats.multiplicity import DISCOVERY_LEVEL
+from causaltraj.stats.performance import estimate_text
 from causaltraj.study.findings import Findings
 from causaltraj.study.maps import effect_maps, need_figure
 
@@ -55,7 +56,8 @@ RULES_KEY = (
     "Each situation here is a kind of moment, and its effect counts all the steps that an "
     "episode spends there. The kinds were drawn up beforehand from a gate: a small model that "
     "scores how much a single step needs the policy. Where a card has several "
-    "frames, they are examples from different episodes."
+    "frames, they are examples from different episodes. A title that says “mostly” holds in four "
+    "of five of its steps or more, and the exact rule stands below it."
 )
 VERDICTS = {"gain": "clear gain", "loss": "clear loss", "unsure": "not proven"}
 
@@ -96,6 +98,18 @@ def effect_unit(findings: Findings) -> str:
     return "in an episode that meets it" if findings.log.design == "state" else "at each such step"
 
 
+def meeting_of(findings: Findings, row: Any) -> str:
+    if findings.log.design == "state":
+        return f"{percent(row.met)} of episodes meet it"
+    return f"an episode has {number(row.met, 2)} such steps"
+
+
+def earning_of(findings: Findings, row: Any) -> str:
+    if math.isnan(row.earns):
+        return ""
+    return f"As {meeting_of(findings, row)}, it earns {number(row.earns, 2)} an episode."
+
+
 def state_cards(findings: Findings, groups: Sequence[pd.DataFrame]) -> Cards:
     """A card for each group of states with one description, with the figures of its first."""
     situations = findings.situations
@@ -107,11 +121,21 @@ def state_cards(findings: Findings, groups: Sequence[pd.DataFrame]) -> Cards:
                 row.rank,
                 row.state,
                 situations.decision(row.state),
-                f"{evidence_of(row, situations.default)} {situations.numbers(row.state)}".strip(),
+                " ".join(
+                    filter(
+                        None,
+                        [
+                            evidence_of(row, situations.default),
+                            earning_of(findings, row),
+                            situations.numbers(row.state),
+                        ],
+                    )
+                ),
                 verdict_of(row, effect_unit(findings)),
                 tone_of(row),
                 situations.picture(row.state, f"state-{row.rank}"),
                 _alike_sentence(others),
+                situations.exact(row.state),
             )
         )
     return Cards(cards, findings.has_rules)
@@ -126,20 +150,23 @@ def _alike_sentence(rows: Sequence[Any]) -> str:
 
 
 def _effect_cells(row: Any) -> list[str]:
-    return [VERDICTS[tone_of(row)], number(row.effect), interval(row.ci_low, row.ci_high)]
+    figures = estimate_text(row.effect, row.ci_low, row.ci_high)
+    return [VERDICTS[tone_of(row)], figures]
 
 
 def decisions_table(findings: Findings, states: pd.DataFrame) -> Table:
     decision = findings.situations.decision
     rows = [[f"#{r.rank} {decision(r.state)}", *_effect_cells(r)] for r in states.itertuples()]
-    return Table(["Decision", "Verdict", "Effect", "Likely range"], rows, 2)
+    return Table(["Decision", "Verdict", "Effect (likely range)"], rows, 2)
 
 
 def decisions_section(findings: Findings) -> Section:
     situations = findings.situations
     states = findings.states
     shown = (
-        "The cards show the clear gains that matter most, by their size and how often they come up."
+        "The clear gains are numbered by what they earn an episode: their effect, times how "
+        "often they come up. These do not add up, since decisions that need each other each "
+        "count the same reward."
     )
     if not findings.leading:
         shown = (
@@ -169,15 +196,15 @@ def decisions_section(findings: Findings) -> Section:
             decisions_table(findings, further[:FURTHER_ROWS]),
         ]
         blocks += [Text(cut, True)] * (len(further) > FURTHER_ROWS)
-    top = states.head(FURTHER_ROWS)
+    top = states.nsmallest(FURTHER_ROWS, "place")
     if len(unproven := top[~top["clear"] & ~top["state"].isin(on_cards)]):
         blocks += [
-            Heading("High in the ranking, but not proven"),
+            Heading("Kept first when pruning, but not proven"),
             decisions_table(findings, unproven),
         ]
     charted = states.head(CHART_ROWS).assign(state=lambda table: "#" + table["rank"].astype(str))
     blocks += [
-        Heading("The top of the ranking, side by side"),
+        Heading("The first effects, side by side"),
         Pictures([chart("effects", "The top effects", effects_figure, charted)]),
     ]
     if maps := effect_maps(findings.log, states):
@@ -196,10 +223,12 @@ def _terms(findings: Findings) -> str:
     if findings.results.ranking.method == NEED:
         criterion = "each of its steps needs the policy much, however rare those are"
     return (
-        f"A number with # is a place in the ranking. A situation ranks high if {criterion}. A "
-        f"likely range is a {level} confidence interval, for one situation alone. An effect is "
-        "clear only if it stands out among all that were tested, so a range can leave out zero and "
-        "still not be proof. An effect that is not proven may be real, but too small or too rare "
+        "A number with # is a situation's place on this page. After the clear gains, the others "
+        f"follow the ranking for pruning, which puts a situation high if {criterion}. A likely "
+        f"range is a {level} confidence interval, for one situation alone. An effect is clear "
+        "only if it stands out among all that were tested, so a range can leave out zero and "
+        "still not be proof. An effect that is "
+        "not proven may be real, but too small or too rare "
         "to show."
     )
 
@@ -229,10 +258,11 @@ def _by_action(findings: Findings) -> list[Block]:
         [row.action, *_effect_cells(row), number(row.decisions), number(row.effect / row.decisions)]
         for row in table.itertuples()
     ]
-    figures = "Summed effect", "Likely range", "Decisions an episode", "Effect of one"
+    figures = "Summed effect (likely range)", "Decisions an episode", "Effect of one"
     gains = table[table["clear"] & (table["effect"] > 0)]
     each = (
-        f"{findings.situations.verb(r.action)} ({signed(r.effect)})" for r in gains.itertuples()
+        f"{findings.situations.verb(r.action)} (+{told_apart(r.effect, r.ci_low, r.ci_high)[0]})"
+        for r in gains.itertuples()
     )
     verdict = (
         f"The policy clearly gains where it {listed(list(each))}."

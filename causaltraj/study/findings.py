@@ -14,7 +14,7 @@ from causaltraj.effects.fit import Diagnostic
 from causaltraj.effects.inference.testing import is_clear
 from causaltraj.effects.result import Effects
 from causaltraj.effects.view import suspect_sentences
-from causaltraj.logs.log import Log
+from causaltraj.logs.log import Log, parent_steps
 from causaltraj.ranking.baselines import passing
 from causaltraj.ranking.result import Ranking
 from causaltraj.states.rules import Rules
@@ -106,13 +106,26 @@ class Findings:
 
     @cached_property
     def states(self) -> pd.DataFrame:
-        """Every state's effect, in the one order that a report has: the ranking's."""
-        ranks = self.results.ranking.to_frame().set_index("state")["rank"]
-        table = (
-            self.results.effects.to_frame().join(ranks, "state").sort_values("rank", kind="stable")
-        )
+        """Every state's effect, in the one order that a report has.
+
+        The clear gains come first, by what they `earn`. The others follow the ranking.
+        """
+        places = self.results.ranking.to_frame().set_index("state")["rank"].rename("place")
+        table = self.results.effects.to_frame().join(places, "state")
         means = {name: table.get(name, np.nan) for name in ("mean_policy", "mean_default")}
-        return table.assign(clear=is_clear(table), rank=np.arange(1, len(table) + 1), **means)
+        table = table.assign(clear=is_clear(table), met=table["state"].map(self._meetings), **means)
+        earns = (table["effect"] * table["met"]).where(table["clear"] & (table["effect"] > 0))
+        table = table.assign(earns=earns).sort_values(
+            ["earns", "place"], ascending=[False, True], kind="stable"
+        )
+        return table.assign(rank=np.arange(1, len(table) + 1))
+
+    @property
+    def _meetings(self) -> pd.Series:
+        """By state, how often an episode has its effect: at most once, or else at each visit."""
+        steps = parent_steps(self.log)
+        steps = steps.drop_duplicates(["episode", "state"]) if self.log.design == "state" else steps
+        return steps["state"].value_counts() / self.log.n_episodes
 
     @cached_property
     def ranks(self) -> dict[str, int]:
@@ -132,21 +145,13 @@ class Findings:
 
     @cached_property
     def leading(self) -> list[pd.DataFrame]:
-        """The clear gains that matter most, the greatest first. Each table has one description.
-
-        A gain matters by its size times the episodes that meet it.
-        """
-        gains = self.gains
-        weighted = gains.assign(impact=gains["effect"] * (gains["n_policy"] + gains["n_default"]))
-        groups = self.alike(weighted)
-        groups.sort(key=lambda group: -group["impact"].sum())
-        return groups[: TOP_RULE_CARDS if self.has_rules else TOP_CARDS]
+        """The clear gains that earn most. Each table has one description."""
+        return self.alike(self.gains)[: TOP_RULE_CARDS if self.has_rules else TOP_CARDS]
 
     @cached_property
     def on_cards(self) -> list[pd.DataFrame]:
-        """In the ranking's order. Only if nothing is proven do the top guesses get cards."""
-        groups = self.leading or self.alike(self.states[~self.states["clear"]][:UNPROVEN_CARDS])
-        return sorted(groups, key=lambda group: group["rank"].iloc[0])
+        """Only if nothing is proven do the top guesses get cards."""
+        return self.leading or self.alike(self.states[~self.states["clear"]][:UNPROVEN_CARDS])
 
     @cached_property
     def sbfl_notes(self) -> set[str]:
@@ -157,7 +162,7 @@ class Findings:
 
     def alike(self, states: pd.DataFrame) -> list[pd.DataFrame]:
         """Grouped by their description, since several views can have the same one."""
-        words = states["state"].map(self.situations.decision)
+        words = states["state"].map(str if self.has_rules else self.situations.decision)
         return [group for _, group in states.groupby(words, sort=False)]
 
     def label(self, key: str) -> str:

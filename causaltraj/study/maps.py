@@ -11,7 +11,7 @@ import pandas as pd
 from causaltraj.core.text import short
 from causaltraj.core.types import Array
 from causaltraj.logs.log import Log
-from causaltraj.pages.figures import BLUE, INK, LITERAL, ORANGE, new_figure
+from causaltraj.pages.figures import BLUE, INK, LITERAL, ORANGE, PAGE_WIDTH, new_figure
 from causaltraj.pages.maps import draw_layout
 from causaltraj.states.vocabulary import Vocabulary
 
@@ -71,11 +71,13 @@ def need_figure(
     rule = np.reshape(data["rule"], (side, side))
     need = np.ma.masked_less(np.reshape(data["percent"], (side, side)), 0)
     xs, ys = np.linspace(data["low"], data["high"], side + 1).T
-    figure = new_figure(6.6, 5)
+    figure = new_figure(PAGE_WIDTH, 5.2)
     axes = figure.subplots()
     mesh = axes.pcolormesh(xs, ys, need, cmap="Blues", vmin=-10, vmax=100)
-    bar = figure.colorbar(mesh, label="Need for the policy", format=PercentFormatter())
-    bar.ax.set_ylim(0, 100)
+    bar = figure.colorbar(
+        mesh, label="Need for the policy", format=PercentFormatter(), location="bottom"
+    )
+    bar.ax.set_xlim(0, 100)
     axes.add_collection(LineCollection(_outlines(rule, xs, ys), colors=INK, linewidths=0.9))
     x, y = np.transpose(data["path"])
     axes.plot(x, y, color=ORANGE, linewidth=1.1)

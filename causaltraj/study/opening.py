@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from causaltraj.core.text import counted, listed, number, percent
+from causaltraj.core.text import counted, number, rate_words
 from causaltraj.effects.off_policy.own_return import (
     is_the_policys_own,
     own_return,
@@ -24,7 +24,7 @@ from causaltraj.verbs.prune.view import raised_sentence
 from causaltraj.verbs.regularize.view import gate_sentence
 from causaltraj.verbs.simplify.view import program_caveats, program_sentence
 
-MAX_CAVEATS = 2
+MAX_CAVEATS, MAX_POINTS = 2, 3
 
 
 class Answer(NamedTuple):
@@ -34,6 +34,7 @@ class Answer(NamedTuple):
     detail: str = ""
     caveats: Sequence[str] = ()
     is_alert: bool = False
+    points: Sequence[tuple[str, str]] = ()  # each with any small print
 
 
 def answers_of(findings: Findings) -> list[Answer]:
@@ -80,15 +81,14 @@ def _failures(findings: Findings) -> str:
     if not own.failed:
         return (
             f"It failed in none of {episodes}, so its failure rate is likely under "
-            f"{percent(own.failed_high)}."
+            f"{rate_words(own.failed_high)}."
         )
     sentence = f"It fails in {own.failed_text} of {episodes}"
-    if evaluation and evaluation.details.signs:
-        sign = evaluation.details.signs[0]
-        return f"{sentence}, and a warning sign of “{sign.ending}” is {sign.rule}."
-    if evaluation and (endings := evaluation.details.failure_endings):
-        return f"{sentence}, ending as {listed([f'“{name}”' for name in endings[:3]])}."
-    return f"{sentence}."
+    if evaluation is None or not (endings := evaluation.details.failure_endings):
+        return f"{sentence}."
+    sentence += f", {'most often ' * (len(endings) > 1)}as “{endings[0]}”."
+    signs = [sign.rule for sign in evaluation.details.signs if sign.ending == endings[0]]
+    return sentence + "".join(f" A warning sign of that is {rule}." for rule in signs[:1])
 
 
 def _which(findings: Findings) -> Answer:
@@ -105,14 +105,24 @@ def _which(findings: Findings) -> Answer:
             lead = f"The {total} are ranked, but none was tested."
         first = findings.situations.decision(states["state"].iloc[0])
         return answer._replace(lead=lead, detail=f"The ranking's best guess is its #1. {first}")
-    row = next(findings.leading[0].itertuples())
+    rows = [next(group.itertuples()) for group in findings.leading[:MAX_POINTS]]
+    situations = findings.situations
+    points = [
+        (
+            f"#{row.rank} {situations.decision(row.state)} "
+            f"{decisions.verdict_of(row, decisions.effect_unit(findings))}, and "
+            f"{decisions.meeting_of(findings, row)}.",
+            situations.exact(row.state),
+        )
+        for row in rows
+    ]
     return answer._replace(
         lead=f"The policy clearly gains in {len(findings.gains):,} of {total}.",
         detail=(
-            f"The one that earns most is ranked #{row.rank}. "
-            f"{findings.situations.decision(row.state)} "
-            f"{decisions.evidence_of(row, findings.situations.default, has_counts=False)}"
+            f"Against {situations.default}, {'these earn' if rows[1:] else 'this earns'} most an "
+            "episode:"
         ),
+        points=points,
     )
 
 

@@ -2,14 +2,23 @@
 
 import math
 
-from causaltraj.core.text import counted, number, percent
+import pandas as pd
+
+from causaltraj.core.text import counted, listed, number, percent
 from causaltraj.pages.blocks import Block, Bullets, Pictures, Section, Text
 from causaltraj.pages.figures import chart
 from causaltraj.stats.performance import change_text, failing_words
 from causaltraj.study.findings import Findings
 from causaltraj.verbs.prune.curves import Curves
 from causaltraj.verbs.prune.summaries import whole_and_pruned
-from causaltraj.verbs.prune.view import AXES, curve_figure, example_pictures, raised_sentence
+from causaltraj.verbs.prune.view import (
+    AXES,
+    curve_figure,
+    dip_sentences,
+    example_pictures,
+    raised_sentence,
+    steps_sentences,
+)
 
 
 def pruning_section(findings: Findings) -> Section | None:
@@ -23,7 +32,7 @@ def pruning_section(findings: Findings) -> Section | None:
     bands = (
         f"Lines are means of {n_runs} runs, and bands one standard error."
         if n_runs > 1
-        else "Bands are confidence intervals."
+        else "Dots were measured, and lines only join them. Bands are confidence intervals."
     )
     blocks: list[Block] = [
         Text(
@@ -50,18 +59,35 @@ def pruning_section(findings: Findings) -> Section | None:
     return Section("pruning", "In which situations must it act?", [*blocks, Bullets(notes, True)])
 
 
+def _own_curve(findings: Findings, curves: Curves) -> pd.DataFrame:
+    """The first run of the report's own method, or else of the first."""
+    table = curves.to_frame()
+    is_own = table["method"] == findings.results.ranking.method
+    curve = table[is_own if is_own.any() else table["method"] == table["method"].iloc[0]]
+    return curve[curve["run"] == curve["run"].iloc[0]].sort_values("states_fraction")
+
+
+def kept_states(findings: Findings) -> set[str] | None:
+    """By the pruned policy that the report tells of, if that follows its own ranking."""
+    if findings.curves is None:
+        return None
+    curve = _own_curve(findings, findings.curves)
+    is_own = curve["method"].iloc[0] == findings.results.ranking.method
+    for share in curve["states_fraction"][curve["recovered"] >= 0.9][: int(is_own)]:
+        return set(findings.results.ranking.states[: round(share * len(findings.states))])
+    return None
+
+
 def pruning_sentences(findings: Findings, curves: Curves) -> list[str]:
     """Of the first run of the report's own method. The first sentence is the answer."""
     table = curves.to_frame()
     default = findings.situations.default
     if table["recovered"].isna().all():
         return [f"The policy has no clear lead over {default}, so there is nothing to prune."]
-    method = findings.results.ranking.method
-    if not (is_own := method in set(table["method"])):
-        method = table["method"].iloc[0]
-    curve = table[table["method"] == method]
-    curve = curve[curve["run"] == curve["run"].iloc[0]]
-    reached = curve[curve["recovered"] >= 0.9].sort_values("states_fraction")
+    curve = _own_curve(findings, curves)
+    method = curve["method"].iloc[0]
+    is_own = method == findings.results.ranking.method
+    reached = curve[curve["recovered"] >= 0.9]
     if reached.empty:
         return [
             f"Pruned policies keep at most {percent(curve['recovered'].max())} of its lead over "
@@ -75,14 +101,19 @@ def pruning_sentences(findings: Findings, curves: Curves) -> list[str]:
     kept = round(point["states_fraction"] * total)
     whole, pruned = whole_and_pruned(curve)
     where = (
-        f"If the policy acts only in the top {kept:,} of {counted(total, 'situation')}"
-        f"{'' if is_own else f' by {method}'}, which are {percent(point['steps_fraction'])} of its "
-        f"steps, with {default} in the rest"
+        f"If the policy acts only in the {kept:,} of {counted(total, 'situation')} that "
+        f"{'a ranking' if is_own else method} puts first, with {default} in the rest"
     )
+    steps = steps_sentences(
+        point.get("original_steps", math.nan),
+        point.get("policy_steps", math.nan),
+        point["steps_fraction"],
+    )
+    steps = steps or [f"It then takes {percent(point['steps_fraction'])} of those episodes' steps."]
     if not math.isfinite(pruned.mean_return):
-        return [f"{where}, it keeps 90% of its lead."]
+        return [f"{where}, it keeps 90% of its lead. {steps[0]}"]
     sentences = [
-        f"{where}, it returns {pruned.mean_text}{failing_words(pruned)}.",
+        f"{where}, it returns {pruned.mean_text}{failing_words(pruned)}. {steps[0]}",
         "That is the smallest measured share that keeps 90% of the lead: "
         f"{change_text(findings.own or whole, pruned)}.",
     ]
@@ -91,4 +122,8 @@ def pruning_sentences(findings: Findings, curves: Curves) -> list[str]:
             f"It takes more than the {len(findings.gains):,} with a clear gain, since small and "
             "rare effects add up."
         )
-    return sentences
+    if (
+        numbers := sorted(map(findings.ranks.__getitem__, kept_states(findings) or ()))
+    ) and findings.has_rules:
+        sentences.append(f"It keeps {listed([f'#{own}' for own in numbers])}.")
+    return [*sentences, *dip_sentences(curve)]

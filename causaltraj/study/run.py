@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from causaltraj.core.calls import command
 from causaltraj.core.checks import as_list, check_count, names
 from causaltraj.core.errors import InputError
 from causaltraj.core.executors import open_executor
@@ -42,7 +43,7 @@ from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import build_system
 from causaltraj.rollout.workers import default_workers
 from causaltraj.states.rules import Rules
-from causaltraj.study.command import command, log_options
+from causaltraj.study.command import log_options
 from causaltraj.study.findings import Results
 from causaltraj.study.folder import (
     PAGES,

@@ -13,7 +13,7 @@ from causaltraj.logs.log import Log
 from causaltraj.logs.observations import feature_names, unflatten
 from causaltraj.logs.policy_actions import action_name, action_shares, policy_actions
 from causaltraj.logs.schema import POSE_COLUMNS
-from causaltraj.logs.settings import names_a_policy
+from causaltraj.logs.settings import default_words, names_a_policy
 from causaltraj.models.rules import ONLY_RULE
 from causaltraj.pages.blocks import Picture
 from causaltraj.pages.figures import chart, frame_file
@@ -99,8 +99,17 @@ class Situations:
         system = self.log.setup.system
         return key_words(system.env, key) if system else ""
 
+    def exact(self, key: str) -> str:
+        """The whole rule, where the name has only its gist."""
+        rules = self.abstraction
+        return (
+            f"Exactly: {rules.words(key)}." if isinstance(rules, Rules) and rules.gist(key) else ""
+        )
+
     def name(self, key: str) -> str:
         if isinstance(self.abstraction, Rules):
+            if gist := self.abstraction.gist(key):
+                return f"Mostly when {gist}"
             return self.words(key) or (
                 key if key == ONLY_RULE else f"When {self.abstraction.words(key)}"
             )
@@ -157,10 +166,5 @@ class Situations:
     def default(self) -> str:
         """What stands in for the policy, to follow "with"."""
         rule = "random" if self.log.design == SAMPLED else self.log.provenance.default_action
-        if rule is None:
-            return "the default action"
-        if rule in ("random", "repeat"):
-            return "random actions" if rule == "random" else "the last action repeated"
-        if names_a_policy(rule):
-            return "the other policy's actions"
-        return f"the fixed action {action_name(self.log, rule)}"
+        is_fixed = rule not in (None, "random", "repeat") and not names_a_policy(rule)
+        return default_words(action_name(self.log, rule) if is_fixed else rule)

@@ -6,28 +6,41 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from causaltraj.core.text import counted, percent
+from causaltraj.core.text import counted, percent, told_apart
 from causaltraj.logs.designs import FORKING, SAMPLED
 from causaltraj.pages.blocks import Block, Bullets, Heading, Section, Text
 from causaltraj.pages.figures import data_url, frame_file
+from causaltraj.pages.glossary import glossary
 from causaltraj.pages.maps import CELLS
 from causaltraj.pages.render import write_page
 from causaltraj.study.decisions import VERDICTS, decisions_section, evidence_of, tone_of
 from causaltraj.study.faults import faults_section
 from causaltraj.study.findings import Findings
 from causaltraj.study.opening import Answer, answers_of
-from causaltraj.study.pruning import pruning_section
+from causaltraj.study.pruning import kept_states, pruning_section
 from causaltraj.study.trust import method_section, trust_section
 from causaltraj.verbs.compare.view import changes_section, methods_section
 from causaltraj.verbs.debug.view import gain_words
 from causaltraj.verbs.evaluate.view import failures_section
-from causaltraj.verbs.interact.view import pairs_section
+from causaltraj.verbs.interact.interactions import Interactions
+from causaltraj.verbs.interact.view import MAX_PAIRS, pairs_section
 from causaltraj.verbs.regularize.view import gate_section
 from causaltraj.verbs.simplify.view import program_section
 
 THUMBNAIL_SIDE = 240
 MAX_PICTURE_BYTES = 1_500_000
 FAULT = "confirmed fault"
+BESIDE_CARDS = (
+    "A card's effect is what is lost when that one situation is taken from the policy, while it "
+    "acts in most others. So where two need each other, both cards are large, and count the same "
+    "reward: do not add them up. Where two back each other up, both cards are small: do not drop "
+    "both."
+)
+BESIDE_PRUNING = (
+    "That need not break the pair: it was measured with the policy overruled in many other "
+    "situations, which leads into places that the pruned policy may seldom meet. To choose what "
+    "to drop, go by the pruning, which played that very policy."
+)
 TEMPLATES = Path(__file__).with_name("templates")
 
 
@@ -52,13 +65,34 @@ def story_of(findings: Findings) -> Story:
         program_section(results.program, results.why_no_program, findings.own),
         gate_section(results.gate, findings.own, findings.default_return) if results.gate else None,
         pruning_section(findings),
-        pairs_section(results.interactions, findings.short_label) if results.interactions else None,
+        _pairs(findings, results.interactions) if results.interactions else None,
         trust_section(findings),
         methods_section(tests, curves, findings.log, method) if curves and tests else None,
-        method_section(findings),
     ]
+    answers = answers_of(findings)
+    last = method_section(findings)
+    sections += [*glossary(answers, sections, last, "default action"), last]
     title = system.env if system else "Recorded episodes"
-    return Story(title, _experiment(findings), answers_of(findings), list(filter(None, sections)))
+    return Story(title, _experiment(findings), answers, list(filter(None, sections)))
+
+
+def _pairs(findings: Findings, interactions: Interactions) -> Section:
+    """With what follows for one who also reads the cards and the pruning."""
+    section = pairs_section(interactions, findings.short_label)
+    pairs = interactions.to_frame().query("kind != ''").head(MAX_PAIRS)
+    if pairs.empty:
+        return section
+    lines = [BESIDE_CARDS]
+    if (kept := kept_states(findings)) is not None:
+        parted = (
+            [findings.ranks[key] for key in sorted((row.state, row.other), key=kept.__contains__)]
+            for row in pairs.itertuples()
+            if row.kind == "complements" and (row.state in kept) != (row.other in kept)
+        )
+        lines += [
+            f"The pruned policy drops #{a} and keeps #{b}. {BESIDE_PRUNING}" for a, b in parted
+        ][:1]
+    return section._replace(blocks=[*section.blocks[:2], *map(Text, lines), *section.blocks[2:]])
 
 
 def _experiment(findings: Findings) -> str:
@@ -89,6 +123,7 @@ def story_blocks(story: Story) -> list[Block]:
     blocks: list[Block] = [Text(story.experiment)]
     for answer in story.answers:
         blocks += [Heading(answer.question), Text(f"{answer.lead} {answer.detail}".strip())]
+        blocks.append(Bullets([" ".join(point).strip() for point in answer.points]))
         blocks.append(Bullets([f"Caveat: {caveat}" for caveat in answer.caveats]))
     return blocks
 
@@ -137,17 +172,22 @@ def all_states(findings: Findings) -> dict[str, Any]:
                 *(float(f"{value:.8g}") if math.isfinite(value) else None for value in figures),
                 row.n_policy,
                 row.n_default,
-                situations.words(key),
+                situations.name(key) if findings.has_rules else situations.words(key),
                 f"{evidence_of(row, situations.default)} {situations.numbers(key)}".strip(),
                 picture,
                 situations.doing(key),
                 _mend(mends[key]) if key in mends else "",
+                situations.exact(key),
+                # With the digits that the cards have.
+                told_apart(*figures[:3]),
             ]
         )
     for fault in confirmed:
         if mends.get(fault.state) is not fault:  # It is in no state of the log.
             blanks = [None] * 6
-            rows.append([None, fault.state, "", FAULT, *blanks, "", "", None, "", _mend(fault)])
+            rows.append(
+                [None, fault.state, "", FAULT, *blanks, "", "", None, "", _mend(fault), "", None]
+            )
     return {"rows": rows, "cells": CELLS}
 
 

@@ -54,3 +54,10 @@ def meaning_of(task: str, name: str) -> Meaning:
     if task in JOINTED:
         return LINEAR.get(name) or Meaning("rad" if name.endswith("_angle") else "rad/s")
     return MEANINGS.get(task, {}).get(name, Meaning())
+
+
+def subject_of(task: str, name: str) -> str:
+    """What a feature's directions are said of."""
+    if task == "CartPoleEnv":
+        return f"the {name.partition('_')[0]}"
+    return "it"

@@ -1,7 +1,8 @@
 // The table of all states. Only one page of rows is ever in the document.
 (() => {
   const PAGE = 25;
-  const [RANK, KEY, ACTION, VERDICT, Q, WORDS, EVIDENCE, PICTURE, DOING, MEND] = [0, 1, 2, 3, 7, 10, 11, 12, 13, 14];
+  const [RANK, KEY, ACTION, VERDICT, Q, WORDS, EVIDENCE, PICTURE, DOING, MEND, EXACT, SHOWN] = [0, 1, 2, 3, 7, 10, 11, 12, 13, 14, 15, 16];
+  const EFFECT = 4;
   const TONES = { "clear gain": "gain", "clear loss": "loss", "confirmed fault": "loss" };
   const element = (id) => document.getElementById(id);
   const { rows, cells } = JSON.parse(element("rows").textContent);
@@ -11,7 +12,7 @@
   const searched = new Map(rows.map((row) => [row, {
     key: plain(row[KEY]),
     words: plain(row[WORDS]),
-    all: plain([row[KEY], row[WORDS], row[DOING], row[ACTION], row[VERDICT], row[MEND]].join(" ")),
+    all: plain([row[KEY], row[WORDS], row[DOING], row[ACTION], row[VERDICT], row[MEND], row[EXACT]].join(" ")),
   }]));
   const collator = new Intl.Collator("en", { numeric: true });
   let matching = rows;
@@ -48,9 +49,11 @@
 
   function open(row) {
     const picture = row[PICTURE];
+    const range = row[EFFECT + 1] === null ? "" : ` The effect is ${row[SHOWN][0]}, likely ${row[SHOWN][1]} to ${row[SHOWN][2]}.`;
     element("state-title").textContent = `${row[RANK] ? `#${row[RANK]} ` : ""}${row[WORDS] || row[KEY]}`;
     element("state-action").textContent = row[ACTION] && `The policy's action: ${row[ACTION]}.`;
-    element("state-evidence").textContent = `${row[EVIDENCE]} Verdict: ${row[VERDICT]}.`;
+    element("state-evidence").textContent = `${row[EVIDENCE]} Verdict: ${row[VERDICT]}.${range}`;
+    element("state-exact").textContent = row[EXACT];
     element("state-mend").textContent = row[MEND];
     element("state-key").textContent = row[KEY];
     const image = () => Object.assign(new Image(), { src: picture, alt: "A picture of this situation" });
@@ -65,10 +68,11 @@
     for (const row of page) {
       const line = Object.assign(body.insertRow(), { tabIndex: 0, className: TONES[row[VERDICT]] ?? "unsure" });
       headers.forEach((header, column) => {
-        Object.assign(line.insertCell(), { textContent: text(row[column], column), className: header.className });
+        Object.assign(line.insertCell(), { textContent: row[SHOWN]?.[column - EFFECT] ?? text(row[column], column), className: header.className });
       });
       if (row[WORDS]) {
-        line.cells[KEY].replaceChildren(`${row[WORDS]} `, Object.assign(document.createElement("code"), { textContent: row[KEY] }));
+        const key = row[EXACT] || (row[WORDS].startsWith("When ") ? "" : row[KEY]);
+        line.cells[KEY].replaceChildren(`${row[WORDS]} `, Object.assign(document.createElement("code"), { textContent: key }));
       }
       if (row[MEND]) {
         line.cells[KEY].append(Object.assign(document.createElement("small"), { textContent: row[MEND] }));
@@ -106,7 +110,10 @@
       else if (parts.every((part) => part.test(all))) scattered.push(row);
     }
     const found = [...exact, ...ranked, ...phrased];
-    return found.length ? found : scattered;
+    if (found.length || scattered.length) return found.length ? found : scattered;
+    // A copied title may go on into its evidence, or be the evidence alone.
+    const isQuoted = (row, { key, words }) => wanted.replace(/^state /, "").startsWith(`${words || key} `) || plain(row[EVIDENCE]).includes(wanted);
+    return candidates.filter((row) => isQuoted(row, searched.get(row)));
   }
 
   function search() {

@@ -13,7 +13,7 @@ from causaltraj.core.types import Array
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.models.advantages import Batch
 from causaltraj.models.regression_tree import fit_tree
-from causaltraj.models.trees import Split, leaf_rows, tree_to_data
+from causaltraj.models.trees import Split, Tree, leaf_rows, tree_to_data
 from causaltraj.rollout.controllers import POLICY_ALONE
 from causaltraj.rollout.pilots.network_gate import (
     MAX_SCORE,
@@ -25,11 +25,13 @@ from causaltraj.rollout.pilots.network_gate import (
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import System
 from causaltraj.states.gate_models import FeatureReader, GateModel, NetworkGate
+from causaltraj.states.gists import gists_of
 from causaltraj.states.need_maps import need_map
 from causaltraj.states.rules import DEFAULT_BANDS, DEFAULT_RULES, Rules
 
 MAX_ROWS = 40_000
 HELD_OUT_SHARE = 0.2
+PLAIN_RULES, NEARLY_AS_MUCH = 4, 0.95
 GATE_SHARE = 0.7  # of the steps that the log will take, which leaves room for the other pilots
 MIN_GATE_STEPS = 3
 MAX_GATE_STEPS = 250_000
@@ -91,9 +93,12 @@ def fit_rules(
         values = steps.inputs[:, : len(names)]
         target = None if gate.is_flat else score[train, None].clip(-MAX_SCORE, MAX_SCORE)
         tree = fit_tree(values[train], target, count or DEFAULT_RULES, allows_sums=not gate.is_flat)
+        if target is not None and count is None:
+            tree = _plainest(tree, values[train], target)
         vocabulary = system.vocabulary(reader.features, names, values)
         tree = vocabulary.without_units().named_leaves(tree)
         fitted["vocabulary"] = vocabulary.to_data()
+        fitted["gists"] = gists_of(tree, values[balanced], vocabulary)
     else:
         names = ["score"]
         values = score[:, None].astype(np.float32)
@@ -119,6 +124,17 @@ def fit_rules(
     mean_scores = means["score"].round(2).sort_values(ascending=False).to_dict()
     fitted |= {"tree": tree_to_data(tree), "names": names}
     return fitted | {"explained": explained, "mean_scores": mean_scores}
+
+
+def _plainest(tree: Tree, values: Array, target: Array) -> Tree:
+    """Rules of one or two plain conditions, if they explain nearly as much."""
+    plain = fit_tree(values, target, PLAIN_RULES, max_depth=2)
+
+    def explained(own: Tree) -> float:
+        parts = (target[rows] for _, rows in leaf_rows(own, values) if len(rows))
+        return float(target.var() - sum(part.var() * len(part) for part in parts) / len(target))
+
+    return plain if explained(plain) >= NEARLY_AS_MUCH * explained(tree) else tree
 
 
 def _balanced_split(sizes: Sequence[int]) -> tuple[Array, Array]:

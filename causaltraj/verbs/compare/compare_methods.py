@@ -15,7 +15,13 @@ from causaltraj.stats.multiplicity import holm
 from causaltraj.stats.paired import Gain, t_quantile
 from causaltraj.verbs.compare.comparison import METHOD_COLUMNS, Comparison
 from causaltraj.verbs.prune.curves import Curves, join_runs
-from causaltraj.verbs.prune.summaries import AREAS, SUMMARIES, steps_area, summarize
+from causaltraj.verbs.prune.summaries import (
+    AREAS,
+    SUMMARIES,
+    steps_area,
+    summarize,
+    unmeasured_area,
+)
 
 SINGLE_RUN = (
     "There is one run, so areas are paired by evaluation episode. That leaves out the log's own "
@@ -40,6 +46,11 @@ def compare_methods(
     for summary, values in units.items():
         for method in values:
             described = _describe(values[method].dropna().to_numpy(), level, resamples, rng)
+            if summary in AREAS:
+                runs = table[table["method"] == method].groupby("run")
+                described["unmeasured"] = np.mean(
+                    [unmeasured_area(own, summary) for _, own in runs]
+                )
             rows.append({"kind": "method", "summary": summary, "method": method} | described)
         rows += _paired_tests(values, summary, level)
     found = table_of(rows, METHOD_COLUMNS)

@@ -14,6 +14,7 @@ METHOD_COLUMNS = {
     "n": int,
     **dict.fromkeys(("mean", "std_error", "iqm", "iqm_low", "iqm_high", "difference"), float),
     **dict.fromkeys(("ci_low", "ci_high", "p_value", "p_holm", "prob_improvement"), float),
+    "unmeasured": float,
 }
 ESTIMATOR_COLUMNS = {
     **dict.fromkeys(("kind", "estimator", "other", "state"), str),

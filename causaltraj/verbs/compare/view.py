@@ -208,20 +208,25 @@ def method_verdicts(comparison: Comparison) -> list[str]:
         if len(areas) < 2:
             continue
         best, second = areas.index[:2]
-        scores = told_apart(*areas["mean"][:2])
+        scores = list(map(area_text, areas["mean"][:2]))
+        slack = areas.reindex(columns=["unmeasured"])["unmeasured"][:2].sum()
         verdicts.append(
             f"Counting {AREA_WORDS[summary]}, {best} scores highest, with {scores[0]}. Next is "
             f"{second}, with {scores[1]}. "
-            f"{_lead_sentence(_pair_test(comparison, summary, best, second))}"
+            f"{_lead_sentence(_pair_test(comparison, summary, best, second), slack)}"
         )
     return verdicts
 
 
-def _lead_sentence(pair: dict[str, Any] | None) -> str:
+def _lead_sentence(pair: dict[str, Any] | None, unmeasured: float = 0) -> str:
     if pair is None:
         return "They share too few runs for a test."
     if pair["difference"] == 0:
         return "That is a tie."
+    if pair["p_holm"] < DISCOVERY_LEVEL and abs(pair["difference"]) <= unmeasured:
+        return (
+            "The lead is not shown: it rests on straight lines between points that lie far apart."
+        )
     if pair["p_holm"] < DISCOVERY_LEVEL:
         return "The lead is real."
     if pair["ci_low"] > 0:
@@ -238,7 +243,7 @@ def methods_section(comparison: Comparison, curves: Curves, log: Log, ordered_by
     methods = set(curves.to_frame()["method"])
     areas = (
         "Each ranking method was used to prune the policy. Its score is the area under its curve, "
-        "and 1 would mean the whole reward with hardly any policy. This report is ordered by "
+        "and 1 would mean the whole reward with hardly any policy. The pruning above goes by "
         f"{ordered_by}."
     )
     if (curves.summary()[list(AREAS)] > 1).any(axis=None):

@@ -26,6 +26,7 @@ from causaltraj.models.boosting import boosted_fit
 from causaltraj.models.mlp import HIDDEN, RATE, Trainer, updates_for
 from causaltraj.models.regression_tree import fit_tree
 from causaltraj.models.trees import Tree, leaf_rows, tree_to_data
+from causaltraj.states.gists import gists_of
 from causaltraj.states.need_maps import need_map
 from causaltraj.states.rules import DEFAULT_RULES, Rules
 from causaltraj.states.vocabulary import Vocabulary
@@ -71,6 +72,7 @@ def with_learned_rules(
         "tree": tree_to_data(tree),
         "names": names,
         "vocabulary": vocabulary.to_data(),
+        "gists": gists_of(tree, values, vocabulary),
         "needs": {key: round(float(need[own].mean()), 4) for key, own in leaf_rows(tree, values)},
         "map": need_map(tree, values, need, rows.last[learning]),
         "learning_episodes": int(teaches.sum()),

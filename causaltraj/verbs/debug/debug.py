@@ -40,6 +40,7 @@ from causaltraj.rollout.workers import default_workers
 from causaltraj.states.gate_models import KeyReader
 from causaltraj.states.rules import Rules
 from causaltraj.stats.intervals import difference_interval
+from causaltraj.trials.gain_sources import remaining_sentences, source_sentences
 from causaltraj.trials.guard import Guard
 from causaltraj.trials.result import TrialResult
 from causaltraj.verbs.debug import view
@@ -54,7 +55,6 @@ from causaltraj.verbs.debug.confirmation import (
 from causaltraj.verbs.debug.edit_search import EditSearch
 from causaltraj.verbs.debug.faults import REFERENCE, Faults, FaultSearch, patches_digest, wiring_key
 from causaltraj.verbs.debug.from_log.debug_log import debug_log
-from causaltraj.verbs.debug.gain_sources import remaining_sentences, source_sentences
 from causaltraj.verbs.debug.mismatch.elsewhere import both_sides, opened_beside
 from causaltraj.verbs.debug.mismatch.rewiring import Rewiring
 from causaltraj.verbs.debug.race import Races, joined, patches_for
@@ -275,12 +275,16 @@ def find_faults(
     ]
     is_patched = bool(tests.confirmed and len(tests.measured))
     tried = (patch for move in races.tried for fix in move.added for patch in fix)
-    notes = interruption or [
+    findings = [
         *remaining_sentences(tests.measured) * is_patched,
         view.outcome_sentence(found, bool(tests.confirmed), level, trained is not None),
         *source_sentences(tests.measured) * is_patched,
         *view.trained_sentences(found, is_patched),
         *rewiring.notes,
+    ]
+    found = replace(found, findings=findings)
+    notes = interruption or [
+        *findings,
         *[view.tried_sentence(found, tried)] * (trained is None),
         *view.caution_sentences(tests, has_seeds),
         *view.open_sentences(

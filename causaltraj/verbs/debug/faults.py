@@ -82,6 +82,7 @@ class FaultSearch:
     has_act_batch: bool = False
     wirings: Mapping[str, Wiring] = field(default_factory=dict)  # by `wiring_key`
     trained_return: float = math.nan  # in the simulator of `trained_in`
+    findings: Sequence[str] = ()  # The other notes are on the search and its tests.
     evidence: str = "simulator"  # or a recorder's or collect's "log", or a user's "table"
 
     @property

@@ -10,8 +10,8 @@ import pandas as pd
 
 from causaltraj.core.text import counted, interval, likely, listed, number, percent, rough, signed
 from causaltraj.edits.patches import Patch
-from causaltraj.pages.blocks import Block, Bullets, Table, Text
-from causaltraj.pages.figures import MAX_BARS, intervals_figure
+from causaltraj.pages.blocks import Block, Bullets, Page, Pictures, Section, Table, Text
+from causaltraj.pages.figures import MAX_BARS, chart, intervals_figure
 from causaltraj.stats.performance import Performance, change_text, estimate_text
 from causaltraj.verbs.debug.stages import TRADE_OFF, UNCLEARED, VETOED
 
@@ -28,8 +28,13 @@ ERRORS_TO_SETTLE = 4
 MIN_EPISODES_TO_SETTLE = 16
 TESTING_SHARE = 0.08  # of a budget, about what one finalist's test gets
 WORTHS = (
-    "These edits were tested together, and share one gain. What is lost without each was measured "
+    "These edits were tested together. What is lost without each was measured "
     "on a few further episodes, and is only a rough guide."
+)
+TO_USE = (
+    "Run the command again with --export patch.py. That file's patch(policy) gives the mended "
+    "policy, needs only NumPy, and serves as a --policy. Where an edit undoes a wrong order, "
+    "sign or unit, it is better to mend that in your own configuration."
 )
 ONE_EPISODE = (
     "The policy plays the same episode again and again, and it counts once. With no other episode "
@@ -44,6 +49,39 @@ def printed(faults: Faults) -> list[Block]:
     return [Text(first), *[table] * bool(table.rows), Bullets(others)]
 
 
+def page(faults: Faults, is_interactive: bool) -> Page:
+    first, *others = faults.notes or [repr(faults)]
+    findings = [note for note in others if note in faults.search.findings]
+    asides = [note for note in others if note not in findings]
+    is_patched = bool(len(faults.confirmed_rows))
+    returns = chart("returns", "The mean return, before and after", _returns_figure, faults)
+    has_returns = is_patched and math.isfinite(faults.return_before + faults.return_after)
+    sections = [
+        Section("edits", "What mends it", [faults_table(faults)]),
+        Section(
+            "findings",
+            "What changes" if is_patched else "What was found",
+            [Bullets(findings), *[Pictures([returns])] * has_returns],
+        ),
+        Section("use", "How to use it", [Text(TO_USE)] * is_patched),
+        Section("notes", "How sure", [Bullets(asides)]),
+    ]
+    return Page(first, sections)
+
+
+def _returns_figure(faults: Faults) -> Figure:
+    table = pd.DataFrame(
+        {
+            "name": name,
+            "mean": own.mean_return,
+            "ci_low": own.return_low,
+            "ci_high": own.return_high,
+        }
+        for name, own in zip(("as it is", "mended"), faults.before_and_after(), strict=True)
+    )
+    return intervals_figure(table, "name", "mean", "Mean return, and its range")
+
+
 def plot(faults: Faults) -> Figure:
     shown = faults.to_frame().head(MAX_BARS)
     label = "Gain from the edit\n(filled where confirmed)"
@@ -52,7 +90,7 @@ def plot(faults: Faults) -> Figure:
 
 def faults_table(faults: Faults) -> Table:
     """The confirmed edits and the trade-offs."""
-    table = faults.to_frame()
+    table = faults.to_frame().query("confirmed or trade_off")
     rows = [
         [
             str(row.patch),
@@ -66,7 +104,7 @@ def faults_table(faults: Faults) -> Table:
             else number(None),
             "" if pd.isna(row.episode_seed) else str(row.episode_seed),
         ]
-        for row in table[table["confirmed"] | table["trade_off"]].itertuples()
+        for row in table.itertuples()
     ]
     header = [
         "No.",
@@ -79,8 +117,19 @@ def faults_table(faults: Faults) -> Table:
         "Seed that shows it",
     ]
     blank = {"", number(None)}
-    shown = [n for n in range(len(header)) if n < 4 or any(row[n] not in blank for row in rows)]
-    return Table([header[n] for n in shown], [[row[n] for n in shown] for row in rows], 3)
+    # The gain of a lone patch is the whole gain, which the notes have from further episodes.
+    is_lone = table["patch"].nunique() == 1 and table["confirmed"].all() and faults.search.episodes
+    hidden = ["No.", "Verdict", "Gain", "Failures", *["Gain alone"] * (len(rows) == 1)] * bool(
+        is_lone
+    )
+    shown = [
+        n
+        for n, name in enumerate(header)
+        if name not in hidden and any(row[n] not in blank for row in rows)
+    ]
+    return Table(
+        [header[n] for n in shown], [[row[n] for n in shown] for row in rows], 1 if is_lone else 3
+    )
 
 
 def gain_words(row: Any) -> str:
@@ -115,8 +164,11 @@ def missable_sentence(faults: Faults) -> str:
 def trained_sentences(found: FaultSearch, is_patched: bool) -> list[str]:
     if math.isnan(there := found.trained_return) or not found.episodes:
         return []
-    share = f" The mended policy gets {percent(found.return_after / there)} of that here." * (
-        there > 0
+    share = (
+        f" The mended policy gets about {percent(round(found.return_after / there * 20) / 20)} of "
+        "that here."
+        if there > 0
+        else ""
     )
     return [f"Where it was trained, the policy returns about {number(there)}." + share * is_patched]
 
@@ -170,7 +222,7 @@ def caution_sentences(tests: Confirmation, has_seeds: bool) -> list[str]:
         lines.append(WORTHS)
     elif any(len(fix) > 1 for fix in tests.confirmed):
         lines.append(
-            "Edits with the same number were tested together, and share one gain. The gain of each "
+            "Some edits were tested together, and share one gain. The gain of each "
             "alone comes from fewer episodes, and is only a rough guide."
         )
     traded = [verdict.paired for verdict in tests.verdicts.values() if verdict.stage == TRADE_OFF]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from numbers import Real
 from typing import Any
@@ -23,13 +24,15 @@ from causaltraj.pages.results import table_of
 from causaltraj.policies.protocols import PolicyLike
 from causaltraj.rollout.agent_checks import warn_if_below_training
 from causaltraj.rollout.controllers import DEFAULT_ALONE, POLICY_ALONE
+from causaltraj.rollout.filming import Film, film_of
 from causaltraj.rollout.opening import open_rollouts
 from causaltraj.rollout.outcomes import Outcomes
 from causaltraj.rollout.requests import Request
 from causaltraj.rollout.service import OtherPolicy, Rollouts
 from causaltraj.rollout.system import System, build_system
-from causaltraj.stats.sequential import MAX_PAIRS, UNDECIDED, WORSE
+from causaltraj.stats.sequential import BETTER, MAX_PAIRS, UNDECIDED, WORSE
 from causaltraj.trials.baseline import baseline_rollouts, with_baseline
+from causaltraj.trials.gain_sources import source_sentences
 from causaltraj.trials.guard import Guard
 from causaltraj.trials.paired import PairedTrial
 from causaltraj.trials.verdicts import (
@@ -40,10 +43,12 @@ from causaltraj.trials.verdicts import (
 )
 from causaltraj.verbs.debug.mismatch.naming import Numbers
 from causaltraj.verbs.debug.mismatch.suspects import Training, far_sentences
-from causaltraj.verbs.evaluate import differences, view
+from causaltraj.verbs.evaluate import differences, sentences
 from causaltraj.verbs.evaluate.evaluation import Details, Evaluation
+from causaltraj.verbs.evaluate.examples import examples_of, histogram_of
 from causaltraj.verbs.evaluate.rare import InverseSampling, are_few, risky_starts
 from causaltraj.verbs.evaluate.sample import (
+    BASELINE,
     FAILED,
     POLICY,
     RETURN,
@@ -181,7 +186,7 @@ def evaluate(
     warn_if_below_training(built.policy, options.max_steps, own.mean_return, own.episodes)
     notes = list(result.notes)
     is_short = episodes and own.episodes < episodes and other is None and sampling is None
-    if is_short and view.ONE_EPISODE not in notes:
+    if is_short and sentences.ONE_EPISODE not in notes:
         notes.append(f"The budget allowed only {own.episodes:,} of the {episodes:,} episodes.")
     asked |= {"precision": precision, "budget": budget, "level": level, "seed": seed}
     recorded = {**asked, **built.ending_options(), "baseline": other and other.settings.policy}
@@ -234,28 +239,43 @@ def evaluate_alone(
             risky = risky_starts(_without_states(rollouts.within(steps), system), first, outcomes)
         why_no_seeds += stop
     is_alike = played.are_alike and outcomes.are_alike
+    signs = sorted(played.signs, key=lambda sign: -(outcomes.labels == sign.ending).sum())
+    why = [
+        *_far_inputs(system, played.values),
+        *sentences.start_sentences(risky, level),
+        *sentences.sign_sentences(sample, signs, system.readable_features is not None),
+    ]
+    asides = [
+        *sentences.failure_sentences([outcomes]),
+        *[sentences.OF_SIGNS] * bool(signs),
+        sentences.interval_sentence(level, False),
+    ]
     notes = [
         " ".join(
             [
-                view.performance_sentence(outcomes.performance(level), not unfinished),
+                sentences.performance_sentence(outcomes.performance(level), not unfinished),
                 *unfinished,
             ]
         ),
-        *([view.precision_sentence(sampling, outcomes)] if sampling else []),
-        *view.start_sentences(risky, level),
-        *[view.ONE_EPISODE] * is_one_episode,
-        *[view.ALL_ALIKE] * is_alike,
-        *_far_inputs(system, played.values),
-        *view.spread_sentence(sample),
-        *view.failure_sentences([outcomes], system.endings.failures),
-        *view.unnamed_sentences(outcomes),
-        *view.sign_sentences(sample, played.signs, system.readable_features is not None),
+        *([sentences.precision_sentence(sampling, outcomes)] if sampling else []),
+        *[sentences.ONE_EPISODE] * is_one_episode,
+        *[sentences.ALL_ALIKE] * is_alike,
+        *sentences.spread_sentence(sample),
+        *sentences.unmet_sentences([outcomes], system.endings.failures),
+        *sentences.unnamed_sentences(outcomes),
         *why_no_seeds,
-        view.interval_sentence(level, False),
     ]
     endings = by_ending(outcomes, ending_labels(outcomes))
-    details = replace(_details(system, sample, endings), signs=played.signs, risky_starts=risky)
-    return _evaluation(rollouts, side_rows(POLICY, outcomes, endings, level), notes, details)
+    details = replace(
+        _details(system, sample, endings),
+        signs=signs,
+        risky_starts=risky,
+        why=why,
+        asides=asides,
+        examples=examples_of(sample, risky),
+        histogram=histogram_of({POLICY: outcomes}),
+    )
+    return _evaluation(rollouts, first, side_rows(POLICY, outcomes, endings, level), notes, details)
 
 
 def _far_inputs(system: System, values: Sequence[Array]) -> list[str]:
@@ -279,7 +299,7 @@ def _sample(
     with until_stopped() as stop:
         count = len(outcomes) * rollouts.plays_again(replays)
     seeds = rollouts.system.reset_seeds(islice(first.replayables(), count))
-    return Sample(outcomes, seeds), stop or [view.NO_SEEDS] * (
+    return Sample(outcomes, seeds), stop or [sentences.NO_SEEDS] * (
         rollouts.reproducible.policy and not seeds
     )
 
@@ -312,34 +332,47 @@ def _evaluate_against(
     shown = differences.lost_most(result)[:REPLAYS]
     sample, why_no_seeds = _sample(_without_states(rollouts, system), first, result.after, shown)
     notes = [
-        *view.verdict_sentences(test, steps, bool(sample.seeds)),
-        *[view.ONE_EPISODE] * result.is_one_episode,
-        *view.failure_sentences([result.after, result.before], system.endings.failures),
+        *sentences.verdict_sentences(test, steps, bool(sample.seeds), level),
+        *[sentences.ONE_EPISODE] * result.is_one_episode,
+        *sentences.unmet_sentences([result.after, result.before], system.endings.failures),
         *result.watch.sentences(),
         *why_no_seeds,
     ]
     endings = {ending.name: ending.after for ending in differences.endings_of(result)}
+    measure, is_gain = _clear_difference(test)
+    lost = [] if is_gain else differences.lost_episodes(result, sample.seeds)
     details = replace(
         _details(system, sample, endings),
         verdict=test.verdict,
         tolerance=tolerances.returns,
         failure_tolerance=tolerances.failures,
-        lost_episodes=differences.lost_episodes(result, sample.seeds),
+        lost_episodes=lost,
+        why=source_sentences(result) if measure or test.verdict == WORSE else [],
+        asides=[
+            *sentences.failure_sentences([result.after, result.before]),
+            sentences.interval_sentence(level, True),
+        ],
+        examples=examples_of(sample, lost=lost),
+        histogram=histogram_of({POLICY: result.after, BASELINE: result.before}),
     )
     # The experiment has both policies act in one episode, so they must see the same.
-    can_trace = baseline.make_env is system.make_env and INTERRUPTED not in notes
-    if (measure := _lost_measure(test)) and can_trace:
+    if measure and baseline.make_env is system.make_env and INTERRUPTED not in notes:
         from causaltraj.verbs.evaluate.losses import find_losses
 
         steps = min(max(LOSS_MULTIPLE * testing.budget.spent, MIN_LOSS_STEPS), LOSS_STEPS)
         experiment = rollouts.within(steps, testing.budget.horizon)
         with until_stopped() as stop:
-            losses = find_losses(experiment, baseline.policy, first, measure == FAILED)
-            details = replace(details, losses=losses, loss_measure=measure)
-            notes += view.loss_sentences(losses, measure)
+            losses = find_losses(experiment, baseline.policy, first, measure == FAILED, is_gain)
+            details = replace(
+                details,
+                losses=losses,
+                loss_measure=measure,
+                traces_gain=is_gain,
+                why=[*details.why, *sentences.loss_sentences(losses, measure, is_gain)],
+                asides=[*details.asides, *[sentences.OF_SITUATIONS] * bool(losses)],
+            )
         notes += stop
-    notes.append(view.interval_sentence(level, True))
-    return _evaluation(rollouts, differences.verdict_rows(test, level), notes, details)
+    return _evaluation(rollouts, first, differences.verdict_rows(test, level), notes, details)
 
 
 def _piloted(baseline: Rollouts, first: EpisodeSeed, failures: float) -> tuple[Tolerances, Guard]:
@@ -360,11 +393,14 @@ def _piloted(baseline: Rollouts, first: EpisodeSeed, failures: float) -> tuple[T
     return tolerances, Guard.of(baseline, first, result.before)
 
 
-def _lost_measure(test: SequentialTest) -> str | None:
-    """The measure in which there is a loss to trace, if any."""
+def _clear_difference(test: SequentialTest) -> tuple[str, bool]:
+    """The measure in which there is one to trace, if any, and whether it is a gain."""
     if test.verdict in (WORSE, UNDECIDED) and test.returns.high < 0:
-        return RETURN
-    return FAILED if test.verdict == WORSE and test.result.watch.is_all_named else None
+        return RETURN, False
+    if test.verdict in (BETTER, UNDECIDED) and test.returns.low > 0:
+        return RETURN, True
+    is_of_failures = test.verdict in (WORSE, BETTER) and test.result.watch.is_all_named
+    return FAILED * is_of_failures, test.verdict == BETTER
 
 
 def _details(system: System, sample: Sample, endings: Mapping[str, Array]) -> Details:
@@ -377,9 +413,18 @@ def _details(system: System, sample: Sample, endings: Mapping[str, Array]) -> De
 
 
 def _evaluation(
-    rollouts: Rollouts, rows: list[dict[str, Any]], notes: list[str], details: Details
+    rollouts: Rollouts,
+    first: EpisodeSeed,
+    rows: list[dict[str, Any]],
+    notes: list[str],
+    details: Details,
 ) -> Evaluation:
     origin = Provenance.from_origin(vars(rollouts.system.settings))
     origin = replace(origin, abstraction=None, fitted_abstraction={})
-    provenance = origin.of_result({}, [*notes, *rollouts.caveats()])
-    return Evaluation(table_of(rows, Evaluation._COLUMNS), provenance, details)
+    provenance = origin.of_result({}, [*notes, *rollouts.caveats(), *details.why, *details.asides])
+    filming = partial(_film, rollouts.system, first)
+    return Evaluation(table_of(rows, Evaluation._COLUMNS), provenance, details, filming)
+
+
+def _film(system: System, first: EpisodeSeed, reset: int) -> Film:
+    return film_of(system, Request(first.from_reset(reset)))

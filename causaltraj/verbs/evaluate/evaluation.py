@@ -1,16 +1,16 @@
 """The result of `evaluate`."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import pandas as pd
 
 from causaltraj.core.errors import InputError
-from causaltraj.core.result_files import TABLE_SUFFIXES
 from causaltraj.core.text import number, rate_words
 from causaltraj.pages.results import Result, View, refuse_other_rows
+from causaltraj.rollout.filming import Film
 from causaltraj.stats.performance import Performance
 from causaltraj.verbs.evaluate import view
 from causaltraj.verbs.evaluate.sample import BASELINE, DIFFERENCE, MEASURES, POLICY, RETURN
@@ -67,6 +67,23 @@ class Loss:
 
 
 @dataclass(frozen=True)
+class Example:
+    """An episode to look at."""
+
+    seed: int
+    words: str
+    has_film: bool = False
+
+
+@dataclass(frozen=True)
+class Histogram:
+    edges: Sequence[float] = ()
+    counts: Mapping[str, Mapping[str, Sequence[int]]] = field(
+        default_factory=dict
+    )  # by side and ending
+
+
+@dataclass(frozen=True)
 class Details:
     """What an evaluation found besides its table, as plain data."""
 
@@ -82,16 +99,19 @@ class Details:
     loss_measure: str = RETURN
     failure_endings: Sequence[str] = ()  # those that came up
     risky_starts: RiskyStarts | None = None
+    traces_gain: bool = False  # A loss's cost is then a gain.
+    why: Sequence[str] = ()  # the notes that say why it fails, or why it differs
+    asides: Sequence[str] = ()  # those on the method
+    examples: Sequence[Example] = ()
+    histogram: Histogram = field(default_factory=Histogram)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation(Result):
-    """A policy's return and endings and, given a baseline, the verdict on their difference.
-
-    `save` also writes an .html or .md page, whose first line is the verdict.
-    """
+    """A policy's return and endings and, given a baseline, the verdict on their difference."""
 
     details: Details = field(default_factory=Details)
+    _film: Callable[[int], Film] | None = None  # by the reset's seed
 
     _VIEW: ClassVar[View] = view
     _COLUMNS: ClassVar[Mapping[str, type]] = {
@@ -101,7 +121,9 @@ class Evaluation(Result):
         "std": float,
     }
     _ATTACHED: ClassVar[Mapping[str, Any]] = {"details": Details}
-    _SUFFIXES: ClassVar[tuple[str, ...]] = (*TABLE_SUFFIXES, ".html", ".md")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_film": None}
 
     @classmethod
     def _checked(cls, table: pd.DataFrame) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""Where a loss comes from: a randomized experiment with the baseline as the default action."""
+"""Where two policies' returns part: an experiment with the baseline as the default action."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -59,9 +59,9 @@ class _FeaturesReader(Reader):
 
 
 def find_losses(
-    rollouts: Rollouts, baseline: Any, first: EpisodeSeed, counts_failures: bool
+    rollouts: Rollouts, baseline: Any, first: EpisodeSeed, counts_failures: bool, is_gain: bool
 ) -> list[Loss]:
-    """The costliest first, in return or else in failures."""
+    """The costliest first, in return or else in failures. A gain stands as the baseline's cost."""
     system = rollouts.system
     default = replace(system.default, rule=POLICY_PREFIX + "baseline", policy=baseline)
     rollouts = rollouts.of(replace(system, default=default))
@@ -79,6 +79,10 @@ def find_losses(
     changes = _disagreements(episodes)
     effects = effects[effects["state"].isin(changes) & effects["ci_low"].notna()]
     effects = effects.assign(q_value=q_values(effects["p_value"].to_numpy()))
+    if is_gain:
+        effects = effects.assign(
+            effect=-effects["effect"], ci_low=-effects["ci_high"], ci_high=-effects["ci_low"]
+        )
     losses = [
         Loss(
             state=row.state,

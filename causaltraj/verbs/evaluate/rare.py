@@ -16,7 +16,7 @@ from causaltraj.rollout.outcomes import Outcomes
 from causaltraj.rollout.service import Groups, Rollouts
 from causaltraj.stats.intervals import is_commoner
 from causaltraj.trials.starts import Screener, leads_in, risky_rule
-from causaltraj.verbs.evaluate import view
+from causaltraj.verbs.evaluate import sentences
 from causaltraj.verbs.evaluate.evaluation import RiskyStarts
 
 LEAST_EPISODES = 100
@@ -53,10 +53,10 @@ class InverseSampling:
     def foretell(self, first: Outcomes, steps_left: int) -> None:
         if np.isnan(first.failed).any():
             raise InputError(
-                f"--precision is of the failure rate. {view.unnamed_sentences(first)[0]}"
+                f"--precision is of the failure rate. {sentences.unnamed_sentences(first)[0]}"
             )
         if self.announces and len(first) and first.failed.sum() < self.needed:
-            cost = view.cost_sentence(self, float(first.steps.mean()), steps_left)
+            cost = sentences.cost_sentence(self, float(first.steps.mean()), steps_left)
             print(cost, file=sys.stderr, flush=True)
 
     def play(

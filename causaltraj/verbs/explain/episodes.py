@@ -18,7 +18,7 @@ from causaltraj.logs.observations import feature_layout, feature_names, flatten
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.rollout.first_step import at_first_step
 from causaltraj.rollout.outcomes import Outcomes
-from causaltraj.rollout.requests import Episodes, ReplayReader, Request
+from causaltraj.rollout.requests import Episodes, Reader, Request
 from causaltraj.rollout.service import Rollouts, Unfinished
 from causaltraj.rollout.system import System
 from causaltraj.simulators.snapshots import may_snapshot
@@ -60,7 +60,7 @@ class Sight(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _TrajectoryReader(ReplayReader):
+class _TrajectoryReader(Reader):
     """Of one episode."""
 
     system: System
@@ -82,8 +82,9 @@ def record(
     (episode,) = rollouts.here().play([Request(seed, horizon=horizon)], read)
     views, masks, sights = (episode.steps[name].tolist() for name in ("view", "mask", "sight"))
     actions = rollouts.system.default.space.rows(episode.steps["action"])
-    ended = bool(episode.outcomes.terminated[0])
-    trajectory = Trajectory(seed, actions, episode.steps["reward"], views, masks, discount, ended)
+    own = episode.outcomes
+    end = bool(own.terminated[0]), own.labels[0], float(own.failed[0])
+    trajectory = Trajectory(seed, actions, episode.steps["reward"], views, masks, discount, *end)
     return trajectory, sights, episode
 
 

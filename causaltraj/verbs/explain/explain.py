@@ -16,26 +16,25 @@ from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.provenance import Provenance
 from causaltraj.core.stops import verb
-from causaltraj.core.types import AnyPath, Array
-from causaltraj.logs.settings import code_of, system_options
+from causaltraj.core.types import AnyPath
+from causaltraj.logs.settings import code_of, default_words, system_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.pages.results import table_of
-from causaltraj.policies.actions import ActionSpace
 from causaltraj.policies.actors import actor_for
 from causaltraj.policies.load import load_policy
 from causaltraj.policies.protocols import PolicyLike
 from causaltraj.rollout.agent_checks import warn_if_below_training
 from causaltraj.rollout.controllers import DEFAULT_ALONE, POLICY_ALONE
+from causaltraj.rollout.filming import film_of
 from causaltraj.rollout.first_step import at_first_step
 from causaltraj.rollout.lane_probe import NO_FORKS
 from causaltraj.rollout.opening import open_rollouts
-from causaltraj.rollout.requests import APPLIED, NOT_REPRODUCIBLE, Episodes
+from causaltraj.rollout.requests import NOT_REPRODUCIBLE, Request
 from causaltraj.rollout.system import System, build_system
 from causaltraj.rollout.workers import default_workers
-from causaltraj.simulators.frames import film
-from causaltraj.simulators.making import EnvMaker
 from causaltraj.simulators.snapshots import has_transition_table
-from causaltraj.verbs.explain import view
+from causaltraj.verbs.explain import sentences
+from causaltraj.verbs.explain.account import saved_shares
 from causaltraj.verbs.explain.analysis import Analysis
 from causaltraj.verbs.explain.episodes import Sight, record, survey, use_snapshots_if_faithful
 from causaltraj.verbs.explain.explanation import Explanation, Films, Rescue
@@ -137,7 +136,9 @@ def explain(
         )
         forker = Forker(rollouts, trajectory, other, own.returns if discount == 1 else [])
         use_snapshots_if_faithful(forker, rollouts)
-        analysis = Analysis(rollouts, forker, level, tolerance, stake)
+        lag = (usual - total) * (discount == 1)
+        is_bad = trajectory.failed == 1 or total < without + tolerance
+        analysis = Analysis(rollouts, forker, level, tolerance, stake, is_bad, lag)
         interruption = [] if episode.outcomes.stopped[0] else analysis.run()
         if not (analysis.outlook.points or analysis.steps.effects):
             if interruption:
@@ -148,23 +149,37 @@ def explain(
             )
         unfinished = [own.unfinished.words(True)] if own.unfinished else []
         warnings = [*interruption, *unfinished, *rollouts.caveats()]
-    lost = analysis.outlook.lost()
+    lost, _, is_gradual = analysis.account
     rescue = _rescue(analysis, built)
-    notes = [
-        view.opening(trajectory, own.returns, episode_seed is None),
-        view.verdict(analysis, rescue),
-        *[view.HINDSIGHT] * bool(is_hidden and (lost or rescue)),
-        *view.open_sentences(analysis, budget),
+    findings = [
+        *sentences.evidence(analysis, rescue),
+        *[sentences.HINDSIGHT] * bool(is_hidden and (lost or rescue)),
+        *sentences.open_sentences(analysis, budget),
+        sentences.margin_sentence(
+            analysis.margins.found,
+            analysis.margins_end,
+            len(trajectory),
+            default_words(built.settings.default_action),
+        ),
         *warnings,
-        *view.method_sentences(analysis, budget),
+    ]
+    notes = [
+        sentences.opening(trajectory, own.returns, episode_seed is None),
+        sentences.account_sentence(analysis, rescue),
+        *findings,
+        *sentences.method_sentences(analysis, budget),
     ]
     found = {
         "seed": start.reset,
         "env": built.settings.env,
-        "lost_step": lost[0] if lost and lost[0] == lost[1] else None,
+        "lost_step": lost[0] if lost and lost[0] == lost[1] and not is_gradual else None,
         "action_names": built.settings.names_by_action(),
         "lost": lost,
         "rescue": rescue,
+        "ending": trajectory.ending,
+        "is_gradual": is_gradual,
+        "margins_end": analysis.margins_end,
+        "findings": findings,
     }
     asked = {"episode_seed": start.reset, "budget": budget, "tolerance": tolerance}
     asked |= {"discount": discount, "level": level, "seed": seed}
@@ -173,21 +188,14 @@ def explain(
         table_of(_rows(analysis, moments), Explanation._COLUMNS),
         origin.of_result(asked, notes),
         found,
-        partial(
-            _films,
-            built.make_env,
-            built.default.space,
-            episode,
-            analysis.rescued if rescue else None,
-        ),
+        partial(_films, rollouts.system, *_filmed(analysis)),
     )
 
 
 def _rescue(analysis: Analysis, system: System) -> Rescue | None:
-    tested = analysis.tested
-    if tested is None or not tested.is_confirmed:
+    if (tested := analysis.account.rescue) is None:
         return None
-    step, run, _, low, high = tested
+    step, run = tested[:2]
     action = run.action.words() if run.kind == EDIT else "reference"
     if run.kind in (HOLD, FREEZE):
         last = analysis.forker.trajectory.actions[max(step - 1, 0)]
@@ -197,21 +205,26 @@ def _rescue(analysis: Analysis, system: System) -> Rescue | None:
         min(run.length, system.step_limit - step),
         action,
         tested.gain,
-        low,
-        high,
+        tested.low,
+        tested.high,
         run_words(run, step, system.settings.names_by_action()),
+        *saved_shares(tested, analysis.forker.trajectory, analysis.tolerance)[:2],
+        len(tested.rescued),
     )
 
 
-def _films(
-    make_env: EnvMaker, space: ActionSpace, original: Episodes, rescued: Episodes | None
-) -> Films:
-    def frames(episode: Episodes) -> Sequence[Array]:
-        return film(make_env, episode.reset_seed, space.rows(episode.steps[APPLIED]))
+def _filmed(analysis: Analysis) -> list[Request]:
+    """The episode, and a typical try of its rescue."""
+    forker = analysis.forker
+    requests = [Request(forker.trajectory.seed, prefix=forker.trajectory.actions)]
+    if (tested := analysis.account.rescue) and tested.rescued:
+        plan = analysis.outlook.plan(tested.step, tested.run, tested.typical_replicate)
+        requests.append(forker.request(plan, may_skip_ahead=False))
+    return requests
 
-    if rescued is None:
-        return Films(frames(original))
-    return Films(frames(original), frames(rescued), float(rescued.outcomes.returns[0]))
+
+def _films(system: System, *requests: Request) -> Films:
+    return Films(*(film_of(system, request) for request in requests))
 
 
 def _rows(analysis: Analysis, moments: Sequence[Sight]) -> list[dict[str, Any]]:

@@ -1,15 +1,14 @@
 """The result of `explain`."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, NotRequired, Self, TypedDict
 
-from causaltraj.core.errors import InputError, warn
-from causaltraj.core.result_files import TABLE_SUFFIXES
+from causaltraj.core.errors import InputError
 from causaltraj.core.text import number
-from causaltraj.core.types import Array
 from causaltraj.pages.results import Result, View
+from causaltraj.rollout.filming import Film
 from causaltraj.verbs.explain import view
 
 
@@ -24,6 +23,10 @@ class Rescue:
     ci_low: float
     ci_high: float
     words: str
+    # The shares of tries that went well, with it and by the policy alone. Older files lack them.
+    saves: float = math.nan
+    policy_saves: float = math.nan
+    tries: int = 0
 
 
 class ExplainedEpisode(TypedDict):
@@ -31,17 +34,18 @@ class ExplainedEpisode(TypedDict):
     env: str
     lost_step: int | None
     action_names: dict[str, str]
-    # Files of format 2 lack these.
+    # Older files lack these.
     lost: NotRequired[tuple[int, int] | None]
     rescue: NotRequired[Rescue | None]
+    ending: NotRequired[str]
+    is_gradual: NotRequired[bool]
+    margins_end: NotRequired[int]  # From here on the policy has nothing left to lose.
+    findings: NotRequired[list[str]]  # the notes that bear on the account
 
 
 class Films(NamedTuple):
-    """A frame before each action, and one of the end."""
-
-    original: Sequence[Array] = ()
-    rescued: Sequence[Array] = ()
-    rescued_return: float = math.nan
+    original: Film = Film()
+    rescued: Film = Film()  # a typical try
 
 
 LATER_COLUMNS = {
@@ -54,8 +58,8 @@ LATER_COLUMNS = {
 class Explanation(Result):
     """Where one episode was lost and what rescues it, with each step's outlook, effect and margin.
 
-    A step that the budget did not reach has no numbers. `save` also writes an `.html` page, with
-    frames unless the result was loaded from a file.
+    A step that the budget did not reach has no numbers. A page has frames unless the result was
+    loaded from a file.
     """
 
     episode: Mapping[str, Any] = field(default_factory=dict)
@@ -74,14 +78,6 @@ class Explanation(Result):
     }
     _BLANKS: ClassVar[Mapping[str, Any]] = LATER_COLUMNS
     _ATTACHED: ClassVar[Mapping[str, Any]] = {"episode": ExplainedEpisode}
-    _SUFFIXES: ClassVar[tuple[str, ...]] = (*TABLE_SUFFIXES, ".html")
-
-    def _films(self) -> Films:
-        try:
-            return self.film()
-        except Exception as error:  # The numbers are worth having without pictures.
-            warn(f"The page has no frames, since rendering failed: {error!r}")
-            return Films()
 
     def _as_edited(self) -> Self:
         steps = self._table["step"].to_list()
@@ -107,13 +103,21 @@ class Explanation(Result):
 
     @property
     def lost(self) -> tuple[int, int] | None:
-        """The first and last step of the stretch over which it was lost. None if it was not."""
+        """The first and last step of the short stretch that lost it. None if none was found.
+
+        If the loss `is_gradual`, it is the last good chance: the steps that the rescue replaces.
+        """
         step = self.lost_step
         return self.episode.get("lost", None if step is None else (step, step))
 
     @property
+    def is_gradual(self) -> bool:
+        """Was it lost over more steps than a short stretch has, as far as could be shown?"""
+        return bool(self.episode.get("is_gradual"))
+
+    @property
     def rescue(self) -> Rescue | None:
-        """The confirmed alternative, with `step`, `length`, `action`, `gain` and its interval."""
+        """The confirmed alternative, with `step`, `length`, `action`, `gain` and `saves`."""
         return self.episode.get("rescue")
 
     @property
@@ -129,7 +133,9 @@ class Explanation(Result):
         table = self._table
         lost = "" if self.lost is None else ", lost over steps {} to {}".format(*self.lost)
         if self.lost_step is not None:
-            lost = f", lost after step {self.lost_step}"
+            lost = f", lost at step {self.lost_step}"
+        if self.is_gradual:
+            lost = ", lost gradually"
         return (
             f"Explanation(episode seed {self.episode_seed}, return "
             f"{number(table['reward'].sum())}, {len(table):,} steps{lost})"

@@ -13,7 +13,7 @@ from causaltraj.core.moments import Controller, Moment
 from causaltraj.core.types import Array
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.rollout.controllers import Mutating
-from causaltraj.rollout.requests import Episodes, Fork, LazyReader, ReplayReader, Request
+from causaltraj.rollout.requests import Episodes, Fork, LazyReader, Request
 from causaltraj.rollout.service import Rollouts
 from causaltraj.simulators.snapshots import (
     Snapshot,
@@ -23,7 +23,7 @@ from causaltraj.simulators.snapshots import (
 from causaltraj.stats.intervals import NO_INTERVAL, bounded_interval
 from causaltraj.verbs.explain.runs import REFERENCE, Run, RunController
 
-MIN_CYCLES = 3
+MIN_CYCLES, MIN_CHANCE_CYCLES = 3, 20  # Under noise, a few like turns are no loop.
 MAX_PERIOD = 50
 
 
@@ -42,6 +42,8 @@ class Trajectory:
     masks: list[Any]
     discount: float
     is_terminated: bool
+    ending: str
+    failed: float  # NaN if nobody said whether that ending is a failure
 
     def __len__(self) -> int:
         return len(self.actions)
@@ -53,14 +55,14 @@ class Trajectory:
         """The episode's return, if that from this step on is `value`."""
         return self.value(self.rewards[:step]) + self.discount**step * value
 
-    def loop(self) -> tuple[int, int] | None:
+    def loop(self, is_deterministic: bool) -> tuple[int, int] | None:
         """If it runs out of time in a cycle: the step at which that begins, and its length."""
         end = len(self)
         for period in range(1, 0 if self.is_terminated else min(end // MIN_CYCLES, MAX_PERIOD) + 1):
             start = end - period
             while start and self.views[start - 1] == self.views[start - 1 + period]:
                 start -= 1
-            if end - start >= MIN_CYCLES * period:
+            if end - start >= period * (MIN_CYCLES if is_deterministic else MIN_CHANCE_CYCLES):
                 return start, period
         return None
 
@@ -85,6 +87,8 @@ class ForkResult(NamedTuple):
     trace: Hashable  # tells two forks apart. After a peek, the situation; None if it ended.
     mask: Any = None  # after a peek
     has_drawn: bool = False
+    ending: str = ""
+    has_failed: bool = False
 
 
 class Forker:
@@ -133,7 +137,7 @@ class Forker:
         if self.spent >= until:
             return []
         self.take_snapshots({plan.step for group in groups for plan in group})
-        requests = ([self._request(plan) for plan in group] for group in groups)
+        requests = ([self.request(plan) for plan in group] for group in groups)
         read = _ForkReader(self.trajectory.discount, not self.has_drawn)
         before = self.spent
         found = self._rollouts.play_groups(requests, read, max(until - before, 1)).results
@@ -163,11 +167,6 @@ class Forker:
         span = float(max(np.ptp(self._range), np.abs(gains).max()))
         return bounded_interval(gains, -span, span, level) if span else NO_INTERVAL
 
-    def episode_of(self, step: int, run: Run) -> Episodes | None:
-        """From its start, with the run and the episode's own noise. None if no steps are left."""
-        request = self._request(ForkPlan(step, replicate=None, run=run), may_skip_ahead=False)
-        return next(iter(self._rollouts.here().play_each([request], ReplayReader())), None)
-
     def take_snapshots(self, steps: set[int]) -> None:
         if self.snapshots is None or not (missing := steps - self.snapshots.keys()):
             return
@@ -177,7 +176,7 @@ class Forker:
             replay = Request(seed, prefix=actions, horizon=max(missing) + 1)
             self.snapshots |= self._rollouts.here().play([replay], _Snapshots(missing))[0]
 
-    def _request(self, plan: ForkPlan, may_skip_ahead: bool = True) -> Request:
+    def request(self, plan: ForkPlan, may_skip_ahead: bool = True) -> Request:
         trajectory = self.trajectory
         seed = trajectory.seed
         noise_seed = None
@@ -255,4 +254,5 @@ class _ForkReader(LazyReader):
             reached, mask = episodes.steps["peek"][-1] or (None, None)
             return ForkResult(value, reached, mask, has_drawn)
         trace = len(rewards), episodes.steps["view"][-1]
-        return ForkResult(discounted(rewards, self.discount), trace, None, has_drawn)
+        end = episodes.outcomes.labels[0], bool(episodes.outcomes.failed[0] == 1)
+        return ForkResult(discounted(rewards, self.discount), trace, None, has_drawn, *end)

@@ -138,7 +138,7 @@ def _enumerated(forker: Forker, step: int, floor: float, known: Known) -> int | 
         if (peeked := _onward(forker, step, moves, known)) is None:
             return None
         reached: dict[Hashable, Branch] = {}
-        for (branch, action), (value, place, mask, _) in zip(moves, peeked, strict=True):
+        for (branch, action), (value, place, mask, *_) in zip(moves, peeked, strict=True):
             gathered += branch.chance * value
             if place is not None:
                 new = Branch((*branch.prefix, action), branch.prefix_value + value, 0, mask, place)

@@ -6,7 +6,7 @@ At each point some forks choose among the runs, and others measure the one that 
 import math
 from collections.abc import Mapping, Sequence
 from itertools import pairwise, product
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from scipy import special
@@ -14,8 +14,8 @@ from scipy import special
 from causaltraj.core.types import Array
 from causaltraj.stats.intervals import NO_INTERVAL, bounded_interval
 from causaltraj.stats.paired import Gain
-from causaltraj.verbs.explain.forks import Forker, ForkPlan
-from causaltraj.verbs.explain.runs import LENGTHS, REFERENCE, TO_THE_END, Run, moves_at
+from causaltraj.verbs.explain.forks import Forker, ForkPlan, ForkResult
+from causaltraj.verbs.explain.runs import LENGTHS, REFERENCE, TO_THE_END, Run, drawn_run, moves_at
 
 WANTED_POINTS, MAX_POINTS = 16, 48
 POINTS_PER_BATCH = 3
@@ -23,8 +23,10 @@ RIVALS, CHOOSING_REPLICATES, MEASURING_REPLICATES = 3, 2, 5
 MAX_EFFORT = 6  # a multiple of those replicates, where forks are cheap
 # Replicates with these numbers and above measure a point, and confirm a rescue.
 MEASURING, CONFIRMING = 10_000, 20_000
-# The fall starts this far from its top. One step may take this much of it.
-EDGE, AT_ONCE = 0.15, 0.7
+# Shares of the loss that are still within reach where the fall starts, and where it ends.
+TOP, FOOT = 0.6, 0.15
+VALUE, SCORE = 0, 1
+DRAWN_TOGETHER, MAX_DRAWS = 32, 40
 # The ends of a fall are measured again, with up to this many replicates, so many times.
 SHARP_REPLICATES, SHARPENINGS = 40, 3
 NO_TOLERANCE = 1e-9  # where all known returns are equal, any loss counts
@@ -34,7 +36,8 @@ class Estimate(NamedTuple):
     value: float
     low: float
     high: float
-    error: float = 0.0  # the standard error
+    # Above the episode's own score, less a standard error, since the highest of many is too high.
+    height: float
 
 
 class Point(NamedTuple):
@@ -43,26 +46,28 @@ class Point(NamedTuple):
     policy: Estimate
     best: Estimate
     run: Run | None  # None if none beat the policy
-    gains: Array  # of the run, by replicate
+    gains: Array  # of the run's score, by replicate
 
     def of(self, by_policy: bool) -> Estimate:
         return self.policy if by_policy else self.best
 
 
 class Outlook:
-    def __init__(self, forker: Forker, level: float, tolerance: float) -> None:
+    def __init__(self, forker: Forker, level: float, tolerance: float, failure_cost: float) -> None:
+        """Runs are chosen, and the fall is placed, by a score that charges each failure."""
+        self._failure_cost = failure_cost
         self.points: dict[int, Point] = {}
         self.final = forker.trajectory.value(forker.trajectory.rewards)
         self._forker = forker
         self._trajectory = forker.trajectory
         self._level = level
         self._tolerance = tolerance
-        self._loop = forker.trajectory.loop() if forker.is_deterministic else None
+        self._loop = forker.trajectory.loop(True) if forker.is_deterministic else None
         self._rng = np.random.default_rng(forker.trajectory.seed.seed)
         self._trusts_runs = True
         self._is_refuted = False
         self._leaders: dict[int, list[Run]] = {}
-        # By step: the run that was chosen, and [replicates, the policy and that run] returns.
+        # By step: the run that was chosen, and [replicates, the policy and that run] forks.
         self._measured: dict[int, tuple[Run | None, Array]] = {}
 
     def measure(self, until: float) -> None:
@@ -97,7 +102,7 @@ class Outlook:
             fall = max(heights[a] - heights[b], own_fall) / loss
             distance = length - a if self._trajectory.is_terminated else length / 2
             if b - a > 1 and not self._repeats((a + b) // 2):
-                scores[(a + b) // 2] = (b - a) / (distance + length / 16) + 3 * fall * (fall > EDGE)
+                scores[(a + b) // 2] = (b - a) / (distance + length / 16) + 3 * fall * (fall > FOOT)
         order = sorted(scores, key=scores.__getitem__, reverse=True)
         # Few at a time where it falls, since each halves a gap.
         return [step for step in order[:POINTS_PER_BATCH] if scores[step] > scores[order[0]] / 2]
@@ -116,7 +121,7 @@ class Outlook:
             runs += (moves[n]._replace(length=length) for n in self._rng.permutation(len(moves)))
         earlier = [t for t in self._leaders if t < step]
         later = [t for t in self._leaders if t > step]
-        near = [*sorted(earlier)[-1:], *sorted(later)[:1]]
+        near = [*sorted(earlier)[-1:], *sorted(later)[:1], *{step} & self._leaders.keys()]
         leaders = [run for t in near for run in self._leaders[t]]
         count = max(int(forks), min(len(moves), 2 * RIVALS))
         return list(dict.fromkeys([*runs[:count], *leaders]))
@@ -128,26 +133,51 @@ class Outlook:
         fixed = RIVALS * CHOOSING_REPLICATES + 2 * MEASURING_REPLICATES
         runs = {step: self._runs(step, max(per_point - fixed, per_point / 2)) for step in steps}
         effort = int(np.clip(per_point // (fixed + max(map(len, runs.values()))), 1, MAX_EFFORT))
-        screened = self.values(runs, range(effort), until)
+        screened = self._grids(runs, range(effort), until)
         # A point that was begun is finished, or its first forks would be wasted.
         budget = self._forker.budget
-        for step, values in screened.items():
-            order = np.argsort(-values.mean(axis=0), kind="stable")[:RIVALS]
+        for step, grid in screened.items():
+            order = np.argsort(-grid[..., SCORE].mean(axis=0), kind="stable")[:RIVALS]
             self._leaders[step] = [runs[step][index] for index in order]
         rivals = {step: self._leaders[step] for step in screened}
-        raced = self.values(rivals, range(effort, effort * (1 + CHOOSING_REPLICATES)), budget)
-        winners = {step: [None, rivals[step][v.mean(axis=0).argmax()]] for step, v in raced.items()}
+        raced = self._grids(rivals, range(effort, effort * (1 + CHOOSING_REPLICATES)), budget)
+        winners = {
+            step: [None, rivals[step][grid[..., SCORE].mean(axis=0).argmax()]]
+            for step, grid in raced.items()
+        }
         replicates = range(MEASURING, MEASURING + effort * MEASURING_REPLICATES)
-        for step, values in self.values(winners, replicates, budget).items():
-            self._measured[step] = winners[step][1], values
+        for step, grid in self._grids(winners, replicates, budget).items():
+            self._measured[step] = winners[step][1], grid
         self.renew_points()
         return all(step in self.points for step in steps)
+
+    def search_later(self, until: float) -> None:
+        """Box actions have endless runs. One that the points missed would put the fall later."""
+        forker = self._forker
+        for draw in range(MAX_DRAWS if forker.default.space.is_continuous else 0):
+            if (fall := self.fall()) is None or (room := len(self._trajectory) - fall[0] - 1) < 1:
+                return
+            steps = fall[0] + 1 + (room * self._rng.random(DRAWN_TOGETHER) ** 2).astype(int)
+            plans = [
+                self.plan(step, drawn_run(forker.default, self._rng), draw)
+                for step in sorted(steps.tolist())
+            ]
+            if not (found := forker.play([[plan] for plan in plans], until)):
+                return
+            enough = self.final + TOP * max(self._heights().values())
+            hits = [
+                p
+                for p, (own,) in zip(plans, found, strict=False)
+                if self._totals(p.step, self.score(own)) >= enough
+            ]
+            for plan in hits[-1:]:
+                self._leaders.setdefault(plan.step, []).append(cast(Run, plan.run))
+                self._solve([plan.step], 0, until)
 
     def sharpen(self, until: float) -> None:
         """A fall that a few forks suggest may be their luck, so its ends get more."""
         for _ in range(SHARPENINGS):
-            falls = filter(None, (self._fall(by_policy) for by_policy in (False, True)))
-            ends = {end for first, last in falls for end in (first, last + 1)}
+            ends = {end for first, last in filter(None, [self.fall()]) for end in (first, last + 1)}
             measured = sorted(ends & self._measured.keys())
             steps = [t for t in measured if len(self._measured[t][1]) < SHARP_REPLICATES]
             for step in steps:
@@ -155,14 +185,15 @@ class Outlook:
                 forks = (until - self._forker.spent) / self._forker.fork_cost / len(steps)
                 count = int(min(forks / 4, SHARP_REPLICATES - len(values)))
                 replicates = range(MEASURING + len(values), MEASURING + len(values) + count)
-                if replicates and (more := self.values({step: [None, run]}, replicates, until)):
+                if replicates and (more := self._grids({step: [None, run]}, replicates, until)):
                     self._measured[step] = run, np.vstack([values, more[step]])
             self.renew_points()
 
     def _solve_exactly(self, steps: Sequence[int], per_point: float, until: float) -> bool:
         trajectory = self._trajectory
         runs = {step: self._runs(step, per_point) for step in steps}
-        for step, (values,) in self.values(runs, range(1), until).items():
+        for step, grid in self._grids(runs, range(1), until).items():
+            values = grid[0, :, VALUE]
             order = sorted(range(len(values)), key=lambda n: (-values[n], runs[step][n].length))
             self._leaders[step] = [runs[step][index] for index in order[:RIVALS]]
             self.add_exact(
@@ -176,46 +207,65 @@ class Outlook:
         best = self.final + self._trajectory.discount**step * gain
         known = self.points.get(step)
         if known is None or (gain, -run.length) > (known.gains[0], -(known.run or run).length):
-            own, rescued = (Estimate(value, value, value) for value in (self.final, best))
+            own, rescued = (Estimate(v, v, v, v - self.final) for v in (self.final, best))
             self.points[step] = Point(own, rescued, run if gain else None, np.array([gain]))
 
-    def values(
+    def score(self, result: ForkResult) -> float:
+        return result.value + self._failure_cost * (not result.has_failed)
+
+    def _grid(self, results: Sequence[ForkResult], replicates: int) -> Array:
+        return np.reshape([(own.value, self.score(own)) for own in results], (replicates, -1, 2))
+
+    def _grids(
         self, runs: Mapping[int, Sequence[Run | None]], replicates: range, until: float
     ) -> dict[int, Array]:
-        """By step, [replicates, runs] returns from there on. None is the policy, as a placebo."""
-        has_nudge = self._forker.default.space.is_continuous
+        """By step, [replicates, runs, 2] returns from there on, and scores."""
         groups = [
-            [
-                ForkPlan(step, (), 0, r, run=run, has_nudge=has_nudge)
-                for r in replicates
-                for run in own
-            ]
+            [self.plan(step, run, r) for r in replicates for run in own]
             for step, own in runs.items()
         ]
         return {
-            step: np.reshape([result.value for result in results], (len(replicates), -1))
+            step: self._grid(results, len(replicates))
             for step, results in zip(runs, self._forker.play(groups, until), strict=False)
         }
 
+    def pairs(self, step: int, run: Run, replicates: range, until: float) -> list[list[ForkResult]]:
+        """The policy's fork and the run's, for as many of the replicates as the steps allow."""
+        return self._forker.play(
+            [[self.plan(step, own, r) for own in (None, run)] for r in replicates], until
+        )
+
+    def plan(self, step: int, run: Run | None, replicate: int) -> ForkPlan:
+        """With no run it is the policy's, as a placebo."""
+        has_nudge = self._forker.default.space.is_continuous
+        return ForkPlan(step, replicate=replicate, run=run, has_nudge=has_nudge)
+
+    def adopt(self, step: int, run: Run, pairs: Sequence[Sequence[ForkResult]]) -> None:
+        """The rescue's own forks give its point, so that a page has one figure for it."""
+        self._measured[step] = run, self._grid([own for pair in pairs for own in pair], len(pairs))
+        self._trusts_runs, self._is_refuted = True, False
+        self.renew_points()
+
     def renew_points(self) -> None:
         """Their ranges reach as far as any return that is known by now."""
-        for step, (run, values) in self._measured.items():
-            gains = values[:, 1] - values[:, 0]
-            policy, rescued = (self._estimate(step, column) for column in values.T)
+        for step, (run, grid) in self._measured.items():
+            gains = grid[:, 1, SCORE] - grid[:, 0, SCORE]
+            policy, rescued = (self._estimate(step, grid[:, side]) for side in (0, 1))
             is_better = gains.mean() > 0 and not self._is_refuted
             best = rescued if is_better else policy
             # The other of the two could be the better one after all.
             best = best._replace(high=max(best.high, policy.high))
             self.points[step] = Point(policy, best, run if is_better else None, gains)
 
-    def _estimate(self, step: int, values: Array) -> Estimate:
-        totals = self._totals(step, values)
+    def _estimate(self, step: int, forks: Array) -> Estimate:
+        totals, scores = self._totals(step, forks.T)
         lowest, highest = self._forker.known_range(totals)
         bounds = bounded_interval(totals, lowest, highest, self._level)
         bounds = bounds if lowest < highest else NO_INTERVAL
-        return Estimate(float(totals.mean()), *bounds, Gain.by_student(totals).std_error)
+        score = Gain.by_student(scores)
+        return Estimate(float(totals.mean()), *bounds, score.mean - score.std_error - self.final)
 
-    def _totals(self, step: int, values: Array) -> Array:
+    def _totals(self, step: int, values: Any) -> Any:
         return self._trajectory.total(step, 0) + self._trajectory.discount**step * values
 
     def doubt_runs(self, is_refuted: bool) -> None:
@@ -241,21 +291,19 @@ class Outlook:
         for step in sorted(self.points, reverse=True):
             point = self.points[step]
             if not self._repeats(step):
-                # A standard error less, since the highest of many points is too high.
-                own = point.of(by_policy)
-                height = max(height, own.value - own.error - self.final)
+                height = max(height, point.of(by_policy).height)
             heights[step] = height
         if self._loop is not None and sum(self._loop) < len(self._trajectory):
             heights[sum(self._loop)] = 0.0
         return dict(sorted(heights.items()))
 
-    def lost(self, by_policy: bool = False) -> tuple[int, int] | None:
+    def lost(self) -> tuple[int, int] | None:
         """The first and last step of a stretch over which the outlook was shown to fall.
 
         It grows until the points at its two ends clearly differ.
         """
-        by_policy |= not self._trusts_runs
-        if (fall := self._fall(by_policy)) is None or self._forker.is_deterministic:
+        by_policy = not self._trusts_runs
+        if (fall := self.fall()) is None or self._forker.is_deterministic:
             return fall
         first, last = fall
         starts = [step for step in self.points if step <= first]
@@ -264,17 +312,14 @@ class Outlook:
         clear = (ends for ends in stretches if self._clearly_falls(*ends, by_policy))
         return next(((start, stop - 1) for start, stop in clear), None)
 
-    def _fall(self, by_policy: bool) -> tuple[int, int] | None:
-        heights = self._heights(by_policy)
-        loss = max(heights.values())
-        if loss <= self._tolerance:
+    def fall(self) -> tuple[int, int] | None:
+        """The stretch as the points suggest it. Any step of a loop's first turn may be to blame."""
+        heights = self._heights(by_policy=not self._trusts_runs)
+        if (loss := max(heights.values())) <= self._tolerance:
             return None
-        for a, b in pairwise(heights):
-            if b - a == 1 and heights[a] - heights[b] >= AT_ONCE * loss:
-                return a, a
-        first = max(step for step, height in heights.items() if height >= (1 - EDGE) * loss)
-        bottom = min(EDGE * loss, self._tolerance / 2)
-        return first, min(step for step, height in heights.items() if height <= bottom) - 1
+        first = max(step for step, height in heights.items() if height >= TOP * loss)
+        last = min(step for step, height in heights.items() if height <= FOOT * loss) - 1
+        return min(first, self._loop[0] if self._loop else first), last
 
     def _clearly_falls(self, start: int, stop: int, by_policy: bool) -> bool:
         """From above the final return, and by more than the two points' ranges allow.
@@ -295,4 +340,4 @@ class Outlook:
     def _forks_at(self, step: int, by_policy: bool) -> Array:
         """The whole returns behind a point's estimate."""
         is_runs = not by_policy and self.points[step].run is not None
-        return self._totals(step, self._measured[step][1][:, int(is_runs)])
+        return self._totals(step, self._measured[step][1][:, int(is_runs), VALUE])

@@ -32,6 +32,7 @@ HOLD, FREEZE, EDIT, REFERENCE = "hold", "freeze", "edit", "reference"
 TO_THE_END = 2**40
 # The first are the last to go when the budget is small.
 LENGTHS = (TO_THE_END, 1, 16, 4, 64, 8, 2)
+DRAWN_LENGTHS, GRID = (4, 8, 12, 16, 24, 32), 4
 MAX_HELD_ACTIONS = 8
 SHIFT = 0.4  # of half the action's range
 SCALE = 0.8
@@ -56,6 +57,20 @@ def moves_at(default: DefaultAction, mask: Any, rng: np.random.Generator) -> lis
     idle = np.clip(0, space.low, space.high).astype(space.dtype)
     edits = [Run(EDIT, 0, edit) for edit in _edits(space)]
     return [Run(HOLD, 0, tuple(idle.tolist())), Run(FREEZE, 0), *edits]
+
+
+def drawn_run(default: DefaultAction, rng: np.random.Generator) -> Run:
+    """A short one for Box actions. Most hold a round action from anywhere in the range."""
+    space = default.space
+    shares = rng.integers(0, GRID + 1, len(space.low)) / GRID
+    action = np.array(space.low + shares * np.subtract(space.high, space.low), space.dtype)
+    moves = moves_at(default, None, rng)
+    move = (
+        Run(HOLD, 0, tuple(action.tolist()))
+        if rng.random() < 0.6
+        else moves[rng.integers(len(moves))]
+    )
+    return move._replace(length=int(rng.choice(DRAWN_LENGTHS)))
 
 
 def _edits(space: ActionSpace) -> Iterator[Edit]:

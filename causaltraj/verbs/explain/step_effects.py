@@ -36,6 +36,7 @@ class StepEffects:
         self._trajectory = forker.trajectory
         # By step and replicate: the default actions, and the values of the own action and of those.
         self._found: dict[int, list[tuple[list[Any], list[float]]]] = {}
+        self.retested: dict[int, float] = {}  # by step, its better action's gain on fresh forks
         self._is_drawn = default.policy is None and any(
             default.is_drawn_once(self._last(t), self._trajectory.masks[t], MAX_ACTIONS)
             for t in range(len(self._trajectory))
@@ -101,7 +102,9 @@ class StepEffects:
             if len(found) < len(groups):
                 return step > 0 and not self._forker.has_drawn
             first, *others = found
-            is_same = first[0] == trajectory.own_result(step) and all(o == first for o in others)
+            is_same = first[0][:2] == trajectory.own_result(step)[:2] and all(
+                o == first for o in others
+            )
             if self._forker.has_drawn or not is_same:
                 return False
         return True
@@ -150,9 +153,9 @@ class StepEffects:
             # Another action must be better beyond doubt, allowing for its being the best of many.
             place = gains.mean(axis=0).argmax()
             level = 1 - (1 - self._level) / gains.shape[1]
-            if interval(gains[:, place], level)[0] > 0:
+            if interval(gains[:, place], level)[0] > 0 and self.retested.get(step, 1):
                 best = options[0][place]
-                best_gain = gains[:, place].mean()
+                best_gain = self.retested.get(step, gains[:, place].mean())
         return StepEffect(effect, low, high, best, float(best_gain), len(rows))
 
 

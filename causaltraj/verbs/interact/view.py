@@ -18,6 +18,7 @@ from causaltraj.pages.figures import (
     INK,
     LITERAL,
     MAX_BARS,
+    PAGE_WIDTH,
     chart,
     intervals_figure,
     new_figure,
@@ -59,7 +60,7 @@ def pair_meaning(row: Any) -> str:
             return "back each other up, so either will do"
         return "overlap: each adds less when the policy also acts in the other"
     if together > 0 and max(alone) - row.mean_neither <= NEXT_TO_NOTHING * together:
-        return "need each other: neither earns much alone"
+        return "need each other: without the policy in one, it gains little in the other"
     return "help each other: each adds more when the policy also acts in the other"
 
 
@@ -166,7 +167,7 @@ def _graph_figure(graph: pd.DataFrame, label: Callable[[str], str]) -> Figure:
     columns = [
         [node for node in nodes if node.startswith(kind)] for kind in (COIN_OF, VISIT_OF, OUTCOME)
     ]
-    figure = new_figure(9, 1.6 + 0.85 * max(map(len, columns)))
+    figure = new_figure(PAGE_WIDTH, 1.6 + 1.0 * max(map(len, columns)))
     axes = figure.subplots()
     places = {}
     boxes = {}
@@ -179,7 +180,7 @@ def _graph_figure(graph: pd.DataFrame, label: Callable[[str], str]) -> Figure:
             box = {"boxstyle": "round,pad=0.4", "fc": "white", "ec": INK}
             text = axes.text(
                 *places[node],
-                textwrap.fill(words, 26),
+                textwrap.fill(words, 17),
                 ha="center",
                 va="center",
                 fontsize=8,

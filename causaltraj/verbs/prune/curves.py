@@ -32,6 +32,7 @@ class Curves(Result):
         **dict.fromkeys(("returns", "original_returns", "steps_area_shifts"), list),
         "example": str,
         **dict.fromkeys((*BOUNDS_AND_FAILURES, *ORIGINAL_COLUMNS), float),
+        **dict.fromkeys(("policy_steps", "original_steps"), float),
     }
     _NEEDED: ClassVar[tuple[str, ...]] = ("run", "method", *SHAPE)
 

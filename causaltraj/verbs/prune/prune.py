@@ -236,6 +236,8 @@ def _curves(
                     "steps_area_shifts": np.empty(0),
                     **played.performance(level).bounds_and_failures(),
                     **{f"original_{name}": value for name, value in original.items()},
+                    "policy_steps": policy_steps.mean(),
+                    "original_steps": pruning.outcomes[EVERYWHERE].steps.mean(),
                 }
             )
             pulls.append((policy_steps - rows[-1]["steps_fraction"] * steps) / steps.mean())

@@ -12,6 +12,7 @@ from causaltraj.stats.paired import Gain
 from causaltraj.stats.performance import BOUNDS_AND_FAILURES, Performance
 
 TARGETS = (50, 90)
+DISTANT = 0.2  # of an axis
 SHARES = tuple(f"{kind}_for_{t}" for t in TARGETS for kind in ("states", "steps"))
 AREAS = ("area", "steps_area")
 SUMMARIES = (AREAS[0], *SHARES, AREAS[1])
@@ -38,6 +39,14 @@ def steps_area(shares: Any, values: Any, whole: Any) -> Any:
     order = np.argsort(np.asarray(shares), kind="stable")
     points = np.array([*np.asarray(values)[order], whole])
     return np.trapezoid(points, [*np.asarray(shares)[order], 1], axis=0)
+
+
+def unmeasured_area(curve: pd.DataFrame, area: str) -> float:
+    """The most that an area could be off, if its curve bent between points that lie far apart."""
+    column = "states_fraction" if area == AREAS[0] else "steps_fraction"
+    points = np.vstack([curve.sort_values(column)[[column, "recovered"]], [1, 1]])
+    widths, rises = np.abs(np.diff(points, axis=0)).T
+    return float((widths * rises)[widths > DISTANT].sum() / 2)
 
 
 def steps_area_shifts(shares: Array, recovered: Array, deviations: Array) -> Array:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from functools import partial
+from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -48,7 +49,7 @@ LEAD_KEPT = "Share of the policy's lead that is kept"
 TARGET = 0.9
 AXES = {
     "states_fraction": "Situations where the policy acts",
-    "steps_fraction": "Steps in which the policy acts",
+    "steps_fraction": "Share of the played steps in which the policy acts",
 }
 
 
@@ -120,6 +121,35 @@ def raised_sentence(curves: Curves, own: Performance | None = None) -> str:
     )
 
 
+def steps_sentences(before: float, after: float, share: float) -> list[str]:
+    """The policy's steps an episode, as a whole and where it is overruled. None if unknown."""
+    if not (np.isfinite(before + after) and share):
+        return []
+    return [
+        f"It then takes {number(after, 2)} of an episode's {number(after / share, 2)} steps, "
+        f"where the whole policy takes all {number(before, 2)} of its own."
+    ]
+
+
+def dip_sentences(curve: pd.DataFrame) -> list[str]:
+    """Of one curve: its deepest fall, if the two points' ranges do not meet."""
+    curve = curve.sort_values("states_fraction").reindex(
+        columns=["states_fraction", "recovered", "ci_low", "ci_high"]
+    )
+    falls = [
+        (early.recovered - late.recovered, early, late)
+        for early, late in combinations(curve.itertuples(), 2)
+        if late.ci_high < early.ci_low
+    ]
+    return [
+        f"The curve has a clear dip: it keeps {percent(early.recovered)} of the lead with "
+        f"{percent(early.states_fraction)} of the situations, but {percent(late.recovered)} with "
+        f"{percent(late.states_fraction)}. So some decisions do harm unless the policy also acts "
+        "in others."
+        for _, early, late in sorted(falls)[-1:]
+    ]
+
+
 def example_pictures(curves: pd.DataFrame) -> Pictures | None:
     if "example" not in curves or not curves["example"].fillna("").any():
         return None
@@ -137,7 +167,7 @@ def example_pictures(curves: pd.DataFrame) -> Pictures | None:
         "A typical episode, by the whole policy and with the top "
         f"{percent(row['states_fraction'])} of the situations kept ({row['method']}). Over all "
         f"episodes, that pruned policy returns {number(row.get('mean_return'))} and acts in "
-        f"{percent(row['steps_fraction'])} of the steps.",
+        f"{percent(row['steps_fraction'])} of its episodes' steps.",
     )
 
 
@@ -166,6 +196,7 @@ def draw_curves(axes: Any, table: pd.DataFrame, share: str) -> None:
     faint = []
     if len(sbfl) and len(areas) > len(LINE_COLOURS):
         faint = [method for method in sbfl.index if method not in set(sbfl.idxmax())]
+    marker = "." if table["run"].nunique() == 1 else ""  # Several runs share no points.
     handles = []
     names = []
     for index, method in enumerate([m for m in areas.index if m not in faint] + faint):
@@ -176,7 +207,9 @@ def draw_curves(axes: Any, table: pd.DataFrame, share: str) -> None:
         else:
             colour = LINE_COLOURS[index % len(LINE_COLOURS)]
             dash = LINE_DASHES[index % len(LINE_DASHES)]
-            line = axes.plot(x, y, dash, color=colour, linewidth=1.9, zorder=4 if index else 5)[0]
+            line = axes.plot(
+                x, y, dash, color=colour, linewidth=1.6, zorder=4 if index else 5, marker=marker
+            )[0]
             axes.fill_between(x, low, high, color=colour, alpha=0.14, linewidth=0)
             name = short(method, 34)
         if name:

@@ -43,6 +43,8 @@ class Chosen:
     before: Performance = field(default_factory=Performance)
     after: Performance = field(default_factory=Performance)
     steps_fraction: float = math.nan
+    steps_before: float = math.nan  # the policy's own, in an episode
+    steps_after: float = math.nan
 
 
 @dataclass(frozen=True, eq=False, repr=False)

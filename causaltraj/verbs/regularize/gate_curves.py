@@ -109,7 +109,11 @@ def measure_gate(
     result = TrialResult(before, after, fresh, Guard.of(rollouts, first, default))
     return Measured(
         _table(found, recovery, methods),
-        Chosen(*result.performances(level), share),
+        Chosen(
+            *result.performances(level),
+            share,
+            *(float(own.policy_steps.mean()) for own in (before, after)),
+        ),
         [NOTHING_LEARNED] * (not has_learned),
         [result.guard_sentence("The regularized policy", False), *result.watch.sentences()],
     )

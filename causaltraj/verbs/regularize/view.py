@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from causaltraj.core.text import number, percent
-from causaltraj.pages.blocks import Block, Bullets, Pictures, Section, Table, Text
+from causaltraj.logs.settings import default_words
+from causaltraj.pages.blocks import Block, Bullets, Page, Pictures, Section, Table, Text
 from causaltraj.pages.figures import LINE_COLOURS, LINE_DASHES, chart, new_figure
 from causaltraj.pages.results import framed
 from causaltraj.stats.performance import Performance, change_text, failing_words
-from causaltraj.verbs.prune.view import AXES, draw_reward_axis, reward_column
+from causaltraj.verbs.prune.view import AXES, draw_reward_axis, reward_column, steps_sentences
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,6 +36,15 @@ def printed(gate: Gate) -> list[Block]:
     return framed(gate, [_gate_table(gate), *map(Text, _regularized_sentences(gate))])
 
 
+def page(gate: Gate, is_interactive: bool) -> Page:
+    default = default_words(gate.provenance.default_action)
+    answer = gate_sentence(gate, default) or "".join(gate.notes[:1])
+    if gate.chosen.after.episodes:
+        own = gate.chosen.before
+        answer += f" Acting at every step, it returns {own.mean_text}{failing_words(own)}."
+    return Page(answer, [gate_section(gate, None, math.nan)])
+
+
 def plot(gate: Gate) -> Figure:
     return _gate_figure(gate.to_frame(), list(GATE_AXES))
 
@@ -44,7 +54,9 @@ def _gate_table(gate: Gate) -> Table:
         [GATE_LABELS.get(method, method), percent(share), number(count)]
         for method, share, count in gate.summary().itertuples(index=False)
     ]
-    return Table(["The policy acts", "Steps for 90%", "Policy steps an episode"], rows)
+    return Table(
+        ["The policy acts", "Steps for 90%, read off the curve", "Policy steps an episode"], rows
+    )
 
 
 def gate_default_return(gate: Gate) -> float:
@@ -57,8 +69,8 @@ def gate_sentence(gate: Gate, default: str) -> str:
     if not chosen.after.episodes:
         return ""
     return (
-        f"If the policy acts in only {percent(chosen.steps_fraction)} of the steps, picked by a "
-        f"learned gate, with {default} in the rest, it returns "
+        f"If the policy acts in only {percent(chosen.steps_fraction)} of the steps, which a small "
+        f"learned model picks, with {default} in the rest, it returns "
         f"{chosen.after.mean_text}{failing_words(chosen.after)}."
     )
 
@@ -72,9 +84,11 @@ def _regularized_sentences(
     default = gate_default_return(gate) if math.isnan(default_return) else default_return
     return [
         f"The 90% is of the policy's lead over the default, which alone returns {number(default)}.",
-        f"RegularizedPolicy(recovered=0.9) was then tried on {chosen.after.episodes:,} further "
+        "RegularizedPolicy(recovered=0.9) leaves a margin for luck, and was tried on "
+        f"{chosen.after.episodes:,} further "
         f"episodes. The policy acts in {percent(chosen.steps_fraction)} of their steps, and "
         f"{change_text(own or chosen.before, chosen.after)}.",
+        *steps_sentences(chosen.steps_before, chosen.steps_after, chosen.steps_fraction),
     ]
 
 

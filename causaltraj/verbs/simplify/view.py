@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from causaltraj.core.text import counted, number, percent
-from causaltraj.pages.blocks import Block, Bullets, Code, Pictures, Section, Table, Text
-from causaltraj.pages.figures import BLUE, GREY, VERMILION, chart, new_figure, tidy
+from causaltraj.pages.blocks import Block, Bullets, Code, Page, Pictures, Section, Table, Text
+from causaltraj.pages.figures import BLUE, GREY, PAGE_WIDTH, VERMILION, chart, new_figure, tidy
 from causaltraj.pages.results import framed
 from causaltraj.rollout.controllers import DEFAULT_ALONE
 from causaltraj.stats.intervals import MIN_EPISODES
@@ -37,6 +37,25 @@ def printed(program: Program) -> list[Block]:
     return framed(program, [Code(program.listing()), _sizes_table(program)])
 
 
+def page(program: Program, is_interactive: bool) -> Page:
+    verdict, *notes = program.notes or [""]
+    findings = [verdict, *(note for note in notes if note.startswith(IN_PLACE))]
+    sizes = chart("sizes", "The return by the program's size", plot, program)
+    sections = [
+        Section("program", "The program", [Code(program.listing())]),
+        Section("findings", "How sure", [Bullets(findings)]),
+        Section("sizes", "Other sizes", [Pictures([sizes]), _sizes_table(program)]),
+        Section(
+            "notes",
+            "How this was measured",
+            [Bullets([n for n in notes if n not in findings], True)],
+        ),
+    ]
+    own = program.details.policy
+    policy = f" The policy itself returns {own.mean_text}{failing_words(own)}." * bool(own.episodes)
+    return Page(program_sentence(program) + policy, sections)
+
+
 def plot(program: Program) -> Figure:
     return _sizes_figure(program, program.details.policy.mean_return)
 
@@ -60,7 +79,7 @@ def _sizes_table(program: Program) -> Table:
 def _sizes_figure(program: Program, policy_return: float) -> Figure:
     table = program.to_frame()
     chosen = table[table["chosen"]]
-    figure = new_figure(5.4, 3.8)
+    figure = new_figure(PAGE_WIDTH, 3.6)
     axes = figure.subplots()
     axes.vlines(table["leaves"], table["return_low"], table["return_high"], BLUE, alpha=0.5)
     axes.plot(table["leaves"], table["mean_return"], ".-", color=BLUE, label="programs")
@@ -88,11 +107,11 @@ def _size_words(leaves: int, weights: int) -> str:
 def program_sentence(program: Program) -> str:
     row = program.chosen_row
     own = program.performance()
-    size = _size_words(row.leaves, row.weights)
+    size = f"{counted(row.leaves, 'way')} to act and {counted(row.weights, 'number')}"
     result = f"returns {own.mean_text}{failing_words(own)}"
     if _is_enough(program):
-        return f"A program of {size} can replace the policy: it {result}."
-    return f"No small program was shown to match it. The best, of {size}, {result}."
+        return f"A program with {size} can replace the policy: it {result}."
+    return f"No small program was shown to match it. The best, with {size}, {result}."
 
 
 def program_caveats(program: Program) -> list[str]:

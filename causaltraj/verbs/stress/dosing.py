@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -14,8 +14,9 @@ from causaltraj.edits.disturbances import VARY, Disturbance, Written
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.rollout.controllers import DEFAULT_ALONE
 from causaltraj.rollout.outcomes import Outcomes
-from causaltraj.rollout.requests import OUTCOMES, Reader, Request
+from causaltraj.rollout.requests import OUTCOMES, Request
 from causaltraj.rollout.service import Rollouts
+from causaltraj.rollout.system import System
 from causaltraj.simulators.varying import varied
 from causaltraj.verbs.stress.staircase import DOSES_PER_TURN
 from causaltraj.verbs.stress.stressors import Stressor
@@ -128,7 +129,7 @@ def _played(trials: Sequence[Trial]) -> Iterable[tuple[Trial, Outcomes]]:
     stream = trials[0].series.stream
     wanted = [(stream.seed(n), series.stressor.written(dose)) for series, dose, n in trials]
     try:
-        found = play_disturbed(stream.rollouts, wanted, stream.width)
+        found = _play_disturbed(stream.rollouts, wanted, stream.width)
     except (EpisodeError, InputError) as error:
         if len(trials) == 1:
             trials[0].series.errors[trials[0].dose] = str(error)
@@ -145,32 +146,24 @@ def _keywords(written: Sequence[Written]) -> tuple[tuple[str, float], ...]:
     return tuple((own.target, own.size) for own in written if own.kind == VARY)
 
 
-def with_keywords(rollouts: Rollouts, written: Sequence[Written]) -> Rollouts:
-    """Close it after use, unless it is the one that was given."""
-    if not (keywords := dict(_keywords(written))):
-        return rollouts
-    make_env = varied(rollouts.system.make_env, keywords)
-    make_env().close()  # This opens a vector simulator's lanes.
-    return rollouts.apart(replace(rollouts.system, make_env=make_env))
+def with_keywords(system: System, written: Sequence[Written]) -> System:
+    keywords = dict(_keywords(written))
+    return replace(system, make_env=varied(system.make_env, keywords)) if keywords else system
 
 
-def play_disturbed(
-    rollouts: Rollouts,
-    episodes: Sequence[tuple[EpisodeSeed, Sequence[Written]]],
-    width: int = 1,
-    read: Reader = OUTCOMES,
-) -> list[Any]:
+def request_for(
+    system: System, seed: EpisodeSeed, written: Sequence[Written], width: int = 1
+) -> Request:
+    edits = [Disturbance.of(own, system.targets) for own in written if own.kind != VARY]
+    return Request(seed, episodes=width, disturbances=edits)
+
+
+def _play_disturbed(
+    rollouts: Rollouts, episodes: Sequence[tuple[EpisodeSeed, Sequence[Written]]], width: int
+) -> list[Outcomes]:
     """As many as the budget allows. All must vary the simulator alike."""
-    targets = rollouts.system.targets
-    requests = [
-        Request(
-            seed,
-            episodes=width,
-            disturbances=[Disturbance.of(own, targets) for own in written if own.kind != VARY],
-        )
-        for seed, written in episodes
-    ]
-    with ExitStack() as stack:
-        if (playing := with_keywords(rollouts, episodes[0][1])) is not rollouts:
-            stack.enter_context(closing(playing))
-        return playing.play_each(requests, read)
+    requests = [request_for(rollouts.system, *episode, width) for episode in episodes]
+    if (system := with_keywords(rollouts.system, episodes[0][1])) is rollouts.system:
+        return rollouts.play_each(requests, OUTCOMES)
+    with closing(rollouts.apart(system)) as playing:
+        return playing.play_each(requests, OUTCOMES)

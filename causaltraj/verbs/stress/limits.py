@@ -7,10 +7,8 @@ from typing import Any, ClassVar
 
 import pandas as pd
 
-from causaltraj.core.result_files import TABLE_SUFFIXES
-from causaltraj.core.types import Array
-from causaltraj.pages.render import PAGE_SUFFIXES
 from causaltraj.pages.results import Result, View, refuse_other_rows
+from causaltraj.rollout.filming import Film
 from causaltraj.stats.performance import Performance
 from causaltraj.verbs.stress import view
 from causaltraj.verbs.stress.statuses import BREAKS, STATUSES
@@ -55,17 +53,18 @@ class StressDetails:
     curves: Sequence[Curve] = ()  # the weakest first
     together: Combined = field(default_factory=Combined)
     verdict: str | None = None
+    findings: Sequence[str] = ()  # The other notes are on the method.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Limits(Result):
     """The size at which each disturbance breaks a policy, the weakest point first.
 
-    Only the `status` held says that a row is robust. `save` also writes an .html or .md page.
+    Only the `status` held says that a row is robust.
     """
 
     details: StressDetails = field(default_factory=StressDetails)
-    _film: Callable[[], Sequence[Array]] = tuple
+    _film: Callable[[], Film] = Film
 
     _VIEW: ClassVar[View] = view
     _COLUMNS: ClassVar[Mapping[str, type]] = {
@@ -87,10 +86,9 @@ class Limits(Result):
         "details",
     )
     _ATTACHED: ClassVar[Mapping[str, Any]] = {"details": StressDetails}
-    _SUFFIXES: ClassVar[tuple[str, ...]] = (*TABLE_SUFFIXES, *PAGE_SUFFIXES)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_film": tuple}
+        return vars(self) | {"_film": Film}
 
     @classmethod
     def _checked(cls, table: pd.DataFrame) -> pd.DataFrame:

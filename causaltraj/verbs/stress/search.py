@@ -147,7 +147,7 @@ class Search:
         """The requests that the budget allows, besides those of the last stages."""
         broken = [own for own in self._reached() if own.limit.breaks]
         checks = [_check_size(own) for own in broken if not own.is_checked]
-        reserved = 2.0 * sum(checks)
+        reserved = 2.0 * sum(checks) + 2 * CHECK  # The last are for new references.
         left = float(self._budget.left)
         if not self._has_checked:
             n_whole = sum(row.stressor.parent is None for row in self.rows)

@@ -20,26 +20,25 @@ from causaltraj.core.errors import InputError
 from causaltraj.core.executors import open_executor
 from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.provenance import Provenance
-from causaltraj.core.stops import after_the_work, until_stopped, verb
-from causaltraj.core.types import AnyPath, Array
+from causaltraj.core.stops import until_stopped, verb
+from causaltraj.core.types import AnyPath
 from causaltraj.edits.disturbances import KINDS, VARY, Written, suited, suits
 from causaltraj.edits.targets import ACTION, OBSERVATION, Target
 from causaltraj.logs.settings import code_of, system_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.policies.protocols import PolicyLike
+from causaltraj.rollout.filming import Film, film_of
 from causaltraj.rollout.opening import open_rollouts
-from causaltraj.rollout.requests import APPLIED, ReplayReader
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.spreads import record_signals
 from causaltraj.rollout.system import System, build_system
 from causaltraj.rollout.workers import default_workers
-from causaltraj.simulators.frames import film
 from causaltraj.simulators.probes import own_global_noise
 from causaltraj.simulators.varying import keywords_of, present_value, varied
 from causaltraj.trials.baseline import baseline_rollouts, with_baseline
 from causaltraj.verbs.stress import view
 from causaltraj.verbs.stress.distortion import Distortions
-from causaltraj.verbs.stress.dosing import play_disturbed
+from causaltraj.verbs.stress.dosing import request_for, with_keywords
 from causaltraj.verbs.stress.findings import details_of, limits_table, worst_seed
 from causaltraj.verbs.stress.ladders import Ladder, Subject
 from causaltraj.verbs.stress.limits import Limits
@@ -159,12 +158,16 @@ def stress(
         caveats = rollouts.caveats()
     table = limits_table(search, rollouts.reproducible.policy and options.env_seed is None)
     details = details_of(search)
-    findings = view.finding_sentences(table, details, search)
+    findings = [
+        *view.finding_sentences(table, details, search),
+        *view.limit_sentences(table, search, steps),
+    ]
+    details = replace(details, findings=findings)
     notes = [
         *findings[:1],
         *interruption,
         *findings[1:],
-        *view.limit_sentences(table, search, steps, level),
+        *view.method_sentences(search, level),
         *caveats,
     ]
     asked = {
@@ -221,22 +224,12 @@ def _keyword(system: System, name: str, ends: tuple[float, float]) -> Iterator[S
     )
 
 
-def _filming(rollouts: Rollouts, ladders: Sequence[Ladder]) -> Callable[[], Sequence[Array]]:
-    """Of a fresh episode that broke. Its frames are made only for a page."""
-    system = rollouts.system
-    with after_the_work():
-        for ladder in (
-            own for own in ladders if len(own.check.sample) and rollouts.reproducible.policy
-        ):
-            written = ladder.stressor.written(ladder.limit.dose)
-            # It was counted when it was first played.
-            replaying = Rollouts(rollouts.simulator, reproducible=rollouts.reproducible)
-            (episode,) = play_disturbed(
-                replaying, [(worst_seed(ladder), written)], 1, ReplayReader()
-            )
-            make_env = varied(
-                system.make_env, {w.target: w.size for w in written if w.kind == VARY}
-            )
-            actions = system.default.space.rows(episode.steps[APPLIED])
-            return partial(film, make_env, episode.reset_seed, actions)
-    return tuple
+def _filming(rollouts: Rollouts, ladders: Sequence[Ladder]) -> Callable[[], Film]:
+    """Of a fresh episode that broke."""
+    for ladder in (
+        own for own in ladders if len(own.check.sample) and rollouts.reproducible.policy
+    ):
+        written = ladder.stressor.written(ladder.limit.dose)
+        request = request_for(rollouts.system, worst_seed(ladder), written)
+        return partial(film_of, with_keywords(rollouts.system, written), request)
+    return Film

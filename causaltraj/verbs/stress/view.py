@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,7 +20,7 @@ from causaltraj.core.text import (
 )
 from causaltraj.edits.disturbances import BIAS, DELAY, DROPOUT, GAIN, NOISE, VARY
 from causaltraj.edits.targets import ACTION, OBSERVATION
-from causaltraj.pages.blocks import Block, Bullets, Heading, Pictures, Section, Table, Text
+from causaltraj.pages.blocks import Block, Bullets, Heading, Page, Pictures, Section, Table, Text
 from causaltraj.pages.figures import (
     BLUE,
     GREY,
@@ -34,7 +33,6 @@ from causaltraj.pages.figures import (
     tidy,
 )
 from causaltraj.pages.films import film_blocks
-from causaltraj.pages.render import write_sections
 from causaltraj.stats.performance import failing_words
 from causaltraj.stats.sequential import UNDECIDED, WORSE
 from causaltraj.verbs.stress.statuses import BREAKS, HELD, NOT_REACHED, UNSETTLED
@@ -68,7 +66,7 @@ def printed(limits: Limits) -> list[Block]:
     ]
 
 
-def save_page(limits: Limits, path: Path) -> None:
+def page(limits: Limits, is_interactive: bool) -> Page:
     table = limits.to_frame()
     rows = {row.disturbance: row for row in table[table["status"] == BREAKS].itertuples()}
     shown = [
@@ -80,17 +78,23 @@ def save_page(limits: Limits, path: Path) -> None:
         )
         for n, (own, row) in enumerate(shown, 1)
     ]
-    overview = Pictures([chart("limits", "The limits and their ranges", plot, limits)], DISTORTION)
+    overview = Pictures(
+        [chart("limits", "The limits and their ranges", plot, limits)],
+        "The further left, the less it takes to break the policy. Bars are ranges.",
+    )
+    findings = [note for note in limits.notes[1:] if note in limits.details.findings]
+    asides = [note for note in limits.notes[1:] if note not in findings]
     sections = [
-        Section("findings", "What breaks it", [Bullets(limits.notes[1:])]),
+        Section("findings", "What breaks it", [Bullets(findings)]),
         Section(
             "chart", "The weakest limits", [overview] * bool(table["distortion"].notna().any())
         ),
         Section("curves", "Dose and response", [Pictures(curves, CURVES)] * bool(curves)),
         Section("film", "A break", _film(limits, [row for _, row in shown[:1]])),
         Section("limits", "All limits", [_table(table)]),
+        Section("notes", "How this was measured", [Bullets(asides, True)]),
     ]
-    write_sections(path, "".join(limits.notes[:1]), [own for own in sections if own.blocks])
+    return Page("".join(limits.notes[:1]), sections)
 
 
 CURVES = (
@@ -104,7 +108,8 @@ def _film(limits: Limits, rows: Sequence[Any]) -> list[Block]:
         f"The fresh episode that {_phrase(row)} harmed most (seed {row.episode_seed})."
         for row in rows
     )
-    return [block for caption in captions for block in film_blocks("break", limits._film, caption)]
+    frames = limits._film().frames
+    return [block for caption in captions for block in film_blocks("break", frames, caption)]
 
 
 def plot(limits: Limits) -> Figure:
@@ -365,9 +370,7 @@ def _verdict(table: pd.DataFrame, details: StressDetails) -> list[str]:
     ]
 
 
-def limit_sentences(
-    table: pd.DataFrame, search: Search, budget: int, level: float
-) -> Iterator[str]:
+def limit_sentences(table: pd.DataFrame, search: Search, budget: int) -> Iterator[str]:
     """What the search did not show."""
     counts = table["status"].value_counts()
     if held := counts.get(HELD, 0):
@@ -393,6 +396,9 @@ def limit_sentences(
             f"{counted(len(errors), 'disturbance')} raised an error from some size on, and went no "
             f"further. With {stressor.written(dose)[0]}: {' '.join(message.split())}"
         )
+
+
+def method_sentences(search: Search, level: float) -> Iterator[str]:
     subject = search.subjects[0]
     for row in search.weak_points()[:1]:
         sample = row.own.search.sample

@@ -132,7 +132,8 @@ class Comparison:
         """[inputs, actions] In both simulators."""
         rows = len(self.trained) * self.trained.actions.shape[1]
         sizes = (np.linalg.norm(own.responses, axis=2) for own in (self.trained, self._aligned))
-        return (np.minimum(*sizes) * math.sqrt(rows) > 2 * CLEAR) & (not self.is_trace)
+        scores = np.minimum(*sizes) * self.trained.actions.std() * math.sqrt(rows)
+        return (scores > 2 * CLEAR) & (not self.is_trace)
 
     @cached_property
     def lags(self) -> Array:
@@ -144,7 +145,9 @@ class Comparison:
             ((np.pad(ours, ((0, 0), (0, 0), (lag, 0)))[..., :LAGS] - theirs) ** 2).sum(axis=(1, 2))
             for lag in range(LAGS)
         ]
-        lags = np.where(np.min(misfits, axis=0) < misfits[0] / 2, np.argmin(misfits, axis=0), 0)
+        # A lag must explain the response, and not only push the other out of sight.
+        allowed = np.minimum(misfits[0], (theirs**2).sum(axis=(1, 2))) / 2
+        lags = np.where(np.min(misfits, axis=0) < allowed, np.argmin(misfits, axis=0), 0)
         if not (shows := self._is_responsive.any(axis=1)).any():
             return lags
         common = np.bincount(lags[shows]).argmax()

@@ -185,6 +185,12 @@ class Numbers:
         is_moved = places != sources
         blocks = np.split(places[is_moved], np.flatnonzero(np.diff(sources[is_moved]) != 1) + 1)
         if len(blocks) == 2:
-            return f"{self.words(blocks[0])} and {self.words(blocks[1])} are swapped"
+            first, second = map(self.words, blocks)
+            is_plain = " and " not in first + second
+            return (
+                f"{first} and {second} are swapped"
+                if is_plain
+                else f"{with_verb(first)} swapped with {second}"
+            )
         order = ", ".join(map(str, sources))
         return f"{with_verb(self.words(places))} in another order (here they lie at {order})"

@@ -58,9 +58,12 @@ class Runs:
 
     @cached_property
     def changes(self) -> Array:
-        """[runs, steps, inputs] In spreads."""
-        is_played = np.isfinite(self.inputs[:, 1:])
-        return np.diff(self.deviations, axis=1) * is_played
+        """[runs, steps, inputs] In spreads, from each step's mean change.
+
+        The inputs' own means jump when some runs end, which is no change in the others.
+        """
+        changes = np.diff(self.inputs, axis=1) / self.spread
+        return np.nan_to_num(changes - np.nansum(changes, axis=0) / self.counts[1:])
 
     @cached_property
     def slopes(self) -> Array:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from causaltraj.core.text import number
+from causaltraj.core.text import rough
 from causaltraj.core.types import Array
 from causaltraj.edits.edits import Edit
 from causaltraj.edits.wiring import HOLD, SCALE, SHIFT
@@ -51,7 +51,7 @@ def far_sentences(
     return [
         "Some inputs lie far outside what the policy saw in training, by its own normalizing "
         f"statistics: {inputs.words(np.flatnonzero(_with_silent(inputs, training, is_far)))}, by "
-        f"up to {number(distances.max(), 2)} standard deviations. This simulator "
+        f"up to {rough(distances.max())} standard deviations. This simulator "
         "may differ from the one that it was trained in."
     ]
 

@@ -1,11 +1,12 @@
 (() => {
   const element = (id) => document.getElementById(id);
-  const { steps, final, lost, rescue, frames, rescuedFrames, mostMargin } = JSON.parse(element("data").textContent);
+  const { steps, final, lost, band, rescue, frames, rescuedFrames, mostMargin } = JSON.parse(element("data").textContent);
   const chart = element("timeline");
   const slider = element("slider");
   const points = steps.filter((row) => row.outlook !== null);
   const margins = steps.filter((row) => row.margin !== null);
-  const last = Math.max(steps.length - 1, frames.length - 1, rescue ? rescue[0] + rescuedFrames.length - 1 : 0);
+  const last = Math.max(steps.length - 1, frames.length - 1, (rescue ?? 0) + rescuedFrames.length - 1);
+  const told = lost?.[0] ?? rescue; // the step of the account
   const number = (value) => String(Number(value.toPrecision(Math.abs(value) < 1000 ? 3 : 4)));
   const [LEFT, RIGHT, TOP] = [52, 14, 20];
   const SNAP_PIXELS = 12;
@@ -53,7 +54,7 @@
   function drawMargins(top, bottom) {
     const size = Math.max(2, Math.min(14, 0.7 * (x(1) - x(0))));
     line(LEFT, bottom, width - RIGHT, bottom, "soft");
-    label(LEFT - 6, bottom - 8, "Margin", "end");
+    label(LEFT - 6, bottom - 8, "Room", "end");
     for (const row of margins) {
       const height = 2 + ((bottom - top - 2) * row.margin) / mostMargin;
       const fill = row.margin > 1 ? "var(--soft)" : "var(--loss)";
@@ -63,19 +64,19 @@
 
   function draw() {
     width = chart.parentNode.clientWidth;
-    const height = width < 600 ? 200 : 280;
+    const height = width < 600 ? 170 : 260;
     const axis = height - 22;
     // With a view box the drawing shrinks to the paper, whose width no script is told.
     chart.setAttribute("viewBox", `0 0 ${width} ${height}`);
     chart.replaceChildren();
-    label(LEFT - 6, 12, "Outlook", "end");
+    label(LEFT - 6, 12, "Return", "end");
     if (lost) {
       const [from, to] = [x(lost[0] - 0.5), x(lost[1] + 0.5)];
       add("rect", { id: "lost", x: from, y: TOP - 4, width: Math.max(to - from, 3), height: axis - TOP + 4, fill: "var(--loss)", opacity: 0.25 });
-      label(lost[0] > steps.length / 2 ? to : from + 4, 12, "lost here", lost[0] > steps.length / 2 ? "end" : "start");
+      label(lost[0] > steps.length / 2 ? to : from + 4, 12, band, lost[0] > steps.length / 2 ? "end" : "start");
     }
-    drawOutlook(axis - 40);
-    drawMargins(axis - 30, axis);
+    drawOutlook(margins.length ? axis - 40 : axis);
+    if (margins.length) drawMargins(axis - 30, axis);
     for (const step of ticks(0, Math.max(steps.length - 1, 1), width / 80).filter(Number.isInteger)) {
       label(x(step), axis + 16, step, "middle");
     }
@@ -84,29 +85,9 @@
     show(slider.valueAsNumber);
   }
 
-  const withRange = (value, low, high) => number(value) + (low !== null && low < high ? ` (${number(low)} to ${number(high)})` : "");
-
   function texts(step) {
-    const row = steps[step];
-    if (!row) {
-      const blanks = ["outlook", "margin", "action", "effect", "better", "reward", "observation"].map((id) => [id, ""]);
-      return { step: `${step}: the episode has ended`, ...Object.fromEntries(blanks) };
-    }
-    const unknown = "not measured";
-    let margin = `${row.margin}${row.margin < mostMargin ? "" : " or more"} default actions in a row`;
-    if (row.margin === null) margin = lost && step >= lost[0] ? "none: it is lost" : unknown;
-    let better = row.best_gain > 0 ? `${row.best_action}, which gains ${number(row.best_gain)}` : "none found";
-    if (row.effect === null) better = unknown;
-    return {
-      step: `${step} of 0 to ${steps.length - 1}`,
-      outlook: row.outlook === null ? unknown : withRange(row.outlook, row.outlook_low, row.outlook_high),
-      margin,
-      action: row.action,
-      effect: row.effect === null ? unknown : withRange(row.effect, row.ci_low, row.ci_high),
-      better,
-      reward: number(row.reward),
-      observation: row.observation,
-    };
+    const cells = Object.keys(steps[0].texts).map((id) => [id, steps[step] ? steps[step].texts[id] || "not measured" : ""]);
+    return { step: steps[step] ? `${step} of 0 to ${steps.length - 1}` : `${step}: the episode has ended`, ...Object.fromEntries(cells) };
   }
 
   const frameAt = (film, index) => film.slice(0, index + 1).findLast(Boolean);
@@ -117,7 +98,7 @@
     for (const [id, text] of Object.entries(texts(step))) element(id).textContent = text;
     if (frames.length) element("frame").src = frameAt(frames, step);
     if (rescuedFrames.length) {
-      element("rescued-frame").src = step < rescue[0] ? frameAt(frames, step) : frameAt(rescuedFrames, step - rescue[0]);
+      element("rescued-frame").src = step < rescue ? frameAt(frames, step) : frameAt(rescuedFrames, step - rescue);
     }
     cursor.setAttribute("transform", `translate(${x(Math.min(step, steps.length - 0.5))})`);
   }
@@ -134,6 +115,7 @@
 
   function play() {
     if (slider.valueAsNumber === last) show(0);
+    if (frames.length) element("frame").scrollIntoView({ block: "nearest" });
     element("play").textContent = "Pause";
     const advance = () => (slider.valueAsNumber < last ? show(slider.valueAsNumber + 1) : stop());
     player = setInterval(advance, Math.min(400, Math.max(16, (1000 * SECONDS_TO_PLAY) / last)));
@@ -144,23 +126,21 @@
     const place = ((event.clientX - box.left) * width) / box.width;
     const distance = (row) => Math.abs(x(row.step) - place);
     const nearest = (rows) => rows.reduce((best, row) => (distance(row) < distance(best) ? row : best), rows[0]);
-    const isOnMargins = event.clientY > box.bottom - (55 * box.width) / width;
+    const isOnMargins = margins.length && event.clientY > box.bottom - (55 * box.width) / width;
     const mark = nearest(isOnMargins ? margins : points);
     return Number(event.target.dataset.step ?? (mark && distance(mark) < SNAP_PIXELS ? mark : nearest(steps)).step);
   }
 
   slider.max = last;
-  slider.value = lost?.[0] ?? rescue?.[0] ?? 0;
+  slider.value = told ?? 0;
   element("original").hidden = !frames.length;
   element("rescued").hidden = !rescuedFrames.length;
-  element("to-lost").hidden = !lost;
-  element("to-rescue").hidden = !rescue;
+  Object.assign(element("to-lost"), { hidden: told === null, textContent: `To step ${told}` });
   slider.addEventListener("input", () => go(slider.valueAsNumber));
   element("back").addEventListener("click", () => go(slider.valueAsNumber - 1));
   element("forward").addEventListener("click", () => go(slider.valueAsNumber + 1));
   element("play").addEventListener("click", () => (player ? stop() : play()));
-  element("to-lost").addEventListener("click", () => go(lost[0]));
-  element("to-rescue").addEventListener("click", () => go(rescue[0]));
+  element("to-lost").addEventListener("click", () => go(told));
   chart.addEventListener("click", (event) => go(stepAt(event)));
   addEventListener("keydown", (event) => {
     const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];

@@ -1,4 +1,4 @@
-"""Where a gain comes from: which endings moved, and which did not."""
+"""Where a gain or a loss comes from: which endings moved, and which did not."""
 
 import math
 from collections import Counter
@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 from scipy import special
 
-from causaltraj.core.text import listed, number, rate_words
+from causaltraj.core.text import listed, percent, rate_words
 from causaltraj.stats.intervals import rise_score
 from causaltraj.stats.performance import share_of_episodes
 from causaltraj.trials.result import ERROR_RATE, TrialResult
@@ -31,9 +31,11 @@ def source_sentences(result: TrialResult) -> list[str]:
     labels = np.r_[before.labels, after.labels]
     returns = np.r_[before.returns, after.returns]
     counts = Counter[str](labels)
+    gain = float(result.gains.mean())
+    noun, way = ("gain", "higher") if gain >= 0 else ("loss", "lower")
     if len(counts) < 2:
         return [
-            f"No ending moved: all episodes end as “{own}”, with a higher return." for own in counts
+            f"No ending moved: all episodes end as “{own}”, with a {way} return." for own in counts
         ]
     critical = special.ndtri(1 - ERROR_RATE / 2)
     moved: list[str] = []
@@ -47,15 +49,18 @@ def source_sentences(result: TrialResult) -> list[str]:
         words = f"“{label}” ({rate_words(had.mean())} to {rate_words(has.mean())})"
         if place < MAX_ENDINGS:
             (moved if abs(rise_score(1 * has - had, 0)) > critical else stayed).append(words)
-    gain = float(result.gains.mean())
     if not moved or not math.isfinite(shift):
         return [
-            f"No ending clearly moved: {listed(stayed)}. The gain is in the returns within them."
+            f"No ending clearly moved: {listed(stayed)}. The {noun} is in the returns within them."
         ]
-    share = f"About {number(shift, 2)} of the gain goes with that, the rest with higher returns."
+    share = shift / gain if gain else 0
+    part = (
+        f" About {percent(round(share, 1))} of the {noun} in return goes with that, and the rest "
+        f"with {way} returns within each ending."
+    )
     return [
         f"Endings that moved: {listed(moved)}."
         + f" Not clearly moved: {listed(stayed)}." * bool(stayed)
-        + f" {share}" * (0 < shift < 0.9 * gain)
-        + " That accounts for about all of the gain." * (shift >= 0.9 * gain)
+        + part * (0.05 < share < 0.9)
+        + f" That accounts for about all of the {noun} in return." * (share >= 0.9)
     ]

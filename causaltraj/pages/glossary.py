@@ -1,0 +1,60 @@
+"""Our terms of art. A page explains each one that it uses."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from causaltraj.pages.blocks import Bullets, Code, Commands, Section
+
+# By the pattern that finds a term.
+MEANINGS = {
+    r"\b[Ff]ork": (
+        "A fork plays an episode again up to a step, and goes on from there in another way."
+    ),
+    r"default action|the default\b": (
+        "The default action is what stands in for the policy when it is overruled: a random "
+        "action, unless another was chosen."
+    ),
+    r"\d leaves|\bLeaves\b|\bleaf\b": (
+        "A program's leaves are its lines that give an action, and its weights are the numbers "
+        "in it."
+    ),
+    r"\bgate\b": (
+        "A gate is a small learned model that scores how much each step needs the policy."
+    ),
+    r"\ba?ipw\b": (
+        "ipw and aipw are ways to estimate an effect: both compare the episodes that chance gave "
+        "to each side. aipw also uses a model of the return, to cancel some of the luck."
+    ),
+    r"refuter": (
+        "A refuter is a check that changes the data in a way that should leave an estimate as it "
+        "is, and sees whether it does."
+    ),
+    r"\blead over\b|\b(?:its|the policy's) lead\b|Lead kept": (
+        "A policy's lead is its mean return, less that of random play or of whatever else stands "
+        "in for it."
+    ),
+    r"\bmutat": (
+        "A step is mutated if chance took it from the policy and gave it to the default action."
+    ),
+}
+
+
+def glossary(*parts: Any) -> list[Section]:
+    """Of the terms in these texts, blocks and sections. None if there are none."""
+    text = " ".join(_texts(parts))
+    text += " ".join(_meanings_in(text))  # One meaning may lean on another.
+    lines = _meanings_in(text)
+    return [Section("words", "Words on this page", [Bullets(lines, True)])] * bool(lines)
+
+
+def _meanings_in(text: str) -> list[str]:
+    return [meaning for pattern, meaning in MEANINGS.items() if re.search(pattern, text)]
+
+
+def _texts(part: Any) -> Iterator[str]:
+    if isinstance(part, str):
+        yield part
+    elif isinstance(part, Sequence) and not isinstance(part, Code | Commands):
+        for own in part:
+            yield from _texts(own)

@@ -1,0 +1,259 @@
+"""An explanation's notes. The second is the account, and all others agree with it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+
+import numpy as np
+
+from causaltraj.core.limits import MAX_BUDGET
+from causaltraj.core.text import counted, listed, number, number_text, percent, rough
+from causaltraj.stats.performance import estimate_text
+from causaltraj.verbs.explain.account import saved_shares
+from causaltraj.verbs.explain.analysis import Analysis
+from causaltraj.verbs.explain.explanation import Rescue
+from causaltraj.verbs.explain.forks import Trajectory
+from causaltraj.verbs.explain.margins import MAX_MARGIN
+from causaltraj.verbs.explain.outlook import NO_TOLERANCE
+from causaltraj.verbs.explain.runs import NUDGE
+
+TIGHT_MARGIN = 1
+MAX_STRETCHES = 3
+MIN_MARGINS = 6  # for stretches to be named, unless those are all
+HINDSIGHT = (
+    "Each try keeps whatever was drawn before its step, also luck that the policy could not see. "
+    "So a rescue may be hindsight of this episode's hidden state, and no mistake. debug tests an "
+    "edit over many episodes."
+)
+SETTLING_MARGIN = 2  # of the forks that would just do
+
+
+def opening(trajectory: Trajectory, returns: Sequence[float], is_worst: bool) -> str:
+    """`returns` are those of the policy's episodes that were surveyed."""
+    text = (
+        f"The episode of seed {trajectory.seed.reset} returns {number(trajectory.rewards.sum())} "
+        f"in {len(trajectory):,} steps."
+    )
+    count = len(returns)
+    if count < (2 if is_worst else 1):
+        return text
+    usual = number(np.mean(returns))
+    if is_worst:
+        return f"{text} It is the worst of {count}, whose mean return is {usual}."
+    return f"{text} The policy's mean return is {usual}, from {count} of its episodes."
+
+
+def account_sentence(analysis: Analysis, rescue: Rescue | None) -> str:
+    """How it ended, where it was lost, what to do there, and how often that works."""
+    return " ".join(
+        filter(None, [_ending(analysis) + _placing(analysis), _remedy(analysis, rescue)])
+    )
+
+
+def _ending(analysis: Analysis) -> str:
+    trajectory = analysis.forker.trajectory
+    if (loop := trajectory.loop(analysis.forker.is_deterministic)) is not None:
+        turn = "thing" if loop[1] == 1 else f"{loop[1]} things in turn"
+        return (
+            f"The episode ends in a loop: from step {loop[0]} on it sees the same {turn}, until "
+            "time runs out"
+        )
+    return f"The episode ends as “{trajectory.ending}” after {counted(len(trajectory), 'step')}"
+
+
+def _placing(analysis: Analysis) -> str:
+    """To follow the ending."""
+    outlook = analysis.outlook
+    stretch, rescue, is_gradual = analysis.account
+    if is_gradual:
+        return ". The loss is gradual: no short stretch was shown to hold it."
+    if stretch is not None:
+        first, last = stretch
+        return (
+            ". It was lost "
+            f"{f'at step {first}' if first == last else f'over steps {first} to {last}'}."
+        )
+    if not outlook.points:
+        return ". The budget ended before anything else was tried."
+    best = max(point.best.value for point in outlook.points.values())
+    if rescue is not None or best - outlook.final > analysis.tolerance:
+        return ". It cannot be told at which step it was lost, if it was."
+    size = f" by more than {number(analysis.tolerance)}" * (analysis.tolerance > NO_TOLERANCE)
+    return (
+        ". No step was found to lose it: nothing that was tried leads to a return that is "
+        f"higher{size}."
+    )
+
+
+def _remedy(analysis: Analysis, rescue: Rescue | None) -> str:
+    stretch, tested, is_gradual = analysis.account
+    if rescue is None or tested is None:
+        luck = "No other action clearly beat the policy's, so it may be bad luck."
+        return ("No rescue was confirmed." if open_sentences(analysis, 1) else luck) * bool(
+            stretch or is_gradual
+        )
+    trajectory = analysis.forker.trajectory
+    opening = "The last good chance is to" if is_gradual else "The rescue is to"
+    does = (
+        "raises the return by "
+        f"{estimate_text(rescue.gain, rescue.ci_low, rescue.ci_high).partition(' ')[0]}"
+    )
+    if by_ending := saved_shares(tested, trajectory, analysis.tolerance)[2]:
+        does = "saves it" if trajectory.failed == 1 else "avoids that ending"
+    if analysis.forker.is_deterministic or not rescue.tries:
+        return f"{opening} {rescue.words}, which {does}."
+    rates = f"in {percent(rescue.saves)} of {counted(rescue.tries, 'try', 'tries')}"
+    if by_ending:
+        return (
+            f"{opening} {rescue.words}, which {does} {rates} (the policy alone: "
+            f"{percent(rescue.policy_saves)})."
+        )
+    stays = " But it mostly fails all the same." * (
+        2 * sum(one.has_failed for one in tested.rescued) > rescue.tries
+    )
+    return (
+        f"{opening} {rescue.words}, which {does} on average, and beats this episode {rates}.{stays}"
+    )
+
+
+def evidence(analysis: Analysis, rescue: Rescue | None) -> list[str]:
+    tested = analysis.account.rescue
+    lines = [_nudge_sentence(analysis)]
+    if rescue is not None and tested is not None:
+        trajectory = analysis.forker.trajectory
+        kind = "discounted " * (trajectory.discount < 1)
+        reach = estimate_text(*analysis.outlook.points[rescue.step].best[:3])
+        gain = estimate_text(rescue.gain, rescue.ci_low, rescue.ci_high)
+        against = "the policy" + " with a tiny nudge" * analysis.forker.default.space.is_continuous
+        endings = [one.ending for one in tested.rescued]
+        ends = "".join(
+            f" It {'mostly ' * (len({*endings}) > 1)}ends as “{max(endings, key=endings.count)}”."
+            for _ in endings[:1]
+        )
+        lines.append(
+            f"With the rescue, the {kind}return is {reach}, a gain of {gain} over {against}.{ends}"
+        )
+    return list(filter(None, lines[::-1]))
+
+
+def _nudge_sentence(analysis: Analysis) -> str:
+    """Where nothing else is random, the policy's forks differ only by the placebo."""
+    outlook = analysis.outlook
+    forker = analysis.forker
+    if forker.has_drawn or not forker.default.space.is_continuous or not analysis.is_policy_fixed:
+        return ""
+    helped = [
+        step
+        for step, point in outlook.points.items()
+        if point.policy.low > outlook.final + analysis.tolerance
+    ]
+    if not helped:
+        return ""
+    step = max(helped)
+    usual = number(outlook.points[step].policy.value)
+    return (
+        f"Any nudge helps, up to step {step}: with noise of {number_text(NUDGE)} on that one "
+        f"action, the policy itself returns {usual} on average. So "
+        "the outcome is chaotic, and no action up to there is to blame."
+    )
+
+
+def open_sentences(analysis: Analysis, budget: int) -> list[str]:
+    tested = analysis.tested
+    if tested is None or tested.is_confirmed or tested.gain <= analysis.tolerance:
+        return []
+    ratio = 1 - tested.low / tested.gain if math.isfinite(tested.low) else 2
+    return [
+        f"The best candidate for a rescue, at step {tested.step}, gained {number(tested.gain)}, "
+        f"but could have by luck. If that is real, a budget of about "
+        f"{rough(SETTLING_MARGIN * ratio**2 * budget)} would settle it."
+    ]
+
+
+def margin_sentence(margins: Mapping[int, int], end: int, length: int, default: str) -> str:
+    """`end` is the step from which the policy has nothing left to lose."""
+    if not end:
+        return (
+            "There is no room for error to measure: left to the policy, the episode most likely "
+            "goes wrong from any step."
+        )
+    of = (
+        f"the {counted(end, 'step')} in which the policy alone could still do well"
+        if end < length
+        else f"its {counted(length, 'step')}"
+    )
+    if len(margins) < min(MIN_MARGINS, end):
+        return (
+            f"Room for error was measured at only {len(margins):,} of {of}, which is too "
+            "little to describe."
+        )
+    kinds = {
+        step: (own > TIGHT_MARGIN) + (own >= MAX_MARGIN) for step, own in sorted(margins.items())
+    }
+    runs = [(kind, list(steps)) for kind, steps in groupby(kinds, kinds.__getitem__)]
+    names = f"Tight, at {TIGHT_MARGIN} or none", "Some", f"Wide, at {MAX_MARGIN} or more"
+    parts = [
+        f"{name}: {_stretches(own)}."
+        for kind, name in enumerate(names)
+        if (own := [steps for other, steps in runs if other == kind])
+    ]
+    measured = "all" if len(margins) == end else f"{len(margins):,}"
+    return (
+        f"Room for error is for how many steps in a row it bears {default}. It was measured at "
+        f"{measured} of {of}. {' '.join(parts)}"
+    )
+
+
+def _stretches(runs: Sequence[list[int]]) -> str:
+    longest = sorted(sorted(runs, key=lambda run: run[0] - run[-1])[:MAX_STRETCHES])
+    names = [f"steps {run[0]} to {run[-1]}" if run[1:] else f"step {run[0]}" for run in longest]
+    others = len(runs) - MAX_STRETCHES
+    return listed(names + [counted(others, "shorter stretch", "shorter stretches")] * (others > 0))
+
+
+def method_sentences(analysis: Analysis, budget: int) -> list[str]:
+    forker = analysis.forker
+    effects = analysis.steps.effects
+    margins = analysis.margins
+    length = len(forker.trajectory)
+    points = counted(len(analysis.outlook.points), "step")
+    notes = [
+        f"The return within reach was measured at {points}. It is the better of the policy and "
+        "the best run of other actions that was tried there, so more may have been within reach. "
+        "Each try is a fork, which started from "
+        f"{'a snapshot' if forker.snapshots else 'a replay'}."
+    ]
+    if analysis.steps.is_exact and forker.snapshots:  # Those are only of tasks that we know.
+        notes.append("No fork drew a random number that could matter, so the effects are exact.")
+    elif analysis.steps.is_exact:
+        notes.append(
+            "No fork was seen to draw a random number, so each effect is from one pair of forks. "
+            "Noise that the environment draws out of our sight, as in compiled code, stayed this "
+            "episode's own."
+        )
+    elif effects:
+        least = min(effect.replicates for effect in effects.values())
+        notes.append(
+            f"Each effect is the mean of {least} or more pairs of forks, which share fresh noise."
+        )
+    if margins.found:
+        how = f"It is estimated from up to {margins.runs} pairs of forks a length, and errs low."
+        loss = f"less than {number(analysis.tolerance)}"
+        loss = loss if analysis.tolerance > NO_TOLERANCE else "nothing"
+        notes.append(
+            f"Room for error, or margin, counts the default actions in a row, up to {MAX_MARGIN}, "
+            "that lose "
+            f"{loss}. {how if margins.runs else 'It is exact.'}"
+        )
+    wanted = analysis.margins_end
+    covered = min(len(effects) / length, len(margins.found) / wanted if wanted else 1)
+    if covered < 1:
+        needed = budget / np.clip(covered, 0.5 / length, 0.5)
+        remedy = f"Measuring all would take a budget of about {rough(needed)}."
+        remedy = remedy if needed <= MAX_BUDGET else "No budget is large enough for all."
+        notes.append(
+            f"The budget covered the effect of {len(effects):,} and the margin of "
+            f"{len(margins.found):,} of the {length:,} steps. The others are not measured. "
+            f"{remedy}"
+        )
+    return notes
