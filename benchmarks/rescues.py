@@ -89,13 +89,6 @@ def main():
                 found.notes[1],
                 flush=True,
             )
-            print(
-                found.to_frame()
-                .dropna(subset="outlook")
-                .set_index("step")["outlook"]
-                .round()
-                .to_dict()
-            )
         print(f"{name}: {overlaps} overlap and {rescues} have a rescue, of {len(given.seeds)}")
 
 

@@ -13,3 +13,13 @@ def visit(browser, path, width=1200, **options):
 
 def column(page, index):
     return page.locator(f"#all tbody td:nth-child({index})").all_text_contents()
+
+
+def cut_off(page):
+    """The cells, pictures and commands that reach beyond the screen."""
+    return page.evaluate(
+        """[...document.querySelectorAll('td, img, svg, pre, .scroll')]
+            .filter((e) => e.getBoundingClientRect().right > innerWidth + 1
+                || e.scrollWidth > e.clientWidth + 1)
+            .map((e) => e.outerHTML.slice(0, 80))"""
+    )

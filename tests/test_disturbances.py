@@ -141,6 +141,7 @@ def test_endings_and_rewards_see_the_true_state():
     assert "7.0" in found.to_frame()["measure"].to_list()
 
 
+@pytest.mark.slow
 def test_pairs_share_their_noise_on_any_number_of_workers():
     noisy = {"disturbances": ["noise:observation=0.5sd", "dropout:action=0.2"], **QUIET}
     duel = ct.evaluate(Tracker, copy, baseline=lambda seen: copy(seen), episodes=64, **noisy)
@@ -203,10 +204,11 @@ def test_explain_plays_the_episode_that_evaluate_names(disturbance):
     lowest, seed = note.rstrip(").").split("the lowest is ")[1].split(" (seed ")
     explanation = ct.explain(*system, episode_seed=int(seed), budget=6000, **options)
     assert explanation.final_return == float(lowest) < 100
-    assert "replays" in " ".join(explanation.notes)
-    assert len(explanation.film().original) == float(lowest) + 1
+    assert "a replay" in " ".join(explanation.notes)
+    assert len(explanation.film().original.frames) == float(lowest) + 1
 
 
+@pytest.mark.slow
 def test_a_bias_is_mended_by_what_the_policy_sees():
     biased = {"disturbances": [f"bias:observation[1]={UNIT}"], **QUIET}
     faults = ct.debug(Tracker, copy, budget=150_000, **biased)
@@ -260,6 +262,7 @@ def test_a_size_in_sd_of_a_constant_is_refused():
         arrivals("noise:observation[2]=1sd")
 
 
+@pytest.mark.slow
 def test_the_command_line_takes_groups_and_disturbances():
     system = "--env", "CartPole-v1", "--policy", "causaltraj.agents:cartpole", "--episodes", 30
     done = cli("evaluate", *system, "--group", "pole=2:4", "--disturb", "gain:pole=-1")

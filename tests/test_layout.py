@@ -96,6 +96,7 @@ def test_the_commands_start_without_numpy():
     assert not {"numpy", "pandas"} & modules_after("import causaltraj.cli")
 
 
+@pytest.mark.slow
 def test_analysing_a_log_imports_no_environments_and_no_forests():
     analysis = f"import causaltraj as ct; ct.estimate({str(LOG)!r}); ct.rank({str(LOG)!r})"
     assert not {"gymnasium", "econml"} & modules_after(analysis)

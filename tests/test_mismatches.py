@@ -10,6 +10,10 @@ import pytest
 from onnx import helper, numpy_helper
 
 import causaltraj as ct
+from causaltraj.rollout.outcomes import Outcomes
+from causaltraj.trials.gain_sources import remaining_sentences, source_sentences
+from causaltraj.trials.result import TrialResult
+from causaltraj.verbs.debug.mismatch.responses import Runs
 from tests.helpers import cli, linear_onnx
 
 QUIET = {"progress": False}
@@ -136,6 +140,7 @@ def test_a_simulator_does_not_differ_from_itself(seed):
     assert "no input clearly responds otherwise" in str(faults)
 
 
+@pytest.mark.slow
 def test_other_physics_and_harmless_or_dead_inputs_are_told_and_not_mended():
     def see(seen):
         return seen * [1, 1, 1, 1, 1, 0, 1, 1, 3]
@@ -147,6 +152,7 @@ def test_other_physics_and_harmless_or_dead_inputs_are_told_and_not_mended():
     assert "gained little: inputs 7 to 8 are constant" in str(faults)
 
 
+@pytest.mark.slow
 def test_an_edited_amount_takes_effect(tmp_path):
     debugged("scale").save(tmp_path / "faults.csv")
     pd.read_csv(tmp_path / "faults.csv").assign(amount=2).to_csv(
@@ -159,6 +165,7 @@ def test_an_edited_amount_takes_effect(tmp_path):
     assert shown[0].tolist() == [1, 1, 1, 2, 2, 2, 1, 1, 1]
 
 
+@pytest.mark.slow
 def test_two_buttons_that_are_swapped_are_found(tmp_path):
     def swapped():
         return gym.wrappers.TransformAction(gym.make("CartPole-v1"), lambda a: 1 - a, None)
@@ -276,9 +283,43 @@ def test_what_cannot_be_compared_is_refused(trained_in, message):
         ct.debug(Arm, act, trained_in=trained_in)
 
 
+@pytest.mark.slow
 def test_the_command_line_takes_the_other_simulator():
     system = "--env", f"{__name__}:Arm", "--policy", f"{__name__}:act", "--budget", 40_000
     done = cli(
         "debug", *system, "--trained-in", f"{__name__}:Arm", "--disturb", "gain:action[0]=-1"
     )
     assert "Action 0 is reversed here" in done.stdout
+
+
+def test_runs_that_end_early_make_no_constant_change():
+    rng = np.random.default_rng(0)
+    inputs = rng.normal(size=(200, 1, 2)).repeat(11, axis=1)
+    inputs[:20, 5:] = np.nan
+    assert not Runs(inputs, rng.choice([-1.0, 1], (200, 10, 1))).responses.any()
+
+
+def paired(before, after):
+    """From each episode's return and ending. Only a crash is a failure."""
+
+    def outcomes(episodes):
+        returns, labels = zip(*episodes, strict=True)
+        numbers = np.zeros((len(labels), 12))
+        numbers[:, 0], numbers[:, 9] = returns, np.equal(labels, "crash")
+        return Outcomes(numbers, np.array(labels, object), np.zeros(len(labels), object))
+
+    return TrialResult(outcomes(before), outcomes(after))
+
+
+def test_a_gain_is_traced_to_the_endings_that_moved_and_failures_that_remain_come_first():
+    crash, stall, goal = (-100, "crash"), (0, "stall"), (200, "goal")
+    before = [crash] * 10 + [stall] * 40 + [goal] * 50
+    unstalled = paired(before, [crash] * 10 + [goal] * 90)
+    assert "fails in 10% of episodes, against 10%" in remaining_sentences(unstalled)[0]
+    assert source_sentences(unstalled) == [
+        "Endings that moved: “goal” (50% to 90%) and “stall” (40% to 0%). Not clearly moved: "
+        "“crash” (10% to 10%). That accounts for about all of the gain in return."
+    ]
+    assert remaining_sentences(paired(before, [crash] + [goal] * 99)) == []
+    richer = paired(before, [(own + 5, label) for own, label in before])
+    assert source_sentences(richer)[0].startswith("No ending clearly moved")

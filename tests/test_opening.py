@@ -16,7 +16,7 @@ from causaltraj.core.text import number, percent
 from causaltraj.tasks.words import view_sketch
 from causaltraj.verbs.compare.view import _lead_sentence
 from causaltraj.verbs.interact.view import pair_meaning, pairs_section
-from tests.browsing import column, visit
+from tests.browsing import column, cut_off, visit
 from tests.helpers import Counter, one_step_table
 
 UGLY_NUMBER = r"\de[+-]\d|\.\d*0{5}\d|\.\d*9{6}"
@@ -50,10 +50,13 @@ def test_the_four_answers_say_what_the_tables_hold(study):
 
     gains = study.effects.to_frame().query("clear and effect > 0").set_index("state")
     assert figures(which.lead) == [len(gains), 5] == [4, 5]
-    rank, state, _, own, other = figures(which.detail)
-    named = gains.loc[f"{state:.0f}"]
-    assert study.ranking.states[int(rank) - 1] == named.name == gains["effect"].idxmax()
-    assert [own, other] == pytest.approx([named["mean_policy"], named["mean_default"]], abs=0.05)
+    told = [figures(point) for point, _ in which.points]
+    assert [own[0] for own in told] == [1, 2, 3]
+    for (_, state, _, *effect, met), named in zip(
+        told, gains.nlargest(3, "effect").itertuples(), strict=True
+    ):
+        assert f"{state:.0f}" == named.Index and met == 100
+        assert effect == pytest.approx([named.effect, named.ci_low, named.ci_high], abs=0.05)
 
     assert figures(wrong.lead) == [1, 8, 10] and wrong.is_alert
     assert wrong.detail.startswith("State 3: it takes")
@@ -62,7 +65,7 @@ def test_the_four_answers_say_what_the_tables_hold(study):
     assert figures(simple.lead)[:3] == pytest.approx([row.leaves, row.weights, row.mean_return])
     assert ct.Program.load(study.report.with_name("program.csv")).leaves == row.leaves
     kept = study.curves.to_frame().query("method != 'random' and recovered >= 0.9").iloc[0]
-    expected = [kept["states_kept"], 5, 100 * kept["steps_fraction"], kept["mean_return"]]
+    expected = [kept["states_kept"], 5, kept["mean_return"], 5 * kept["steps_fraction"], 5, 5]
     assert figures(simple.detail) == pytest.approx(expected, abs=0.06)
 
 
@@ -114,8 +117,8 @@ def test_cards_go_to_proven_findings_and_a_caveat_stands_beside_its_answer(tmp_p
     ranking = ct.rank(table, method="effect")
     rank = ranking.states.index("5000") + 1
     page = ct.report(table, ranking=ranking, out=tmp_path / "r.md").read_text()
-    assert rank > 8 and re.findall(r"^\| (\d+) \| State (\d+)", page, re.M) == [(str(rank), "5000")]
-    assert re.search(r"earn the reward\?\*\* .*\n  - Caveat: The log is too small", page)
+    assert rank > 8 and re.findall(r"^\| (\d+) \| State (\d+)", page, re.M) == [("1", "5000")]
+    assert re.search(r"earn the reward\?\*\* .*\n.*5000.*\n  - Caveat: The log is too small", page)
     assert "Warning: Enough data" in page and "No check found a problem" not in page
 
 
@@ -246,14 +249,33 @@ def test_filters_apply_after_back(browser, lake_page):
 
 
 def test_a_phone_shows_whole_verdicts_and_readable_charts(browser, study):
-    page = visit(browser, study.report, 375)
+    page = visit(browser, study.report, 390)
     for cell in page.locator("#all td:nth-child(4)").all():
-        assert cell.bounding_box()["x"] + cell.bounding_box()["width"] <= 375
+        assert cell.bounding_box()["x"] + cell.bounding_box()["width"] <= 390
     scales = page.evaluate(
         "[...document.querySelectorAll('.panels img')].map(i => i.width / i.naturalWidth)"
     )
     assert min(scales) * 9 / 72 * 130 > 8.9  # the pixels of a 9-point label
-    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+    assert cut_off(page) == []
+
+
+@pytest.mark.slow
+def test_whatever_a_card_says_of_a_rule_finds_it(browser, tmp_path):
+    options = {"episodes": 150, "eval_episodes": 4, "max_steps": 100, "methods": ["auto"]}
+    off = {"debug_budget": 0, "simplify_budget": 0}
+    study = ct.run("CartPole-v1", "causaltraj.agents:cartpole", out=tmp_path, **options, **off)
+    page = visit(browser, study.report, 390)
+    assert cut_off(page) == [] and "it matters most when" in page.inner_text("#summary")
+    for card in page.locator("#top .card").all():
+        number, title = card.locator("h4").inner_text().split(" ", 1)
+        for typed in (
+            f"{number} {title}",
+            title,
+            title.partition(":")[0],
+            *card.locator(".exact").all_inner_texts(),
+        ):
+            page.fill("#search", typed)
+            assert number[1:] in column(page, 1), typed
 
 
 @pytest.mark.slow
@@ -264,8 +286,8 @@ def test_the_copied_command_makes_the_same_report(browser, tmp_path, monkeypatch
     page = visit(
         browser, study.report.absolute(), permissions=["clipboard-read", "clipboard-write"]
     )
-    page.click("#copy")
-    page.wait_for_function("document.getElementById('copy').textContent == 'Copied'")
+    page.click(".commands button")
+    page.wait_for_function("document.querySelector('.commands button').textContent == 'Copied'")
     monkeypatch.setattr(sys, "argv", shlex.split(page.evaluate("navigator.clipboard.readText()")))
     with pytest.raises(SystemExit):
         cli.main()

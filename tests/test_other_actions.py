@@ -85,6 +85,7 @@ def test_actions_that_were_picked_by_the_situation_are_refused():
         ct.estimate(table.drop(columns=["action", "policy_action"]), by_action=True)
 
 
+@pytest.mark.slow
 def test_the_command_line_names_the_better_action(tmp_path):
     shifts_table().to_csv(tmp_path / "steps.csv", index=False)
     names = ["--action-names", "rest,walk,run"]

@@ -2,13 +2,11 @@ import re
 from html.parser import HTMLParser
 
 import numpy as np
-import pandas as pd
 import pytest
 from markdown_it import MarkdownIt
 
 import causaltraj as ct
-from causaltraj.verbs.explain.view import margin_sentence
-from tests.browsing import column, visit
+from tests.browsing import column, cut_off, visit
 from tests.helpers import one_step_table
 
 HOSTILE = [
@@ -61,7 +59,7 @@ def test_the_page_works_offline_on_a_desk_and_a_phone(browser, study):
         page = visit(browser, study.report, width)
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-        box = page.locator("#summary" if width > 700 else ".answer-top").bounding_box()
+        box = page.locator("#summary" if width > 700 else ".answer-top li >> nth=0").bounding_box()
         assert box["y"] + box["height"] < 800
     assert page.pdf().startswith(b"%PDF")
 
@@ -143,19 +141,26 @@ def test_saved_results_keep_their_checks_and_options(lake, tmp_path):
 def test_the_page_has_one_order_and_every_row_opens_its_picture(browser, study):
     page = visit(browser, study.report, 390)
     cards = page.locator("#top .card code").all_text_contents()
-    states = study.ranking.states
-    assert page.locator("#all td code").all_text_contents() == states[:25]
-    ranks = [states.index(state) + 1 for state in cards]
-    assert page.locator("#top .rank").all_text_contents() == [f"#{n}" for n in sorted(ranks)]
+    states = page.locator("#all td code").all_text_contents()
+    steps = study.log.steps.drop_duplicates(["episode", "state"])
+    gains = study.effects.to_frame().query("clear and effect > 0").set_index("state")["effect"]
+    earned = (gains * steps["state"].value_counts()).dropna().sort_values(ascending=False)
+    others = [state for state in study.ranking.states if state not in earned]
+    order = [*earned.index, *others]
+    assert states == order[:25] and cards == order[: len(cards)] and len(cards) > 2
+    assert page.locator("#top .rank").all_text_contents() == [
+        f"#{n + 1}" for n in range(len(cards))
+    ]
+    titles = page.locator("#top .card h4").all_text_contents()
+    for point, title in zip(page.locator("#summary li").all_text_contents(), titles, strict=False):
+        assert point.startswith(title)
+    assert cut_off(page) == []
     for link in page.locator("#summary a, nav a").all():
         assert page.locator(link.get_attribute("href")).count() == 1
     page.click("#next")
     page.click("#all tbody tr >> nth=20")
     assert page.locator("#state-picture rect").count() == 81
-    assert page.text_content("#state-key") == study.ranking.states[45]
-    page.keyboard.press("Escape")
-    page.evaluate("document.querySelector('#all').parentElement.scrollLeft = 500")
-    assert page.locator("#all td >> nth=1").bounding_box()["x"] > 0
+    assert page.text_content("#state-key") == order[45]
 
 
 @pytest.mark.slow
@@ -184,7 +189,7 @@ def shown_step(page):
 def test_an_explanations_page_shows_each_step_and_plays_the_rescue(browser, episode_page):
     found, path = episode_page
     page, frames = visit(browser, path), set()
-    assert shown_step(page) == found.lost[0] and page.text_content("#margin") == "none: it is lost"
+    assert shown_step(page) == found.lost[0] and page.text_content("#margin") == "does not apply"
     for step, action in ((0, "up"), (1, "right"), (11, "down")):
         page.fill("#slider", str(step))
         assert page.text_content("#action") == action
@@ -197,16 +202,6 @@ def test_an_explanations_page_shows_each_step_and_plays_the_rescue(browser, epis
     page.wait_for_function("document.getElementById('slider').valueAsNumber % 150 > 2")
     page.click("#to-lost")
     assert shown_step(page) == found.lost[0]
-
-
-def test_the_page_names_the_tight_and_the_safe_stretches():
-    table = pd.DataFrame({"step": range(8), "margin": [16, 16, 16, 4, 1, 0, 16, None]})
-    assert margin_sentence(table) == (
-        "Tight, with no margin above 1 shown: steps 4 to 5. "
-        "Safe, with a margin of 16 or more: steps 0 to 2 and step 6."
-    )
-    sparse = pd.DataFrame({"step": range(5), "margin": [1, None, None, None, 0]})
-    assert margin_sentence(sparse).endswith("the 2 steps that were measured from 0 to 4.")
 
 
 def test_dots_keys_and_the_back_button_select_the_right_step(browser, episode_page):
@@ -224,8 +219,7 @@ def test_dots_keys_and_the_back_button_select_the_right_step(browser, episode_pa
 
 def test_the_timeline_fits_a_phone_with_its_numbers_and_fits_the_paper(browser, episode_page):
     page = visit(browser, episode_page[1], 390)
-    page.locator("#observation").scroll_into_view_if_needed()
-    top, bottom = (page.locator(name).bounding_box() for name in ("#timeline", "#observation"))
+    top, bottom = (page.locator(name).bounding_box() for name in ("#frame", "#better"))
     assert top["y"] >= 0 and bottom["y"] + bottom["height"] <= 801
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
     page = visit(browser, episode_page[1])

@@ -124,6 +124,7 @@ def test_what_the_budget_did_not_reach_never_looks_robust():
     assert f"did not reach {len(unreached)} disturbances" in str(limits)
 
 
+@pytest.mark.slow
 def test_only_groups_that_break_are_split():
     limits = ct.stress(
         lambda: Tracker(100), copy, kinds=["noise"], loss=LOSS, budget=120_000, **QUIET
@@ -134,6 +135,7 @@ def test_only_groups_that_break_are_split():
     assert "observation[1] bears noise worst" in str(limits)
 
 
+@pytest.mark.slow
 def test_changes_that_cancel_in_a_group_are_found_in_its_parts():
     def ratio(seen):  # One gain on all inputs leaves it as it is.
         return seen[1:2] / (seen[3] or 1)
@@ -149,6 +151,7 @@ def test_changes_that_cancel_in_a_group_are_found_in_its_parts():
     assert status["noise", "observation[3]", ""] == "breaks"  # It is constant, and so has no sd.
 
 
+@pytest.mark.slow
 def test_a_keyword_has_a_limit_in_each_direction():
     table = ct.stress(
         Tracker, copy, vary={"offset": (-3, 0.5)}, loss=LOSS, budget=60_000, **QUIET
@@ -159,6 +162,7 @@ def test_a_keyword_has_a_limit_in_each_direction():
     assert (up.status, up.tried_to) == ("held", 0.5)
 
 
+@pytest.mark.slow
 def test_an_error_under_a_large_size_keeps_the_other_limits():
     def fussy(seen):
         assert abs(seen[0]) < 40 * UNIT, "out of range"
@@ -200,6 +204,7 @@ def twin_inputs():
     ("policy", "baseline", "code"),
     [("twitchy", "copy", 3), ("copy", "twitchy", 0), ("copy", "copy", 0)],
 )
+@pytest.mark.slow
 def test_a_more_brittle_policy_exits_with_3(policy, baseline, code, tmp_path):
     done = cli(
         *("stress", "--env", f"{__name__}:twin_inputs", "--policy", f"{__name__}:{policy}"),
@@ -212,6 +217,7 @@ def test_a_more_brittle_policy_exits_with_3(policy, baseline, code, tmp_path):
     assert row.breaks_at / row.baseline_breaks_at == pytest.approx(ratio, rel=0.2)
 
 
+@pytest.mark.slow
 def test_a_comparison_that_the_budget_cuts_short_does_not_pass():
     assert (
         ct.stress(twin_inputs, copy, baseline=copy, budget=25_000, **QUIET).verdict == "undecided"
@@ -318,6 +324,7 @@ def test_a_precision_that_the_budget_does_not_buy_says_so():
         ct.evaluate(Gust, lambda _: 0, precision=2, **QUIET)
 
 
+@pytest.mark.slow
 def test_no_rule_is_given_where_starts_do_not_matter():
     class Blind(Gust):
         def step(self, action):

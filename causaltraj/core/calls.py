@@ -50,7 +50,8 @@ class Call:
         given = dict(zip(signature.parameters, arguments, strict=False)) | dict(keywords)
         defaults = function.__kwdefaults__ or {}
         given = {n: own for n, own in given.items() if own is not None and n not in NO_BEARING}
-        options = {name: _spelled(name, own) for name, own in given.items()}
+        order = sorted(given, key=lambda name: (name not in ("env", "policy"), name))
+        options = {name: _spelled(name, given[name]) for name in order}
         return cls(
             function.__name__,
             {name: own for name, own in options.items() if own != defaults.get(name)},

@@ -12,7 +12,7 @@ from causaltraj.models.trees import Tree, conditions_on, leaf_rows, leaves
 from causaltraj.states.vocabulary import Vocabulary
 
 MOSTLY = 0.8  # of the rule's steps
-TAILS = 0.02, 0.09  # A bound leaves out between these shares of them.
+TAILS = 0.005, 0.1  # A bound leaves out between these shares of them.
 FINALISTS, MAX_ROWS = 10, 10_000
 # A second condition must earn its place, and one that has words may be that much less sharp.
 WORTH_A_SECOND, WORTH_WORDS = 1.15, 1.4

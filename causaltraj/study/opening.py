@@ -12,6 +12,7 @@ from causaltraj.effects.off_policy.own_return import (
 )
 from causaltraj.logs.designs import FORKING
 from causaltraj.logs.log import log_caveats, mean_return
+from causaltraj.states.rules import Rules
 from causaltraj.stats.intervals import MIN_EPISODES
 from causaltraj.study import decisions, faults
 from causaltraj.study.findings import Findings
@@ -118,12 +119,23 @@ def _which(findings: Findings) -> Answer:
     ]
     return answer._replace(
         lead=f"The policy clearly gains in {len(findings.gains):,} of {total}.",
-        detail=(
+        detail=_when_it_matters(findings)
+        + (
             f"Against {situations.default}, {'these earn' if rows[1:] else 'this earns'} most an "
             "episode:"
         ),
         points=points,
     )
+
+
+def _when_it_matters(findings: Findings) -> str:
+    """Of the clear gains, the rule whose steps need the policy most."""
+    rules = findings.situations.abstraction
+    if not (isinstance(rules, Rules) and rules.needs) or rules.needs_policy or len(rules.needs) < 2:
+        return ""
+    key = max(findings.gains["state"], key=lambda own: rules.needs.get(own, 0))
+    when = rules.gist(key) or rules.words(key)
+    return f"Step for step, it matters most when {when} (#{findings.ranks[key]}). "
 
 
 def _where_wrong(findings: Findings) -> Answer:

@@ -122,8 +122,7 @@ def pruning_sentences(findings: Findings, curves: Curves) -> list[str]:
             f"It takes more than the {len(findings.gains):,} with a clear gain, since small and "
             "rare effects add up."
         )
-    if (
-        numbers := sorted(map(findings.ranks.__getitem__, kept_states(findings) or ()))
-    ) and findings.has_rules:
-        sentences.append(f"It keeps {listed([f'#{own}' for own in numbers])}.")
+    if findings.has_rules and (states := kept_states(findings)):
+        dropped = [f"#{rank}" for key, rank in findings.ranks.items() if key not in states]
+        sentences.append(f"It drops {listed(dropped)}.")
     return [*sentences, *dip_sentences(curve)]

@@ -303,6 +303,11 @@ def _pair_test(
     return None
 
 
+def _area_range(row: Any) -> str:
+    ends = row["ci_low"], row["ci_high"]
+    return " to ".join(map(area_text, ends)) if np.isfinite(ends).all() else number(None)
+
+
 def methods_table(comparison: Comparison, summary: str) -> Table:
     """Each method's area, with its test against the best."""
     methods = _method_areas(comparison, summary)
@@ -317,12 +322,12 @@ def methods_table(comparison: Comparison, summary: str) -> Table:
         if pair := _pair_test(comparison, summary, methods.index[0], str(method)):
             test = [
                 f"{pair['difference']:.3f}",
-                interval(pair["ci_low"], pair["ci_high"]),
+                _area_range(pair),
                 chance(pair["p_holm"]),
             ]
         own = [
             area_text(row["mean"]),
-            interval(row["ci_low"], row["ci_high"]),
+            _area_range(row),
             area_text(row["iqm"]),
         ]
         rows.append([str(method), *own[: len(titles)], *test])

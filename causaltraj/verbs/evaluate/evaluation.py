@@ -77,7 +77,8 @@ class Example:
 
 @dataclass(frozen=True)
 class Histogram:
-    edges: Sequence[float] = ()
+    edges: Sequence[float] = ()  # none if all returns are equal
+    failures: Sequence[str] = ()  # those of its endings
     counts: Mapping[str, Mapping[str, Sequence[int]]] = field(
         default_factory=dict
     )  # by side and ending

@@ -16,7 +16,10 @@ OTHERS = "other endings"
 
 
 def histogram_of(sides: Mapping[str, Outcomes]) -> Histogram:
-    edges = np.histogram_bin_edges(np.concatenate([own.returns for own in sides.values()]), BINS)
+    every = Outcomes.joined(sides.values())
+    if np.ptp(every.returns) <= 1e-9 * np.abs(every.returns).max():
+        return Histogram()
+    edges = np.histogram_bin_edges(every.returns, BINS)
     labels = ending_labels(*sides.values())[:MAX_ENDINGS]
 
     def counts(own: Outcomes) -> dict[str, Sequence[int]]:
@@ -24,7 +27,8 @@ def histogram_of(sides: Mapping[str, Outcomes]) -> Histogram:
         names = [*labels, *[OTHERS] * (OTHERS in shown)]
         return {n: np.histogram(own.returns[shown == n], edges)[0].tolist() for n in names}
 
-    return Histogram(edges.tolist(), {side: counts(own) for side, own in sides.items()})
+    failures = [label for label in labels if label in every.failures]
+    return Histogram(edges.tolist(), failures, {side: counts(own) for side, own in sides.items()})
 
 
 def examples_of(

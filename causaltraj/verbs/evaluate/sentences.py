@@ -219,7 +219,8 @@ def verdict_sentences(test: SequentialTest, steps: int, has_seeds: bool, level: 
     origin = f", which is {test.tolerances.origin}" * bool(test.tolerances.origin)
     lines = [
         f"{test.verdict.capitalize()}: {_how_sure(test)} {_figures(test, level)}",
-        f"Return: {_return_verdict(test)}. The difference is {_difference(*test.returns[:3])}, and "
+        f"Return: {_verdict_words(test.returns)}. The difference is "
+        f"{_difference(*test.returns[:3])}, and "
         f"the tolerance is {number_text(test.tolerances.returns)}{origin}.",
     ]
     for name, rate in test.rates.items():
@@ -227,7 +228,7 @@ def verdict_sentences(test: SequentialTest, steps: int, has_seeds: bool, level: 
             title = {FAILED: "Failure rate", ANY_GUARDED: "All endings that are taken for failures"}
             points = _difference(*_rise(rate))
             lines.append(
-                f"{title.get(name, f'Ending “{name}”')}: {rate.verdict}. The difference in "
+                f"{title.get(name, f'Ending “{name}”')}: {_verdict_words(rate)}. The difference in "
                 f"percentage points is {points}, and the tolerance is {100 * rate.tolerance:g}."
             )
     if test.verdict == WORSE and result.gains.mean() > 0 and result.steepest.name != FAILED:
@@ -242,8 +243,8 @@ def verdict_sentences(test: SequentialTest, steps: int, has_seeds: bool, level: 
     return lines
 
 
-def _return_verdict(test: SequentialTest) -> str:
-    _, low, _, tolerance, verdict = test.returns
+def _verdict_words(measure: Measure) -> str:
+    _, low, _, tolerance, verdict = measure
     if verdict == UNDECIDED and low > -tolerance:
         return f"{verdict}, only because a pass takes {MIN_PAIRS_TO_PASS} pairs"
     return verdict

@@ -63,14 +63,14 @@ def printed(evaluation: Evaluation) -> list[Block]:
         blocks += [Heading("Where the two act differently"), *_losses(details)]
     if details.examples and (line := episode_command(evaluation, details.examples[0].seed)):
         blocks.append(Text(f"To look at an episode by its seed: {line}"))
-    return [*blocks, Bullets(asides)]
+    return [*blocks, Heading("How this was measured"), Bullets(asides)]
 
 
 def page(evaluation: Evaluation, is_interactive: bool) -> Page:
     details = evaluation.details
     findings, why, asides = _notes(evaluation)
     sections = [
-        Section("findings", "How sure", [Bullets(findings)]),
+        Section("findings", "How sure" if details.verdict else "Findings", [Bullets(findings)]),
         Section("why", _why_title(details), [Bullets(why), *_losses(details)]),
         Section("endings", "Returns and endings", [*_spread(details), _measures_table(evaluation)]),
         Section("episodes", "Episodes to look at", _examples(evaluation)),
@@ -143,7 +143,7 @@ def _spread_figure(details: Details) -> Figure:
     labels = list(dict.fromkeys(label for own in sides.values() for label in own))
     colours = {}
     for label in labels:
-        own = warm if label in details.failure_endings else cool
+        own = warm if label in details.histogram.failures else cool
         colours[label] = (own or warm or cool or [GREY]).pop(0)
     bars = {}
     for axes, (side, counts) in zip(panels, sides.items(), strict=True):

@@ -32,7 +32,7 @@ def opening(trajectory: Trajectory, returns: Sequence[float], is_worst: bool) ->
     """`returns` are those of the policy's episodes that were surveyed."""
     text = (
         f"The episode of seed {trajectory.seed.reset} returns {number(trajectory.rewards.sum())} "
-        f"in {len(trajectory):,} steps."
+        f"in {counted(len(trajectory), 'step')}."
     )
     count = len(returns)
     if count < (2 if is_worst else 1):
@@ -107,6 +107,8 @@ def _remedy(analysis: Analysis, rescue: Rescue | None) -> str:
         return (
             f"{opening} {rescue.words}, which {does} {rates} (the policy alone: "
             f"{percent(rescue.policy_saves)})."
+            + " So it was mostly bad luck."
+            * (rescue.policy_saves > 0.5)
         )
     stays = " But it mostly fails all the same." * (
         2 * sum(one.has_failed for one in tested.rescued) > rescue.tries
@@ -174,8 +176,8 @@ def margin_sentence(margins: Mapping[int, int], end: int, length: int, default: 
     """`end` is the step from which the policy has nothing left to lose."""
     if not end:
         return (
-            "There is no room for error to measure: left to the policy, the episode most likely "
-            "goes wrong from any step."
+            "There is no room for error to measure: the episode was at stake or lost from its "
+            "first step."
         )
     of = (
         f"the {counted(end, 'step')} in which the policy alone could still do well"

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from causaltraj.core.text import counted, interval, number, percent, short, signed, told_apart
+from causaltraj.core.text import counted, interval, number, percent, short, told_apart
 from causaltraj.effects.interactions.graphs import COIN_OF, OUTCOME, VISIT_OF
 from causaltraj.pages.blocks import Block, Bullets, Heading, Pictures, Section, Table, Text
 from causaltraj.pages.figures import (
@@ -23,6 +23,7 @@ from causaltraj.pages.figures import (
     intervals_figure,
     new_figure,
 )
+from causaltraj.stats.performance import estimate_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -75,7 +76,7 @@ def pair_sentence(row: Any, label: Callable[[str], str]) -> str:
         f"“{label(row.state)}” and “{label(row.other)}” {pair_meaning(row)}. Episodes "
         f"that meet either return {means[0]} with the policy in both, {means[1]} with it in only "
         f"the first, {means[2]} in only the second, and {means[3]} in neither. The interaction is "
-        f"{signed(row.interaction)}, likely {interval(row.ci_low, row.ci_high)}.{fresh}"
+        f"{estimate_text(row.interaction, row.ci_low, row.ci_high)}.{fresh}"
     )
 
 
