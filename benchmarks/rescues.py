@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from functools import cached_property
 
 import gymnasium as gym
 import numpy as np
@@ -27,8 +28,12 @@ class Planted:
     steps: range
     action: object
 
+    @cached_property
+    def actor(self):
+        return actor_for(self.policy, None, False)
+
     def act_batch(self, observations, *, rngs, memories):
-        actions = list(actor_for(self.policy, None, False).outputs(observations, []))
+        actions = list(self.actor.outputs(observations, []))
         for index, memory in enumerate(memories):
             memory["step"] = memory.get("step", -1) + 1
             if memory["step"] in self.steps:

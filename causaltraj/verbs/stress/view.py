@@ -257,7 +257,7 @@ def finding_sentences(table: pd.DataFrame, details: StressDetails, search: Searc
         *_verdict(table, details),
         *first,
         *(f"It also breaks under {own}" for own in weak[1:]),
-        *_worst_parts(broken, search),
+        *_worst_parts(broken, search, [own.disturbance for own in details.curves]),
         *_together(details),
         _meaning(details, not math.isnan(search.subjects[0].lead)),
     ]
@@ -287,8 +287,8 @@ def _nothing_broke(table: pd.DataFrame) -> str:
     return "No limit was found, but not all that was asked for could be settled."
 
 
-def _worst_parts(broken: dict[str, Any], search: Search) -> Iterator[str]:
-    """Among the finest targets that were reached, for the inputs and for the action."""
+def _worst_parts(broken: dict[str, Any], search: Search, told: Sequence[str]) -> Iterator[str]:
+    """Among the finest targets that were reached, unless that is `told` as a weak point."""
     for kind in KIND_ORDER:
         for is_action, what in ((False, "inputs"), (True, "parts of the action")):
             rows = [
@@ -303,7 +303,8 @@ def _worst_parts(broken: dict[str, Any], search: Search) -> Iterator[str]:
             ]
             ranked = sorted((row for row in rows if row.own.limit.breaks), key=search.weakness)
             found = [broken[str(r.stressor.written(r.own.limit.dose)[0])] for r in ranked]
-            if found and len({row.stressor.name for row in rows}) > 1:
+            is_new = found and (kind == DELAY or found[0].disturbance not in told)
+            if is_new and len({row.stressor.name for row in rows}) > 1:
                 yield f"Of the {what} that were tried, {_worst(kind, found)}"
 
 
@@ -312,6 +313,8 @@ def _worst(kind: str, rows: Sequence[Any]) -> str:
     tied = [r.target for r in rows if kind == DELAY and r.breaks_at == worst.breaks_at]
     names = listed(tied) if tied else worst.target
     verb = "bear" if tied[1:] else "bears"
+    if kind in (NOISE, BIAS):  # Their limits have units of their own.
+        return f"{names} bears {kind} worst for its spread, with a limit of {_own_limit(worst)}."
     text = f"{names} {verb} {kind} worst, with a limit of {_own_limit(worst)}."
     others = [row for row in rows if row.target not in (worst.target, *tied)]
     return text + "".join(f" Next is {row.target}, at {_own_limit(row)}." for row in others[:1])
