@@ -78,11 +78,11 @@ def true_limits(fuse=None):
     }
 
 
-def stressed(fuse, seed, **options):
+def stressed(fuse, seed, inputs=3, **options):
     """The table, with the truth and the relative error of the rows that have one."""
     loss = LOSS if fuse is None else 0.2
     limits = ct.stress(
-        lambda: Tracker(fuse=fuse), copy, loss=loss, seed=seed, progress=False, **options
+        lambda: Tracker(inputs, fuse), copy, loss=loss, seed=seed, progress=False, **options
     )
     table = limits.to_frame()
     truths = true_limits(fuse)
@@ -110,14 +110,18 @@ def closed_form(given):
 
 
 def grid(given):
-    """Noise on the fused tracker. The grid has 18 sizes from 0.01 to 10 sd, and the same fit."""
+    """Noise on the fused tracker, whose other inputs mean nothing. All our steps count.
+
+    The grid has 18 sizes from 0.01 to 10 sd for each input, the whole and the action, and the same
+    fit. It is told the spreads and the undisturbed return for nothing, and checks no limit.
+    """
     rng = np.random.default_rng(0)
     truth = true_limits(0.5)["noise", ""] / UNIT
-    for budget in (20_000, 60_000):
+    for inputs in (3, 12):
         Tracker.steps = 0
-        options = {"kinds": ["noise"], "targets": ["observation[1]"], "budget": budget}
-        runs = range(8 * given.runs)
-        errors = np.array([stressed(0.5, seed, **options)["error"][0] for seed in runs])
+        runs = range(4 * given.runs)
+        tables = (stressed(0.5, seed, inputs, kinds=["noise"]) for seed in runs)
+        errors = np.array([table["error"].dropna().item() for table in tables])
         ours = np.sqrt(np.mean(np.log1p(errors) ** 2))
         steps = Tracker.steps / len(runs)
         for episodes in (4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384):
@@ -126,9 +130,10 @@ def grid(given):
             found = [crossing(sizes, (own <= LENGTH) - 0.2, -0.2) for own in ends]
             if np.sqrt(np.mean(np.log(np.divide(found, truth)) ** 2)) <= ours:
                 break
-        theirs = np.minimum(ends, LENGTH).sum(axis=1).mean()
+        breaking = np.minimum(ends, LENGTH).sum(axis=1).mean()
+        theirs = 3 * breaking + (inputs - 1) * len(sizes) * LENGTH
         print(
-            f"error {ours:.1%}: {steps:,.0f} steps, and the grid {theirs:,.0f} "
+            f"{inputs} inputs, error {ours:.1%}: {steps:,.0f} steps, and the grid {theirs:,.0f} "
             f"({steps / theirs:.2f})"
         )
 
