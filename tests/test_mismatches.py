@@ -32,8 +32,8 @@ class Arm(gym.Env):
     observation_space = gym.spaces.Box(-np.inf, np.inf, (9,), np.float64)
     action_space = gym.spaces.Box(-4, 4, (3,), np.float64)
 
-    def __init__(self, see=lambda seen: seen, do=lambda action: action, friction=0.05):
-        self.see, self.do, self.friction = see, do, friction
+    def __init__(self, see=lambda seen: seen, do=lambda action: action, friction=0.05, spring=0):
+        self.see, self.do, self.friction, self.spring = see, do, friction, spring
 
     def seen(self):
         return self.see(np.r_[POSE + self.angles, self.speeds, self.goal, 0, 1])
@@ -47,6 +47,7 @@ class Arm(gym.Env):
     def step(self, action):
         self.time += 1
         self.speeds = (1 - self.friction) * self.speeds + 0.5 * PUSHES @ self.do(action)
+        self.speeds += self.spring * self.angles
         self.angles = self.angles + 0.5 * self.speeds
         error = np.abs(self.angles - [self.goal, 0, 0]).max()
         return self.seen(), float(np.exp(-3 * error)), bool(error > 60), self.time == 30, {}
@@ -137,7 +138,7 @@ def test_a_mismatch_is_named_mended_and_exported(case, tmp_path):
 def test_a_simulator_does_not_differ_from_itself(seed):
     faults = ct.debug(Arm, act, trained_in=Arm, budget=60_000, seed=seed, **QUIET)
     assert not len(faults.to_frame())
-    assert "no input clearly responds otherwise" in str(faults)
+    assert "No other physics showed" in str(faults)
 
 
 @pytest.mark.slow
@@ -317,9 +318,18 @@ def test_a_gain_is_traced_to_the_endings_that_moved_and_failures_that_remain_com
     unstalled = paired(before, [crash] * 10 + [goal] * 90)
     assert "fails in 10% of episodes, against 10%" in remaining_sentences(unstalled)[0]
     assert source_sentences(unstalled) == [
-        "Endings that moved: “goal” (50% to 90%) and “stall” (40% to 0%). Not clearly moved: "
-        "“crash” (10% to 10%). That accounts for about all of the gain in return."
+        "Endings that moved: “goal” from 50% to 90% and “stall” from 40% to 0%. Not clearly moved: "
+        "“crash” from 10% to 10%. That accounts for about all of the gain in return."
     ]
     assert remaining_sentences(paired(before, [crash] + [goal] * 99)) == []
     richer = paired(before, [(own + 5, label) for own, label in before])
     assert source_sentences(richer)[0].startswith("No ending clearly moved")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_spring_is_physics_and_no_weak_motor(seed):
+    faults = ct.debug(
+        lambda: Arm(spring=1.5), act, trained_in=Arm, budget=40_000, seed=seed, **QUIET
+    )
+    assert "as strong here" not in str(faults) and "points at the physics" in str(faults)

@@ -185,7 +185,9 @@ def test_a_verdict_says_how_sure_and_why(made):
     assert better.details.losses[0].clear and better.details.losses[0].cost > 0
     assert "it gains" in better.details.why[1] and "x >" in better.details.why[1]
     few = ct.evaluate(Bridge, careful, baseline=careless, episodes=200, **NAMED)
-    assert re.match("Undecided: it clearly gains at least .*, but a pass takes 256", few.notes[0])
+    assert re.match(
+        "Undecided: it clearly gains at least .*, but a rare disaster is still open", few.notes[0]
+    )
 
 
 def test_headline_band_panel_and_film_point_at_one_step(made, browser):

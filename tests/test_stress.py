@@ -354,3 +354,31 @@ def test_the_interval_holds_under_its_stopping_rule(rate):
 def test_no_rate_is_rounded_to_zero():
     assert rate_text(1 / 1100, 1 / 2100, 1 / 620) == "1 in 1,100 (1 in 2,100 to 1 in 620)"
     assert percent(3e-7) == "0.00003%"
+
+
+class Resonant(gym.Env):
+    """The action should copy the step number. Only a lag of 5 to 11 steps costs anything."""
+
+    observation_space = gym.spaces.Box(0, 99, (1,))
+    action_space = gym.spaces.Box(-99, 99, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return np.float32([0]), {}
+
+    def step(self, action):
+        lag = self.time - action[0]
+        self.time += 1
+        is_hit = 5 <= lag <= 11 and self.np_random.random() < 0.5
+        reward = (self.time == 70) * (0 <= lag < 70 and not is_hit)
+        return np.float32([self.time]), 1.0 * reward, False, self.time == 70, {}
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 5))]
+)
+def test_holding_at_a_large_size_hides_no_break_below_it(seed):
+    options = {"kinds": ["delay"], "targets": ["observation"], "budget": 60_000, "progress": False}
+    row = ct.stress(Resonant, lambda seen: seen, seed=seed, **options).to_frame().iloc[0]
+    assert row["status"] == "breaks" and row["ci_low"] <= 5 <= row["breaks_at"] <= 8

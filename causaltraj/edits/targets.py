@@ -17,6 +17,9 @@ PART = re.compile(r"(.*)\[\s*(?:(\d{1,9})|(\d{0,9})\s*:\s*(\d{0,9}))\s*\]", re.S
 RANGE = re.compile(r"\s*\d*\s*:?\s*\d*\s*")
 MAX_SINGLES, CHUNKS = 12, 4  # A larger target is split into chunks first.
 MAX_LISTED = 40
+IDLE_NAMES = (
+    " The feature names are targets only if there is one for each number of the observation."
+)
 
 
 class Signal(NamedTuple):
@@ -79,6 +82,7 @@ class Targets:
     read: Sequence[Signal] = ()  # those of the observation that the policy may read
     numbers: Mapping[str, Span] = field(default_factory=dict)  # that have a name of their own
     groups: Mapping[str, Target] = field(default_factory=dict)
+    has_idle_names: bool = False  # feature names were given, and name none of the numbers
 
     def with_groups(self, ranges: Mapping[str, str], share_units: bool = True) -> Self:
         """Each is START:STOP in the observation, or any other target. They replace like ones."""
@@ -121,7 +125,10 @@ class Targets:
         whole = [OBSERVATION, *(s.name for s in self.signals), *self.groups, *self.numbers]
         names = list(dict.fromkeys(whole))
         listed = ", ".join(names[:MAX_LISTED] + ["and more"] * (len(names) > MAX_LISTED))
-        return f"Choose among: {listed}. A part is written as {self.signals[0].name}[0:1]."
+        return (
+            f"Choose among: {listed}. A part is written as {self.signals[0].name}[0:1]."
+            + IDLE_NAMES * self.has_idle_names
+        )
 
     @property
     def _names(self) -> set[str]:

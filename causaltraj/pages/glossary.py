@@ -34,6 +34,15 @@ MEANINGS = {
         "A policy's lead is its mean return, less that of random play or of whatever else stands "
         "in for it."
     ),
+    r"\btolerance\b": "A tolerance is the loss that is small enough to count as none.",
+    r"pairs of episodes": (
+        "The two episodes of a pair start from the same seed, one with each policy. A policy "
+        "passes if it is shown to be no worse."
+    ),
+    r"[Rr]oom for error": (
+        "Room for error, or margin, is how many steps in a row could go to the default action "
+        "without a loss that counts."
+    ),
     r"\bmutat": (
         "A step is mutated if chance took it from the policy and gave it to the default action."
     ),

@@ -33,10 +33,11 @@ def targets_of(env: Any, space: ActionSpace, policy: Any, settings: SystemSettin
     action = Signal(ACTION, None, len(space.low), is_amount)
     given = settings.feature_names if settings.features in (None, "observation") else None
     numbers = _named(inputs, given or observation_names(env))
+    has_idle_names = bool(settings.feature_names) and not (given and numbers)
     if not space.is_discrete:
         numbers = _named([action], settings.action_names) | numbers
     numbers = {name: span for name, span in numbers.items() if name != ACTION}
-    targets = Targets([*inputs, action], read, numbers)
+    targets = Targets([*inputs, action], read, numbers, has_idle_names=has_idle_names)
     stock, share_units = stock_groups(env, settings.env, {own.name: own.size for own in inputs})
     stock = {name: text for name, text in stock.items() if name not in numbers}
     return targets.with_groups(stock, share_units).with_groups(settings.groups)

@@ -405,6 +405,9 @@ def _checked(options: SystemOptions) -> SystemOptions:
         options, reset_options=plain_kwargs(options.reset_options, "reset_options") or None
     )
     disturbances = [str(Written.parse(text)) for text in as_list(options.disturbances)]
+    keywords = [own.target for own in map(Written.parse, disturbances) if own.kind == VARY]
+    if len(set(keywords)) < len(keywords):
+        raise InputError("A keyword can be set only once, but two disturbances vary the same.")
     options = replace(
         options, disturbances=disturbances, groups=named_ranges(options.groups, "group")
     )

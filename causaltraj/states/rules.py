@@ -89,7 +89,7 @@ class Rules(StateAbstraction):
         if self.is_from_log:
             return ""
         if key in self.needs:
-            return f"A model of single steps wants the policy in {self.needs[key]:.0%} of these."
+            return f"By a learned model, {self.needs[key]:.0%} of these steps need the policy."
         score = (self.fitted or {}).get("mean_scores", {}).get(key)
         return "" if score is None else f"The gate's mean score here is {score:+.1f}."
 

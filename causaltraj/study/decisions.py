@@ -107,7 +107,7 @@ def meeting_of(findings: Findings, row: Any) -> str:
 def earning_of(findings: Findings, row: Any) -> str:
     if math.isnan(row.earns):
         return ""
-    return f"As {meeting_of(findings, row)}, it earns {number(row.earns, 2)} an episode."
+    return f"As {meeting_of(findings, row)}, it earns {number(row.earns)} an episode."
 
 
 def state_cards(findings: Findings, groups: Sequence[pd.DataFrame]) -> Cards:

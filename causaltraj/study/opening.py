@@ -167,10 +167,11 @@ def _leads(findings: Findings) -> str:
         return raised
     if suspects := findings.better_actions:
         return f"{suspects[0]} That is only a lead."
-    if count := len(findings.losses):
+    for row in findings.losses.nsmallest(1, "effect").itertuples():
+        others = f" So it was in {len(findings.losses) - 1:,} more." * (len(findings.losses) > 1)
         return (
-            f"In {counted(count, 'situation')}, episodes did better with "
-            f"{findings.situations.default} than with the policy. That is a lead, and no more."
+            f"Episodes did better with {findings.situations.default} than with the policy in this "
+            f"situation: {findings.label(row.state)}.{others} That is a lead, and no more."
         )
     return ""
 

@@ -8,6 +8,7 @@ from causaltraj.core.text import counted, listed, number, percent
 from causaltraj.pages.blocks import Block, Bullets, Pictures, Section, Text
 from causaltraj.pages.figures import chart
 from causaltraj.stats.performance import change_text, failing_words
+from causaltraj.stats.recovery import NO_BETTER
 from causaltraj.study.findings import Findings
 from causaltraj.verbs.prune.curves import Curves
 from causaltraj.verbs.prune.summaries import whole_and_pruned
@@ -54,9 +55,15 @@ def pruning_section(findings: Findings) -> Section | None:
     if example := example_pictures(table):
         blocks.append(example)
     notes = [note for note in findings.curves.notes if note not in findings.sbfl_notes]
+    if table["recovered"].isna().all() and _has_lead(findings):  # They would deny that lead.
+        notes = [note for note in notes if not note.startswith(NO_BETTER.partition("{")[0])]
     if raised := raised_sentence(findings.curves, findings.own):
         blocks.insert(2, Text(raised))
     return Section("pruning", "In which situations must it act?", [*blocks, Bullets(notes, True)])
+
+
+def _has_lead(findings: Findings) -> bool:
+    return findings.own is not None and findings.own.return_low > findings.default_return
 
 
 def _own_curve(findings: Findings, curves: Curves) -> pd.DataFrame:
@@ -82,6 +89,10 @@ def pruning_sentences(findings: Findings, curves: Curves) -> list[str]:
     """Of the first run of the report's own method. The first sentence is the answer."""
     table = curves.to_frame()
     default = findings.situations.default
+    if table["recovered"].isna().all() and _has_lead(findings):
+        return [
+            "The pruning had too few episodes to measure the policy's lead. Raise --eval-episodes."
+        ]
     if table["recovered"].isna().all():
         return [f"The policy has no clear lead over {default}, so there is nothing to prune."]
     curve = _own_curve(findings, curves)

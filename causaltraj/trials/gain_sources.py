@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Container
 
 import numpy as np
 from scipy import special
@@ -25,8 +26,11 @@ def remaining_sentences(result: TrialResult) -> list[str]:
     ]
 
 
-def source_sentences(result: TrialResult) -> list[str]:
-    """The shift is each ending's change of rate, times its mean return (Kitagawa, 1955)."""
+def source_sentences(result: TrialResult, clear: Container[str] | None = None) -> list[str]:
+    """The shift is each ending's change of rate, times its mean return (Kitagawa, 1955).
+
+    `clear` has the endings that moved, if another test has settled that.
+    """
     before, after = result.before, result.after
     labels = np.r_[before.labels, after.labels]
     returns = np.r_[before.returns, after.returns]
@@ -46,13 +50,14 @@ def source_sentences(result: TrialResult) -> list[str]:
         shift += float(
             (has.mean() - had.mean()) * (returns[labels == label].mean() - returns.mean())
         )
-        words = f"“{label}” ({rate_words(had.mean())} to {rate_words(has.mean())})"
+        words = f"“{label}” from {rate_words(had.mean())} to {rate_words(has.mean())}"
         if place < MAX_ENDINGS:
-            (moved if abs(rise_score(1 * has - had, 0)) > critical else stayed).append(words)
+            has_moved = (
+                abs(rise_score(1 * has - had, 0)) > critical if clear is None else label in clear
+            )
+            (moved if has_moved else stayed).append(words)
     if not moved or not math.isfinite(shift):
-        return [
-            f"No ending clearly moved: {listed(stayed)}. The {noun} is in the returns within them."
-        ]
+        return [f"No ending clearly moved: {listed(stayed)}."]
     share = shift / gain if gain else 0
     part = (
         f" About {percent(round(share, 1))} of the {noun} in return goes with that, and the rest "

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 # Of the note that gives the returns.
 OUTCOME_OPENINGS = PATCHED, NONE_CONFIRMED = "With the confirmed patches", "No fault was confirmed."
+MAX_TOLD = 200  # characters of an edit that heads a page
 ERRORS_TO_SETTLE = 4
 MIN_EPISODES_TO_SETTLE = 16
 TESTING_SHARE = 0.08  # of a budget, about what one finalist's test gets
@@ -32,7 +33,8 @@ WORTHS = (
     "on a few further episodes, and is only a rough guide."
 )
 TO_USE = (
-    "Run the command again with --export patch.py. That file's patch(policy) gives the mended "
+    "--export patch.py, which can stand beside --out, writes the edits as code. That file's "
+    "patch(policy) gives the mended "
     "policy, needs only NumPy, and serves as a --policy. Where an edit undoes a wrong order, "
     "sign or unit, it is better to mend that in your own configuration."
 )
@@ -53,6 +55,13 @@ def page(faults: Faults, is_interactive: bool) -> Page:
     first, *others = faults.notes or [repr(faults)]
     findings = [note for note in others if note in faults.search.findings]
     asides = [note for note in others if note not in findings]
+    changes = list(faults.confirmed_rows["change"])
+    if changes and first.startswith(PATCHED) and not faults.search.is_from_log:
+        findings.insert(0, first)
+        mend = f"{len(changes)} edits mend it. With them"
+        if len(changes) == 1 and len(changes[0]) <= MAX_TOLD:
+            mend = f"{changes[0]} With that edit"
+        first = f"{mend}, {change_text(*faults.before_and_after(), has_ranges=False)}."
     is_patched = bool(len(faults.confirmed_rows))
     returns = chart("returns", "The mean return, before and after", _returns_figure, faults)
     has_returns = is_patched and math.isfinite(faults.return_before + faults.return_after)
@@ -164,13 +173,15 @@ def missable_sentence(faults: Faults) -> str:
 def trained_sentences(found: FaultSearch, is_patched: bool) -> list[str]:
     if math.isnan(there := found.trained_return) or not found.episodes:
         return []
-    share = (
-        f" The mended policy gets about {percent(round(found.return_after / there * 20) / 20)} of "
-        "that here."
-        if there > 0
-        else ""
+    share = found.return_after / there if there > 0 else math.nan
+    gets = (
+        " The mended policy gets "
+        f"{'as much' if share >= 1 else f'about {percent(share)} of that'} here."
     )
-    return [f"Where it was trained, the policy returns about {number(there)}." + share * is_patched]
+    return [
+        f"Where it was trained, the policy returns about {number(there)}."
+        + gets * (is_patched and share > 0)
+    ]
 
 
 def outcome_sentence(found: FaultSearch, is_patched: bool, level: float, compares: bool) -> str:

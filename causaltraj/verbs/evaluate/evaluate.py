@@ -49,6 +49,7 @@ from causaltraj.verbs.evaluate.examples import examples_of, histogram_of
 from causaltraj.verbs.evaluate.rare import InverseSampling, are_few, risky_starts
 from causaltraj.verbs.evaluate.sample import (
     BASELINE,
+    DIFFERENCE,
     FAILED,
     POLICY,
     RETURN,
@@ -156,7 +157,7 @@ def evaluate(
     steps = int(budget or (MAX_BUDGET if episodes else _default_budget(built, other is not None)))
     sampling = None
     if precision is not None:
-        sampling = InverseSampling(float(precision), level, progress)
+        sampling = InverseSampling(float(precision), level, progress, episodes)
         steps = int(budget or min(PRECISION_SCALE * steps, MAX_BUDGET))
     screening = 0  # the steps that are kept for finding risky starts
     if other is None and built.lanes is None and built.readable_features:
@@ -339,6 +340,10 @@ def _evaluate_against(
         *why_no_seeds,
     ]
     endings = {ending.name: ending.after for ending in differences.endings_of(result)}
+    rows = differences.verdict_rows(test, level)
+    moved = {
+        r["measure"] for r in rows if r["policy"] == DIFFERENCE and r["ci_low"] * r["ci_high"] > 0
+    }
     measure, is_gain = _clear_difference(test)
     lost = [] if is_gain else differences.lost_episodes(result, sample.seeds)
     details = replace(
@@ -347,7 +352,7 @@ def _evaluate_against(
         tolerance=tolerances.returns,
         failure_tolerance=tolerances.failures,
         lost_episodes=lost,
-        why=source_sentences(result) if measure or test.verdict == WORSE else [],
+        why=source_sentences(result, moved) if measure or test.verdict == WORSE else [],
         asides=[
             *sentences.failure_sentences([result.after, result.before]),
             sentences.interval_sentence(level, True),
@@ -372,7 +377,7 @@ def _evaluate_against(
                 asides=[*details.asides, *[sentences.OF_SITUATIONS] * bool(losses)],
             )
         notes += stop
-    return _evaluation(rollouts, first, differences.verdict_rows(test, level), notes, details)
+    return _evaluation(rollouts, first, rows, notes, details)
 
 
 def _piloted(baseline: Rollouts, first: EpisodeSeed, failures: float) -> tuple[Tolerances, Guard]:

@@ -45,6 +45,7 @@ class InverseSampling:
     factor: float
     level: float
     announces: bool
+    most: int | None = None  # episodes, if the user set that
 
     @property
     def needed(self) -> int:

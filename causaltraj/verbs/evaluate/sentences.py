@@ -55,8 +55,10 @@ ONE_EPISODE = (
     "This says nothing of other seeds."
 )
 OF_SIGNS = (
-    "Warning signs come before a failure, and need not cause it. They were found on some episodes "
-    "and counted on others. In time means before an episode's last tenth, or its last ten steps if "
+    "Warning signs come before a failure, and need not cause it. They were found on the first "
+    "episodes "
+    "and counted on the later ones. In time means before an episode's last tenth, or its last "
+    "ten steps if "
     "those are fewer."
 )
 OF_SITUATIONS = (
@@ -91,12 +93,13 @@ def performance_sentence(own: Performance, is_whole: bool) -> str:
 
 def cost_sentence(sampling: InverseSampling, length: float, steps_left: int) -> str:
     needed = sampling.needed
-    episodes = max(1, int(steps_left / length))
+    episodes = max(1, int(min(steps_left / length, sampling.most or math.inf)))
+    limit = "--episodes" if episodes == sampling.most else "The budget"
     bound = rate_interval(0, episodes, sampling.level)[1]
     return (
         f"A failure rate within a factor of {sampling.factor:g} takes {needed:,} failures. At "
         f"{one_in(EXAMPLE_RATE)}, that is {rough(needed / EXAMPLE_RATE)} episodes and "
-        f"{rough(needed / EXAMPLE_RATE * length)} steps. The budget allows about {rough(episodes)} "
+        f"{rough(needed / EXAMPLE_RATE * length)} steps. {limit} allows about {rough(episodes)} "
         f"episodes, which is enough for a rate down to {rate_words(min(1, needed / episodes))}. If "
         f"none fails, they show that it is below {rate_words(bound)}."
     )
@@ -114,7 +117,8 @@ def precision_sentence(sampling: InverseSampling, outcomes: Outcomes) -> str:
     return (
         f"The precision was not reached: {factor} takes {sampling.needed:,} failures, and there "
         f"{'was' if count == 1 else 'were'} {count:,}. That would take "
-        f"{'about' if count else 'at least'} {rough(episodes)} episodes and "
+        f"{'about' if count else 'at least'} {rough(episodes)} "
+        f"episodes{' (--episodes)' * bool(sampling.most)} and "
         f"{rough(1.2 * episodes * outcomes.steps.mean())} steps (--budget)."
     )
 
@@ -204,7 +208,8 @@ def sign_sentences(sample: Sample, signs: Sequence[WarningSign], is_readable: bo
     lines = [f"No warning sign held up for the commonest failure, “{commonest}”."]
     lines *= signs[0].ending != commonest
     lines += [
-        f"Warning sign of “{sign.ending}”: {sign.rule}. Of {counted(sign.flagged, 'episode')} that "
+        f"Warning sign of “{sign.ending}”: {sign.rule}. Of "
+        f"{counted(sign.flagged, 'later episode')} that "
         f"showed it in time, {sign.flagged_failures:,} ended that way, typically "
         f"{counted(round(sign.lead), 'step')} later. Of the other {sign.others:,}, "
         f"{sign.other_failures:,} did."
@@ -295,7 +300,7 @@ def _how_sure(test: SequentialTest) -> str:
     )
     unsure = (name for name, own in test.rates.items() if own.low < -own.tolerance)
     doubts += (f"{_ends(name)} more often" for name in islice(unsure, 1))
-    still = f"a pass takes {MIN_PAIRS_TO_PASS} pairs of episodes"
+    still = f"a rare disaster is still open: ruling that out takes {MIN_PAIRS_TO_PASS} pairs"
     if doubts:
         still = f"it is still open whether it {' or '.join(doubts)}"
     return ", but ".join(filter(None, [clearly, still])) + "."
@@ -337,8 +342,9 @@ def _what_would_settle(test: SequentialTest, steps: int) -> str:
     if not pairs <= min(max(MAX_PAIRS, 4 * n), MAX_EVAL_EPISODES):
         return f"{least}More episodes are unlikely to settle it, unless you widen the tolerance."
     pairs = max(pairs, 1.5 * n)
+    count = MIN_PAIRS_TO_PASS if pairs == MIN_PAIRS_TO_PASS else rough(pairs)
     return (
-        f"{least}If the differences stay as they are, about {rough(pairs)} pairs would settle it "
+        f"{least}If the differences stay as they are, about {count} pairs would settle it "
         f"(--episodes), which take about {rough(1.3 * steps * pairs / n)} steps (--budget)."
     )
 

@@ -48,7 +48,7 @@ if TYPE_CHECKING:
     from causaltraj.verbs.evaluate.evaluation import Details, Evaluation
 
 TITLE = "How good is it, and how does it fail?"
-SEED_KEY = "Each command replays its episode, and finds the step that lost it."
+SEED_KEY = "Each command replays its episode, and looks for where it could have gone better."
 
 
 def printed(evaluation: Evaluation) -> list[Block]:

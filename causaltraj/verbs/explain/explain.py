@@ -164,7 +164,7 @@ def explain(
         *warnings,
     ]
     notes = [
-        sentences.opening(trajectory, own.returns, episode_seed is None),
+        sentences.opening(trajectory, own.returns * (episode_seed is None)),
         sentences.account_sentence(analysis, rescue),
         *findings,
         *sentences.method_sentences(analysis, budget),

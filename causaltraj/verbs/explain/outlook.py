@@ -297,13 +297,13 @@ class Outlook:
             heights[sum(self._loop)] = 0.0
         return dict(sorted(heights.items()))
 
-    def lost(self) -> tuple[int, int] | None:
+    def lost(self, by_policy: bool = False) -> tuple[int, int] | None:
         """The first and last step of a stretch over which the outlook was shown to fall.
 
         It grows until the points at its two ends clearly differ.
         """
-        by_policy = not self._trusts_runs
-        if (fall := self.fall()) is None or self._forker.is_deterministic:
+        by_policy |= not self._trusts_runs
+        if (fall := self.fall(by_policy)) is None or self._forker.is_deterministic:
             return fall
         first, last = fall
         starts = [step for step in self.points if step <= first]
@@ -312,9 +312,9 @@ class Outlook:
         clear = (ends for ends in stretches if self._clearly_falls(*ends, by_policy))
         return next(((start, stop - 1) for start, stop in clear), None)
 
-    def fall(self) -> tuple[int, int] | None:
+    def fall(self, by_policy: bool = False) -> tuple[int, int] | None:
         """The stretch as the points suggest it. Any step of a loop's first turn may be to blame."""
-        heights = self._heights(by_policy=not self._trusts_runs)
+        heights = self._heights(by_policy or not self._trusts_runs)
         if (loss := max(heights.values())) <= self._tolerance:
             return None
         first = max(step for step, height in heights.items() if height >= TOP * loss)

@@ -28,19 +28,18 @@ HINDSIGHT = (
 SETTLING_MARGIN = 2  # of the forks that would just do
 
 
-def opening(trajectory: Trajectory, returns: Sequence[float], is_worst: bool) -> str:
-    """`returns` are those of the policy's episodes that were surveyed."""
+def opening(trajectory: Trajectory, returns: Sequence[float]) -> str:
+    """`returns` are those of the episodes of which it is the worst."""
     text = (
         f"The episode of seed {trajectory.seed.reset} returns {number(trajectory.rewards.sum())} "
         f"in {counted(len(trajectory), 'step')}."
     )
-    count = len(returns)
-    if count < (2 if is_worst else 1):
+    if len(returns) < 2:
         return text
-    usual = number(np.mean(returns))
-    if is_worst:
-        return f"{text} It is the worst of {count}, whose mean return is {usual}."
-    return f"{text} The policy's mean return is {usual}, from {count} of its episodes."
+    return (
+        f"{text} It is the worst of {len(returns)}, whose mean return is "
+        f"{number(np.mean(returns))}."
+    )
 
 
 def account_sentence(analysis: Analysis, rescue: Rescue | None) -> str:
@@ -66,13 +65,9 @@ def _placing(analysis: Analysis) -> str:
     outlook = analysis.outlook
     stretch, rescue, is_gradual = analysis.account
     if is_gradual:
-        return ". The loss is gradual: no short stretch was shown to hold it."
+        return ". The loss is gradual, with no short stretch to blame."
     if stretch is not None:
-        first, last = stretch
-        return (
-            ". It was lost "
-            f"{f'at step {first}' if first == last else f'over steps {first} to {last}'}."
-        )
+        return f". It was lost {_when(*stretch)}."
     if not outlook.points:
         return ". The budget ended before anything else was tried."
     best = max(point.best.value for point in outlook.points.values())
@@ -135,7 +130,24 @@ def evidence(analysis: Analysis, rescue: Rescue | None) -> list[str]:
         lines.append(
             f"With the rescue, the {kind}return is {reach}, a gain of {gain} over {against}.{ends}"
         )
-    return list(filter(None, lines[::-1]))
+    lines = lines[::-1]
+    stretch, own = analysis.account.stretch, analysis.outlook.lost(by_policy=True)
+    if rescue and stretch and own and own[1] < stretch[0] and own[0] > 0:
+        lines.append(
+            f"The policy's own prospects fell earlier, {_when(*own)}. From then on it needed "
+            f"help, and step {stretch[0]} is about the last at which help still works well."
+        )
+    if math.isnan(analysis.forker.trajectory.failed):
+        lines.append(
+            f"Nobody said whether “{analysis.forker.trajectory.ending}” is a failure. To learn "
+            "how often a rescue avoids one, name the failures (--failure), if need be with a "
+            "function that tells the endings apart (--ending)."
+        )
+    return list(filter(None, lines))
+
+
+def _when(first: int, last: int) -> str:
+    return f"at step {first}" if first == last else f"within steps {first} to {last}"
 
 
 def _nudge_sentence(analysis: Analysis) -> str:
@@ -184,6 +196,8 @@ def margin_sentence(margins: Mapping[int, int], end: int, length: int, default: 
         if end < length
         else f"its {counted(length, 'step')}"
     )
+    if not margins:
+        return "Room for error was not measured, since the account took the budget."
     if len(margins) < min(MIN_MARGINS, end):
         return (
             f"Room for error was measured at only {len(margins):,} of {of}, which is too "

@@ -126,8 +126,9 @@ def steps_sentences(before: float, after: float, share: float) -> list[str]:
     if not (np.isfinite(before + after) and share):
         return []
     return [
-        f"It then takes {number(after, 2)} of an episode's {number(after / share, 2)} steps, "
-        f"where the whole policy takes all {number(before, 2)} of its own."
+        f"The policy then acts in {number(after, 2)} steps of an episode that lasts "
+        f"{number(after / share, 2)}. Left alone, it acts in all, and an episode lasts "
+        f"{number(before, 2)}."
     ]
 
 

@@ -107,11 +107,21 @@ def _size_words(leaves: int, weights: int) -> str:
 def program_sentence(program: Program) -> str:
     row = program.chosen_row
     own = program.performance()
-    size = f"{counted(row.leaves, 'way')} to act and {counted(row.weights, 'number')}"
+    size = f"{counted(row.leaves, 'way')} to act"
     result = f"returns {own.mean_text}{failing_words(own)}"
     if _is_enough(program):
-        return f"A program with {size} can replace the policy: it {result}."
-    return f"No small program was shown to match it. The best, with {size}, {result}."
+        is_sure = (
+            row.ci_low >= program.provenance.options.get("recovered", 0)
+            and row.episodes >= MIN_EPISODES
+        )
+        return (
+            f"A program with {size} {'can' if is_sure else 'may well'} replace the policy: it "
+            f"{result}."
+        )
+    verdict = "No small program was shown to match it"
+    if row.episodes < MIN_EPISODES:
+        verdict = "Too few episodes were played to tell whether a small program matches it"
+    return f"{verdict}. The best, with {size}, {result}."
 
 
 def program_caveats(program: Program) -> list[str]:

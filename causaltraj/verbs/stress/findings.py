@@ -66,7 +66,8 @@ def _sizes(ladder: Ladder) -> dict[str, Any]:
     stressor, limit, doses = ladder.stressor, ladder.limit, ladder.search.sample.doses
     if not limit.breaks:
         status = HELD if ladder.has_held else UNSETTLED if ladder.search.requests else NOT_REACHED
-        return {"status": status, "tried_to": stressor.size(limit.held or math.nan)}
+        held = 0 if len(ladder.doubted) else limit.held
+        return {"status": status, "tried_to": stressor.size(held or math.nan)}
     low, high = sorted(map(stressor.size, (limit.held + stressor.is_whole, limit.broke)))
     return {
         "status": BREAKS,

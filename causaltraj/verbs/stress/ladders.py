@@ -13,7 +13,7 @@ from causaltraj.rollout.service import Rollouts
 from causaltraj.stats.paired import Gain
 from causaltraj.trials.guard import Guard, Guarded
 from causaltraj.verbs.stress.dosing import BudgetSpent, Sample, Series, Stream
-from causaltraj.verbs.stress.staircase import DOSES_PER_TURN, Limit, next_doses
+from causaltraj.verbs.stress.staircase import DOSES_PER_TURN, Limit, doubted_doses, next_doses
 from causaltraj.verbs.stress.stressors import Stressor
 
 LEAD_LOOKS, LEAD_ERROR_RATE = (16, 64, 256), 0.005
@@ -101,6 +101,7 @@ class Ladder:
         self.check = Series(subject.checking, stressor, offset)
         self.limit = Limit()
         self.is_checked = False
+        self.doubted = np.zeros(0)  # doses to play before the limit can stand
 
     @property
     def errors(self) -> dict[float, str]:
@@ -115,12 +116,18 @@ class Ladder:
     @property
     def has_held(self) -> bool:
         """Up to the highest dose that there is."""
-        return self.limit.held >= self.stressor.rungs[-1]
+        return self.limit.held >= self.stressor.rungs[-1] and not len(self.doubted)
 
     def is_within(self, factor: float) -> bool:
-        return self.limit.is_within(factor, self.rungs)
+        return self.limit.is_within(factor, self.rungs) and not len(self._doubted_rungs)
+
+    @property
+    def _doubted_rungs(self) -> Array:
+        return self.doubted[np.isin(self.doubted, self.rungs)]
 
     def next_doses(self) -> Array:
+        if len(self._doubted_rungs):
+            return self._doubted_rungs
         doses = next_doses(self.limit, self.rungs, self.search.sample.doses, self.stressor.start)
         return np.tile(doses, max(1, self.search.requests // GROWTH // DOSES_PER_TURN * 3))
 
@@ -132,6 +139,13 @@ class Ladder:
             self.limit = self.limit.updated(
                 rungs, sample.doses, excess, subject.loss, subject.level
             )
+            self.doubted = doubted_doses(
+                self.limit, rungs, self.stressor.sweep, sample.doses, excess
+            )
+
+    @property
+    def is_doubted_by_check(self) -> bool:
+        return bool(len(self.check.sample)) and not self.is_checked
 
     def judge_check(self) -> None:
         """It passes with half the harm that counts, since the limit itself is borderline."""

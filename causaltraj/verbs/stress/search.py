@@ -79,9 +79,10 @@ class Search:
             weakest.setdefault(
                 row.stressor.kind + row.stressor.name * (row.stressor.kind == VARY), row
             )
-        return sorted(
+        rows = sorted(
             weakest.values(), key=lambda row: np.nan_to_num(self.distortion(row), nan=np.inf)
         )
+        return sorted(rows, key=lambda row: row.own.is_doubted_by_check)
 
     def weakness(self, row: Row) -> float:
         """Within a kind. Only noise and bias have sizes that cannot be compared as they are."""

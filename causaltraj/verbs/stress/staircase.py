@@ -11,6 +11,8 @@ from causaltraj.stats.dose_response import crossing, shown_above, shown_below
 DOSES_PER_TURN = 4
 STRIDE = 4  # the factor between doses, until the limit is bracketed
 NEAR = 2.5  # the same, between the limit and a bound that is still unknown
+BEYOND = 2  # the factor above a dose within which harm is taken to grow
+SWEEP_EPISODES = 5
 RUNGS_PER_DECADE = 48
 PLAIN_EPISODES = 32
 LUCKY = 0.05  # the share of episodes that shows how much better one can go by chance
@@ -46,6 +48,8 @@ class Limit(NamedTuple):
             shown_above(doses, own, low, tail).min(initial=math.inf)
             for own, low in zip(excess, lowest, strict=True)
         )
+        # Far beyond a break, harm may fall again: a very late input is merely a frozen one.
+        doses, excess = doses[doses <= BEYOND * broke], excess[:, doses <= BEYOND * broke]
         # What went better by luck could go worse by as much.
         highest = np.maximum(1, -lowest - loss) - loss
         holding = (shown_below(doses, *own, tail) for own in zip(excess, highest, strict=True))
@@ -81,3 +85,17 @@ def next_doses(limit: Limit, rungs: Array, doses: Array, start: float) -> Array:
     is_open = (rungs > limit.held) & (rungs < limit.broke)
     choices = rungs[is_open] if is_open.any() else rungs
     return choices[np.abs(np.log(choices / wanted[:, None])).argmin(axis=1)]
+
+
+def doubted_doses(limit: Limit, rungs: Array, sweep: Array, doses: Array, excess: Array) -> Array:
+    """Harm need not grow with the dose, so holding at one proves nothing of those far below it.
+
+    These looked harmful there. Or, if the policy holds at all others, they are yet to be tried.
+    """
+    distinct, place, counts = np.unique(doses, return_inverse=True, return_counts=True)
+    is_harmful = np.any([np.bincount(place, own) > 0 for own in excess], axis=0)
+    has_held = limit.held >= rungs[-1]
+    bumps = distinct[is_harmful & (has_held | (BEYOND * distinct < limit.held))]
+    wanted = np.unique(rungs[np.abs(np.log(rungs / sweep[:, None])).argmin(axis=1)])
+    thin = wanted[~np.isin(wanted, distinct[counts >= SWEEP_EPISODES]) & has_held]
+    return np.r_[bumps[:1].repeat(DOSES_PER_TURN), thin]

@@ -51,6 +51,17 @@ class Stressor:
     parent: "Stressor | None" = None  # of whose target this one is a part
     is_whole: bool = False
 
+    @property
+    def sweep(self) -> Array:
+        """The doses that must all be tried before the policy is said to hold."""
+        if self.kind == NOISE:  # More of it never does less harm.
+            return np.zeros(0)
+        if self.kind == DROPOUT:
+            return 1 - 0.5 ** np.arange(1, 5)
+        factor = 2 if self.kind in (DELAY, VARY) else 4
+        doses = self.start * factor ** np.arange(-1.0, 12)
+        return doses[doses < self.rungs[-1]]
+
     def size(self, dose: float) -> float:
         return float(f"{self.neutral + (self.sign or 1) * dose:.12g}")
 

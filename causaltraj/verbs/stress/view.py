@@ -15,6 +15,7 @@ from causaltraj.core.text import (
     number,
     number_text,
     percent,
+    rate_words,
     rough,
     short,
 )
@@ -56,13 +57,17 @@ DISTORTION = (
 def printed(limits: Limits) -> list[Block]:
     table = limits.to_frame()
     tried = table[table["status"] != NOT_REACHED]
+    # A keyword or a constant has no distortion, and so comes last however little it bears.
+    is_shown = (np.arange(len(tried)) < MAX_PRINTED) | tried["distortion"].isna() & (
+        tried["status"] == BREAKS
+    )
     more = [Text(f"The file that --out writes has all {len(tried):,} rows.")]
     return [
         Text("".join(limits.notes[:1])),
         Bullets(limits.notes[1:]),
         Heading("Limits"),
-        _table(tried.head(MAX_PRINTED)),
-        *more * (len(tried) > MAX_PRINTED),
+        _table(tried[is_shown]),
+        *more * (not is_shown.all()),
     ]
 
 
@@ -80,7 +85,9 @@ def page(limits: Limits, is_interactive: bool) -> Page:
     ]
     overview = Pictures(
         [chart("limits", "The limits and their ranges", plot, limits)],
-        "The further left, the less it takes to break the policy. Bars are ranges.",
+        "Distortion is how far a disturbance moves the numbers that it touches. The further "
+        "left, the less of it breaks the policy. So a slow signal can stand high here, though it "
+        "bears more steps of delay than a quick one.",
     )
     findings = [note for note in limits.notes[1:] if note in limits.details.findings]
     asides = [note for note in limits.notes[1:] if note not in findings]
@@ -188,7 +195,12 @@ def _table(table: pd.DataFrame) -> Table:
         [
             _name(row),
             row.disturbance,
-            _limit(row, row.status, row.breaks_at, row.ci_low, row.ci_high, row.tried_to),
+            _own_limit(row)
+            + (
+                (", in doubt" if row.check_episodes else ", unchecked")
+                if row.status == BREAKS and not row.checked
+                else ""
+            ),
             *([_baseline_limit(row) + " (bears more)" * row.more_brittle] if has_baseline else []),
             number(row.distortion, 2) if pd.notna(row.distortion) else "",
         ]
@@ -251,33 +263,42 @@ def _phrase(row: Any) -> str:
 
 def finding_sentences(table: pd.DataFrame, details: StressDetails, search: Search) -> list[str]:
     broken = {row.disturbance: row for row in table[table["status"] == BREAKS].itertuples()}
-    weak = [_weak_point(broken[own.disturbance], details) for own in details.curves]
-    first = [f"The weakest point is {own}" for own in weak[:1]] or [_nothing_broke(table)]
+    weak = [
+        _weak_point(
+            broken[own.disturbance],
+            details,
+            "It also breaks under" if place else "The weakest point is",
+        )
+        for place, own in enumerate(details.curves)
+    ]
     return [
         *_verdict(table, details),
-        *first,
-        *(f"It also breaks under {own}" for own in weak[1:]),
+        *(weak[:1] or [_nothing_broke(table)]),
+        _meaning(details, not math.isnan(search.subjects[0].lead)),
+        *weak[1:],
         *_worst_parts(broken, search, [own.disturbance for own in details.curves]),
         *_together(details),
-        _meaning(details, not math.isnan(search.subjects[0].lead)),
     ]
 
 
-def _weak_point(row: Any, details: StressDetails) -> str:
-    bounds = f" (the limit lies from {number_text(row.ci_low)} to {number_text(row.ci_high)})"
-    text = _phrase(row) + bounds * (row.ci_low < row.ci_high)
+def _weak_point(row: Any, details: StressDetails, opening: str) -> str:
+    ends = f"from {number_text(row.ci_low)} to {number_text(row.ci_high)}"
+    text = f"{opening} {_phrase(row)}" + f" (the limit lies {ends})" * (row.ci_low < row.ci_high)
     if not row.check_episodes:
         return f"{text}. No steps were left to check that on fresh episodes."
-    after = number(row.check_return)
-    before = details.undisturbed.mean_text
-    fails = "failed" if not math.isnan(details.undisturbed.failed) else "ended badly"
+    usual = details.undisturbed
+    fails = f", and {percent(row.check_failed)} ended badly"
+    if not math.isnan(usual.failed):
+        fails = f", and {percent(row.check_failed)} failed in place of {rate_words(usual.failed)}"
+    seen = (
+        f"{row.check_episodes:,} fresh episodes returned {number(row.check_return)} in place of "
+        f"{usual.mean_text}{fails * bool(row.check_failed)}."
+    )
+    if row.checked:
+        return f"{text}. There, {seen}"
     return (
-        f"{text}. There, {row.check_episodes:,} fresh episodes returned {after} in place of "
-        f"{before}"
-        + f", and {percent(row.check_failed)} {fails}" * bool(row.check_failed)
-        + "."
-        + " That is less harm than expected, so the limit is likely further out."
-        * (not row.checked)
+        f"The limit of {_name(row)} is in doubt. The search put it {ends}, but at "
+        f"{_size(row, row.breaks_at)} the policy did not break: {seen}"
     )
 
 
@@ -332,12 +353,10 @@ def _together(details: StressDetails) -> list[str]:
         return []
     if math.isnan(share):
         held = f"it held at {percent(low)} of each" if low else "the budget ended first"
-        return [
-            f"With all the whole targets' limits approached together, no limit was found: {held}."
-        ]
+        return [f"With several disturbances together, no limit was found: {held}."]
     return [
-        f"Together, the whole targets' disturbances break it at {percent(share)} of each one's "
-        f"limit ({percent(low)} to {percent(high)}). That is {' '.join(disturbances)}."
+        f"Small doses add up. It breaks at {percent(share)} of each limit ({percent(low)} to "
+        f"{percent(high)}) when these act together: {' '.join(disturbances)}."
     ]
 
 
@@ -387,7 +406,7 @@ def limit_sentences(table: pd.DataFrame, search: Search, budget: int) -> Iterato
             )
     broken = table[table["status"] == BREAKS]
     if doubted := int((~broken["checked"]).sum()):
-        yield f"No check on fresh episodes bore out {doubted:,} of the limits (the column checked)."
+        yield f"No check on fresh episodes bore out {doubted:,} of the limits."
     errors = [
         (own.stressor, *min(own.errors.items()))
         for r in search.rows

@@ -275,7 +275,32 @@ class Comparison:
             logs = np.log(ratios[is_its, action])
             if len(logs) and abs(middle := np.median(logs)) > 1.5 * LEAST_CHANGE:
                 gains[action] = math.exp(middle) if (logs * middle > 0).mean() > 0.8 else 1
-        return gains
+        return gains if self.lags.any() else np.where(self._opening_refutes(gains), 1, gains)
+
+    def _opening_refutes(self, gains: Array) -> Array:
+        """Most physics change the later responses, and leave the very first as it is."""
+        (ours, error), (theirs, other_error) = (
+            np.array(runs.openings)[..., len(self.inputs) :] / np.reshape(scale, (-1, 1))
+            for runs, scale in ((self.trained, 1), (self._aligned, self._input_ratios))
+        )
+        weights = (np.abs(ours) > CLEAR * error) / (error**2 + other_error**2)
+        precision = (weights * ours**2).sum(axis=0)
+        first = (weights * ours * theirs).sum(axis=0) / precision
+        gaps = np.abs(first - gains)
+        return np.asarray((gaps * np.sqrt(precision) > 2) & (gaps > np.abs(first - 1)))
+
+    def _opening_shares(self, ratios: Array) -> Array:
+        """By input, the share of its first change that clearly follows otherwise from the start."""
+        (ours, error), (theirs, other_error) = (
+            np.array(runs.openings)[..., : len(self.inputs)] / np.reshape(scale, (-1, 1))
+            for runs, scale in ((self.trained, 1), (self._aligned, ratios))
+        )
+        gaps = (ours - theirs) * (np.abs(ours - theirs) > CLEAR * np.hypot(error, other_error))
+        sides = (self.trained, 1), (self._aligned, ratios)
+        sizes = np.maximum(
+            *(runs.changes[:, 0].std(axis=0) * runs.spread / own for runs, own in sides)
+        )
+        return np.nan_to_num(np.abs(gaps).max(axis=1) / sizes)
 
     def _action_scales(self) -> Iterator[Difference]:
         if self.actions.system.default.space.is_continuous:
@@ -337,15 +362,15 @@ class Comparison:
         is_other = (
             (squares > CLEAR * noise) & (shares > LEAST_CHANGE) & self._is_responsive.any(axis=1)
         )
+        shares = np.maximum(np.where(is_other, shares, 0), self._opening_shares(ratios))
         order = [
-            n
-            for n in np.argsort(-np.nan_to_num(shares)).tolist()
-            if is_other[n] and not self.lags[n]
+            n for n in np.argsort(-shares).tolist() if shares[n] > LEAST_CHANGE and not self.lags[n]
         ]
         if not order:
             return [
-                "Beyond that, no input clearly responds otherwise to the actions in the first "
-                "steps."
+                "No other physics showed in the first steps after a reset. Any that are weak or "
+                "act later, "
+                "such as at a contact, would have been missed."
             ]
         named = [f"{self.inputs.words([n])} ({percent(shares[n])})" for n in order[:MAX_PHYSICS]]
         cause = (

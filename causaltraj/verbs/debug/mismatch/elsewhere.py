@@ -51,6 +51,7 @@ def both_sides(system: System, source: Any, options: SystemOptions) -> tuple[Sys
     ):
         sizes = [
             ", ".join(f"{s.name} ({s.size:,})" for s in own.targets.signals)
+            + f" as {own.default.space}"
             for own in (system, other)
         ]
         raise InputError(

@@ -93,6 +93,23 @@ class Runs:
         return self.slopes / _sizes(self.changes)[:, None, None]
 
     @cached_property
+    def openings(self) -> tuple[Array, Array]:
+        """[inputs, inputs and actions] The first change's slope on each, and its standard error.
+
+        In own units a standard deviation. No physics has yet told the simulators' runs apart.
+        """
+        is_played = np.isfinite(self.inputs[:, 1]).all(axis=1)
+        causes = np.hstack([self.deviations[:, 0], self.actions[:, 0]])[is_played]
+        causes = (causes - causes.mean(axis=0)) / np.where(
+            causes.std(axis=0) > 1e-9, causes.std(axis=0), np.inf
+        )
+        changes = self.changes[is_played, 0] * self.spread
+        count = max(len(causes), 1)
+        slopes = changes.T @ causes / count
+        variances = (changes**2).T @ causes**2 / count - slopes**2
+        return slopes, np.sqrt(np.maximum(variances, 0) / count) + 1e-12
+
+    @cached_property
     def links(self) -> Array:
         """[3, inputs, inputs] Correlations: of levels, of changes, and of a change with a level."""
         levels, changes = (
