@@ -29,7 +29,7 @@ def main():
             rows.append([*after, len(changes), seconds])
             print(name, seed, rows[-1], *changes, *faults.notes, sep="\n  ", flush=True)
         table = pd.DataFrame(rows, given.seeds, ["return", "failed", "edits", "seconds"])
-        print(name, "as it is:", plain_loop(env_id, policy, episodes))
+        print(name, "as it is:", plain_loop(env_id, policy, episodes), flush=True)
         print(pd.concat([table, table.agg(["mean"])]).round(3).to_string(), flush=True)
 
 

@@ -13,15 +13,16 @@ from causaltraj.stats.performance import share_of_episodes
 from causaltraj.trials.result import ERROR_RATE, TrialResult
 
 MAX_ENDINGS = 5
+CLEAR = special.ndtri(1 - ERROR_RATE / 2)
 
 
 def remaining_sentences(result: TrialResult) -> list[str]:
     """If there are failures, and the patches did not clearly make them fewer."""
     before, after = result.before.failed == 1, result.after.failed == 1
-    if not after.any() or rise_score(1 * before - after, 0) > special.ndtri(1 - ERROR_RATE):
+    if not after.any() or rise_score(1 * before - after, 0) > CLEAR:
         return []
     return [
-        "The failures remain: with the confirmed patches it fails in "
+        "The failures remain, with no clear fall: with the confirmed patches it fails in "
         f"{share_of_episodes(after.mean())}, against {rate_words(before.mean())} without."
     ]
 
@@ -41,7 +42,6 @@ def source_sentences(result: TrialResult, clear: Container[str] | None = None) -
         return [
             f"No ending moved: all episodes end as “{own}”, with a {way} return." for own in counts
         ]
-    critical = special.ndtri(1 - ERROR_RATE / 2)
     moved: list[str] = []
     stayed: list[str] = []
     shift = 0.0
@@ -53,7 +53,7 @@ def source_sentences(result: TrialResult, clear: Container[str] | None = None) -
         words = f"“{label}” from {rate_words(had.mean())} to {rate_words(has.mean())}"
         if place < MAX_ENDINGS:
             has_moved = (
-                abs(rise_score(1 * has - had, 0)) > critical if clear is None else label in clear
+                abs(rise_score(1 * has - had, 0)) > CLEAR if clear is None else label in clear
             )
             (moved if has_moved else stayed).append(words)
     if not moved or not math.isfinite(shift):

@@ -44,7 +44,6 @@ from causaltraj.trials.gain_sources import remaining_sentences, source_sentences
 from causaltraj.trials.guard import Guard
 from causaltraj.trials.result import TrialResult
 from causaltraj.verbs.debug import view
-from causaltraj.verbs.debug.aiming import Aim
 from causaltraj.verbs.debug.confirmation import (
     FOR_ALONE,
     FOR_MEASURING,
@@ -205,14 +204,13 @@ def find_faults(
         KeyReader("", system.abstraction) if is_table else feature_reader(system)
     )
     guard = Guard.of(rollouts, first)
-    aim = Aim()
-    races = Races(rollouts, aim.at(first.stream(Purpose.SEARCH).replayables()), guard)
+    races = Races(rollouts, first.stream(Purpose.SEARCH).replayables(), guard)
     tests = Confirmation(rollouts, first, guard)
     has_seeds = rollouts.reproducible.policy
     proposer = TableProposer(system.default, log if is_table else None)
     search = None
     if not is_table:
-        search = EditSearch(races, feature_reader(system).features, first, aim)
+        search = EditSearch(races, feature_reader(system).features, first)
         origin = replace(origin, abstraction=None, fitted_abstraction={})
     rewiring = Rewiring(races, first)
     missable = math.inf

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,6 @@ from causaltraj.rollout.first_step import at_first_step, names_of_features, plac
 from causaltraj.states.features import Features
 from causaltraj.states.vocabulary import Vocabulary
 from causaltraj.stats.paired import Gain
-from causaltraj.trials.starts import Screener
-from causaltraj.verbs.debug.aiming import Aim
 from causaltraj.verbs.debug.edit_space import EditSpace, merged
 from causaltraj.verbs.debug.faults import FaultSearch
 from causaltraj.verbs.debug.race import Move, Races, patches_for
@@ -30,7 +27,6 @@ from causaltraj.verbs.debug.survey import Survey, survey
 
 # Shares of the budget. Shifts get more where no single steps are explored.
 FIRST_SURVEY, THINNING, FOR_TESTING = 0.02, 0.08, 0.24
-AIMING = 0.02
 SHIFTS, SHIFTS_ALONE, SHIFTS_RACE = 0.2, 0.34, 0.06
 # Shares of a round.
 SURVEYING, EXPLORING = 0.08, 0.3
@@ -45,15 +41,14 @@ INPUTS_REFUSED = "The policy raised an error on edited inputs, so only its actio
 
 
 class EditSearch:
-    def __init__(self, races: Races, features: Features, first: EpisodeSeed, aim: Aim) -> None:
+    def __init__(self, races: Races, features: Features, first: EpisodeSeed) -> None:
         self.notes: list[str] = []
         self.found = FaultSearch(source=features.source)
         self._races = races
         self._rollouts = races.rollouts
         self._features = features
         self._first = first
-        self._aim = aim
-        self._seeds = aim.at(first.stream(Purpose.TUNING).replayables())
+        self._seeds = first.stream(Purpose.TUNING).replayables()
         self._names = names_of_features(self._rollouts, first, features)
         self._inputs = self._editable_inputs()
 
@@ -75,7 +70,6 @@ class EditSearch:
             budget.lower_to(enough * self._rollouts.width)
         total = budget.limit
         space = self._edit_space(seen)
-        self._take_aim(seen)
         is_few = (
             default.space.is_discrete
             and np.ptp([default.space.low, default.space.high]) < MAX_ACTIONS
@@ -104,23 +98,6 @@ class EditSearch:
             races.run(moves, left, seen.length, space.variants)
             moves = []
         return self._fewest(space, THINNING * total, seen.length)
-
-    def _take_aim(self, seen: Survey) -> None:
-        """Where some episodes fail, and a reset's seed sets its start."""
-        rollouts = self._rollouts
-        has_starts = rollouts.reproducible.env and rollouts.system.settings.env_seed is None
-        if (
-            has_starts
-            and self._features.is_readable
-            and 0 < (seen.outcomes.failed == 1).mean() < 0.5
-        ):
-            screener = Screener(rollouts, self._features, len(self._names))
-            known = screener.starts(
-                islice(self._first.stream(Purpose.TUNING).replayables(), len(seen.episodes))
-            )
-            self._aim.take(
-                screener, known, seen.outcomes, self._seeds, AIMING * rollouts.budget.limit
-            )
 
     def _survey(self, steps: float, keeps_inputs: bool) -> Survey:
         patches = patches_for(self._rollouts.system, self._races.accepted)

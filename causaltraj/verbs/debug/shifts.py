@@ -5,7 +5,7 @@ signs, give every shift's effect from the same episodes.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -18,13 +18,15 @@ from causaltraj.edits.edits import (
     Edit,
     action_targets,
 )
-from causaltraj.edits.patches import Fix, Patches
+from causaltraj.edits.patches import Patches
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.rollout.outcomes import Outcomes
+from causaltraj.rollout.service import Rollouts
 from causaltraj.stats.performance import failure_cost
 from causaltraj.trials.evolution import MAX_GENERATIONS, PAIRS, EvolutionStrategy, settled
+from causaltraj.trials.guard import Guard
 from causaltraj.verbs.debug.edit_space import EditSpace, rounded
-from causaltraj.verbs.debug.race import Move, Races, patches_for
+from causaltraj.verbs.debug.race import Move, patches_for
 
 # The size of a random change: of an input's spread, of half an action's range, and of a log scale.
 INPUT_SIGMA, ACTION_SIGMA, SCALE_SIGMA = 0.15, 0.075, 0.075
@@ -33,7 +35,7 @@ SHRINKAGE = 0.1  # toward no shift at each round, which keeps idle shifts from w
 MIN_EPISODES = 200
 # Of the steps, for tuning all shifts, for finding the useful ones, and for tuning those again.
 TUNING, SCREENING, REFITTING = 0.5, 0.25, 0.25
-MAX_SHIFTS, MAX_TOGETHER = 5, 12
+MAX_SHIFTS = 5
 KEPT_SHARE = 0.85  # of the useful shifts' summed effects
 
 
@@ -42,14 +44,13 @@ class Shifts:
 
     def __init__(
         self,
-        races: Races,
+        rollouts: Rollouts,
         space: EditSpace,
         seeds: Iterator[EpisodeSeed],
+        guard: Guard,
         unedited: Outcomes,
     ) -> None:
-        rollouts = races.rollouts
-        self._accepted = races.accepted
-        self._guard = races.guard
+        self._guard = guard
         self._unedited = unedited
         self._rollouts = rollouts
         self._space = space
@@ -59,22 +60,18 @@ class Shifts:
         self._units = list(_units(space))
 
     def proposals(self, steps: float, length: float) -> list[Move]:
-        """All shifts together, the useful ones, and the most useful alone."""
+        """The useful shifts together, and the most useful alone."""
         if not self._units or steps < MIN_EPISODES * self._rollouts.width * length:
             return []
         everywhere = np.ones(len(self._units), bool)
         point = self._tuned(np.zeros(len(self._units)), everywhere, TUNING * steps, LEARNING_RATE)
-        every = self._fixes(point, np.argsort(-np.abs(point))[:MAX_TOGETHER].tolist())
         if not (useful := self._useful(point, SCREENING * steps)):
-            return [Move(every)] * bool(every)
+            return []
         is_kept = np.isin(np.arange(len(point)), useful)
         point = self._tuned(point * is_kept, is_kept, REFITTING * steps, LEARNING_RATE / 2)
-        fixes = self._fixes(point, useful)
-        return [Move(own) for own in (fixes, fixes[:1], every) if own]
-
-    def _fixes(self, point: Array, indices: Sequence[int]) -> tuple[Fix, ...]:
-        edits = (self._edit(index, point[index]) for index in indices if point[index])
-        return tuple((self._space.always(_rounded(edit)),) for edit in edits)
+        edits = (self._edit(index, point[index]) for index in useful if point[index])
+        fixes = tuple((self._space.always(_rounded(edit)),) for edit in edits)
+        return [Move(fixes), Move(fixes[:1])] if fixes else []
 
     def _tuned(self, point: Array, is_free: Array, steps: float, rate: float) -> Array:
         shrinkage = SHRINKAGE * rate / LEARNING_RATE
@@ -102,7 +99,7 @@ class Shifts:
     def _controller(self, point: Array) -> Patches:
         edits = (self._edit(index, point[index]) for index in np.flatnonzero(point).tolist())
         fix = tuple(map(self._space.always, edits))
-        return patches_for(self._rollouts.system, [*self._accepted, fix])
+        return patches_for(self._rollouts.system, [fix])
 
     def _edit(self, index: int, coordinate: float) -> Edit:
         unit = self._units[index]
