@@ -94,7 +94,7 @@ class Screener:
         pool = self.pool(seeds, steps)
         is_unplayed = np.ones(len(pool.seeds), bool)
         for left in range(GENERATIONS, 0, -1) if len(pool.seeds) else ():
-            order = np.argsort(-risks(pool.values, known.values[known.failed]), kind="stable")
+            order = np.argsort(-_risks(pool.values, known.values[known.failed]), kind="stable")
             rows = order[is_unplayed[order]][:MAX_PER_GENERATION]
             found = self.played(pool.take(rows), (stop - budget.spent) / left, horizon)
             is_unplayed[rows[: len(found.seeds)]] = False
@@ -102,7 +102,7 @@ class Screener:
         return known
 
 
-def risks(values: Array, failed: Array) -> Array:
+def _risks(values: Array, failed: Array) -> Array:
     """The log ratio of two normal densities. With no failure yet, the distance from the mean."""
     centre, spread = values.mean(axis=0), values.std(axis=0)
     varies = spread > 0

@@ -5,7 +5,7 @@ signs, give every shift's effect from the same episodes.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -18,15 +18,13 @@ from causaltraj.edits.edits import (
     Edit,
     action_targets,
 )
-from causaltraj.edits.patches import Patches
+from causaltraj.edits.patches import Fix, Patches
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.rollout.outcomes import Outcomes
-from causaltraj.rollout.service import Rollouts
 from causaltraj.stats.performance import failure_cost
 from causaltraj.trials.evolution import MAX_GENERATIONS, PAIRS, EvolutionStrategy, settled
-from causaltraj.trials.guard import Guard
 from causaltraj.verbs.debug.edit_space import EditSpace, rounded
-from causaltraj.verbs.debug.race import Move, patches_for
+from causaltraj.verbs.debug.race import Move, Races, patches_for
 
 # The size of a random change: of an input's spread, of half an action's range, and of a log scale.
 INPUT_SIGMA, ACTION_SIGMA, SCALE_SIGMA = 0.15, 0.075, 0.075
@@ -44,13 +42,14 @@ class Shifts:
 
     def __init__(
         self,
-        rollouts: Rollouts,
+        races: Races,
         space: EditSpace,
         seeds: Iterator[EpisodeSeed],
-        guard: Guard,
         unedited: Outcomes,
     ) -> None:
-        self._guard = guard
+        rollouts = races.rollouts
+        self._accepted = races.accepted
+        self._guard = races.guard
         self._unedited = unedited
         self._rollouts = rollouts
         self._space = space
@@ -69,9 +68,12 @@ class Shifts:
             return []
         is_kept = np.isin(np.arange(len(point)), useful)
         point = self._tuned(point * is_kept, is_kept, REFITTING * steps, LEARNING_RATE / 2)
-        edits = (self._edit(index, point[index]) for index in useful if point[index])
-        fixes = tuple((self._space.always(_rounded(edit)),) for edit in edits)
-        return [Move(fixes), Move(fixes[:1])] if fixes else []
+        fixes = self._fixes(point, useful)
+        return [Move(own) for own in (fixes, fixes[:1]) if own]
+
+    def _fixes(self, point: Array, indices: Sequence[int]) -> tuple[Fix, ...]:
+        edits = (self._edit(index, point[index]) for index in indices if point[index])
+        return tuple((self._space.always(_rounded(edit)),) for edit in edits)
 
     def _tuned(self, point: Array, is_free: Array, steps: float, rate: float) -> Array:
         shrinkage = SHRINKAGE * rate / LEARNING_RATE
@@ -99,7 +101,7 @@ class Shifts:
     def _controller(self, point: Array) -> Patches:
         edits = (self._edit(index, point[index]) for index in np.flatnonzero(point).tolist())
         fix = tuple(map(self._space.always, edits))
-        return patches_for(self._rollouts.system, [fix])
+        return patches_for(self._rollouts.system, [*self._accepted, fix])
 
     def _edit(self, index: int, coordinate: float) -> Edit:
         unit = self._units[index]

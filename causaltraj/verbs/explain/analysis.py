@@ -18,6 +18,7 @@ from causaltraj.verbs.explain.forks import Forker, NoiseFound
 from causaltraj.verbs.explain.margins import Margins
 from causaltraj.verbs.explain.outlook import Outlook
 from causaltraj.verbs.explain.runs import HOLD, Run
+from causaltraj.verbs.explain.stakes import Stakes
 from causaltraj.verbs.explain.step_effects import StepEffects
 
 # Each stage's share of the steps that are left when it starts. The margins get the rest.
@@ -27,32 +28,19 @@ FOR_EXACT_OUTLOOK, FOR_EXACT_EFFECTS = 0.45, 0.7
 
 
 class Analysis:
-    def __init__(
-        self,
-        rollouts: Rollouts,
-        forker: Forker,
-        level: float,
-        tolerance: float,
-        stake: float,
-        is_bad: bool,
-        lag: float,
-    ) -> None:
-        """`is_bad` says that the episode is known to have gone wrong, `lag` below the usual."""
-        self._lag = lag
-        self._is_bad = is_bad
+    def __init__(self, rollouts: Rollouts, forker: Forker, level: float, stakes: Stakes) -> None:
         self.forker = forker
-        self.tolerance = tolerance
+        self.tolerance = stakes.tolerance
         self._rollouts = rollouts
         self._level = level
-        self._stake = stake
+        self._stakes = stakes
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         forker = self.forker
-        failure_cost = max(self._lag, 0) * (forker.trajectory.failed == 1)
-        self.outlook = Outlook(forker, self._level, self.tolerance, failure_cost)
+        self.outlook = Outlook(forker, self._level, self._stakes)
         self.steps = StepEffects(forker, self._level)
-        self.margins = Margins(forker, self.tolerance, self._stake)
+        self.margins = Margins(forker, self.tolerance, self._stakes.span)
         self.tested: Tested | None = None
         self.account = Account()
         self.margins_end = 0
@@ -167,8 +155,8 @@ class Analysis:
             )
         )
         self.margins_end = (self.account.stretch or [len(trajectory)])[0]
-        if self._is_bad or self.account != Account():
-            floor = self.outlook.final + max(self.tolerance, self._lag / 2)
+        if self._stakes.is_bad or self.account != Account():
+            floor = self.outlook.final + max(self.tolerance, self._stakes.lag / 2)
             alive = (
                 step + 1 for step, own in self.outlook.points.items() if own.policy.value > floor
             )

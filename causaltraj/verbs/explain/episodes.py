@@ -35,6 +35,7 @@ class Survey(NamedTuple):
     returns: list[float]
     lengths: list[int]
     unfinished: Unfinished | None
+    mostly_fails: bool
 
 
 def survey(
@@ -51,7 +52,8 @@ def survey(
         found += later
     outcomes = Outcomes.joined(found)
     lengths = outcomes.steps.astype(int).tolist()
-    return Survey(seeds[: len(found)], outcomes.returns.tolist(), lengths, unfinished)
+    mostly_fails = bool(2 * (outcomes.failed == 1).sum() > len(outcomes))
+    return Survey(seeds[: len(found)], outcomes.returns.tolist(), lengths, unfinished, mostly_fails)
 
 
 class Sight(NamedTuple):

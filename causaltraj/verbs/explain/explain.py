@@ -39,14 +39,13 @@ from causaltraj.verbs.explain.analysis import Analysis
 from causaltraj.verbs.explain.episodes import Sight, record, survey, use_snapshots_if_faithful
 from causaltraj.verbs.explain.explanation import Explanation, Films, Rescue
 from causaltraj.verbs.explain.forks import Forker
-from causaltraj.verbs.explain.outlook import NO_TOLERANCE
 from causaltraj.verbs.explain.runs import EDIT, FREEZE, HOLD, action_text, run_words
+from causaltraj.verbs.explain.stakes import Stakes
 
 MIN_BUDGET = 100
 CANDIDATE_EPISODES = 36
 REFERENCE_EPISODES = 8
 CHOOSING_SHARE, REFERENCE_SHARE = 0.2, 0.03  # of the budget
-TOLERATED_SHARE = 0.05  # of the gap between the policy's return and the default's
 HORIZONS_PER_LONGEST_EPISODE = 2
 
 
@@ -126,19 +125,14 @@ def explain(
         trajectory, moments, episode = record(rollouts, start, discount, budget // 4)
         longest = max([len(trajectory), *own.lengths, *default.lengths])
         rollouts.budget.horizon = HORIZONS_PER_LONGEST_EPISODE * longest
-        total = float(trajectory.rewards.sum())
-        usual, without = (float(np.mean(found.returns or total)) for found in (own, default))
-        warn_if_below_training(built.policy, options.max_steps, usual, len(own.returns))
-        stake = float(np.ptp([usual, without, total]))
-        tolerance = float(tolerance or TOLERATED_SHARE * stake or NO_TOLERANCE)
+        stakes = Stakes.of(trajectory, own, default, tolerance)
+        warn_if_below_training(built.policy, options.max_steps, stakes.usual, len(own.returns))
         is_hidden = built.disturbances or not at_first_step(
             rollouts, start, lambda _, env, info: has_transition_table(env)
         )
         forker = Forker(rollouts, trajectory, other, own.returns if discount == 1 else [])
         use_snapshots_if_faithful(forker, rollouts)
-        lag = (usual - total) * (discount == 1)
-        is_bad = trajectory.failed == 1 or total < without + tolerance
-        analysis = Analysis(rollouts, forker, level, tolerance, stake, is_bad, lag)
+        analysis = Analysis(rollouts, forker, level, stakes)
         interruption = [] if episode.outcomes.stopped[0] else analysis.run()
         if not (analysis.outlook.points or analysis.steps.effects):
             if interruption:
@@ -181,7 +175,7 @@ def explain(
         "margins_end": analysis.margins_end,
         "findings": findings,
     }
-    asked = {"episode_seed": start.reset, "budget": budget, "tolerance": tolerance}
+    asked = {"episode_seed": start.reset, "budget": budget, "tolerance": stakes.tolerance}
     asked |= {"discount": discount, "level": level, "seed": seed}
     origin = replace(Provenance.from_origin(vars(built.settings)), abstraction=None)
     return Explanation(

@@ -16,6 +16,7 @@ from causaltraj.stats.intervals import NO_INTERVAL, bounded_interval
 from causaltraj.stats.paired import Gain
 from causaltraj.verbs.explain.forks import Forker, ForkPlan, ForkResult
 from causaltraj.verbs.explain.runs import LENGTHS, REFERENCE, TO_THE_END, Run, drawn_run, moves_at
+from causaltraj.verbs.explain.stakes import Stakes
 
 WANTED_POINTS, MAX_POINTS = 16, 48
 POINTS_PER_BATCH = 3
@@ -29,7 +30,6 @@ VALUE, SCORE = 0, 1
 DRAWN_TOGETHER, MAX_DRAWS = 32, 40
 # The ends of a fall are measured again, with up to this many replicates, so many times.
 SHARP_REPLICATES, SHARPENINGS = 40, 3
-NO_TOLERANCE = 1e-9  # where all known returns are equal, any loss counts
 
 
 class Estimate(NamedTuple):
@@ -53,15 +53,15 @@ class Point(NamedTuple):
 
 
 class Outlook:
-    def __init__(self, forker: Forker, level: float, tolerance: float, failure_cost: float) -> None:
+    def __init__(self, forker: Forker, level: float, stakes: Stakes) -> None:
         """Runs are chosen, and the fall is placed, by a score that charges each failure."""
-        self._failure_cost = failure_cost
+        self._stakes = stakes
         self.points: dict[int, Point] = {}
         self.final = forker.trajectory.value(forker.trajectory.rewards)
         self._forker = forker
         self._trajectory = forker.trajectory
         self._level = level
-        self._tolerance = tolerance
+        self._tolerance = stakes.tolerance
         self._loop = forker.trajectory.loop(True) if forker.is_deterministic else None
         self._rng = np.random.default_rng(forker.trajectory.seed.seed)
         self._trusts_runs = True
@@ -211,7 +211,7 @@ class Outlook:
             self.points[step] = Point(own, rescued, run if gain else None, np.array([gain]))
 
     def score(self, result: ForkResult) -> float:
-        return result.value + self._failure_cost * (not result.has_failed)
+        return result.value + self._stakes.failure_cost * (not result.has_failed)
 
     def _grid(self, results: Sequence[ForkResult], replicates: int) -> Array:
         return np.reshape([(own.value, self.score(own)) for own in results], (replicates, -1, 2))
@@ -291,7 +291,7 @@ class Outlook:
         for step in sorted(self.points, reverse=True):
             point = self.points[step]
             if not self._repeats(step):
-                height = max(height, point.of(by_policy).height)
+                height = min(max(height, point.of(by_policy).height), self._stakes.most_loss)
             heights[step] = height
         if self._loop is not None and sum(self._loop) < len(self._trajectory):
             heights[sum(self._loop)] = 0.0

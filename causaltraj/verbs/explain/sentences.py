@@ -14,8 +14,8 @@ from causaltraj.verbs.explain.analysis import Analysis
 from causaltraj.verbs.explain.explanation import Rescue
 from causaltraj.verbs.explain.forks import Trajectory
 from causaltraj.verbs.explain.margins import MAX_MARGIN
-from causaltraj.verbs.explain.outlook import NO_TOLERANCE
 from causaltraj.verbs.explain.runs import NUDGE
+from causaltraj.verbs.explain.stakes import NO_TOLERANCE
 
 TIGHT_MARGIN = 1
 MAX_STRETCHES = 3
