@@ -10,6 +10,7 @@ from scipy import optimize, special
 
 import causaltraj as ct
 from benchmarks.parts import run_parts
+from causaltraj.policies.actors import actor_for
 from causaltraj.stats.dose_response import crossing
 
 LENGTH, MEMORY, BOUND, LOSS = 20, 0.9, 6, 0.05
@@ -205,12 +206,11 @@ def robot(name, agents):
         ends |= {"joint_velocities": 33, "last_action": 45, "command": 48}
         return f"envpool:{task}", file, envs, act, ends
     file = agents / "zoo" / "trpo" / "Hopper-v3.zip"
-    policy = ct.load_policy(file)
+    actor = actor_for(ct.load_policy(file), None, False)
     envs = gym.make_vec("Hopper-v4", 40, vectorization_mode="sync")
-    rngs = [None] * 40
 
     def act(rows):
-        return np.array(policy.act_batch(rows, rngs=rngs, memories=[{} for _ in rows]))
+        return np.array(actor.outputs(list(rows), []))
 
     return "Hopper-v4", file, envs, act, {"positions": 5, "velocities": 11}
 

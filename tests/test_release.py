@@ -265,3 +265,13 @@ def test_the_third_releases_log_resumes_and_its_policies_act_as_they_did(tmp_pat
         "program.csv": ct.Program.load(THIRD / "program.csv"),
     }
     assert {name: list(map(policy, points)) for name, policy in policies.items()} == stored
+
+
+def test_stored_limits_and_wirings_open_whole():
+    folder = STORED.parent / "limits-and-wirings"
+    limits = ct.Limits.load(folder / "limits.csv")
+    stored = pd.read_csv(folder / "limits.csv")
+    assert limits.to_frame()["disturbance"].tolist() == stored["disturbance"].tolist()
+    assert "\t".join(limits.notes) == stored["notes"][0] and limits.details.curves
+    mended = ct.PatchedPolicy(lambda seen: seen[2:], folder / "faults.parquet")
+    assert mended(np.float32([0, 1, 20, 30])) == pytest.approx([-0.2, 0.3])
