@@ -197,7 +197,6 @@ def robot(name, agents):
         task, file = "Go1JoystickFlatTerrain-v1", agents / "go1-playground.onnx"
         session = onnxruntime.InferenceSession(file)
         envs = envpool.make_gymnasium(task, num_envs=24, seed=10**6)
-        envs.num_envs = 24
 
         def act(rows):
             return np.vstack([session.run(None, {"obs": np.float32([row])})[0] for row in rows])
