@@ -243,7 +243,7 @@ def test_more_failures_make_it_worse_though_the_return_rises():
         **QUIET,
     )
     assert found.verdict == "worse" and rows(found, "difference")["ci_low"]["return"] > 0
-    assert found.details.losses[0].state == "1" and "points to the failure rate" in str(found.notes)
+    assert found.details.losses[0].state == "1" and "raises the failure rate by" in str(found.notes)
     assert found.details.losses[0].cost == pytest.approx(0.2, abs=0.04)
 
 
@@ -272,7 +272,7 @@ def test_results_read_back_and_pages_open_with_the_verdict(tmp_path):
     assert pickle.loads(pickle.dumps(found)).verdict == "worse"
     again.save(tmp_path / "e.md")
     again.save(tmp_path / "e.html")
-    assert (tmp_path / "e.md").read_text().startswith("# Worse: the policy returns")
+    assert (tmp_path / "e.md").read_text().startswith("# Worse: it clearly loses at least")
     page = (tmp_path / "e.html").read_text()
     assert "<main>\n<h1>Worse:" in page and "&lt;b&gt;=1+1" in page and label not in page
     assert found.plot()._repr_png_().startswith(b"\x89PNG")

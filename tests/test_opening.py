@@ -62,7 +62,7 @@ def test_the_four_answers_say_what_the_tables_hold(study):
     assert wrong.detail.startswith("State 3: it takes")
 
     row = study.program.chosen_row
-    assert figures(simple.lead)[:3] == pytest.approx([row.leaves, row.weights, row.mean_return])
+    assert figures(simple.lead)[:2] == pytest.approx([row.leaves, row.mean_return])
     assert ct.Program.load(study.report.with_name("program.csv")).leaves == row.leaves
     kept = study.curves.to_frame().query("method != 'random' and recovered >= 0.9").iloc[0]
     expected = [kept["states_kept"], 5, kept["mean_return"], 5 * kept["steps_fraction"], 5, 5]

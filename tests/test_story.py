@@ -62,13 +62,12 @@ def test_both_curves_get_a_verdict():
     shapes = {"lean": ([0, 0.2, 1], [0, 0.8, 1]), "quick": ([0, 0.8, 1], [0, 0.2, 1])}
     for run in range(6):
         for method, (states, steps) in (*shapes.items(), ("twin", shapes["quick"])):
+            corners = {"states_fraction": states, "steps_fraction": steps}
+            corners["recovered"] = [0, 0.9 + rng.normal(0, 0.02), 1]
             curve = {
-                "states_fraction": states,
-                "steps_fraction": steps,
-                "run": run,
-                "method": method,
+                n: np.interp(np.linspace(0, 2, 11), range(3), own) for n, own in corners.items()
             }
-            rows.append(pd.DataFrame(curve | {"recovered": [0, 0.9 + rng.normal(0, 0.02), 1]}))
+            rows.append(pd.DataFrame(curve).assign(run=run, method=method))
     by_states, by_steps = method_verdicts(ct.compare(ct.Curves.load(pd.concat(rows))))
     assert re.search("lean scores highest.*Next is (quick|twin).*is real", by_states)
     assert re.search("(quick|twin) scores highest.*Next is (quick|twin).*could be chance", by_steps)

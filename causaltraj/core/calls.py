@@ -9,8 +9,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-
 from causaltraj.core.checks import as_list, named_ranges
 from causaltraj.core.specs import name_of, spec_from
 
@@ -81,7 +79,7 @@ def _spelled(name: str, value: Any) -> Any:
 def _single(name: str, value: Any) -> Any:
     if isinstance(value, str | PathLike):
         return name_of(value)
-    is_table = name in ROLES and isinstance(value, np.ndarray)
+    is_table = name in ROLES and hasattr(value, "tolist")
     try:
         return name.upper() if is_table else json.loads(json.dumps(value, default=_listed))
     except (TypeError, ValueError):
@@ -91,7 +89,7 @@ def _single(name: str, value: Any) -> Any:
 
 
 def _listed(value: Any) -> Any:
-    if not isinstance(value, np.ndarray | np.generic):
+    if not hasattr(value, "tolist"):
         raise TypeError
     return value.tolist()
 

@@ -352,7 +352,7 @@ def _evaluate_against(
         tolerance=tolerances.returns,
         failure_tolerance=tolerances.failures,
         lost_episodes=lost,
-        why=source_sentences(result, moved) if measure or test.verdict == WORSE else [],
+        why=source_sentences(result, moved) if measure or moved & {*result.after.labels} else [],
         asides=[
             *sentences.failure_sentences([result.after, result.before]),
             sentences.interval_sentence(level, True),

@@ -266,7 +266,8 @@ def _rise(rate: Measure) -> tuple[float, float, float]:
 
 def _bounds(figures: Sequence[float]) -> list[str]:
     """Their sizes, with the digits that they have beside their mean."""
-    return [text.lstrip("-") for text in told_apart(*figures)[1:]]
+    texts = zip(told_apart(*figures)[1:], figures[1:], strict=True)
+    return [text.lstrip("-") if text.strip("-0.") else number(abs(own), 1) for text, own in texts]
 
 
 def _how_sure(test: SequentialTest) -> str:

@@ -276,7 +276,7 @@ def finding_sentences(table: pd.DataFrame, details: StressDetails, search: Searc
         *(weak[:1] or [_nothing_broke(table)]),
         _meaning(details, not math.isnan(search.subjects[0].lead)),
         *weak[1:],
-        *_worst_parts(broken, search, [own.disturbance for own in details.curves]),
+        *_worst_parts(broken, search, details),
         *_together(details),
     ]
 
@@ -308,8 +308,9 @@ def _nothing_broke(table: pd.DataFrame) -> str:
     return "No limit was found, but not all that was asked for could be settled."
 
 
-def _worst_parts(broken: dict[str, Any], search: Search, told: Sequence[str]) -> Iterator[str]:
-    """Among the finest targets that were reached, unless that is `told` as a weak point."""
+def _worst_parts(broken: dict[str, Any], search: Search, details: StressDetails) -> Iterator[str]:
+    """Among the finest targets that were reached, unless that is told as a weak point."""
+    told = [own.disturbance for own in details.curves]
     for kind in KIND_ORDER:
         for is_action, what in ((False, "inputs"), (True, "parts of the action")):
             rows = [
@@ -326,12 +327,16 @@ def _worst_parts(broken: dict[str, Any], search: Search, told: Sequence[str]) ->
             found = [broken[str(r.stressor.written(r.own.limit.dose)[0])] for r in ranked]
             is_new = found and (kind == DELAY or found[0].disturbance not in told)
             if is_new and len({row.stressor.name for row in rows}) > 1:
-                yield f"Of the {what} that were tried, {_worst(kind, found)}"
+                yield f"Of the {what} that were tried, {_worst(kind, found, details)}"
 
 
-def _worst(kind: str, rows: Sequence[Any]) -> str:
+def _worst(kind: str, rows: Sequence[Any], details: StressDetails) -> str:
     worst = rows[0]
-    tied = [r.target for r in rows if kind == DELAY and r.breaks_at == worst.breaks_at]
+    # Delays are whole steps, so of those that break alike the worst is that which loses most.
+    alike = [row for row in rows if kind == DELAY and row.breaks_at == worst.breaks_at]
+    worst = min(alike or [worst], key=lambda row: np.nan_to_num(row.check_return, nan=np.inf))
+    margin = details.loss * abs(details.undisturbed.mean_return - details.random_return)
+    tied = [row.target for row in alike if not row.check_return > worst.check_return + margin]
     names = listed(tied) if tied else worst.target
     verb = "bear" if tied[1:] else "bears"
     if kind in (NOISE, BIAS):  # Their limits have units of their own.
