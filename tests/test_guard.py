@@ -92,7 +92,7 @@ def test_the_result_says_what_it_took_for_a_failure_and_naming_changes_that():
     found = evaluate(env, bold, baseline=careful)
     assert "ends as “terminated with a penalty” in " in found.notes[0]
     assert "Taken for failures: “terminated with a penalty”" in str(found.notes)
-    assert "--failure" in str(found.notes) and "Nobody said that this is" in str(found.notes)
+    assert "--failure" in str(found.notes) and "Nobody said that this ending is" in str(found.notes)
     rise = found.to_frame().set_index(["policy", "measure"]).loc["difference"]
     assert rise["ci_low"]["terminated with a penalty"] > 0.02
     assert evaluate(env, bold, baseline=careful, failures=["timed out"]).verdict == "better"

@@ -8,7 +8,6 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
-from causaltraj.core.calls import Call
 from causaltraj.core.errors import EpisodeError, StepError, exits_as_errors, warn
 from causaltraj.core.inputs import files_behind
 
@@ -45,6 +44,8 @@ def verb(function: Verb) -> Verb:
             if errors and STOPPED not in result.notes:
                 result = result._noting(last=[UNAUDITED])
             if next(iter(inspect.signature(function).parameters)) == "env":
+                from causaltraj.core.calls import Call  # The commands start without NumPy.
+
                 call = Call.of(function, arguments, options)
                 result = replace(result, provenance=replace(result.provenance, call=call))
             vars(result)["_inputs"] = set(files_behind([arguments, options]))

@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from causaltraj.verbs.stress.limits import Curve, Limits, StressDetails
     from causaltraj.verbs.stress.search import Search
 
+OF_PARTS = "Of the "  # opens the notes on a kind's weakest parts
 MAX_NAMED = 4
 MAX_PRINTED = 40
 DISTORTION = (
@@ -91,13 +92,15 @@ def page(limits: Limits, is_interactive: bool) -> Page:
     )
     findings = [note for note in limits.notes[1:] if note in limits.details.findings]
     asides = [note for note in limits.notes[1:] if note not in findings]
+    parts = [note for note in findings if note.startswith(OF_PARTS)]
     sections = [
-        Section("findings", "What breaks it", [Bullets(findings)]),
+        Section("findings", "What breaks it", [Bullets([n for n in findings if n not in parts])]),
         Section(
             "chart", "The weakest limits", [overview] * bool(table["distortion"].notna().any())
         ),
         Section("curves", "Dose and response", [Pictures(curves, CURVES)] * bool(curves)),
         Section("film", "A break", _film(limits, [row for _, row in shown[:1]])),
+        Section("parts", "The weakest part for each kind", [Bullets(parts)]),
         Section("limits", "All limits", [_table(table)]),
         Section("notes", "How this was measured", [Bullets(asides, True)]),
     ]
@@ -327,7 +330,7 @@ def _worst_parts(broken: dict[str, Any], search: Search, details: StressDetails)
             found = [broken[str(r.stressor.written(r.own.limit.dose)[0])] for r in ranked]
             is_new = found and (kind == DELAY or found[0].disturbance not in told)
             if is_new and len({row.stressor.name for row in rows}) > 1:
-                yield f"Of the {what} that were tried, {_worst(kind, found, details)}"
+                yield f"{OF_PARTS}{what} that were tried, {_worst(kind, found, details)}"
 
 
 def _worst(kind: str, rows: Sequence[Any], details: StressDetails) -> str:
