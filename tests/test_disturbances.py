@@ -180,6 +180,7 @@ def test_discrete_actions_are_random_at_that_chance_and_stay_legal():
 
 
 @pytest.mark.parametrize("env_seed", [None, 5])
+@pytest.mark.slow
 def test_a_log_keeps_its_disturbances_and_replays_with_them(tmp_path, env_seed):
     system = {"disturbances": ["noise:wanted=0.5sd", "delay:action=1"], "groups": {"wanted": "1:2"}}
     options = {"out": tmp_path, "abstraction": "round:-2", "env_seed": env_seed, **QUIET}
@@ -196,6 +197,7 @@ def test_a_log_keeps_its_disturbances_and_replays_with_them(tmp_path, env_seed):
 @pytest.mark.parametrize(
     "disturbance", ["delay:action=6", "noise:action=0.6", "dropout:observation=0.6"]
 )
+@pytest.mark.slow
 def test_explain_plays_the_episode_that_evaluate_names(disturbance):
     system = "CartPole-v1", "causaltraj.agents:cartpole"
     options = {"disturbances": [disturbance], "max_steps": 100, **QUIET}

@@ -150,6 +150,7 @@ def lean(observation):
     return int(observation[2] + 0.02 * observation[3] > 0)
 
 
+@pytest.mark.slow
 def test_copies_side_by_side_log_what_one_copy_does():
     options = {
         "episodes": 20,

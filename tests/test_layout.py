@@ -102,6 +102,7 @@ def test_analysing_a_log_imports_no_environments_and_no_forests():
     assert not {"gymnasium", "econml"} & modules_after(analysis)
 
 
+@pytest.mark.slow
 def test_no_public_name_imports_a_library_for_pages_before_it_is_used():
     code = "import causaltraj as ct; [getattr(ct, name) for name in ct.__all__]"
     assert not {"matplotlib", "jinja2"} & modules_after(code)
@@ -114,6 +115,7 @@ def test_the_results_of_logs_and_the_deployed_policies_need_no_environments():
 
 
 @pytest.mark.parametrize("verb", [["rank"], ["interact", "--top", "4"]])
+@pytest.mark.slow
 def test_verbs_that_only_read_logs_import_no_plots_and_no_environments(verb):
     arguments = [*verb, str(LOG)]
     code = f"from causaltraj.cli import app; app({arguments}, standalone_mode=False)"

@@ -257,6 +257,7 @@ def test_wrong_input_is_refused_with_its_cause(tmp_path):
         ct.debug(table.assign(propensity=0.8))
 
 
+@pytest.mark.slow
 def test_the_command_line_debugs_a_table(tmp_path):
     road_table(4000, 0, 2).to_csv(tmp_path / "steps.csv", index=False)
     done = cli("debug", "steps.csv", "--out", "faults.csv", "--export", "patch.py", cwd=tmp_path)

@@ -258,6 +258,7 @@ def normalizing_network(path):
 
 
 @pytest.mark.parametrize(("case", "named"), [("load", "inputs 7 to 8"), ("degrees", "angles")])
+@pytest.mark.slow
 def test_inputs_far_from_those_of_training_are_the_first_suspects(case, named, tmp_path):
     policy = normalizing_network(tmp_path / "policy.onnx")
     options = {**GROUPS, **QUIET}

@@ -83,7 +83,7 @@ VERBS = {
     "regularize": partial(ct.regularize, Bridge, careful, budget=5000, eval_episodes=30),
     "stress": partial(ct.stress, Bridge, careful, budget=60_000, kinds=["bias"], targets=["x"]),
 }
-SLOW = ("debug", "simplify", "regularize", "stress")
+SLOW = ("verdict", "debug", "simplify", "regularize", "stress")
 EVERY_VERB = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in VERBS]
 
 
@@ -149,6 +149,7 @@ def test_an_object_is_left_blank_in_the_command(tmp_path):
     assert "--policy POLICY --episodes 5" in page and "A word in capitals" in page
 
 
+@pytest.mark.slow
 def test_each_kind_of_failure_has_a_film_and_each_episode_a_command_that_plays_it(
     made, browser, tmp_path, monkeypatch
 ):
@@ -174,6 +175,7 @@ def test_each_kind_of_failure_has_a_film_and_each_episode_a_command_that_plays_i
         )
 
 
+@pytest.mark.slow
 def test_a_verdict_says_how_sure_and_why(made):
     worse = made("verdict")[0]
     gap = worse.to_frame().query("policy == 'difference' and measure == 'return'").iloc[0]
@@ -241,6 +243,7 @@ def test_the_taxi_drivers_planted_step_is_blamed():
     assert table["margin"].isna().all() and "no room for error to measure" in str(found)
 
 
+@pytest.mark.slow
 def test_a_gradual_loss_is_not_given_as_half_the_episode():
     found = ct.explain(
         partial(Chain, 40, lambda env, step, action: action), zero, budget=9000, **QUIET
@@ -249,6 +252,7 @@ def test_a_gradual_loss_is_not_given_as_half_the_episode():
     assert found.lost[0] == found.rescue.step and found.lost[1] - found.lost[0] < 6
 
 
+@pytest.mark.slow
 def test_slips_on_ice_are_no_loop():
     runs = (
         ct.explain("FrozenLake-v1", lambda _: 3, max_steps=3, episode_seed=n, budget=600, **QUIET)

@@ -130,6 +130,7 @@ def test_the_solver_agrees_with_a_direct_one(shape, discount):
         assert np.abs(found - exact).max() < 1e-6 * exact.max()
 
 
+@pytest.mark.slow
 def test_pooling_is_exact_for_uniform_defaults_and_off_for_others():
     case = toy_case("Taxi-v4")
     log = case.collect(600, 0, design="step", mutation_rate=0.5)

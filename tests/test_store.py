@@ -194,6 +194,7 @@ def test_a_rename_is_followed_by_a_sync_of_its_folder(tmp_path, monkeypatch):
     assert synced[-1] == (tmp_path.stat().st_ino, True)
 
 
+@pytest.mark.slow
 def test_no_output_lands_on_a_log(folder, tmp_path, lake):
     (tmp_path / "link").symlink_to(folder / "steps")
     ranking, before = ct.rank(folder), contents(folder)

@@ -427,7 +427,8 @@ def _evaluation(
     origin = Provenance.from_origin(vars(rollouts.system.settings))
     origin = replace(origin, abstraction=None, fitted_abstraction={})
     provenance = origin.of_result({}, [*notes, *rollouts.caveats(), *details.why, *details.asides])
-    filming = partial(_film, rollouts.system, first)
+    # A vector simulator has no films, and stays open for as long as anything holds it.
+    filming = partial(_film, rollouts.system, first) if details.examples else None
     return Evaluation(table_of(rows, Evaluation._COLUMNS), provenance, details, filming)
 
 
