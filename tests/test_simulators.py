@@ -95,9 +95,9 @@ def test_atari_keeps_its_own_time_limit_and_offers_its_ram():
 @pytest.mark.parametrize(
     ("env", "policy", "start"),
     [
-        ("Hopper-v5", lambda o: np.clip(-o[2:5], -1, 1), "snapshots"),
-        ("ALE/Pong-v5", lambda _: 2, "replays"),  # Its snapshots lose the sticky action.
-        ("LunarLander-v3", lambda o: 2 * int(o[3] < -0.2), "replays"),
+        ("Hopper-v5", lambda o: np.clip(-o[2:5], -1, 1), "a snapshot"),
+        ("ALE/Pong-v5", lambda _: 2, "a replay"),  # Its snapshots lose the sticky action.
+        ("LunarLander-v3", lambda o: 2 * int(o[3] < -0.2), "a replay"),
     ],
 )
 def test_explain_forks_real_simulators(env, policy, start):

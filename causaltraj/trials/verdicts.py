@@ -86,7 +86,7 @@ class SequentialTest:
             bounds = gains[0], gains[0]
             pairs = MAX_PAIRS
         verdict = sequential.verdict_of(*bounds, tolerance, pairs)
-        return Measure(float(gains.mean()), *bounds, tolerance, verdict)
+        return Measure(float(gains.mean()), float(bounds[0]), float(bounds[1]), tolerance, verdict)
 
     @property
     def measured_verdict(self) -> str:

@@ -42,11 +42,12 @@ class Tested(NamedTuple):
         """[replicates, the policy and the rescue]"""
         return np.transpose([[one.value for one in side] for side in (self.own, self.rescued)])
 
-    @property
-    def typical_replicate(self) -> int:
-        """That with the median return, among those with the commonest ending."""
+    def typical_replicate(self, avoided: str | None) -> int:
+        """That with the median return, of the commonest ending that is no failure to be avoided."""
         endings = [one.ending for one in self.rescued]
-        rows = np.flatnonzero(np.array(endings) == max(endings, key=endings.count))
+        saved = [one.ending for one in self.rescued if not one.has_failed and one.ending != avoided]
+        shown = max(endings if avoided is None else saved, key=endings.count)
+        rows = np.flatnonzero(np.array(endings) == shown)
         return CONFIRMING + int(rows[self.values[rows, 1].argsort()[len(rows) // 2]])
 
 

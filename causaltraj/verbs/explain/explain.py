@@ -212,7 +212,9 @@ def _filmed(analysis: Analysis) -> list[Request]:
     forker = analysis.forker
     requests = [Request(forker.trajectory.seed, prefix=forker.trajectory.actions)]
     if (tested := analysis.account.rescue) and tested.rescued:
-        plan = analysis.outlook.plan(tested.step, tested.run, tested.typical_replicate)
+        is_by_ending = saved_shares(tested, forker.trajectory, analysis.tolerance)[2]
+        replicate = tested.typical_replicate(forker.trajectory.ending if is_by_ending else None)
+        plan = analysis.outlook.plan(tested.step, tested.run, replicate)
         requests.append(forker.request(plan, may_skip_ahead=False))
     return requests
 

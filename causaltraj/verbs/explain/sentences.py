@@ -67,7 +67,8 @@ def _placing(analysis: Analysis) -> str:
     if is_gradual:
         return ". The loss is gradual, with no short stretch to blame."
     if stretch is not None:
-        return f". It was lost {_when(*stretch)}."
+        lost = "It lost return" if analysis.forker.trajectory.failed == 0 else "It was lost"
+        return f". {lost} {_when(*stretch)}."
     if not outlook.points:
         return ". The budget ended before anything else was tried."
     best = max(point.best.value for point in outlook.points.values())
@@ -262,7 +263,7 @@ def method_sentences(analysis: Analysis, budget: int) -> list[str]:
             f"{loss}. {how if margins.runs else 'It is exact.'}"
         )
     wanted = analysis.margins_end
-    covered = min(len(effects) / length, len(margins.found) / wanted if wanted else 1)
+    covered = min(len(effects) / length, (len(margins.found) + 1) / (wanted + 1))
     if covered < 1:
         needed = budget / np.clip(covered, 0.5 / length, 0.5)
         remedy = f"Measuring all would take a budget of about {rough(needed)}."

@@ -168,7 +168,7 @@ def _captions(films: Films) -> list[str]:
 
     return [
         f"As it was played: {ending(films.original)}",
-        f"A typical rescue: {ending(films.rescued)}",
+        f"The rescue, when it works: {ending(films.rescued)}",
     ]
 
 

@@ -166,9 +166,7 @@ def example_pictures(curves: pd.DataFrame) -> Pictures | None:
             for n, f in figures.items()
         ],
         "A typical episode, by the whole policy and with the top "
-        f"{percent(row['states_fraction'])} of the situations kept ({row['method']}). Over all "
-        f"episodes, that pruned policy returns {number(row.get('mean_return'))} and acts in "
-        f"{percent(row['steps_fraction'])} of its episodes' steps.",
+        f"{percent(row['states_fraction'])} of the situations kept ({row['method']}).",
     )
 
 
