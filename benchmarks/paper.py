@@ -107,7 +107,7 @@ def main():
         areas=numbers_table(
             described[["method", "mean", "std_error", "iqm", "iqm_low", "iqm_high"]]
         ),
-        tests=methods_table(comparison),
+        tests=methods_table(comparison, "area"),
         shares=numbers_table(pairs[shown]),
         notes=comparison.notes,
     )
