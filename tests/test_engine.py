@@ -241,6 +241,7 @@ def smoothing(noise=0.0):
 @pytest.mark.parametrize("noise", [0, 0.05])
 @pytest.mark.parametrize("is_vector", [False, True])
 @pytest.mark.parametrize("side", ["policy", pytest.param("baseline", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_memory_that_only_shows_in_the_actions_is_kept_apart(side, is_vector, noise):
     env = partial(Recall, 0.5, 12)
     env = gym.vector.SyncVectorEnv([env] * 4) if is_vector else env

@@ -98,6 +98,7 @@ def test_the_gate_finds_the_steps_that_matter(gate):
     assert gate.plot()._repr_png_().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_a_regularized_policy_keeps_what_it_was_asked_to(gate):
     # The policy earns 3 and the default 1.
     for share in (0.6, 0.9):
@@ -269,6 +270,7 @@ def rules_log(tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 def test_a_key_is_its_rule_in_names_and_round_numbers(rules_log):
     rules = rules_log.settings["rules"]
     assert rules["names"] == ["noise[0]", "noise[1]", "traffic"] and rules["explained"] > 0.7

@@ -212,6 +212,7 @@ def test_numbers_are_written_out(value, digits, text):
     assert percent(0.9996) == "99.9%"
 
 
+@pytest.mark.slow
 def test_the_opening_fits_a_screen_and_a_fault_can_be_searched_for(browser, study):
     page = visit(browser, study.report, 1280)
     box = page.locator("#summary").bounding_box()
@@ -222,6 +223,7 @@ def test_the_opening_fits_a_screen_and_a_fault_can_be_searched_for(browser, stud
     assert "gains 2" in card and "in an episode that meets it" in card
 
 
+@pytest.mark.slow
 def test_search_takes_words_and_sorting_follows_what_is_shown(browser, lake_page):
     page = visit(browser, lake_page)
     for typed in ("row 2 column 1", "Row 2, column 1", "column 1 row 2 down"):
@@ -239,6 +241,7 @@ def test_search_takes_words_and_sorting_follows_what_is_shown(browser, lake_page
     assert column(page, 2) == sorted(column(page, 2))
 
 
+@pytest.mark.slow
 def test_filters_apply_after_back(browser, lake_page):
     page = visit(browser, lake_page)
     page.fill("#search", "row 2")
@@ -248,6 +251,7 @@ def test_filters_apply_after_back(browser, lake_page):
     assert page.input_value("#search") == "row 2"
 
 
+@pytest.mark.slow
 def test_a_phone_shows_whole_verdicts_and_readable_charts(browser, study):
     page = visit(browser, study.report, 390)
     for cell in page.locator("#all td:nth-child(4)").all():

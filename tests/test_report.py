@@ -32,6 +32,7 @@ def study(tmp_path_factory, layout):
     return ct.run(layout.env, layout.policy, out=out, progress=False, **options, **layout.options)
 
 
+@pytest.mark.slow
 def test_a_grid_world_report_has_every_part(study):
     page = study.report.with_suffix(".md").read_text()
     images = re.findall(r"!\[.*?\]\((.*?)\)", page)
@@ -54,6 +55,7 @@ def test_top_states_are_rendered_when_the_environment_is_given(tmp_path, lake, l
     assert pictures[0] != pictures[1]
 
 
+@pytest.mark.slow
 def test_the_page_works_offline_on_a_desk_and_a_phone(browser, study):
     for width in (1200, 375):
         page = visit(browser, study.report, width)
@@ -117,12 +119,14 @@ def test_users_text_stays_text_in_markdown_plots_notebooks_and_terminals(hostile
     assert "\x1b" not in printed and "[/bold]" in printed
 
 
+@pytest.mark.slow
 def test_every_result_plots(study):
     for result in (study.effects, study.ranking, study.curves, study.comparison):
         assert result.plot()._repr_png_().startswith(b"\x89PNG")
         assert "<table" in result._repr_html_()
 
 
+@pytest.mark.slow
 def test_results_of_another_log_are_refused(study, lake_log, tmp_path):
     with pytest.raises(ct.InputError, match="not in the log"):
         ct.report(lake_log, effects=study.effects, out=tmp_path / "report.html")
@@ -138,6 +142,7 @@ def test_saved_results_keep_their_checks_and_options(lake, tmp_path):
     assert "Warning: Markov assumption" in page and "--resamples 70 --seed 4" in page
 
 
+@pytest.mark.slow
 def test_the_page_has_one_order_and_every_row_opens_its_picture(browser, study):
     page = visit(browser, study.report, 390)
     cards = page.locator("#top .card code").all_text_contents()

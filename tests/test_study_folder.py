@@ -8,6 +8,8 @@ from causaltraj.core.files import STALE_NOTE
 from causaltraj.stats.recovery import Recovery
 from tests.helpers import LAKE_POLICY
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = {"episodes": 40, "eval_episodes": 20, "methods": ["frequency", "random"]}
 
 

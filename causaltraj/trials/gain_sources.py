@@ -32,6 +32,8 @@ def source_sentences(result: TrialResult, clear: Container[str] | None = None) -
 
     `clear` has the endings that moved, if another test has settled that.
     """
+    if not len(result):
+        return []
     before, after = result.before, result.after
     labels = np.r_[before.labels, after.labels]
     returns = np.r_[before.returns, after.returns]
