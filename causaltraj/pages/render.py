@@ -112,8 +112,8 @@ def write_result_page(path: Path, page: Page, origin: Provenance) -> None:
     sections = [section for section in page.sections if any(map(_has_content, section.blocks))]
     sections += glossary(page.answer, sections)
     if line := call.line(path.name) if call.verb else origin.options.get("run"):
-        blocks: list[Block] = [Commands([line]), *[Text(BLANKS, True)] * call.has_blanks]
-        sections.append(Section("command", "The command that made this", blocks[::-1]))
+        blocks: list[Block] = [*[Text(BLANKS, True)] * call.has_blanks, Commands([line])]
+        sections.append(Section("command", "The command that made this", blocks))
     titles = TITLES | ({} if "policy" in call.names else {"env": "Log"})
     template, values = page.player or (TEMPLATES / f"sections{path.suffix.lower()}", {})
     names = {titles[role]: name for role, name in call.names.items()}

@@ -62,7 +62,7 @@ def page(faults: Faults, is_interactive: bool) -> Page:
         if len(changes) == 1 and len(changes[0]) <= MAX_TOLD:
             mend = f"{changes[0]} With that edit"
         first = f"{mend}, {change_text(*faults.before_and_after(), has_ranges=False)}."
-    is_patched = bool(len(faults.confirmed_rows))
+    is_patched = bool(changes)
     returns = chart("returns", "The mean return, before and after", _returns_figure, faults)
     has_returns = is_patched and math.isfinite(faults.return_before + faults.return_after)
     sections = [

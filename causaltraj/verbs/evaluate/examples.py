@@ -27,7 +27,8 @@ def histogram_of(sides: Mapping[str, Outcomes]) -> Histogram:
         names = [*labels, *[OTHERS] * (OTHERS in shown)]
         return {n: np.histogram(own.returns[shown == n], edges)[0].tolist() for n in names}
 
-    failures = [label for label in labels if label in every.failures]
+    failed = set(every.failures)
+    failures = [label for label in labels if label in failed]
     return Histogram(edges.tolist(), failures, {side: counts(own) for side, own in sides.items()})
 
 
