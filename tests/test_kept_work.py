@@ -100,7 +100,7 @@ def test_files_that_the_users_code_reads_are_inputs_too(tmp_path):
     outputs = "--out", "limit.csv", "--export", "helper.py"
     path = {**os.environ, "PYTHONPATH": str(ROOT)}
     done = cli("simplify", *TASK, "--policy", "agent.py", "--budget", 3000, *outputs, env=path)
-    assert done.returncode == 2 and done.stdout.startswith("Program(")
+    assert done.returncode == 2 and "ways to act" in done.stdout
     assert {name: (tmp_path / name).read_text() for name in files} == files
     pd.DataFrame({"limit": [7]}).to_parquet(tmp_path / "limit.parquet")
     (tmp_path / "helper.py").write_text(
@@ -143,7 +143,7 @@ def test_a_result_is_printed_and_exported_though_its_table_cannot_be_written(mon
 
     monkeypatch.setattr(result_files, "write_atomically", fail)
     done = command("simplify", *TASK, *GOOD, "--budget", 3000, "--out", "p.csv", "--export", "p.py")
-    assert done.stdout.startswith("Program(2 leaves") and (tmp_path / "p.py").exists()
+    assert "with 2 ways to act" in done.stdout and (tmp_path / "p.py").exists()
     assert "p.csv could not be written (No space left" in str(done.exception)
 
 

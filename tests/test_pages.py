@@ -14,6 +14,7 @@ import pytest
 import causaltraj as ct
 from benchmarks.cases import toy_case
 from causaltraj import cli
+from causaltraj.core.text import markdown
 from causaltraj.models.trees import Split
 from causaltraj.states.gists import gists_of
 from causaltraj.states.vocabulary import Vocabulary
@@ -77,7 +78,7 @@ VERBS = {
         ct.evaluate, Bridge, careless, episodes=300, env_kwargs={"wind": 0.3}, seed=5
     ),
     "verdict": partial(ct.evaluate, Bridge, careless, baseline=careful, budget=30_000),
-    "explain": partial(ct.explain, Bridge, careless, budget=20_000),
+    "explain": partial(ct.explain, Bridge, careless, budget=20_000, episode_seed=6),
     "debug": partial(ct.debug, Bridge, careless, budget=40_000),
     "simplify": partial(ct.simplify, Bridge, careful, budget=30_000, leaves=4),
     "regularize": partial(ct.regularize, Bridge, careful, budget=5000, eval_episodes=30),
@@ -115,15 +116,15 @@ def test_a_page_names_its_system_explains_its_words_and_fits_a_phone(name, made,
     scope, text = page.inner_text(".scope"), page.inner_text("main")
     assert "Bridge" in scope and ("Baseline: " in scope) == (name == "verdict")
     assert re.search("Policy: .*(careless|careful)", scope)
-    assert page.inner_text("h1").count(". ") <= 3 and page.locator("left").count() == 0
+    assert page.locator("left").count() == 0
     assert all(meaning in text for term, meaning in TERMS.items() if re.search(term, text))
     last = page.locator("section").last.locator("pre").inner_text()
     assert last.startswith(f"causaltraj {result.provenance.call.verb} ") and last.endswith(
         path.name
     )
-    markdown = path.with_suffix(".md").read_text()
-    assert markdown.rstrip().endswith(last.replace(".html", ".md"))
-    assert all((path.parent / own).exists() for own in re.findall(r"!\[.*?\]\((.*?)\)", markdown))
+    plain = path.with_suffix(".md").read_text()
+    assert plain.rstrip().endswith(last.replace(".html", ".md"))
+    assert all((path.parent / own).exists() for own in re.findall(r"!\[.*?\]\((.*?)\)", plain))
 
 
 @pytest.mark.parametrize("name", EVERY_VERB)
@@ -181,11 +182,11 @@ def test_a_verdict_says_how_sure_and_why(made):
     gap = worse.to_frame().query("policy == 'difference' and measure == 'return'").iloc[0]
     least = re.match(r"Worse: it clearly loses at least ([\d.]+)", worse.notes[0])[1]
     assert float(least) == pytest.approx(-gap["ci_high"], abs=0.06)
-    assert f"to -{least})" in str(worse) and "“right”" in worse.details.why[0]
+    assert f"to -{least})" in str(worse) and "“right”" in worse._notes_on("why")[0]
     better = ct.evaluate(Bridge, careful, baseline=careless, budget=60_000, **NAMED)
     assert better.notes[0].startswith("Better: it clearly gains at least")
     assert better.details.losses[0].clear and better.details.losses[0].cost > 0
-    assert "it gains" in better.details.why[1] and "x >" in better.details.why[1]
+    assert re.search("x >.* it gains", better._notes_on("why")[1])
     few = ct.evaluate(Bridge, careful, baseline=careless, episodes=200, **NAMED)
     assert re.match(
         "Undecided: it clearly gains at least .*, but a rare disaster is still open", few.notes[0]
@@ -210,6 +211,52 @@ def test_headline_band_panel_and_film_point_at_one_step(made, browser):
     assert "“crossed”" in page.inner_text("#rescued figcaption")
     film, button = (page.locator(name).bounding_box() for name in ("#frame", "#play"))
     assert 0 < film["y"] < button["y"] < 800 - button["height"]
+
+
+@pytest.mark.parametrize("width", [390, 1200])
+def test_the_sliders_thumb_sits_under_the_cursor(width, made, browser):
+    page = visit(browser, made("explain")[1], width)
+    slider = page.locator("#slider")
+    for step in (2, int(slider.get_attribute("max")) - 2):
+        slider.fill(str(step))
+        cursor = page.locator("#timeline line[transform]").bounding_box()
+        slider.fill("0")
+        slider.click(position={"x": cursor["x"] - slider.bounding_box()["x"], "y": 5})
+        assert page.inner_text("#step").startswith(f"{step} of")
+
+
+@pytest.mark.slow
+def test_the_films_of_a_mend_end_as_a_plain_loop_does(made, browser):
+    faults, path = made("debug")
+    captions = visit(browser, path).locator("#film figcaption").all_inner_texts()[::2]
+    endings = []
+    for policy, caption in zip(
+        (careless, ct.PatchedPolicy(careless, faults)), captions, strict=True
+    ):
+        env = Bridge()
+        step = env.reset(seed=int(re.search(r"seed (\d+)", caption)[1]))[0], 0, False, False, {}
+        total = 0
+        while not any(step[2:4]):
+            step = env.step(policy(step[0]))
+            total += step[1]
+        endings.append(ending(*step))
+        assert caption.endswith(f"it ends as “{endings[-1]}” with {total:g}.")
+    assert endings[0] != endings[1] == "crossed"
+
+
+@pytest.mark.parametrize("name", EVERY_VERB)
+def test_a_saved_result_prints_as_before_and_opens_with_its_pages_answer(name, made, tmp_path):
+    result, path = made(name)
+    result.save(tmp_path / "result.csv")
+    assert str(type(result).load(tmp_path / "result.csv")) == str(result)
+    answer = str(result).splitlines()[0]
+    assert f"# {markdown(answer)}" == path.with_suffix(".md").read_text().splitlines()[0]
+    assert answer.count(". ") <= 1
+
+
+def test_a_rate_of_zero_has_one_wording_for_its_bound():
+    found = ct.evaluate(partial(Bridge, wind=0), careful, episodes=900, **NAMED)
+    assert len(set(re.findall(r"1 in \d+", str(found)))) == 1 and "0% to 0." not in str(found)
 
 
 def test_a_rescue_saves_as_often_as_a_plain_loop_finds(made):

@@ -9,6 +9,9 @@ import msgspec
 
 from causaltraj.core.calls import Call
 
+# What a note is about. One with no topic is a finding.
+FINDINGS, WHY, PARTS, METHOD = "", "why", "parts", "method"
+
 
 @dataclass
 class _ActionSpace:
@@ -36,10 +39,17 @@ class Provenance:
     call: Call | None = None  # of a verb that takes a system
     options: Mapping[str, Any] = field(default_factory=dict)  # of the verb
     notes: tuple[str, ...] = ()
+    topics: Mapping[str, str] = field(default_factory=dict)  # by note
 
-    def of_result(self, options: Mapping[str, Any], notes: Iterable[str]) -> Self:
+    def of_result(
+        self, options: Mapping[str, Any], notes: Iterable[str], **by_topic: Iterable[str]
+    ) -> Self:
+        """Those `by_topic` follow the other notes."""
         plain = json.loads(json.dumps(dict(options), default=lambda number: number.item()))
-        return replace(self, options=plain, notes=tuple(dict.fromkeys(notes)))
+        added = {note: topic for topic, own in by_topic.items() for note in own}
+        every = tuple(dict.fromkeys([*notes, *added]))
+        kept = {note: topic for note, topic in self.topics.items() if note in every}
+        return replace(self, options=plain, notes=every, topics=kept | added)
 
     def origin(self) -> dict[str, Any]:
         """The fields that describe the log or the system."""

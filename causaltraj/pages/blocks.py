@@ -82,12 +82,25 @@ class Section(NamedTuple):
     blocks: Sequence[Block]
 
 
+class Player(NamedTuple):
+    """What an HTML page shows on top, with a script."""
+
+    template: Path
+    values: Callable[[], Mapping[str, Any]]
+    stills: Section  # what Markdown shows in its place
+
+
 class Page(NamedTuple):
     """Of one result. The frame adds the system's names, the glossary and the command."""
 
     answer: str  # in a sentence or two
     sections: Sequence[Section]  # Empty ones are left out.
-    player: tuple[Path, Mapping[str, Any]] | None = None  # an HTML template on top, and its values
+    player: Player | None = None
+
+
+def bullets_under(title: str, lines: Sequence[str]) -> list[Block]:
+    """Nothing if there are no lines."""
+    return [Heading(title), Bullets(lines)] if lines else []
 
 
 def numbers_table(table: pd.DataFrame) -> Table:

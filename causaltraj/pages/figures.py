@@ -6,7 +6,7 @@ import io
 import textwrap
 import warnings
 from base64 import b64encode
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -49,6 +49,15 @@ def tidy(axes: Any) -> None:
     axes.tick_params(color=GREY, labelsize=9)
     axes.grid(color=PALE, linewidth=0.7)
     axes.set_axisbelow(True)
+
+
+def literal_legend(on: Any, handles: Iterable[Any], names: Sequence[str], **place: Any) -> None:
+    """It is filled in afterwards, because Matplotlib hides names that start with "_"."""
+    legend = on.legend(
+        handles, ["x"] * len(names), ncols=3, frameon=False, fontsize=9, columnspacing=1, **place
+    )
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set(text=name, **LITERAL)
 
 
 def png(figure: Figure, dpi: int = DPI) -> bytes:

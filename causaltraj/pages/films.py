@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from causaltraj.core.text import listed
 from causaltraj.core.types import Array
 from causaltraj.pages.blocks import Block, Picture, Pictures
 from causaltraj.pages.figures import frame_file
@@ -29,7 +30,7 @@ def film_blocks(name: str, frames: Sequence[Array], caption: str) -> list[Block]
     ]
     return [
         Pictures([Picture(name, "A film of the episode", partial(_animated, frames))], caption),
-        Pictures(strip, f"The same episode after {', '.join(map(str, steps))} steps."),
+        Pictures(strip, f"The same episode after {listed(list(map(str, steps)))} steps."),
     ]
 
 

@@ -20,7 +20,8 @@ MEANINGS = {
         "in it."
     ),
     r"\bgate\b": (
-        "A gate is a small learned model that scores how much each step needs the policy."
+        "A gate is a small model, learned from earlier episodes, that decides at each step "
+        "whether the policy acts."
     ),
     r"\ba?ipw\b": (
         "ipw and aipw are ways to estimate an effect: both compare the episodes that chance gave "

@@ -6,7 +6,7 @@ import io
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -110,12 +110,17 @@ def write_page(
 def write_result_page(path: Path, page: Page, origin: Provenance) -> None:
     call = origin.call or Call()
     sections = [section for section in page.sections if any(map(_has_content, section.blocks))]
+    template = TEMPLATES / f"sections{path.suffix.lower()}"
+    values: Mapping[str, Any] = {}
+    if page.player and template.suffix == ".html":
+        template, values = page.player.template, page.player.values()
+    elif page.player:
+        sections.insert(0, page.player.stills)
     sections += glossary(page.answer, sections)
     if line := call.line(path.name) if call.verb else origin.options.get("run"):
         blocks: list[Block] = [*[Text(BLANKS, True)] * call.has_blanks, Commands([line])]
         sections.append(Section("command", "The command that made this", blocks))
     titles = TITLES | ({} if "policy" in call.names else {"env": "Log"})
-    template, values = page.player or (TEMPLATES / f"sections{path.suffix.lower()}", {})
     names = {titles[role]: name for role, name in call.names.items()}
     write_page(path, template, headline=page.answer, names=names, sections=sections, **values)
 

@@ -16,7 +16,7 @@ import pandas as pd
 from causaltraj.core.errors import InputError, warn
 from causaltraj.core.files import output_path
 from causaltraj.core.inputs import refuse_inputs, refuse_other_code
-from causaltraj.core.provenance import Provenance
+from causaltraj.core.provenance import FINDINGS, Provenance
 from causaltraj.core.result_files import TABLE_SUFFIXES, read_table, typed_table, write_table
 from causaltraj.core.stops import INTERRUPTED, STOPPED
 from causaltraj.core.types import AnyPath
@@ -62,6 +62,15 @@ class Result:
         """What to know when reading the table, in plain words."""
         return self.provenance.notes
 
+    @property
+    def _answer(self) -> str:
+        return "".join(self.notes[:1])
+
+    def _notes_on(self, topic: str) -> list[str]:
+        """Besides the answer."""
+        topics = self.provenance.topics
+        return [note for note in self.notes[1:] if topics.get(note, FINDINGS) == topic]
+
     def to_frame(self) -> pd.DataFrame:
         """A copy of the table."""
         return self._table.copy()
@@ -74,8 +83,7 @@ class Result:
         refuse_inputs(Path(out), getattr(self, "_inputs", ()))
         suffixes = (*TABLE_SUFFIXES, *PAGE_SUFFIXES * hasattr(self._VIEW, "page"))
         if output_path(out, suffixes).suffix.lower() not in TABLE_SUFFIXES:
-            page = cast(Any, self._VIEW).page(self, Path(out).suffix.lower() == ".html")
-            return write_result_page(Path(out), page, self.provenance)
+            return write_result_page(Path(out), cast(Any, self._VIEW).page(self), self.provenance)
         # With nothing to list, one blank row carries the provenance.
         table = self._table if len(self._table) else pd.DataFrame("", [0], self._table.columns)
         attached = zip(self._ATTACHED, fields(self)[2:], strict=False)

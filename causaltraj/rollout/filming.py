@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from causaltraj.core.batches import objects
 from causaltraj.core.errors import warn
 from causaltraj.core.moments import Moment
+from causaltraj.core.text import number
 from causaltraj.core.types import Array
 from causaltraj.rollout.outcomes import Outcomes
 from causaltraj.rollout.requests import Episodes, Reader, Request
@@ -20,6 +21,12 @@ from causaltraj.simulators.frames import frame_of, rendering, without_screen
 class Film(NamedTuple):
     frames: Sequence[Array] = ()  # before each action, and of the end; none unless it renders
     outcomes: Outcomes = Outcomes()
+
+    @property
+    def words(self) -> str:
+        """To follow a colon."""
+        own = self.outcomes
+        return f"it ends as “{own.labels[0]}” with {number(own.returns[0])}." if len(own) else ""
 
 
 class _FrameReader(Reader):
@@ -35,9 +42,7 @@ class _FrameReader(Reader):
 
 def film_of(system: System, request: Request) -> Film:
     settings = replace(system.settings, fast_path=False)
-    filmed = replace(
-        system.without_states(), make_env=rendering(system.make_env), settings=settings
-    )
+    filmed = replace(system, make_env=rendering(system.make_env), settings=settings)
     try:
         with without_screen(), closing(Rollouts(Simulator(filmed))) as rollouts:
             return rollouts.play([request], _FrameReader())[0]

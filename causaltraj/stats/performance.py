@@ -71,6 +71,8 @@ def estimate_text(value: float, low: float, high: float) -> str:
 def rate_text(rate: float, low: float, high: float) -> str:
     if not low < high:
         return rate_words(rate)
+    if not rate and high < RARE and not low:
+        return f"0% (at most {one_in(high)})"
     texts = list(map(one_in if 0 < rate < RARE and low > 0 else percent, (rate, low, high)))
     if texts[1] == texts[2] and rate >= RARE:  # Very many episodes
         texts = [f"{value:.2%}" for value in (rate, low, high)]

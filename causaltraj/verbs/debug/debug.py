@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from causaltraj.core.stops import STOPPED, after_the_work, until_stopped, verb
 from causaltraj.core.types import AnyPath
 from causaltraj.deploy.exports.keeping import keep_steps
 from causaltraj.deploy.exports.kept_steps import KeptSteps
-from causaltraj.edits.patches import Fix, Patch
+from causaltraj.edits.patches import Fix, Patch, Patches
 from causaltraj.logs.log import Log
 from causaltraj.logs.settings import POLICY_PREFIX, changed_options, code_of, system_options
 from causaltraj.logs.streams import EpisodeSeed, Purpose
@@ -31,9 +32,12 @@ from causaltraj.pages.results import table_of
 from causaltraj.policies.actors import Network
 from causaltraj.policies.protocols import PolicyLike
 from causaltraj.rollout.agent_checks import warn_if_below_training
+from causaltraj.rollout.controllers import POLICY_ALONE
+from causaltraj.rollout.filming import Film, film_of
 from causaltraj.rollout.opening import open_rollouts
 from causaltraj.rollout.pilots.bins import with_fitted_bins
 from causaltraj.rollout.pilots.network_gate import feature_reader
+from causaltraj.rollout.requests import Request
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import System, build_system
 from causaltraj.rollout.workers import default_workers
@@ -261,6 +265,7 @@ def find_faults(
         trained_return=rewiring.trained_return,
         action_names=system.settings.names_by_action(),
         missable=missable,
+        shown_seed=_example_seed(tests.measured) if has_seeds and tests.confirmed else None,
         measured=patches_digest(table),
         tried=len(races.tried),
         is_batched=rollouts.simulator.actor.takes_arrays,
@@ -280,27 +285,34 @@ def find_faults(
         *view.trained_sentences(found, is_patched),
         *rewiring.notes,
     ]
-    found = replace(found, findings=findings)
-    notes = interruption or [
-        *findings,
-        *[view.tried_sentence(found, tried)] * (trained is None),
-        *view.caution_sentences(tests, has_seeds),
-        *view.open_sentences(
-            [] if tests.confirmed or tests.is_one_episode or trained is not None else unsettled,
-            budget.limit,
-        ),
-    ]
+    method = []
+    if not interruption:
+        is_open = not (tests.confirmed or tests.is_one_episode or trained is not None)
+        method = [
+            *[view.tried_sentence(found, tried)] * (trained is None),
+            *view.caution_sentences(tests, has_seeds),
+            *view.open_sentences(unsettled * is_open, budget.limit),
+        ]
+    patches = patches_for(system, tests.confirmed)
     kept = KeptSteps()
     if (
         found.places or is_table or found.inputs or found.wirings
     ):  # Nothing can be exported of raw pixels.
         with after_the_work():
-            kept = keep_steps(
-                rollouts, patches_for(system, tests.confirmed), _showing(table, first)
-            )
-    notes = [*notes, *(search.notes if search else ()), *rollouts.caveats()]
+            kept = keep_steps(rollouts, patches, _showing(table, first))
+    method += [*(search.notes if search else ()), *rollouts.caveats()]
     asked = {"budget": budget.limit, "level": level, "seed": first.seed, **system.ending_options()}
-    return Faults(table, origin.of_result(asked, notes), found, kept).with_change_words()
+    faults = Faults(
+        table, origin.of_result(asked, interruption or findings, method=method), found, kept
+    )
+    if found.shown_seed is not None:
+        shown = first.from_reset(found.shown_seed)
+        faults = replace(faults, _films=partial(_films, rollouts.system, shown, patches))
+    return faults.with_change_words()
+
+
+def _films(system: System, seed: EpisodeSeed, patches: Patches) -> list[Film]:
+    return [film_of(system, Request(seed, own)) for own in (POLICY_ALONE, patches)]
 
 
 def _showing(table: pd.DataFrame, first: EpisodeSeed) -> Iterator[EpisodeSeed]:
@@ -364,10 +376,12 @@ def _rows(
 
 
 def _example_seed(result: TrialResult) -> int | None:
-    """Of the episode with the median gain, among those that gain. Else of the worst."""
+    """With the median gain among those that it saves from failing, or that gain. Else the worst."""
     order = np.argsort(result.gains, kind="stable")
-    gaining = order[(result.gains <= 0).sum() :]
-    shown = gaining[len(gaining) // 2 :] if len(gaining) else order
+    gaining = order[result.gains[order] > 0]
+    saved = gaining[result.before.failed[gaining] > result.after.failed[gaining]]
+    typical = saved if len(saved) else gaining
+    shown = typical[len(typical) // 2 :] if len(typical) else order
     return result.seeds[shown[0]].reset if len(shown) else None
 
 

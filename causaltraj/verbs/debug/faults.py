@@ -1,13 +1,15 @@
 """The result of `debug`. The rows of its table are the patches."""
 
+from __future__ import annotations
+
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import msgspec
 import pandas as pd
@@ -41,6 +43,9 @@ from causaltraj.stats.performance import Performance
 from causaltraj.tasks.units import meaning_of
 from causaltraj.verbs.debug import view
 
+if TYPE_CHECKING:
+    from causaltraj.rollout.filming import Film
+
 REFERENCE = "reference"
 ACTION_COLUMNS = ("policy_action", "better_action")
 EDITED = (
@@ -72,6 +77,7 @@ class FaultSearch:
     missable: float = math.nan
     before: Performance = field(default_factory=Performance)  # on those episodes
     after: Performance = field(default_factory=Performance)
+    shown_seed: int | None = None  # of one of them, which is typical of those that gain
     measured: str | None = None  # the digest of the patches that gave `return_after`
     tried: int = 0  # changes, of which the table may list only the best
     vocabulary: Mapping[str, Any] = field(default_factory=dict)  # of the rules' features
@@ -82,7 +88,6 @@ class FaultSearch:
     has_act_batch: bool = False
     wirings: Mapping[str, Wiring] = field(default_factory=dict)  # by `wiring_key`
     trained_return: float = math.nan  # in the simulator of `trained_in`
-    findings: Sequence[str] = ()  # The other notes are on the search and its tests.
     evidence: str = "simulator"  # or a recorder's or collect's "log", or a user's "table"
 
     @property
@@ -116,6 +121,7 @@ class Faults(Result):
     _kept: KeptSteps = field(default_factory=KeptSteps)
     # For `PatchedPolicy`, in the process that made the search.
     _code: Mapping[str, Any] = field(default_factory=dict)
+    _films: Callable[[], list[Film]] = list  # of one episode, without the patches and with them
 
     _VIEW: ClassVar[View] = view
     _COLUMNS: ClassVar[Mapping[str, type]] = {
@@ -137,7 +143,7 @@ class Faults(Result):
     _NEEDS_ACTIONS: ClassVar[bool] = True
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_code": {}}
+        return vars(self) | {"_code": {}, "_films": list}
 
     @property
     def return_before(self) -> float:

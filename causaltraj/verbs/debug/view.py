@@ -8,10 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from causaltraj.core.provenance import FINDINGS, METHOD
 from causaltraj.core.text import counted, interval, likely, listed, number, percent, rough, signed
 from causaltraj.edits.patches import Patch
-from causaltraj.pages.blocks import Block, Bullets, Page, Pictures, Section, Table, Text
+from causaltraj.pages.blocks import (
+    Block,
+    Bullets,
+    Page,
+    Pictures,
+    Section,
+    Table,
+    Text,
+    bullets_under,
+)
 from causaltraj.pages.figures import MAX_BARS, chart, intervals_figure
+from causaltraj.pages.films import film_blocks
 from causaltraj.stats.performance import Performance, change_text, estimate_text
 from causaltraj.verbs.debug.stages import TRADE_OFF, UNCLEARED, VETOED
 
@@ -47,22 +58,18 @@ ONE_EPISODE = (
 
 def printed(faults: Faults) -> list[Block]:
     table = faults_table(faults)
-    first, *others = faults.notes or [repr(faults)]
-    return [Text(first), *[table] * bool(table.rows), Bullets(others)]
+    answer, findings = _answer(faults)
+    return [
+        Text(answer),
+        *[table] * bool(table.rows),
+        Bullets(findings),
+        *bullets_under("How sure", faults._notes_on(METHOD)),
+    ]
 
 
-def page(faults: Faults, is_interactive: bool) -> Page:
-    first, *others = faults.notes or [repr(faults)]
-    findings = [note for note in others if note in faults.search.findings]
-    asides = [note for note in others if note not in findings]
-    changes = list(faults.confirmed_rows["change"])
-    if changes and first.startswith(PATCHED) and not faults.search.is_from_log:
-        findings.insert(0, first)
-        mend = f"{len(changes)} edits mend it. With them"
-        if len(changes) == 1 and len(changes[0]) <= MAX_TOLD:
-            mend = f"{changes[0]} With that edit"
-        first = f"{mend}, {change_text(*faults.before_and_after(), has_ranges=False)}."
-    is_patched = bool(changes)
+def page(faults: Faults) -> Page:
+    answer, findings = _answer(faults)
+    is_patched = bool(len(faults.confirmed_rows))
     returns = chart("returns", "The mean return, before and after", _returns_figure, faults)
     has_returns = is_patched and math.isfinite(faults.return_before + faults.return_after)
     sections = [
@@ -72,10 +79,35 @@ def page(faults: Faults, is_interactive: bool) -> Page:
             "What changes" if is_patched else "What was found",
             [Bullets(findings), *[Pictures([returns])] * has_returns],
         ),
+        Section("film", "One episode, before and after", _films(faults)),
         Section("use", "How to use it", [Text(TO_USE)] * is_patched),
-        Section("notes", "How sure", [Bullets(asides)]),
+        Section("notes", "How sure", [Bullets(faults._notes_on(METHOD))]),
     ]
-    return Page(first, sections)
+    return Page(answer, sections)
+
+
+def _answer(faults: Faults) -> tuple[str, list[str]]:
+    """It names the mend, unless a warning comes first. Then the further findings."""
+    first = faults._answer or repr(faults)
+    findings = faults._notes_on(FINDINGS)
+    changes = list(faults.confirmed_rows["change"])
+    if not (changes and first.startswith(PATCHED)) or faults.search.is_from_log:
+        return first, findings
+    mend = (
+        f"{len(changes)} edits mend it. With them" if changes[1:] else "One edit mends it: with it"
+    )
+    if len(changes) == 1 and len(changes[0]) <= MAX_TOLD:
+        mend = f"{changes[0]} With that edit"
+    answer = f"{mend}, {change_text(*faults.before_and_after(), has_ranges=False)}."
+    return answer, [first, *findings]
+
+
+def _films(faults: Faults) -> list[Block]:
+    blocks: list[Block] = []
+    for name, film in zip(("As it is", "Mended"), faults._films(), strict=False):
+        caption = f"{name} (seed {faults.search.shown_seed}): {film.words}"
+        blocks += film_blocks(name.lower().replace(" ", "-"), film.frames, caption)
+    return blocks
 
 
 def _returns_figure(faults: Faults) -> Figure:

@@ -24,7 +24,9 @@ from causaltraj.pages.results import table_of
 from causaltraj.policies.protocols import PolicyLike
 from causaltraj.rollout.agent_checks import warn_if_below_training
 from causaltraj.rollout.controllers import DEFAULT_ALONE, POLICY_ALONE
+from causaltraj.rollout.far_inputs import Training, far_sentences
 from causaltraj.rollout.filming import Film, film_of
+from causaltraj.rollout.numbers import Numbers
 from causaltraj.rollout.opening import open_rollouts
 from causaltraj.rollout.outcomes import Outcomes
 from causaltraj.rollout.requests import Request
@@ -41,8 +43,6 @@ from causaltraj.trials.verdicts import (
     default_tolerances,
     sequential_test,
 )
-from causaltraj.verbs.debug.mismatch.naming import Numbers
-from causaltraj.verbs.debug.mismatch.suspects import Training, far_sentences
 from causaltraj.verbs.evaluate import differences, sentences
 from causaltraj.verbs.evaluate.evaluation import Details, Evaluation
 from causaltraj.verbs.evaluate.examples import examples_of, histogram_of
@@ -246,7 +246,7 @@ def evaluate_alone(
         *sentences.start_sentences(risky, level),
         *sentences.sign_sentences(sample, signs, system.readable_features is not None),
     ]
-    asides = [
+    method = [
         *sentences.failure_sentences([outcomes]),
         *[sentences.OF_SIGNS] * bool(signs),
         sentences.interval_sentence(level, False),
@@ -271,12 +271,11 @@ def evaluate_alone(
         _details(system, sample, endings),
         signs=signs,
         risky_starts=risky,
-        why=why,
-        asides=asides,
         examples=examples_of(sample, risky),
         histogram=histogram_of({POLICY: outcomes}),
     )
-    return _evaluation(rollouts, first, side_rows(POLICY, outcomes, endings, level), notes, details)
+    rows = side_rows(POLICY, outcomes, endings, level)
+    return _evaluation(rollouts, first, rows, details, notes, why, method)
 
 
 def _far_inputs(system: System, values: Sequence[Array]) -> list[str]:
@@ -345,6 +344,11 @@ def _evaluate_against(
         r["measure"] for r in rows if r["policy"] == DIFFERENCE and r["ci_low"] * r["ci_high"] > 0
     }
     measure, is_gain = _clear_difference(test)
+    why = source_sentences(result, moved) if measure or moved & {*result.after.labels} else []
+    method = [
+        *sentences.failure_sentences([result.after, result.before]),
+        sentences.interval_sentence(level, True),
+    ]
     lost = [] if is_gain else differences.lost_episodes(result, sample.seeds)
     details = replace(
         _details(system, sample, endings),
@@ -352,11 +356,6 @@ def _evaluate_against(
         tolerance=tolerances.returns,
         failure_tolerance=tolerances.failures,
         lost_episodes=lost,
-        why=source_sentences(result, moved) if measure or moved & {*result.after.labels} else [],
-        asides=[
-            *sentences.failure_sentences([result.after, result.before]),
-            sentences.interval_sentence(level, True),
-        ],
         examples=examples_of(sample, lost=lost),
         histogram=histogram_of({POLICY: result.after, BASELINE: result.before}),
     )
@@ -368,16 +367,11 @@ def _evaluate_against(
         experiment = rollouts.within(steps, testing.budget.horizon)
         with until_stopped() as stop:
             losses = find_losses(experiment, baseline.policy, first, measure == FAILED, is_gain)
-            details = replace(
-                details,
-                losses=losses,
-                loss_measure=measure,
-                traces_gain=is_gain,
-                why=[*details.why, *sentences.loss_sentences(losses, measure, is_gain)],
-                asides=[*details.asides, *[sentences.OF_SITUATIONS] * bool(losses)],
-            )
+            details = replace(details, losses=losses, loss_measure=measure, traces_gain=is_gain)
+            why += sentences.loss_sentences(losses, measure, is_gain)
+            method += [sentences.OF_SITUATIONS] * bool(losses)
         notes += stop
-    return _evaluation(rollouts, first, rows, notes, details)
+    return _evaluation(rollouts, first, rows, details, notes, why, method)
 
 
 def _piloted(baseline: Rollouts, first: EpisodeSeed, failures: float) -> tuple[Tolerances, Guard]:
@@ -421,16 +415,18 @@ def _evaluation(
     rollouts: Rollouts,
     first: EpisodeSeed,
     rows: list[dict[str, Any]],
-    notes: list[str],
     details: Details,
+    notes: list[str],
+    why: list[str],
+    method: list[str],
 ) -> Evaluation:
     origin = Provenance.from_origin(vars(rollouts.system.settings))
     origin = replace(origin, abstraction=None, fitted_abstraction={})
-    provenance = origin.of_result({}, [*notes, *rollouts.caveats(), *details.why, *details.asides])
+    provenance = origin.of_result({}, [*notes, *rollouts.caveats()], why=why, method=method)
     # A vector simulator has no films, and stays open for as long as anything holds it.
     filming = partial(_film, rollouts.system, first) if details.examples else None
     return Evaluation(table_of(rows, Evaluation._COLUMNS), provenance, details, filming)
 
 
 def _film(system: System, first: EpisodeSeed, reset: int) -> Film:
-    return film_of(system, Request(first.from_reset(reset)))
+    return film_of(system.without_states(), Request(first.from_reset(reset)))

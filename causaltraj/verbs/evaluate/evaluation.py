@@ -101,8 +101,6 @@ class Details:
     failure_endings: Sequence[str] = ()  # those that came up
     risky_starts: RiskyStarts | None = None
     traces_gain: bool = False  # A loss's cost is then a gain.
-    why: Sequence[str] = ()  # the notes that say why it fails, or why it differs
-    asides: Sequence[str] = ()  # those on the method
     examples: Sequence[Example] = ()
     histogram: Histogram = field(default_factory=Histogram)
 

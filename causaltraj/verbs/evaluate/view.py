@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from causaltraj.core.calls import command
+from causaltraj.core.provenance import FINDINGS, METHOD, WHY
 from causaltraj.core.text import number, percent, short, signed
 from causaltraj.logs.settings import SYSTEM_OPTIONS
 from causaltraj.pages.blocks import (
@@ -20,13 +21,13 @@ from causaltraj.pages.blocks import (
     Section,
     Table,
     Text,
+    bullets_under,
 )
 from causaltraj.pages.figures import (
     BLUE,
     GREEN,
     GREY,
     INK,
-    LITERAL,
     MAX_BARS,
     ORANGE,
     PAGE_WIDTH,
@@ -35,6 +36,7 @@ from causaltraj.pages.figures import (
     VERMILION,
     chart,
     intervals_figure,
+    literal_legend,
     new_figure,
     tidy,
 )
@@ -53,9 +55,9 @@ SEED_KEY = "Each command replays its episode, and looks for where it could have 
 
 def printed(evaluation: Evaluation) -> list[Block]:
     details = evaluation.details
-    findings, why, asides = _notes(evaluation)
-    blocks: list[Block] = [Text("".join(evaluation.notes[:1])), Bullets(findings)]
-    blocks += [Heading(_why_title(details)), Bullets(why)] * bool(why)
+    findings, why, asides = map(evaluation._notes_on, (FINDINGS, WHY, METHOD))
+    blocks: list[Block] = [Text(evaluation._answer), Bullets(findings)]
+    blocks += bullets_under(_why_title(details), why)
     blocks += [Heading("Returns and endings"), _measures_table(evaluation, has_seeds=True)]
     if details.lost_episodes:
         blocks += [Heading("The seeds that lost most, or newly failed"), _seeds_table(evaluation)]
@@ -63,12 +65,12 @@ def printed(evaluation: Evaluation) -> list[Block]:
         blocks += [Heading("Where the two act differently"), *_losses(details)]
     if details.examples and (line := episode_command(evaluation, details.examples[0].seed)):
         blocks.append(Text(f"To look at an episode by its seed: {line}"))
-    return [*blocks, Heading("How this was measured"), Bullets(asides)]
+    return [*blocks, *bullets_under("How this was measured", asides)]
 
 
-def page(evaluation: Evaluation, is_interactive: bool) -> Page:
+def page(evaluation: Evaluation) -> Page:
     details = evaluation.details
-    findings, why, asides = _notes(evaluation)
+    findings, why, asides = map(evaluation._notes_on, (FINDINGS, WHY, METHOD))
     sections = [
         Section("findings", "How sure" if details.verdict else "Findings", [Bullets(findings)]),
         Section("why", _why_title(details), [Bullets(why), *_losses(details)]),
@@ -76,11 +78,11 @@ def page(evaluation: Evaluation, is_interactive: bool) -> Page:
         Section("episodes", "Episodes to look at", _examples(evaluation)),
         Section("notes", "How this was measured", [Bullets(asides, True)]),
     ]
-    return Page("".join(evaluation.notes[:1]), sections)
+    return Page(evaluation._answer, sections)
 
 
 def failures_section(evaluation: Evaluation) -> Section:
-    findings, why, asides = _notes(evaluation)
+    findings, why, asides = map(evaluation._notes_on, (FINDINGS, WHY, METHOD))
     notes = Bullets([*evaluation.notes[:1], *findings, *why])
     table = _measures_table(evaluation, has_seeds=True)
     return Section(
@@ -94,13 +96,6 @@ def plot(evaluation: Evaluation) -> Figure:
     rates = rates.dropna(subset="value").sort_values("measure", kind="stable")
     named = rates.assign(name=rates["measure"] + ", " + rates["policy"])
     return intervals_figure(named.head(2 * MAX_BARS), "name", "value", "Share of episodes")
-
-
-def _notes(evaluation: Evaluation) -> tuple[list[str], list[str], list[str]]:
-    """All but the first: further findings, the reasons, and those on the method."""
-    notes, details = evaluation.notes[1:], evaluation.details
-    why, asides = ([n for n in notes if n in own] for own in (details.why, details.asides))
-    return [note for note in notes if note not in (*why, *asides)], why, asides
 
 
 def _why_title(details: Details) -> str:
@@ -157,17 +152,7 @@ def _spread_figure(details: Details) -> Figure:
         axes.set_title(f"The {side}" * (len(sides) > 1), fontsize=10, loc="left")
         tidy(axes)
     panels[-1].set_xlabel("Return")
-    # The legend is filled in afterwards because Matplotlib hides names that start with "_".
-    legend = figure.legend(
-        bars.values(),
-        ["x"] * len(bars),
-        loc="outside lower center",
-        ncols=3,
-        frameon=False,
-        fontsize=9,
-    )
-    for text, label in zip(legend.get_texts(), bars, strict=True):
-        text.set(text=short(label, 18), **LITERAL)
+    literal_legend(figure, bars.values(), [short(n, 18) for n in bars], loc="outside lower center")
     return figure
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -51,47 +51,51 @@ class Tested(NamedTuple):
         return CONFIRMING + int(rows[self.values[rows, 1].argsort()[len(rows) // 2]])
 
 
+class Saves(NamedTuple):
+    """The shares of tries that go well."""
+
+    rescue: float = math.nan
+    policy: float = math.nan
+    # If the rescue often avoids an ending that may be bad. Else a try must return more.
+    is_by_ending: bool = False
+
+    @classmethod
+    def of(cls, tested: Tested | None, episode: Trajectory, tolerance: float) -> Self:
+        if tested is None or not tested.rescued:
+            return cls()
+        ours, theirs = (
+            float(np.mean([one.ending != episode.ending and not one.has_failed for one in side]))
+            for side in (tested.rescued, tested.own)
+        )
+        if episode.failed != 0 and ours > theirs + (1 - theirs) / 4:
+            return cls(ours, theirs, True)
+        floor = episode.own_result(tested.step).value + tolerance
+        theirs, ours = (tested.values > floor).mean(axis=0).tolist()
+        return cls(ours, theirs)
+
+
 class Account(NamedTuple):
     stretch: tuple[int, int] | None = None  # Any rescue starts at its first step.
     rescue: Tested | None = None
     is_gradual: bool = False  # No short stretch was shown to hold the loss.
+    saves: Saves = Saves()
 
 
-def account_of(outlook: Outlook, forker: Forker, tested: Tested | None) -> Account:
+def account_of(outlook: Outlook, episode: Trajectory, tested: Tested | None) -> Account:
     rescue = tested if tested and tested.is_confirmed else None
+    saves = Saves.of(rescue, episode, outlook.stakes.tolerance)
     if (shown := outlook.lost()) is None:
-        return Account(None, rescue)
-    short = max(SHORT_STEPS, round(SHORT_SHARE * len(forker.trajectory)))
+        return Account(None, rescue, saves=saves)
+    short = max(SHORT_STEPS, round(SHORT_SHARE * len(episode)))
     first, last = shown
     if rescue is None:
         is_gradual = last - first >= short
         return Account(None if is_gradual else shown, None, is_gradual)
     is_gradual = not 0 <= last - rescue.step < short or rescue.step - first >= short
-    loop = forker.trajectory.loop(True) if forker.is_deterministic else None
-    is_of_loop = loop is not None and first >= loop[0]
+    is_of_loop = outlook.loop is not None and first >= outlook.loop[0]
     if is_gradual or is_of_loop:  # Then the stretch is the steps that the rescue replaces.
         last = min(max(last, rescue.step), rescue.step + min(rescue.run.length, short) - 1)
-    return Account((rescue.step, last), rescue, is_gradual and not is_of_loop)
-
-
-def saved_shares(
-    tested: Tested, episode: Trajectory, tolerance: float
-) -> tuple[float, float, bool]:
-    """Of the rescue's tries and of the policy's, and whether they go by the ending.
-
-    They do if the rescue often avoids an ending that may be bad. Else a try must return more.
-    """
-    if not tested.rescued:
-        return math.nan, math.nan, False
-    ours, theirs = (
-        float(np.mean([one.ending != episode.ending and not one.has_failed for one in side]))
-        for side in (tested.rescued, tested.own)
-    )
-    if episode.failed != 0 and ours > theirs + (1 - theirs) / 4:
-        return ours, theirs, True
-    floor = episode.own_result(tested.step).value + tolerance
-    theirs, ours = (tested.values > floor).mean(axis=0).tolist()
-    return ours, theirs, False
+    return Account((rescue.step, last), rescue, is_gradual and not is_of_loop, saves)
 
 
 def best_rescue(outlook: Outlook, forker: Forker, level: float, until: float) -> Tested | None:

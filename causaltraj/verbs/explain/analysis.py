@@ -30,17 +30,16 @@ FOR_EXACT_OUTLOOK, FOR_EXACT_EFFECTS = 0.45, 0.7
 class Analysis:
     def __init__(self, rollouts: Rollouts, forker: Forker, level: float, stakes: Stakes) -> None:
         self.forker = forker
-        self.tolerance = stakes.tolerance
         self._rollouts = rollouts
         self._level = level
-        self._stakes = stakes
+        self.stakes = stakes
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         forker = self.forker
-        self.outlook = Outlook(forker, self._level, self._stakes)
+        self.outlook = Outlook(forker, self._level, self.stakes)
         self.steps = StepEffects(forker, self._level)
-        self.margins = Margins(forker, self.tolerance, self._stakes.span)
+        self.margins = Margins(forker, self.stakes.tolerance, self.stakes.span)
         self.tested: Tested | None = None
         self.account = Account()
         self.margins_end = 0
@@ -101,7 +100,7 @@ class Analysis:
         rivals = {
             s: gain
             for s, gain in self._single_actions().items()
-            if gain > (known.gain if known else self.tolerance)
+            if gain > (known.gain if known else self.stakes.tolerance)
         }
         if start := max(rivals, key=rivals.__getitem__, default=None):
             tested = fresh_test(self.outlook, forker, start, self._level, forker.until(FOR_RESCUE))
@@ -128,7 +127,7 @@ class Analysis:
         outlook, forker = self.outlook, self.forker
         tested = best_rescue(outlook, forker, self._level, until)
         if tested is not None and not tested.is_confirmed:
-            outlook.doubt_runs(is_refuted=tested.gain <= self.tolerance)
+            outlook.doubt_runs(is_refuted=tested.gain <= self.stakes.tolerance)
             outlook.sharpen(forker.until(FOR_FALL))
         self._accept(tested)
 
@@ -138,7 +137,7 @@ class Analysis:
             self.outlook.adopt(
                 tested.step, tested.run, list(zip(tested.own, tested.rescued, strict=True))
             )
-        self.account = account_of(self.outlook, self.forker, tested)
+        self.account = account_of(self.outlook, self.forker.trajectory, tested)
 
     def _measure_margins(self) -> None:
         """Where the policy alone would lose anyway, there is nothing to lose, and so no margin."""
@@ -155,8 +154,8 @@ class Analysis:
             )
         )
         self.margins_end = (self.account.stretch or [len(trajectory)])[0]
-        if self._stakes.is_bad or self.account != Account():
-            floor = self.outlook.final + max(self.tolerance, self._stakes.lag / 2)
+        if self.stakes.is_bad or any(self.account[:3]):
+            floor = self.outlook.final + max(self.stakes.tolerance, self.stakes.lag / 2)
             alive = (
                 step + 1 for step, own in self.outlook.points.items() if own.policy.value > floor
             )

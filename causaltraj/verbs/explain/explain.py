@@ -34,7 +34,6 @@ from causaltraj.rollout.system import System, build_system
 from causaltraj.rollout.workers import default_workers
 from causaltraj.simulators.snapshots import has_transition_table
 from causaltraj.verbs.explain import sentences
-from causaltraj.verbs.explain.account import saved_shares
 from causaltraj.verbs.explain.analysis import Analysis
 from causaltraj.verbs.explain.episodes import Sight, record, survey, use_snapshots_if_faithful
 from causaltraj.verbs.explain.explanation import Explanation, Films, Rescue
@@ -143,9 +142,12 @@ def explain(
             )
         unfinished = [own.unfinished.words(True)] if own.unfinished else []
         warnings = [*interruption, *unfinished, *rollouts.caveats()]
-    lost, _, is_gradual = analysis.account
+    account = analysis.account
+    lost, is_gradual = account.stretch, account.is_gradual
     rescue = _rescue(analysis, built)
-    findings = [
+    notes = [
+        sentences.opening(trajectory, own.returns * (episode_seed is None)),
+        sentences.account_sentence(analysis, rescue),
         *sentences.evidence(analysis, rescue),
         *[sentences.HINDSIGHT] * bool(is_hidden and (lost or rescue)),
         *sentences.open_sentences(analysis, budget),
@@ -157,12 +159,6 @@ def explain(
         ),
         *warnings,
     ]
-    notes = [
-        sentences.opening(trajectory, own.returns * (episode_seed is None)),
-        sentences.account_sentence(analysis, rescue),
-        *findings,
-        *sentences.method_sentences(analysis, budget),
-    ]
     found = {
         "seed": start.reset,
         "env": built.settings.env,
@@ -172,15 +168,15 @@ def explain(
         "rescue": rescue,
         "ending": trajectory.ending,
         "is_gradual": is_gradual,
+        "saves_by_ending": account.saves.is_by_ending,
         "margins_end": analysis.margins_end,
-        "findings": findings,
     }
     asked = {"episode_seed": start.reset, "budget": budget, "tolerance": stakes.tolerance}
     asked |= {"discount": discount, "level": level, "seed": seed}
     origin = replace(Provenance.from_origin(vars(built.settings)), abstraction=None)
     return Explanation(
         table_of(_rows(analysis, moments), Explanation._COLUMNS),
-        origin.of_result(asked, notes),
+        origin.of_result(asked, notes, method=sentences.method_sentences(analysis, budget)),
         found,
         partial(_films, rollouts.system, *_filmed(analysis)),
     )
@@ -202,7 +198,8 @@ def _rescue(analysis: Analysis, system: System) -> Rescue | None:
         tested.low,
         tested.high,
         run_words(run, step, system.settings.names_by_action()),
-        *saved_shares(tested, analysis.forker.trajectory, analysis.tolerance)[:2],
+        analysis.account.saves.rescue,
+        analysis.account.saves.policy,
         len(tested.rescued),
     )
 
@@ -212,7 +209,7 @@ def _filmed(analysis: Analysis) -> list[Request]:
     forker = analysis.forker
     requests = [Request(forker.trajectory.seed, prefix=forker.trajectory.actions)]
     if (tested := analysis.account.rescue) and tested.rescued:
-        is_by_ending = saved_shares(tested, forker.trajectory, analysis.tolerance)[2]
+        is_by_ending = analysis.account.saves.is_by_ending
         replicate = tested.typical_replicate(forker.trajectory.ending if is_by_ending else None)
         plan = analysis.outlook.plan(tested.step, tested.run, replicate)
         requests.append(forker.request(plan, may_skip_ahead=False))

@@ -39,8 +39,8 @@ class ExplainedEpisode(TypedDict):
     rescue: NotRequired[Rescue | None]
     ending: NotRequired[str]
     is_gradual: NotRequired[bool]
+    saves_by_ending: NotRequired[bool]  # Else a try goes well if it returns more.
     margins_end: NotRequired[int]  # From here on the policy has nothing left to lose.
-    findings: NotRequired[list[str]]  # the notes that bear on the account
 
 
 class Films(NamedTuple):

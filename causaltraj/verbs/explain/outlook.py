@@ -55,14 +55,13 @@ class Point(NamedTuple):
 class Outlook:
     def __init__(self, forker: Forker, level: float, stakes: Stakes) -> None:
         """Runs are chosen, and the fall is placed, by a score that charges each failure."""
-        self._stakes = stakes
+        self.stakes = stakes
         self.points: dict[int, Point] = {}
         self.final = forker.trajectory.value(forker.trajectory.rewards)
         self._forker = forker
         self._trajectory = forker.trajectory
         self._level = level
-        self._tolerance = stakes.tolerance
-        self._loop = forker.trajectory.loop(True) if forker.is_deterministic else None
+        self.loop = forker.trajectory.loop(True) if forker.is_deterministic else None
         self._rng = np.random.default_rng(forker.trajectory.seed.seed)
         self._trusts_runs = True
         self._is_refuted = False
@@ -86,7 +85,7 @@ class Outlook:
         length = len(self._trajectory)
         halvings = 5 if self._trajectory.is_terminated else 3
         late = [length - math.ceil(length / 2**power) for power in range(1, halvings + 1)]
-        entry = [self._loop[0] + offset for offset in range(self._loop[1])] if self._loop else []
+        entry = [self.loop[0] + offset for offset in range(self.loop[1])] if self.loop else []
         return list(dict.fromkeys([0, *entry[:4], *late, length // 4]))
 
     def _next_steps(self) -> list[int]:
@@ -95,7 +94,7 @@ class Outlook:
         heights = self._heights()
         own = self._heights(by_policy=True)
         loss = max(heights.values())
-        loss = loss if loss > self._tolerance else math.inf
+        loss = loss if loss > self.stakes.tolerance else math.inf
         scores = {}
         for a, b in pairwise(heights):
             own_fall = (own[a] - own[b]) * min((b - a) * 8 / length, 1)
@@ -211,7 +210,7 @@ class Outlook:
             self.points[step] = Point(own, rescued, run if gain else None, np.array([gain]))
 
     def score(self, result: ForkResult) -> float:
-        return result.value + self._stakes.failure_cost * (not result.has_failed)
+        return result.value + self.stakes.failure_cost * (not result.has_failed)
 
     def _grid(self, results: Sequence[ForkResult], replicates: int) -> Array:
         return np.reshape([(own.value, self.score(own)) for own in results], (replicates, -1, 2))
@@ -279,7 +278,7 @@ class Outlook:
         return max(point.best.value for later, point in self.points.items() if later >= step)
 
     def _repeats(self, step: int) -> bool:
-        return self._loop is not None and step >= sum(self._loop)
+        return self.loop is not None and step >= sum(self.loop)
 
     def _heights(self, by_policy: bool = False) -> dict[int, float]:
         """By step, the most above the final return that is within reach there or later.
@@ -291,10 +290,10 @@ class Outlook:
         for step in sorted(self.points, reverse=True):
             point = self.points[step]
             if not self._repeats(step):
-                height = min(max(height, point.of(by_policy).height), self._stakes.most_loss)
+                height = min(max(height, point.of(by_policy).height), self.stakes.most_loss)
             heights[step] = height
-        if self._loop is not None and sum(self._loop) < len(self._trajectory):
-            heights[sum(self._loop)] = 0.0
+        if self.loop is not None and sum(self.loop) < len(self._trajectory):
+            heights[sum(self.loop)] = 0.0
         return dict(sorted(heights.items()))
 
     def lost(self, by_policy: bool = False) -> tuple[int, int] | None:
@@ -315,11 +314,11 @@ class Outlook:
     def fall(self, by_policy: bool = False) -> tuple[int, int] | None:
         """The stretch as the points suggest it. Any step of a loop's first turn may be to blame."""
         heights = self._heights(by_policy or not self._trusts_runs)
-        if (loss := max(heights.values())) <= self._tolerance:
+        if (loss := max(heights.values())) <= self.stakes.tolerance:
             return None
         first = max(step for step, height in heights.items() if height >= TOP * loss)
         last = min(step for step, height in heights.items() if height <= FOOT * loss) - 1
-        return min(first, self._loop[0] if self._loop else first), last
+        return min(first, self.loop[0] if self.loop else first), last
 
     def _clearly_falls(self, start: int, stop: int, by_policy: bool) -> bool:
         """From above the final return, and by more than the two points' ranges allow.

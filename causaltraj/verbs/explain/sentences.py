@@ -9,7 +9,6 @@ import numpy as np
 from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.text import counted, listed, number, number_text, percent, rough
 from causaltraj.stats.performance import estimate_text
-from causaltraj.verbs.explain.account import saved_shares
 from causaltraj.verbs.explain.analysis import Analysis
 from causaltraj.verbs.explain.explanation import Rescue
 from causaltraj.verbs.explain.forks import Trajectory
@@ -63,18 +62,20 @@ def _ending(analysis: Analysis) -> str:
 def _placing(analysis: Analysis) -> str:
     """To follow the ending."""
     outlook = analysis.outlook
-    stretch, rescue, is_gradual = analysis.account
+    stretch, rescue, is_gradual, _ = analysis.account
     if is_gradual:
-        return ". The loss is gradual, with no short stretch to blame."
+        return ", and the loss is gradual, with no short stretch to blame."
     if stretch is not None:
-        lost = "It lost return" if analysis.forker.trajectory.failed == 0 else "It was lost"
-        return f". {lost} {_when(*stretch)}."
+        lost = "lost return" if analysis.forker.trajectory.failed == 0 else "was lost"
+        return f", and it {lost} {_when(*stretch)}."
     if not outlook.points:
         return ". The budget ended before anything else was tried."
     best = max(point.best.value for point in outlook.points.values())
-    if rescue is not None or best - outlook.final > analysis.tolerance:
-        return ". It cannot be told at which step it was lost, if it was."
-    size = f" by more than {number(analysis.tolerance)}" * (analysis.tolerance > NO_TOLERANCE)
+    if rescue is not None or best - outlook.final > analysis.stakes.tolerance:
+        return ", and it cannot be told at which step it was lost, if it was."
+    size = f" by more than {number(analysis.stakes.tolerance)}" * (
+        analysis.stakes.tolerance > NO_TOLERANCE
+    )
     return (
         ". No step was found to lose it: nothing that was tried leads to a return that is "
         f"higher{size}."
@@ -82,7 +83,7 @@ def _placing(analysis: Analysis) -> str:
 
 
 def _remedy(analysis: Analysis, rescue: Rescue | None) -> str:
-    stretch, tested, is_gradual = analysis.account
+    stretch, tested, is_gradual, saves = analysis.account
     if rescue is None or tested is None:
         luck = "No other action clearly beat the policy's, so it may be bad luck."
         return ("No rescue was confirmed." if open_sentences(analysis, 1) else luck) * bool(
@@ -94,23 +95,20 @@ def _remedy(analysis: Analysis, rescue: Rescue | None) -> str:
         "raises the return by "
         f"{estimate_text(rescue.gain, rescue.ci_low, rescue.ci_high).partition(' ')[0]}"
     )
-    if by_ending := saved_shares(tested, trajectory, analysis.tolerance)[2]:
+    if by_ending := saves.is_by_ending:
         does = "saves it" if trajectory.failed == 1 else "avoids that ending"
     if analysis.forker.is_deterministic or not rescue.tries:
         return f"{opening} {rescue.words}, which {does}."
     rates = f"in {percent(rescue.saves)} of {counted(rescue.tries, 'try', 'tries')}"
     if by_ending:
-        return (
-            f"{opening} {rescue.words}, which {does} {rates} (the policy alone: "
-            f"{percent(rescue.policy_saves)})."
-            + " So it was mostly bad luck."
-            * (rescue.policy_saves > 0.5)
-        )
-    stays = " But it mostly fails all the same." * (
+        luck = ", so it was mostly bad luck" * (rescue.policy_saves > 0.5)
+        alone = f"the policy alone: {percent(rescue.policy_saves)}{luck}"
+        return f"{opening} {rescue.words}, which {does} {rates} ({alone})."
+    stays = ", but mostly fails all the same" * (
         2 * sum(one.has_failed for one in tested.rescued) > rescue.tries
     )
     return (
-        f"{opening} {rescue.words}, which {does} on average, and beats this episode {rates}.{stays}"
+        f"{opening} {rescue.words}, which {does} on average, and beats this episode {rates}{stays}."
     )
 
 
@@ -160,7 +158,7 @@ def _nudge_sentence(analysis: Analysis) -> str:
     helped = [
         step
         for step, point in outlook.points.items()
-        if point.policy.low > outlook.final + analysis.tolerance
+        if point.policy.low > outlook.final + analysis.stakes.tolerance
     ]
     if not helped:
         return ""
@@ -175,7 +173,7 @@ def _nudge_sentence(analysis: Analysis) -> str:
 
 def open_sentences(analysis: Analysis, budget: int) -> list[str]:
     tested = analysis.tested
-    if tested is None or tested.is_confirmed or tested.gain <= analysis.tolerance:
+    if tested is None or tested.is_confirmed or tested.gain <= analysis.stakes.tolerance:
         return []
     ratio = 1 - tested.low / tested.gain if math.isfinite(tested.low) else 2
     return [
@@ -198,7 +196,7 @@ def margin_sentence(margins: Mapping[int, int], end: int, length: int, default: 
         else f"its {counted(length, 'step')}"
     )
     if not margins:
-        return "Room for error was not measured, since the account took the budget."
+        return "Room for error was not measured, since the budget went into finding the rescue."
     if len(margins) < min(MIN_MARGINS, end):
         return (
             f"Room for error was measured at only {len(margins):,} of {of}, which is too "
@@ -255,8 +253,8 @@ def method_sentences(analysis: Analysis, budget: int) -> list[str]:
         )
     if margins.found:
         how = f"It is estimated from up to {margins.runs} pairs of forks a length, and errs low."
-        loss = f"less than {number(analysis.tolerance)}"
-        loss = loss if analysis.tolerance > NO_TOLERANCE else "nothing"
+        loss = f"less than {number(analysis.stakes.tolerance)}"
+        loss = loss if analysis.stakes.tolerance > NO_TOLERANCE else "nothing"
         notes.append(
             f"Room for error, or margin, counts the default actions in a row, up to {MAX_MARGIN}, "
             "that lose "

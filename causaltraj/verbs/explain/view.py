@@ -4,14 +4,26 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from causaltraj.core.text import number, signed, visible
+from causaltraj.core.provenance import FINDINGS, METHOD
+from causaltraj.core.text import number, percent, signed, visible
 from causaltraj.core.types import Array
-from causaltraj.pages.blocks import TOP_ROWS, Block, Bullets, Page, Pictures, Section, Table, Text
+from causaltraj.pages.blocks import (
+    TOP_ROWS,
+    Block,
+    Bullets,
+    Page,
+    Pictures,
+    Player,
+    Section,
+    Table,
+    Text,
+)
 from causaltraj.pages.figures import (
     BLUE,
     GREY,
@@ -31,7 +43,6 @@ from causaltraj.verbs.explain.margins import MAX_MARGIN
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from causaltraj.rollout.filming import Film
     from causaltraj.verbs.explain.explanation import Explanation, Films
 
 PLAYER = Path(__file__).with_name("templates") / "explanation.html"
@@ -46,35 +57,35 @@ KEY = (
 
 
 def printed(explanation: Explanation) -> list[Block]:
-    answer, findings, asides = _notes(explanation)
-    return [Text(answer), Bullets(findings), _steps_table(explanation), Bullets(asides)]
+    answer, findings = _account(explanation)
+    method = Bullets(explanation._notes_on(METHOD))
+    return [Text(answer), Bullets(findings), _steps_table(explanation), method]
 
 
-def page(explanation: Explanation, is_interactive: bool) -> Page:
-    answer, findings, asides = _notes(explanation)
+def page(explanation: Explanation) -> Page:
+    answer, findings = _account(explanation)
     films = explanation.film()
-    still: list[Block] = []
-    if not is_interactive:
-        still = [
-            Pictures([chart("outlook", "The return within reach", plot, explanation)], KEY),
-            _steps_table(explanation),
-        ]
-        for name, film, caption in zip(films._fields, films, _captions(films), strict=True):
-            still += film_blocks(name, film.frames, caption)
-    sections = [
-        Section("findings", "The evidence", [Bullets(findings), *still]),
-        Section(
-            "notes", "How this was measured", [Bullets([*[KEY] * is_interactive, *asides], True)]
-        ),
+    stills: list[Block] = [
+        Pictures([chart("outlook", "The return within reach", plot, explanation)]),
+        _steps_table(explanation),
     ]
-    return Page(answer, sections, (PLAYER, _player(explanation, films)) if is_interactive else None)
+    for name, film, caption in zip(
+        films._fields, films, _captions(explanation, films), strict=True
+    ):
+        stills += film_blocks(name, film.frames, caption)
+    method = Bullets([KEY, *explanation._notes_on(METHOD)], True)
+    sections = [
+        Section("findings", "The evidence", [Bullets(findings)]),
+        Section("notes", "How this was measured", [method]),
+    ]
+    values = partial(_player, explanation, films)
+    return Page(answer, sections, Player(PLAYER, values, Section("steps", "Step by step", stills)))
 
 
-def _notes(explanation: Explanation) -> tuple[str, list[str], list[str]]:
-    """The account, what bears on it, and the method."""
-    opening, answer, *others = (*explanation.notes, "", "")[: max(len(explanation.notes), 2)]
-    findings = [note for note in others if note in explanation.episode.get("findings", others)]
-    return answer, [opening, *findings], [note for note in others if note not in findings]
+def _account(explanation: Explanation) -> tuple[str, list[str]]:
+    """It is the second note, since the first only names the episode."""
+    account, *others = explanation._notes_on(FINDINGS) or [""]
+    return account, [explanation._answer, *others]
 
 
 def _cells(explanation: Explanation, row: Any) -> dict[str, str]:
@@ -161,15 +172,12 @@ def plot(explanation: Explanation) -> Figure:
     return figure
 
 
-def _captions(films: Films) -> list[str]:
-    def ending(film: Film) -> str:
-        own = film.outcomes
-        return f"it ends as “{own.labels[0]}” with {number(own.returns[0])}." if len(own) else ""
-
-    return [
-        f"As it was played: {ending(films.original)}",
-        f"The rescue, when it works: {ending(films.rescued)}",
-    ]
+def _captions(explanation: Explanation, films: Films) -> list[str]:
+    rescue = explanation.rescue
+    which = "A typical rescue"
+    if rescue and explanation.episode.get("saves_by_ending") and rescue.saves < 1:
+        which = f"Typical of the {percent(rescue.saves)} of rescues that work"
+    return [f"As it was played: {films.original.words}", f"{which}: {films.rescued.words}"]
 
 
 def _player(explanation: Explanation, films: Films) -> dict[str, Any]:
@@ -194,7 +202,7 @@ def _player(explanation: Explanation, films: Films) -> dict[str, Any]:
         "frames": _pictures(films.original.frames, set(measured[:MAX_FRAMES])),
         "rescuedFrames": _pictures(films.rescued.frames[rescue.step if rescue else 0 :], set()),
     }
-    return {"data": data, "captions": _captions(films)}
+    return {"data": data, "captions": _captions(explanation, films)}
 
 
 def _pictures(frames: Sequence[Array], wanted: set[int]) -> list[str | None]:

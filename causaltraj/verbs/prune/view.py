@@ -19,7 +19,7 @@ from causaltraj.pages.figures import (
     INK,
     LINE_COLOURS,
     LINE_DASHES,
-    LITERAL,
+    literal_legend,
     new_figure,
     png,
     tidy,
@@ -214,13 +214,7 @@ def draw_curves(axes: Any, table: pd.DataFrame, share: str) -> None:
         if name:
             handles.append(line)
             names.append(name)
-    # The legend is filled in afterwards because Matplotlib hides names that start with "_".
-    place = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.15)}
-    legend = axes.legend(
-        handles, ["x"] * len(names), ncols=3, frameon=False, fontsize=9, columnspacing=1, **place
-    )
-    for text, name in zip(legend.get_texts(), names, strict=True):
-        text.set(text=name, **LITERAL)
+    literal_legend(axes, handles, names, loc="upper center", bbox_to_anchor=(0.5, -0.15))
     axes.set(xlabel=AXES[share], xlim=(0, 1))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     draw_reward_axis(axes, value)

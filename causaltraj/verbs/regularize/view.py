@@ -12,7 +12,6 @@ from causaltraj.core.text import number, percent
 from causaltraj.logs.settings import default_words
 from causaltraj.pages.blocks import Block, Bullets, Page, Pictures, Section, Table, Text
 from causaltraj.pages.figures import LINE_COLOURS, LINE_DASHES, chart, new_figure
-from causaltraj.pages.results import framed
 from causaltraj.stats.performance import Performance, change_text, failing_words
 from causaltraj.verbs.prune.view import AXES, draw_reward_axis, reward_column, steps_sentences
 
@@ -33,30 +32,39 @@ GATE_AXES = {"steps_fraction": AXES["steps_fraction"], "policy_steps": "Policy s
 
 
 def printed(gate: Gate) -> list[Block]:
-    return framed(gate, [_gate_table(gate), *map(Text, _regularized_sentences(gate))])
+    return [Text(_answer(gate)), *_chosen(gate, None), *_needed(gate, math.nan)]
 
 
-def page(gate: Gate, is_interactive: bool) -> Page:
-    default = default_words(gate.provenance.default_action)
-    answer = gate_sentence(gate, default) or "".join(gate.notes[:1])
-    if gate.chosen.after.episodes:
-        own = gate.chosen.before
-        answer += f" Acting at every step, it returns {own.mean_text}{failing_words(own)}."
-    return Page(answer, [gate_section(gate, None, math.nan)])
+def page(gate: Gate) -> Page:
+    return Page(_answer(gate), [gate_section(gate, None, math.nan)])
+
+
+def _answer(gate: Gate) -> str:
+    answer = gate_sentence(gate, default_words(gate.provenance.default_action))
+    own = gate.chosen.before
+    alone = f"Acting at every step, it returns {own.mean_text}{failing_words(own)}."
+    return f"{answer} {alone}" if answer else gate._answer or repr(gate)
 
 
 def plot(gate: Gate) -> Figure:
     return _gate_figure(gate.to_frame(), list(GATE_AXES))
 
 
-def _gate_table(gate: Gate) -> Table:
+def _needed(gate: Gate, default_return: float) -> list[Block]:
+    """Nothing unless the policy has a lead."""
+    summary = gate.summary().dropna()
     rows = [
-        [GATE_LABELS.get(method, method), percent(share), number(count)]
-        for method, share, count in gate.summary().itertuples(index=False)
+        [GATE_LABELS.get(method, method), percent(share), number(count, 2)]
+        for method, share, count in summary.itertuples(index=False)
     ]
-    return Table(
-        ["The policy acts", "Steps for 90%, read off the curve", "Policy steps an episode"], rows
+    default = gate_default_return(gate) if math.isnan(default_return) else default_return
+    words = default_words(gate.provenance.default_action)
+    opening = (
+        f"With {words} alone, the return is {number(default)}. Read off the curves, with no margin "
+        "for luck, this is what 90% of the policy's lead over that takes:"
     )
+    header = ["The policy acts", "Share of the played steps", "Policy steps an episode"]
+    return [Text(opening), Table(header, rows)] if rows else []
 
 
 def gate_default_return(gate: Gate) -> float:
@@ -75,21 +83,19 @@ def gate_sentence(gate: Gate, default: str) -> str:
     )
 
 
-def _regularized_sentences(
-    gate: Gate, own: Performance | None = None, default_return: float = math.nan
-) -> list[str]:
+def _chosen(gate: Gate, own: Performance | None) -> list[Block]:
+    """What the setting that users get did."""
     chosen = gate.chosen
     if not chosen.after.episodes:
-        return []
-    default = gate_default_return(gate) if math.isnan(default_return) else default_return
-    return [
-        f"The 90% is of the policy's lead over the default, which alone returns {number(default)}.",
-        "RegularizedPolicy(recovered=0.9) leaves a margin for luck, and was tried on "
-        f"{chosen.after.episodes:,} further "
-        f"episodes. The policy acts in {percent(chosen.steps_fraction)} of their steps, and "
-        f"{change_text(own or chosen.before, chosen.after)}.",
-        *steps_sentences(chosen.steps_before, chosen.steps_after, chosen.steps_fraction),
-    ]
+        return [Bullets(gate.notes)]
+    tried = (
+        "RegularizedPolicy(recovered=0.9) aims at 90% of the policy's lead, with a margin for "
+        f"luck. On {chosen.after.episodes:,} further episodes, it lets the policy act in "
+        f"{percent(chosen.steps_fraction)} of their steps, and "
+        f"{change_text(own or chosen.before, chosen.after)}."
+    )
+    steps = steps_sentences(chosen.steps_before, chosen.steps_after, chosen.steps_fraction)
+    return [Bullets([tried, *gate.notes, *steps])]
 
 
 def gate_section(gate: Gate, own: Performance | None, default_return: float) -> Section:
@@ -98,17 +104,11 @@ def gate_section(gate: Gate, own: Performance | None, default_return: float) -> 
         chart(name, f"Reward against: {GATE_AXES[share]}", _gate_figure, gate.to_frame(), [share])
         for name, share in (("gate", "steps_fraction"), ("gate-steps", "policy_steps"))
     ]
-    blocks: list[Block] = [
-        Text(
-            "A gate is a small model, learned from earlier episodes, that decides at each step "
-            "whether the policy acts. These curves are from new episodes. The second counts the "
-            "policy's steps, because a share can also fall when episodes just get longer."
-        ),
-        Pictures(charts),
-        _gate_table(gate),
-        *map(Text, _regularized_sentences(gate, own, default_return)),
-        Bullets(gate.notes, True),
-    ]
+    caption = (
+        "Each dot is measured on new episodes. The second chart counts the policy's steps, because "
+        "a share can also fall when episodes just get longer."
+    )
+    blocks = [*_chosen(gate, own), Pictures(charts, caption), *_needed(gate, default_return)]
     return Section("gate", "How often must the policy act?", blocks)
 
 

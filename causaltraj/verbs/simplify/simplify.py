@@ -181,15 +181,17 @@ def find_program(
         seeds = first.stream(Purpose.MEASUREMENT).replayables()
         program = replace(program, _kept=keep_steps(playing, controller_of(chosen, playing), seeds))
     notes += stop
+    method = []
     if not (interruption or stop):
-        notes += view.budget_sentences(list(rows.values()))
+        method = view.budget_sentences(list(rows.values()))
         with until_stopped() as interruption:
             lines = measure_lines(program, rollouts, first, FOR_LINES * budget.limit, level)
             details = replace(details, lines=lines)
-        notes += interruption or [LINES_NOTE] * bool(details.lines)
+        notes += interruption
+        method += [LINES_NOTE] * bool(details.lines)
     asked = {"recovered": target, "leaves": max_leaves, "budget": budget.limit, "level": level}
     asked |= {"seed": first.seed, **system.ending_options()}
-    provenance = origin.of_result(asked, [*notes, *rollouts.caveats()])
+    provenance = origin.of_result(asked, notes, method=[*method, *rollouts.caveats()])
     return replace(program, provenance=provenance, details=details)
 
 

@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from causaltraj.core.text import counted, number, percent
+from causaltraj.core.provenance import FINDINGS, METHOD
+from causaltraj.core.text import counted, percent
 from causaltraj.pages.blocks import Block, Bullets, Code, Page, Pictures, Section, Table, Text
 from causaltraj.pages.figures import BLUE, GREY, PAGE_WIDTH, VERMILION, chart, new_figure, tidy
-from causaltraj.pages.results import framed
 from causaltraj.rollout.controllers import DEFAULT_ALONE
 from causaltraj.stats.intervals import MIN_EPISODES
 from causaltraj.stats.performance import (
@@ -34,26 +34,26 @@ TITLE = "Can a few lines replace the network?"
 
 
 def printed(program: Program) -> list[Block]:
-    return framed(program, [Code(program.listing()), _sizes_table(program)])
+    listing = Code(program.listing())
+    return [Text(_answer(program)), listing, _sizes_table(program), Bullets(program.notes)]
 
 
-def page(program: Program, is_interactive: bool) -> Page:
-    verdict, *notes = program.notes or [""]
-    findings = [verdict, *(note for note in notes if note.startswith(IN_PLACE))]
+def page(program: Program) -> Page:
+    findings = [program._answer, *program._notes_on(FINDINGS)]
     sizes = chart("sizes", "The return by the program's size", plot, program)
     sections = [
         Section("program", "The program", [Code(program.listing())]),
         Section("findings", "How sure", [Bullets(findings)]),
         Section("sizes", "Other sizes", [Pictures([sizes]), _sizes_table(program)]),
-        Section(
-            "notes",
-            "How this was measured",
-            [Bullets([n for n in notes if n not in findings], True)],
-        ),
+        Section("notes", "How this was measured", [Bullets(program._notes_on(METHOD), True)]),
     ]
+    return Page(_answer(program), sections)
+
+
+def _answer(program: Program) -> str:
     own = program.details.policy
-    policy = f" The policy itself returns {own.mean_text}{failing_words(own)}." * bool(own.episodes)
-    return Page(program_sentence(program) + policy, sections)
+    policy = f" The policy itself returns {own.mean_text}{failing_words(own)}."
+    return program_sentence(program) + policy * bool(own.episodes)
 
 
 def plot(program: Program) -> Figure:
@@ -121,7 +121,7 @@ def program_sentence(program: Program) -> str:
     verdict = "No small program was shown to match it"
     if row.episodes < MIN_EPISODES:
         verdict = "Too few episodes were played to tell whether a small program matches it"
-    return f"{verdict}. The best, with {size}, {result}."
+    return f"{verdict}: the best, with {size}, {result}."
 
 
 def program_caveats(program: Program) -> list[str]:
@@ -189,7 +189,7 @@ def verdict_sentences(
         f"{verdict} {result.guard_sentence('It', has_seeds)}",
         f"{IN_PLACE} {change_text(*result.performances(level))}. That is on "
         f"{counted(len(result), 'new episode')} that had no part in the search. Random play "
-        f"returns {number(trial.outcomes(DEFAULT_ALONE).returns.mean())}.",
+        f"returns {trial.outcomes(DEFAULT_ALONE).performance(level).return_text}.",
         *result.watch.sentences(),
     ]
 

@@ -85,7 +85,7 @@ def details_of(search: Search) -> StressDetails:
         subject.loss,
         own.performance(subject.level),
         next((other.searching.sides()[0].performance(subject.level) for other in others), None),
-        float(random.returns.mean()),
+        random.performance(subject.level),
         [_curve(row.own) for row in search.weak_points()],
         _combined(search.together),
         _verdict(search) if others else None,

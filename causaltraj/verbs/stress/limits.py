@@ -49,11 +49,10 @@ class StressDetails:
     loss: float = math.nan
     undisturbed: Performance = field(default_factory=Performance)
     baseline: Performance | None = None
-    random_return: float = math.nan
+    random: Performance = field(default_factory=Performance)  # of random play
     curves: Sequence[Curve] = ()  # the weakest first
     together: Combined = field(default_factory=Combined)
     verdict: str | None = None
-    findings: Sequence[str] = ()  # The other notes are on the method.
 
 
 @dataclass(frozen=True, eq=False, repr=False)

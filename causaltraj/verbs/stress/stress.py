@@ -158,18 +158,8 @@ def stress(
         caveats = rollouts.caveats()
     table = limits_table(search, rollouts.reproducible.policy and options.env_seed is None)
     details = details_of(search)
-    findings = [
-        *view.finding_sentences(table, details, search),
-        *view.limit_sentences(table, search, steps),
-    ]
-    details = replace(details, findings=findings)
-    notes = [
-        *findings[:1],
-        *interruption,
-        *findings[1:],
-        *view.method_sentences(search, level),
-        *caveats,
-    ]
+    answer, *findings = view.finding_sentences(table, details, search)
+    notes = [answer, *interruption, *findings, *view.limit_sentences(table, search, steps)]
     asked = {
         "kinds": kinds,
         "targets": targets and names(targets),
@@ -182,7 +172,13 @@ def stress(
     }
     origin = Provenance.from_origin(vars(built.settings))
     origin = replace(origin, abstraction=None, fitted_abstraction={})
-    return Limits(table, origin.of_result(asked | built.ending_options(), notes), details, filming)
+    provenance = origin.of_result(
+        asked | built.ending_options(),
+        notes,
+        parts=view.part_sentences(table, details, search),
+        method=[*view.method_sentences(search, level), *caveats],
+    )
+    return Limits(table, provenance, details, filming)
 
 
 def _roots(system: System, kinds: Sequence[str], given: Any, is_named: bool) -> list[Target]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from causaltraj.core.provenance import FINDINGS, METHOD, PARTS
 from causaltraj.core.text import (
     counted,
     listed,
@@ -21,7 +22,17 @@ from causaltraj.core.text import (
 )
 from causaltraj.edits.disturbances import BIAS, DELAY, DROPOUT, GAIN, NOISE, VARY
 from causaltraj.edits.targets import ACTION, OBSERVATION
-from causaltraj.pages.blocks import Block, Bullets, Heading, Page, Pictures, Section, Table, Text
+from causaltraj.pages.blocks import (
+    Block,
+    Bullets,
+    Heading,
+    Page,
+    Pictures,
+    Section,
+    Table,
+    Text,
+    bullets_under,
+)
 from causaltraj.pages.figures import (
     BLUE,
     GREY,
@@ -34,7 +45,7 @@ from causaltraj.pages.figures import (
     tidy,
 )
 from causaltraj.pages.films import film_blocks
-from causaltraj.stats.performance import failing_words
+from causaltraj.stats.performance import Performance, failing_words
 from causaltraj.stats.sequential import UNDECIDED, WORSE
 from causaltraj.verbs.stress.statuses import BREAKS, HELD, NOT_REACHED, UNSETTLED
 from causaltraj.verbs.stress.stressors import CHANCE, KIND_ORDER, OWN_UNITS, STEPS
@@ -45,7 +56,7 @@ if TYPE_CHECKING:
     from causaltraj.verbs.stress.limits import Curve, Limits, StressDetails
     from causaltraj.verbs.stress.search import Search
 
-OF_PARTS = "Of the "  # opens the notes on a kind's weakest parts
+PARTS_TITLE = "The weakest part for each kind"
 MAX_NAMED = 4
 MAX_PRINTED = 40
 DISTORTION = (
@@ -64,20 +75,20 @@ def printed(limits: Limits) -> list[Block]:
     )
     more = [Text(f"The file that --out writes has all {len(tried):,} rows.")]
     return [
-        Text("".join(limits.notes[:1])),
-        Bullets(limits.notes[1:]),
+        Text(limits._answer),
+        Bullets(limits._notes_on(FINDINGS)),
+        *_weak_points(limits),
+        *bullets_under(PARTS_TITLE, limits._notes_on(PARTS)),
         Heading("Limits"),
         _table(tried[is_shown]),
         *more * (not is_shown.all()),
+        *bullets_under("How this was measured", limits._notes_on(METHOD)),
     ]
 
 
-def page(limits: Limits, is_interactive: bool) -> Page:
+def page(limits: Limits) -> Page:
     table = limits.to_frame()
-    rows = {row.disturbance: row for row in table[table["status"] == BREAKS].itertuples()}
-    shown = [
-        (own, rows[own.disturbance]) for own in limits.details.curves if own.disturbance in rows
-    ]
+    shown = _weak_rows(table, limits.details)
     curves = [
         chart(
             f"curve{n}", f"Harm by the size of {_name(row)}", _curve, own, row, limits.details.loss
@@ -90,27 +101,61 @@ def page(limits: Limits, is_interactive: bool) -> Page:
         "left, the less of it breaks the policy. So a slow signal can stand high here, though it "
         "bears more steps of delay than a quick one.",
     )
-    findings = [note for note in limits.notes[1:] if note in limits.details.findings]
-    asides = [note for note in limits.notes[1:] if note not in findings]
-    parts = [note for note in findings if note.startswith(OF_PARTS)]
     sections = [
-        Section("findings", "What breaks it", [Bullets([n for n in findings if n not in parts])]),
+        Section(
+            "findings",
+            "What breaks it",
+            [Bullets(limits._notes_on(FINDINGS)), *_weak_points(limits)],
+        ),
         Section(
             "chart", "The weakest limits", [overview] * bool(table["distortion"].notna().any())
         ),
         Section("curves", "Dose and response", [Pictures(curves, CURVES)] * bool(curves)),
         Section("film", "A break", _film(limits, [row for _, row in shown[:1]])),
-        Section("parts", "The weakest part for each kind", [Bullets(parts)]),
+        Section("parts", PARTS_TITLE, [Bullets(limits._notes_on(PARTS))]),
         Section("limits", "All limits", [_table(table)]),
-        Section("notes", "How this was measured", [Bullets(asides, True)]),
+        Section("notes", "How this was measured", [Bullets(limits._notes_on(METHOD), True)]),
     ]
-    return Page("".join(limits.notes[:1]), sections)
+    return Page(limits._answer, sections)
 
 
 CURVES = (
     "Each dot is the mean of the episodes at one size, and is larger where they are more. The line "
     "is the fit. The policy breaks where that passes the dashed line, and the band is its range."
 )
+
+
+def _broken(table: pd.DataFrame) -> dict[str, Any]:
+    """The rows with a limit, by their disturbances."""
+    return {str(row.disturbance): row for row in table[table["status"] == BREAKS].itertuples()}
+
+
+def _weak_rows(table: pd.DataFrame, details: StressDetails) -> list[tuple[Curve, Any]]:
+    broken = _broken(table)
+    return [(own, broken[own.disturbance]) for own in details.curves if own.disturbance in broken]
+
+
+def _weak_points(limits: Limits) -> list[Block]:
+    """What each did on fresh episodes, beside the undisturbed policy."""
+    usual = limits.details.undisturbed
+    rows = [
+        [
+            _phrase(row) + ", in doubt" * (not row.checked),
+            _return_text(row, usual),
+            percent(row.check_failed),
+            f"{row.check_episodes:,}",
+        ]
+        for _, row in _weak_rows(limits.to_frame(), limits.details)
+        if row.check_episodes
+    ]
+    plain = ["no disturbance", usual.mean_text, rate_words(usual.failed), f"{usual.episodes:,}"]
+    failed = "Ended badly" if math.isnan(usual.failed) else "Failed"
+    return [Table(["Under", "Return", failed, "Episodes"], [plain, *rows])] if rows[1:] else []
+
+
+def _return_text(row: Any, usual: Performance) -> str:
+    """With the digits of the undisturbed return."""
+    return f"{row.check_return:,.{len(usual.mean_text.partition('.')[2])}f}"
 
 
 def _film(limits: Limits, rows: Sequence[Any]) -> list[Block]:
@@ -265,22 +310,15 @@ def _phrase(row: Any) -> str:
 
 
 def finding_sentences(table: pd.DataFrame, details: StressDetails, search: Search) -> list[str]:
-    broken = {row.disturbance: row for row in table[table["status"] == BREAKS].itertuples()}
-    weak = [
-        _weak_point(
-            broken[own.disturbance],
-            details,
-            "It also breaks under" if place else "The weakest point is",
-        )
-        for place, own in enumerate(details.curves)
-    ]
+    weak = [row for _, row in _weak_rows(table, details)]
+    also = listed([_phrase(row) for row in weak[1:] if row.checked])
     return [
         *_verdict(table, details),
-        *(weak[:1] or [_nothing_broke(table)]),
-        _meaning(details, not math.isnan(search.subjects[0].lead)),
-        *weak[1:],
-        *_worst_parts(broken, search, details),
+        _weak_point(weak[0], details, "The weakest point is") if weak else _nothing_broke(table),
+        *[f"It also breaks under {also}."] * bool(also),
+        *(_weak_point(row, details, "It may break under") for row in weak[1:] if not row.checked),
         *_together(details),
+        _meaning(details, not math.isnan(search.subjects[0].lead)),
     ]
 
 
@@ -294,7 +332,7 @@ def _weak_point(row: Any, details: StressDetails, opening: str) -> str:
     if not math.isnan(usual.failed):
         fails = f", and {percent(row.check_failed)} failed in place of {rate_words(usual.failed)}"
     seen = (
-        f"{row.check_episodes:,} fresh episodes returned {number(row.check_return)} in place of "
+        f"{row.check_episodes:,} fresh episodes returned {_return_text(row, usual)} in place of "
         f"{usual.mean_text}{fails * bool(row.check_failed)}."
     )
     if row.checked:
@@ -311,8 +349,9 @@ def _nothing_broke(table: pd.DataFrame) -> str:
     return "No limit was found, but not all that was asked for could be settled."
 
 
-def _worst_parts(broken: dict[str, Any], search: Search, details: StressDetails) -> Iterator[str]:
+def part_sentences(table: pd.DataFrame, details: StressDetails, search: Search) -> Iterator[str]:
     """Among the finest targets that were reached, unless that is told as a weak point."""
+    broken = _broken(table)
     told = [own.disturbance for own in details.curves]
     for kind in KIND_ORDER:
         for is_action, what in ((False, "inputs"), (True, "parts of the action")):
@@ -330,7 +369,7 @@ def _worst_parts(broken: dict[str, Any], search: Search, details: StressDetails)
             found = [broken[str(r.stressor.written(r.own.limit.dose)[0])] for r in ranked]
             is_new = found and (kind == DELAY or found[0].disturbance not in told)
             if is_new and len({row.stressor.name for row in rows}) > 1:
-                yield f"{OF_PARTS}{what} that were tried, {_worst(kind, found, details)}"
+                yield f"Of the {what} that were tried, {_worst(kind, found, details)}"
 
 
 def _worst(kind: str, rows: Sequence[Any], details: StressDetails) -> str:
@@ -338,7 +377,7 @@ def _worst(kind: str, rows: Sequence[Any], details: StressDetails) -> str:
     # Delays are whole steps, so of those that break alike the worst is that which loses most.
     alike = [row for row in rows if kind == DELAY and row.breaks_at == worst.breaks_at]
     worst = min(alike or [worst], key=lambda row: np.nan_to_num(row.check_return, nan=np.inf))
-    margin = details.loss * abs(details.undisturbed.mean_return - details.random_return)
+    margin = details.loss * abs(details.undisturbed.mean_return - details.random.mean_return)
     tied = [row.target for row in alike if not row.check_return > worst.check_return + margin]
     names = listed(tied) if tied else worst.target
     verb = "bear" if tied[1:] else "bears"
@@ -364,7 +403,7 @@ def _together(details: StressDetails) -> list[str]:
         return [f"With several disturbances together, no limit was found: {held}."]
     return [
         f"Small doses add up. It breaks at {percent(share)} of each limit ({percent(low)} to "
-        f"{percent(high)}) when these act together: {' '.join(disturbances)}."
+        f"{percent(high)}) when these act together: {', '.join(disturbances)}."
     ]
 
 
@@ -373,7 +412,7 @@ def _meaning(details: StressDetails, has_lead: bool) -> str:
     lost = f"it has lost {percent(details.loss)} of its lead over random play, or " * has_lead
     return (
         f"Undisturbed, the policy returns {own.return_text}{failing_words(own)}. Random play "
-        f"returns {number(details.random_return)}. It counts as broken where {lost}its failure "
+        f"returns {details.random.return_text}. It counts as broken where {lost}its failure "
         f"rate has risen by {100 * details.loss:g} points."
     )
 

@@ -94,13 +94,15 @@ def debug_log(
     )
     notes = [
         view.outcome_sentence(log, found, gain, level),
+        *view.next_sentences(log, found, float(returns.std()), tries, draws.space),
+    ]
+    method = [
         *view.evidence_sentences(log, tests, found.source is not None),
         *view.guard_sentences(tests, guarded, labels, failures is not None),
-        *view.next_sentences(log, found, float(returns.std()), tries, draws.space),
         *log_caveats(log),
     ]
     asked = {"level": level, "seed": seed} | ({"failures": failures} if failures else {})
-    origin = _origin(log, draws, found).of_result(asked, notes)
+    origin = _origin(log, draws, found).of_result(asked, notes, method=method)
     kept = _kept_steps(log, evidence, [test.patch for test in tests], found)
     return Faults(table, origin, found, kept).with_change_words()
 

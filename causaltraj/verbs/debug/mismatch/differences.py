@@ -13,9 +13,10 @@ from causaltraj.core.types import Array
 from causaltraj.edits.edits import Edit
 from causaltraj.edits.wiring import HOLD, REORDER, SCALE, SHIFT
 from causaltraj.models.rule_finder import roundest
+from causaltraj.rollout.numbers import Numbers
 from causaltraj.verbs.debug.mismatch.experiment import half_ranges
+from causaltraj.verbs.debug.mismatch.factors import ratio_words, snapped
 from causaltraj.verbs.debug.mismatch.matching import PRICE, Match, Matcher
-from causaltraj.verbs.debug.mismatch.naming import Numbers, ratio_words, snapped
 from causaltraj.verbs.debug.mismatch.responses import LAGS, Runs
 
 CLEAR = 5  # standard errors, for one of a few hundred tests

@@ -9,10 +9,10 @@ from typing import Any
 from causaltraj.core.errors import InputError
 from causaltraj.logs.settings import SystemOptions
 from causaltraj.logs.streams import EpisodeSeed
+from causaltraj.rollout.numbers import Numbers
 from causaltraj.rollout.opening import open_rollouts
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import System, build_system
-from causaltraj.verbs.debug.mismatch.naming import Numbers
 from causaltraj.verbs.debug.mismatch.traces import is_trace, read_trace
 
 AS_IT_COMES = (

@@ -15,11 +15,11 @@ from causaltraj.edits.targets import ACTION
 from causaltraj.edits.wiring import PREDICT, coded_actions, idle_action
 from causaltraj.logs.streams import EpisodeSeed
 from causaltraj.models.mlp import MLP, Trainer
+from causaltraj.rollout.numbers import Numbers, with_verb
 from causaltraj.rollout.requests import Request
 from causaltraj.rollout.service import Rollouts
 from causaltraj.rollout.system import System
 from causaltraj.verbs.debug.mismatch.experiment import InputReader, half_ranges
-from causaltraj.verbs.debug.mismatch.naming import Numbers, with_verb
 
 HIDDEN, RATE, UPDATES = (192, 192), 3e-3, 4000
 RIDGE = 1e-4

@@ -17,6 +17,8 @@ from causaltraj.edits.patches import Fix, Patch
 from causaltraj.edits.wiring import Wiring, coded_actions
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.models.rules import ONLY_RULE, Rule
+from causaltraj.rollout.far_inputs import Training, far_sentences
+from causaltraj.rollout.numbers import Numbers
 from causaltraj.rollout.outcomes import Outcomes
 from causaltraj.rollout.requests import Request
 from causaltraj.rollout.service import Rollouts
@@ -31,9 +33,8 @@ from causaltraj.verbs.debug.mismatch.experiment import (
     random_actions,
     starts_of,
 )
-from causaltraj.verbs.debug.mismatch.naming import Numbers
 from causaltraj.verbs.debug.mismatch.responses import Runs
-from causaltraj.verbs.debug.mismatch.suspects import Training, far_sentences, suspects
+from causaltraj.verbs.debug.mismatch.suspects import suspects
 from causaltraj.verbs.debug.race import Move, Races, joined
 
 RUNS, MORE_RUNS, MIN_RUNS, MIN_TRACED = 1024, 3072, 64, 8

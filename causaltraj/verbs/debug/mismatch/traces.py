@@ -17,7 +17,7 @@ from causaltraj.logs.log import Log, parent_steps
 from causaltraj.logs.schema import STEP_FEATURES
 from causaltraj.logs.tables.read import is_log, read_log
 from causaltraj.logs.tables.shapes import ENDS, OTHER_NAMES
-from causaltraj.verbs.debug.mismatch.naming import Numbers
+from causaltraj.rollout.numbers import Numbers
 
 OBSERVATIONS = ("observation", "observations", "obs", "state", "states")
 ACTIONS = ("action", "actions", "act")

@@ -5,14 +5,17 @@
   const slider = element("slider");
   const points = steps.filter((row) => row.outlook !== null);
   const margins = steps.filter((row) => row.margin !== null);
-  const last = Math.max(steps.length - 1, frames.length - 1, (rescue ?? 0) + rescuedFrames.length - 1);
+  const end = Math.max(steps.length, frames.length) - 1;
+  const last = Math.max(end, (rescue ?? 0) + rescuedFrames.length - 1); // A rescue may outlast the chart.
   const told = lost?.[0] ?? rescue; // the step of the account
   const number = (value) => String(Number(value.toPrecision(Math.abs(value) < 1000 ? 3 : 4)));
   const [LEFT, RIGHT, TOP] = [52, 14, 20];
-  const SNAP_PIXELS = 12;
+  const [SNAP_PIXELS, THUMB_PIXELS] = [12, 16];
   const SECONDS_TO_PLAY = 10;
   let width, cursor, player;
+  let shown = told ?? 0;
   const x = (step) => LEFT + ((width - LEFT - RIGHT) * (step + 0.5)) / steps.length;
+  const place = (step) => x(Math.min(step, steps.length - 0.5));
 
   function add(tag, attributes, text = "") {
     const shape = chart.appendChild(document.createElementNS(chart.namespaceURI, tag));
@@ -82,7 +85,9 @@
     }
     label(LEFT - 14, axis + 16, "Step", "end");
     cursor = line(0, TOP, 0, axis, "ink", { opacity: 0.5 });
-    show(slider.valueAsNumber);
+    slider.style.marginLeft = `${x(0) - THUMB_PIXELS / 2}px`;
+    slider.style.width = `${place(end) - x(0) + THUMB_PIXELS}px`;
+    show(shown);
   }
 
   function texts(step) {
@@ -93,14 +98,14 @@
   const frameAt = (film, index) => film.slice(0, index + 1).findLast(Boolean);
 
   function show(wanted) {
-    slider.value = wanted;
-    const step = slider.valueAsNumber;
+    const step = (shown = Math.max(0, Math.min(wanted, last)));
+    slider.value = step;
     for (const [id, text] of Object.entries(texts(step))) element(id).textContent = text;
     if (frames.length) element("frame").src = frameAt(frames, step);
     if (rescuedFrames.length) {
       element("rescued-frame").src = step < rescue ? frameAt(frames, step) : frameAt(rescuedFrames, step - rescue);
     }
-    cursor.setAttribute("transform", `translate(${x(Math.min(step, steps.length - 0.5))})`);
+    cursor.setAttribute("transform", `translate(${place(step)})`);
   }
 
   function stop() {
@@ -114,31 +119,30 @@
   }
 
   function play() {
-    if (slider.valueAsNumber === last) show(0);
+    if (shown === last) show(0);
     if (frames.length) element("frame").scrollIntoView({ block: "nearest" });
     element("play").textContent = "Pause";
-    const advance = () => (slider.valueAsNumber < last ? show(slider.valueAsNumber + 1) : stop());
+    const advance = () => (shown < last ? show(shown + 1) : stop());
     player = setInterval(advance, Math.min(400, Math.max(16, (1000 * SECONDS_TO_PLAY) / last)));
   }
 
   function stepAt(event) {
     const box = chart.getBoundingClientRect();
-    const place = ((event.clientX - box.left) * width) / box.width;
-    const distance = (row) => Math.abs(x(row.step) - place);
+    const clicked = ((event.clientX - box.left) * width) / box.width;
+    const distance = (row) => Math.abs(x(row.step) - clicked);
     const nearest = (rows) => rows.reduce((best, row) => (distance(row) < distance(best) ? row : best), rows[0]);
     const isOnMargins = margins.length && event.clientY > box.bottom - (55 * box.width) / width;
     const mark = nearest(isOnMargins ? margins : points);
     return Number(event.target.dataset.step ?? (mark && distance(mark) < SNAP_PIXELS ? mark : nearest(steps)).step);
   }
 
-  slider.max = last;
-  slider.value = told ?? 0;
+  slider.max = end;
   element("original").hidden = !frames.length;
   element("rescued").hidden = !rescuedFrames.length;
   Object.assign(element("to-lost"), { hidden: told === null, textContent: `To step ${told}` });
   slider.addEventListener("input", () => go(slider.valueAsNumber));
-  element("back").addEventListener("click", () => go(slider.valueAsNumber - 1));
-  element("forward").addEventListener("click", () => go(slider.valueAsNumber + 1));
+  element("back").addEventListener("click", () => go(shown - 1));
+  element("forward").addEventListener("click", () => go(shown + 1));
   element("play").addEventListener("click", () => (player ? stop() : play()));
   element("to-lost").addEventListener("click", () => go(told));
   chart.addEventListener("click", (event) => go(stepAt(event)));
@@ -146,9 +150,9 @@
     const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
     if (!move || event.target === slider || event.altKey || event.metaKey || event.ctrlKey) return;
     event.preventDefault();
-    go(slider.valueAsNumber + move);
+    go(shown + move);
   });
-  addEventListener("pageshow", () => show(slider.valueAsNumber));
+  addEventListener("pageshow", () => show(shown));
   addEventListener("resize", draw);
   draw();
 })();
