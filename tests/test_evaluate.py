@@ -295,7 +295,7 @@ def test_exit_codes(policy, baseline, episodes, code, monkeypatch, capsys, tmp_p
     with pytest.raises(SystemExit) as stop:
         command_line.main()
     assert stop.value.code == code and (tmp_path / "e.md").exists()
-    assert " random play." in capsys.readouterr().out
+    assert " random play in earlier episodes." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

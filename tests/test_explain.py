@@ -385,10 +385,24 @@ def by_torch(seed):
     return partial(torch.rand, 1, generator=torch.Generator().manual_seed(seed))
 
 
+def by_global_torch(seed):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(seed)
+    return partial(torch.rand, 1)
+
+
+def in_an_inner_env(seed):
+    inner = Chain(1, None)
+    gym.Env.reset(inner, seed=seed)
+    return lambda: inner.np_random.random()
+
+
 @pytest.mark.parametrize(
     "drawer",
     [
         in_a_closure,
+        in_an_inner_env,
+        pytest.param(by_global_torch, marks=pytest.mark.sb3),
         lambda seed: np.random.default_rng(seed).random,
         pytest.param(by_torch, marks=pytest.mark.sb3),
     ],
@@ -397,6 +411,38 @@ def test_noise_is_renewed_wherever_its_generator_is_held(drawer):
     found = ct.explain(partial(Gamble, drawer), zero, episode_seed=0, budget=4000, **QUIET)
     first = found.to_frame().iloc[0]
     assert first["ci_low"] < 0.5 < first["ci_high"] and found.rescue is None
+
+
+class OneLane(gym.vector.VectorEnv):
+    """It pays a fresh normal number at each of two steps."""
+
+    metadata = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}  # noqa: RUF012
+    num_envs = 1
+    single_observation_space = single_action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return np.zeros((1, 1), np.float32), {}
+
+    def step(self, actions):
+        self.time += 1
+        is_over = np.array([self.time == 2])
+        return (
+            np.zeros((1, 1), np.float32),
+            self.np_random.normal(size=1),
+            is_over,
+            ~is_over & is_over,
+            {},
+        )
+
+
+@pytest.mark.parametrize("wrap", [lambda envs: envs, gym.wrappers.vector.RecordEpisodeStatistics])
+def test_noise_is_renewed_in_a_vector_simulator_of_one_lane(wrap):
+    found = ct.explain(lambda: wrap(OneLane()), lambda seen: seen, budget=3000, **QUIET)
+    first = found.to_frame().iloc[0]
+    assert found.final_return < -1.5 < -0.7 < first["policy_outlook"] < 0.7
+    assert "out of our sight" not in str(found.notes)
 
 
 def test_a_simulator_that_we_do_not_know_is_not_called_exact():

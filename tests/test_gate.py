@@ -395,7 +395,9 @@ def test_a_state_shows_the_mix_of_the_policys_actions(tmp_path):
     log = ct.collect(
         partial(Counter, length=4), lambda o: 2 - (o == 0), abstraction=lambda _: "all", episodes=30
     )
-    assert "2 75%, 1 25%" in ct.report(log, out=tmp_path / "report.md").read_text()
+    assert (
+        "action 2 in 75%, action 1 in 25%" in ct.report(log, out=tmp_path / "report.md").read_text()
+    )
 
 
 @pytest.mark.slow

@@ -177,7 +177,7 @@ def test_a_patch_that_gains_waits_for_enough_episodes_to_clear_the_guard():
     options = {"abstraction": lambda step: step == 0, **QUIET}
     faults = ct.debug(env, zero, budget=20_000, **options)
     assert faults.to_frame()["stage"][0] == "uncleared" and ct.PatchedPolicy(zero, faults)(0) == 0
-    assert "cannot rule out a rise of 5 points" in str(faults.notes)
+    assert "cannot rule out a rise of 5 percentage points" in str(faults.notes)
     assert ct.debug(env, zero, budget=100_000, **options).to_frame()["confirmed"][0]
 
 
@@ -278,7 +278,7 @@ def test_the_default_tolerance_is_small_beside_the_baselines_own_return():
 
 def test_every_pass_says_how_rare_a_loss_it_could_have_missed():
     found = evaluate(Course, careful, baseline=careful)
-    assert found.verdict == "no worse" and "once in 85 episodes" in str(found.notes)
+    assert found.verdict == "no worse" and "rarer than 1 in 85 episodes" in str(found.notes)
 
 
 class Road(gym.Env):

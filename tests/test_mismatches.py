@@ -320,7 +320,7 @@ def test_a_gain_is_traced_to_the_endings_that_moved_and_failures_that_remain_com
     assert "fails in 10% of episodes, against 10%" in remaining_sentences(unstalled)[0]
     assert source_sentences(unstalled) == [
         "Endings that moved: “goal” from 50% to 90% and “stall” from 40% to 0%. Not clearly moved: "
-        "“crash” from 10% to 10%. That accounts for about all of the gain in return."
+        "“crash” from 10% to 10%. The endings account for about all of the gain in return."
     ]
     assert remaining_sentences(paired(before, [crash] + [goal] * 99)) == []
     richer = paired(before, [(own + 5, label) for own, label in before])

@@ -58,7 +58,9 @@ def test_the_four_answers_say_what_the_tables_hold(study):
         assert f"{state:.0f}" == named.Index and met == 100
         assert effect == pytest.approx([named.effect, named.ci_low, named.ci_high], abs=0.05)
 
-    assert figures(wrong.lead) == [1, 8, 10] and wrong.is_alert
+    gain = study.faults.return_after - study.faults.return_before
+    expected = [1, gain, *study.faults.search.gain_interval]
+    assert figures(wrong.lead) == pytest.approx(expected, abs=0.01) and gain == 2 and wrong.is_alert
     assert wrong.detail.startswith("State 3: it takes")
 
     row = study.program.chosen_row

@@ -254,6 +254,24 @@ def test_a_saved_result_prints_as_before_and_opens_with_its_pages_answer(name, m
     assert answer.count(". ") <= 1
 
 
+def test_a_page_names_its_disturbances(tmp_path):
+    found = ct.evaluate(Bridge, careful, disturbances=["bias:x=0.1"], episodes=5, **NAMED)
+    found.save(tmp_path / "page.md")
+    assert "- Disturbed by: bias:x=0.1" in (tmp_path / "page.md").read_text()
+
+
+def test_a_reports_command_keeps_the_actions_names(tmp_path):
+    names = {"action_names": ["port", "on", "starboard"], "abstraction": "bins:2"}
+    log = ct.collect(Bridge, careful, episodes=20, **names, **QUIET)
+    page = ct.report(log, out=tmp_path / "report.md", **QUIET).read_text()
+    assert "--action-names port,on,starboard" in page and "careful played 20 episodes" in page
+
+
+@pytest.mark.slow
+def test_a_mend_that_cuts_the_failures_says_so(made):
+    assert "The patched policy clearly fails less often" in str(made("debug")[0])
+
+
 def test_a_rate_of_zero_has_one_wording_for_its_bound():
     found = ct.evaluate(partial(Bridge, wind=0), careful, episodes=900, **NAMED)
     assert len(set(re.findall(r"1 in \d+", str(found)))) == 1 and "0% to 0." not in str(found)

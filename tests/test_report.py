@@ -85,7 +85,7 @@ def test_the_table_sorts_and_searches_50000_states(browser, tmp_path):
     page.fill("#search", "S31415")
     assert column(page, 2) == ["s31415"]
     rank = column(page, 1)[0]
-    for typed in ("  s31415 ", f"{rank}\ts31415", f"#{rank}"):
+    for typed in ("  s31415 ", f"{rank}\ts31415", f"#{rank}", f"Situation #{rank}", f"a (#{rank})"):
         page.fill("#search", typed)
         assert column(page, 2)[0] == "s31415"
     page.fill("#search", "s314")
@@ -194,7 +194,10 @@ def shown_step(page):
 def test_an_explanations_page_shows_each_step_and_plays_the_rescue(browser, episode_page):
     found, path = episode_page
     page, frames = visit(browser, path), set()
-    assert shown_step(page) == found.lost[0] and page.text_content("#margin") == "does not apply"
+    assert (
+        shown_step(page) == found.lost[0]
+        and page.text_content("#margin") == "not sought from step 0 on"
+    )
     for step, action in ((0, "up"), (1, "right"), (11, "down")):
         page.fill("#slider", str(step))
         assert page.text_content("#action") == action

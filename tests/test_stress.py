@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import re
 
 import gymnasium as gym
 import numpy as np
@@ -16,6 +17,7 @@ from causaltraj.stats.dose_response import shown_below
 from causaltraj.stats.intervals import rate_interval
 from causaltraj.stats.performance import rate_text
 from causaltraj.verbs.evaluate.rare import InverseSampling
+from causaltraj.verbs.stress.search import Search
 from causaltraj.verbs.stress.staircase import Limit, next_doses, rungs_between
 from tests.helpers import cli
 
@@ -95,6 +97,38 @@ def test_disturbances_together_break_it_sooner(limits):
     found = ct.evaluate(Tracker, copy, disturbances=together.disturbances, episodes=300, **QUIET)
     assert 0.2 < limits.together < 0.6
     assert -found.performance().mean_return / 20 == pytest.approx(ALLOWED, rel=0.4)
+
+
+def test_a_joint_limit_that_luck_suggested_does_not_stand(monkeypatch):
+    combine = Search._combine
+
+    def mislead(search):
+        combine(search)
+        search.together.limit = Limit(0.02, 0.02, 0.019, 0.02)
+
+    monkeypatch.setattr(Search, "_combine", mislead)
+    found = ct.stress(
+        Tracker, copy, **ONE | {"targets": ["observation[1]", "action"]}, budget=40_000
+    )
+    assert not found.together < 0.2
+
+
+def test_the_chart_and_the_table_of_weak_points_begin_with_the_headlines(limits):
+    weakest = limits.to_frame().set_index("disturbance").loc[limits.details.curves[0].disturbance]
+    assert (
+        limits.plot()
+        .axes[0]
+        .get_yticklabels()[0]
+        .get_text()
+        .startswith(f"{weakest.target}\n{weakest.kind}")
+    )
+    phrase = re.match(r"The weakest point is (.*?)( \(|\. )", limits.notes[0])[1]
+    assert re.search(rf"no disturbance .*\n {re.escape(phrase)} ", str(limits))
+
+
+def test_episodes_that_all_time_out_are_not_said_to_end_badly(limits):
+    assert "only the returns are compared" in str(limits) and "for a failure" not in str(limits)
+    assert not any(any(curve.added_failures) for curve in limits.details.curves)
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".json", ".parquet"])

@@ -69,7 +69,9 @@ def policy_actions(log: Log) -> pd.Series:
         return pd.Series(list(map(_amounts_text, means, spreads)), moments[0].index)
     mix = action_shares(log)
     percents = mix["share"].map(lambda share: "over 99%" if share > 0.99 else f"{share:.0%}")
-    words = mix["action"].where(mix["share"] == 1, mix["action"] + " " + percents.astype(str))
+    # A bare number would run into its share.
+    names = mix["action"].str.replace(r"^-?\d+$", r"action \g<0> in", regex=True)
+    words = mix["action"].where(mix["share"] == 1, names + " " + percents.astype(str))
     place = mix.groupby("state").cumcount()
     shown = (place == 0) | ((place < MAX_ACTIONS) & (mix["share"] >= MIN_SHARE))
     return words[shown].groupby(mix["state"][shown]).agg(", ".join)

@@ -16,8 +16,8 @@ MEANINGS = {
         "action, unless another was chosen."
     ),
     r"\d leaves|\bLeaves\b|\bleaf\b": (
-        "A program's leaves are its lines that give an action, and its weights are the numbers "
-        "in it."
+        "A program's leaves are its lines that give an action, or its ways to act. Its weights "
+        "count its terms and thresholds."
     ),
     r"\bgate\b": (
         "A gate is a small model, learned from earlier episodes, that decides at each step "

@@ -122,6 +122,8 @@ def write_result_page(path: Path, page: Page, origin: Provenance) -> None:
         sections.append(Section("command", "The command that made this", blocks))
     titles = TITLES | ({} if "policy" in call.names else {"env": "Log"})
     names = {titles[role]: name for role, name in call.names.items()}
+    if disturbances := call.options.get("disturbances"):
+        names["Disturbed by"] = ", ".join(disturbances)
     write_page(path, template, headline=page.answer, names=names, sections=sections, **values)
 
 

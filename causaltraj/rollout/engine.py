@@ -4,7 +4,6 @@ Every step is taken for all playing lanes at once. Python deals with single epis
 they begin and end.
 """
 
-import random
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -34,7 +33,7 @@ from causaltraj.rollout.requests import (
 from causaltraj.rollout.seating import CopySeating, RoundSeating, Seat, Ticket
 from causaltraj.rollout.simulator import STEPS, Simulator
 from causaltraj.rollout.tape import Tape
-from causaltraj.simulators.probes import refuse_old_api
+from causaltraj.simulators.probes import global_generators, refuse_old_api
 from causaltraj.simulators.signals import nan_row, nan_warning, reward_error
 from causaltraj.simulators.snapshots import renew_noise
 
@@ -223,9 +222,8 @@ class Loop:
         if fork.noise_seed is not None:
             renew_noise(seat.copy, fork.noise_seed, seat.emulator_noise)
             self._disturber.reseed(seat.lanes, fork.noise_seed)
-            if self._system.seeds_globally:
-                np.random.seed(fork.noise_seed)  # noqa: NPY002
-                random.seed(fork.noise_seed)
+            for library in self._system.seeds_globally:
+                global_generators()[library].seed(fork.noise_seed)
 
     def _result(self, seat: Seat) -> Any:
         request = seat.ticket.request

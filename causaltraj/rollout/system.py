@@ -106,7 +106,7 @@ class System(Interface):
     task_features: Features | None = None  # for rules to read, where the observation is a code
     task: str = ""  # the name of Gymnasium's class, if the observations are that one's own
     has_floats: bool = False  # in its observations
-    seeds_globally: bool = False  # its reset seeds NumPy's or Python's global generator
+    seeds_globally: Sequence[str] = ()  # the libraries whose global generator its reset seeds
     plays_one_lane: bool = False  # for the sake of a memory that only a probe has shown
     has_meter: bool = False  # a monitor sits under wrappers that may change the rewards
     reads_monitors: bool = True
@@ -263,7 +263,7 @@ def build_system(
         if interface.default.policy == loaded and not actor.can_take_turns:
             raise InputError(ONE_OBJECT)
         facts = env_facts(sample, options.max_steps, shows_scores=actor.scored is not None)
-        facts["seeds_globally"] = not has_lanes and seeds_globally(sample, trial_seed)
+        facts["seeds_globally"] = () if has_lanes else seeds_globally(sample, trial_seed)
         facts["has_meter"] = monitored_layer(sample) is not None
         facts["endings"] = load_endings(sample, options.ending, options.failures)
         facts["training"] = training_statistics(sample, loaded)

@@ -1,10 +1,12 @@
 """Trying an environment out before any episode counts."""
 
 import inspect
+import pickle
 import random
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,30 +15,54 @@ from causaltraj.simulators.signals import OLD_API as OLD_API
 from causaltraj.simulators.signals import RESET, STEP, values_of
 
 
+class GlobalNoise(NamedTuple):
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], Any]
+    seed: Callable[[int], Any]
+
+    @property
+    def mark(self) -> bytes:
+        """It changes when a number is drawn."""
+        state = self.get_state()
+        return pickle.dumps(state.numpy() if hasattr(state, "numpy") else state)
+
+
+def global_generators() -> dict[str, GlobalNoise]:
+    """By library."""
+    found = {
+        "numpy": GlobalNoise(np.random.get_state, np.random.set_state, np.random.seed),
+        "random": GlobalNoise(random.getstate, random.setstate, random.seed),
+    }
+    if own := getattr(sys.modules.get("torch"), "default_generator", None):
+        found["torch"] = GlobalNoise(own.get_state, own.set_state, own.manual_seed)
+    return found
+
+
 @contextmanager
 def own_global_noise() -> Iterator[None]:
     """Leave the user's global generators as they were."""
-    saved = np.random.get_state(), random.getstate()  # noqa: NPY002
+    saved = [(own, own.get_state()) for own in global_generators().values()]
     try:
         yield
     finally:
-        np.random.set_state(saved[0])  # noqa: NPY002
-        random.setstate(saved[1])
+        for own, state in saved:
+            own.set_state(state)
 
 
-def seeds_globally(env: Any, seed: int) -> bool:
-    """Does a reset seed a global generator?"""
-    draws = []
+def seeds_globally(env: Any, seed: int) -> tuple[str, ...]:
+    """The libraries whose global generator a reset seeds."""
+    generators = global_generators()
+    marks = []
     with own_global_noise():
         for start in (1, 2):
-            np.random.seed(start)  # noqa: NPY002
-            random.seed(start)
+            for own in generators.values():
+                own.seed(start)
             try:
                 env.reset(seed=seed)
             except Exception:  # The first episode will say what is wrong, and where.
-                return False
-            draws.append((np.random.random(), random.random()))  # noqa: NPY002
-    return any(first == second for first, second in zip(*draws, strict=True))
+                return ()
+            marks.append([own.mark for own in generators.values()])
+    return tuple(name for name, a, b in zip(generators, *marks, strict=True) if a == b)
 
 
 def refuse_old_api(env: Any, seed: int, *, stepping: bool) -> None:

@@ -15,12 +15,15 @@ import gymnasium as gym
 import numpy as np
 
 from causaltraj.simulators.environments import is_library_code
+from causaltraj.simulators.lanes import LanesAsEnv, VectorLanes
+from causaltraj.simulators.probes import global_generators
 from causaltraj.tasks import quirks
 from causaltraj.tasks.quirks import emulator_noise as emulator_noise
 from causaltraj.tasks.recognition import layers
 
 GENERATORS = np.random.Generator, np.random.RandomState, random.Random
-GENERATOR_DEPTH = 4
+SIMULATORS = gym.Env, gym.vector.VectorEnv, VectorLanes
+GENERATOR_DEPTH = 4  # below each simulator
 LONGEST_CONTAINER = 64
 
 
@@ -105,7 +108,8 @@ def noise_mark(env: Any) -> Hashable:
 def generator_states(env: Any, but: Any = None) -> Hashable:
     """Of the generators that the environment holds, and of the global ones."""
     generators = [g for g in _held_generators(env) if g is not but]
-    return hash(pickle.dumps(list(map(_state, (*generators, np.random, random)))))
+    marks = (own.mark for own in global_generators().values())
+    return hash((pickle.dumps(list(map(_state, generators))), *marks))
 
 
 def _state(generator: Any) -> Any:
@@ -130,21 +134,32 @@ def _is_plain(env: Any) -> bool:
 
 
 def _held_generators(env: Any) -> list[Any]:
-    depth = 1 if all(map(is_library_code, layers(env))) else GENERATOR_DEPTH
-    return list({id(g): g for layer in layers(env) for g in _generators(layer, depth)}.values())
+    own = list(layers(env))
+    if all(map(is_library_code, own)) and not isinstance(own[-1], LanesAsEnv):
+        found = [part for layer in own for part in vars(layer).values() if _is_generator(part)]
+    else:
+        found = list(_generators(env, 0, set()))
+    return list({id(generator): generator for generator in found}.values())
 
 
-def _generators(thing: Any, depth: int) -> Iterator[Any]:
-    """Also those inside spaces, closures, short containers and further objects."""
-    if isinstance(thing, random.SystemRandom):  # It has no state.
-        return
-    if isinstance(thing, GENERATORS) or _is_torchs(thing):
+def _is_generator(thing: Any) -> bool:
+    has_state = not isinstance(thing, random.SystemRandom)
+    return has_state and (isinstance(thing, GENERATORS) or _is_torchs(thing))
+
+
+def _generators(thing: Any, depth: int, met: set[int]) -> Iterator[Any]:
+    """Also those in spaces, closures, short containers, further objects and inner simulators."""
+    if _is_generator(thing):
         yield thing
-    elif depth and not isinstance(thing, type | ModuleType):
+    elif id(thing) not in met and not isinstance(thing, type | ModuleType):
         parts = _parts(thing)
-        if len(parts) <= LONGEST_CONTAINER or isinstance(thing, gym.Env):
-            for part in parts.values() if isinstance(parts, dict) else parts:
-                yield from _generators(part, depth - 1) if not isinstance(part, gym.Env) else ()
+        if isinstance(thing, SIMULATORS) or (isinstance(parts, dict) and "num_envs" in parts):
+            met.add(id(thing))
+            depth = GENERATOR_DEPTH
+        elif not depth or len(parts) > LONGEST_CONTAINER:
+            return
+        for part in parts.values() if isinstance(parts, dict) else parts:
+            yield from _generators(part, depth - 1, met)
 
 
 def _parts(thing: Any) -> Any:

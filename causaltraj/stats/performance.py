@@ -54,10 +54,6 @@ class Performance:
         return self.return_text.partition(" ")[0]
 
     @property
-    def low_text(self) -> str:
-        return told_apart(self.mean_return, self.return_low, self.return_high)[1]
-
-    @property
     def failed_text(self) -> str:
         return rate_text(self.failed, self.failed_low, self.failed_high)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from causaltraj.core.calls import command
+from causaltraj.core.calls import WITH_COMMAS, command
 from causaltraj.core.specs import name_of
 from causaltraj.logs.log import Log
 from causaltraj.logs.settings import POLICY_PREFIX, SYSTEM_OPTIONS, names_a_policy
@@ -15,9 +15,7 @@ def log_options(log: Log) -> dict[str, Any]:
     """The options of `collect` that the log records."""
     system = log.setup.system.known() if log.setup.system else {}
     options = {n: system[n] for n in ("env", "policy", *SYSTEM_OPTIONS) if n in system}
-    options.pop("action_names", None)  # Most are the task's own.
-    if system.get("feature_names"):
-        options["feature_names"] = ",".join(system["feature_names"])
+    options |= {name: ",".join(system.get(name) or ()) or None for name in WITH_COMMAS}
     return {n: v for n, v in (options | log.setup.experiment.known()).items() if v is not None}
 
 

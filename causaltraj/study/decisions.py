@@ -41,6 +41,7 @@ SKETCH_KEY = (
     "cross are deadly, the star is the goal, grey cells are walls and pale ones are out of sight. "
     "D is a door, K a key, and a dot another object."
 )
+CHART_CAPTION = "In this page's order. A large effect stands low if its situation seldom comes up."
 MAP_CAPTION = (
     "Effects over the commonest layouts, where at least 5 episodes each had the policy and the "
     "default. Blue is a gain, red a loss, and a dot marks a clear one. If the agent has a "
@@ -157,7 +158,11 @@ def _effect_cells(row: Any) -> list[str]:
 def decisions_table(findings: Findings, states: pd.DataFrame) -> Table:
     decision = findings.situations.decision
     rows = [[f"#{r.rank} {decision(r.state)}", *_effect_cells(r)] for r in states.itertuples()]
-    return Table(["Decision", "Verdict", "Effect (likely range)"], rows, 2)
+    header = ["Decision", "Verdict", "Effect (likely range)"]
+    if states["earns"].notna().any():
+        header.append("Earns an episode")
+        rows = [[*row, number(earns)] for row, earns in zip(rows, states["earns"], strict=True)]
+    return Table(header, rows, 2)
 
 
 def decisions_section(findings: Findings) -> Section:
@@ -199,13 +204,13 @@ def decisions_section(findings: Findings) -> Section:
     top = states.nsmallest(FURTHER_ROWS, "place")
     if len(unproven := top[~top["clear"] & ~top["state"].isin(on_cards)]):
         blocks += [
-            Heading("Kept first when pruning, but not proven"),
+            Heading("Not proven, though the ranking for pruning has them in its top"),
             decisions_table(findings, unproven),
         ]
     charted = states.head(CHART_ROWS).assign(state=lambda table: "#" + table["rank"].astype(str))
     blocks += [
         Heading("The first effects, side by side"),
-        Pictures([chart("effects", "The top effects", effects_figure, charted)]),
+        Pictures([chart("effects", "The top effects", effects_figure, charted)], CHART_CAPTION),
     ]
     if maps := effect_maps(findings.log, states):
         pictures = [
@@ -227,7 +232,8 @@ def _terms(findings: Findings) -> str:
         f"follow the ranking for pruning, which puts a situation high if {criterion}. A likely "
         f"range is a {level} confidence interval, for one situation alone. An effect is clear "
         "only if it stands out among all that were tested, so a range can leave out zero and "
-        "still not be proof. An effect that is "
+        "still not be proof. Situations with one title differ in what the title leaves out. An "
+        "effect that is "
         "not proven may be real, but too small or too rare "
         "to show."
     )

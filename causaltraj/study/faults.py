@@ -66,7 +66,7 @@ def _searched(findings: Findings, faults: Faults) -> list[Block]:
         _card(findings, faults, *numbered)
         for numbered in enumerate(faults.confirmed_rows[:MAX_CARDS].itertuples(), 1)
     ]
-    outcome = mended_sentence(faults, findings.own) if cards else "No fault was confirmed."
+    outcome = mended_sentence(faults) if cards else "No fault was confirmed."
     test = "the policy gains from the edit on new episodes, each played with it and without"
     if faults.search.is_from_log:
         test = "its action did better in logged episodes that played no part in finding it"
@@ -100,7 +100,7 @@ def _card(findings: Findings, faults: Faults, place: int, row: Any) -> Card:
         row.state,
         fault_title(findings, faults, row),
         " ".join(evidence),
-        f"Confirmed fault: {gain_words(row)}",
+        f"Confirmed fault: {gain_words(faults, row)}",
         "loss",
         findings.situations.picture(row.state, f"fault-{place}") if rank else None,
     )

@@ -145,7 +145,7 @@ def _where_wrong(findings: Findings) -> Answer:
         first = next(found.confirmed_rows.itertuples())
         count = found.confirmed_rows["patch"].nunique()
         more = len(found.confirmed_rows) - 1
-        lead = f"Yes: {counted(count, 'fault')} confirmed. {mended_sentence(found, findings.own)}"
+        lead = f"Yes: {counted(count, 'fault')} confirmed. {mended_sentence(found)}"
         detail = faults.fault_title(findings, found, first)
         detail += f" The mend has {counted(more, 'further edit')}." * bool(more)
         return answer._replace(lead=lead.strip(), detail=detail, is_alert=True)

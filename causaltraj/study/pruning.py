@@ -115,8 +115,11 @@ def pruning_sentences(findings: Findings, curves: Curves) -> list[str]:
         f"If the policy acts only in the {kept:,} of {counted(total, 'situation')} that "
         f"{'a ranking' if is_own else method} puts first, with {default} in the rest"
     )
+    gate = findings.results.gate  # A page has one figure for the length of the policy's episodes.
     steps = steps_sentences(
-        point.get("original_steps", math.nan),
+        gate.chosen.steps_before
+        if gate and gate.chosen.before.episodes
+        else point.get("original_steps", math.nan),
         point.get("policy_steps", math.nan),
         point["steps_fraction"],
     )
@@ -130,8 +133,8 @@ def pruning_sentences(findings: Findings, curves: Curves) -> list[str]:
     ]
     if kept > len(findings.gains) > 0:
         sentences.append(
-            f"It takes more than the {len(findings.gains):,} with a clear gain, since small and "
-            "rare effects add up."
+            f"It takes more than the {len(findings.gains):,} with a clear gain, since others "
+            "that are idle alone can matter together."
         )
     if findings.has_rules and (states := kept_states(findings)):
         dropped = [f"#{rank}" for key, rank in findings.ranks.items() if key not in states]

@@ -33,8 +33,8 @@ FAULT = "confirmed fault"
 BESIDE_CARDS = (
     "A card's effect is what is lost when that one situation is taken from the policy, while it "
     "acts in most others. So where two need each other, both cards are large, and count the same "
-    "reward: do not add them up. Where two back each other up, both cards are small: do not drop "
-    "both."
+    "reward: do not add them up. Where two back each other up, each card understates what "
+    "dropping both would cost."
 )
 BESIDE_PRUNING = (
     "That need not break the pair: it was measured with the policy overruled in many other "
@@ -99,9 +99,11 @@ def _experiment(findings: Findings) -> str:
     log = findings.log
     default = findings.situations.default
     episodes = counted(log.n_episodes, "episode")
+    system = log.setup.system
+    policy = f"The policy {system.policy}" if system and system.policy else "The policy"
     if log.design in FORKING:
         return (
-            f"The policy played {episodes}. At some steps each was played again with {default} in "
+            f"{policy} played {episodes}. At some steps each was played again with {default} in "
             "its place, to see what its own decision was worth."
         )
     if log.design == SAMPLED:
@@ -113,7 +115,7 @@ def _experiment(findings: Findings) -> str:
     share = percent(rate) if rate else "some"
     where = "the situations of each episode" if log.design == "state" else "its steps"
     return (
-        f"The policy played {episodes}. In {share} of {where}, picked by chance, it was overruled "
+        f"{policy} played {episodes}. In {share} of {where}, picked by chance, it was overruled "
         f"with {default}, to see what its own decision was worth."
     )
 
@@ -176,7 +178,7 @@ def all_states(findings: Findings) -> dict[str, Any]:
                 f"{evidence_of(row, situations.default)} {situations.numbers(key)}".strip(),
                 picture,
                 situations.doing(key),
-                _mend(mends[key]) if key in mends else "",
+                _mend(faults, mends[key]) if key in mends else "",
                 situations.exact(key),
                 # With the digits that the cards have.
                 told_apart(*figures[:3]),
@@ -186,10 +188,23 @@ def all_states(findings: Findings) -> dict[str, Any]:
         if mends.get(fault.state) is not fault:  # It is in no state of the log.
             blanks = [None] * 6
             rows.append(
-                [None, fault.state, "", FAULT, *blanks, "", "", None, "", _mend(fault), "", None]
+                [
+                    None,
+                    fault.state,
+                    "",
+                    FAULT,
+                    *blanks,
+                    "",
+                    "",
+                    None,
+                    "",
+                    _mend(faults, fault),
+                    "",
+                    None,
+                ]
             )
     return {"rows": rows, "cells": CELLS}
 
 
-def _mend(fault: Any) -> str:
-    return f"{str(fault.change).removesuffix('.')}: {gain_words(fault)}."
+def _mend(faults: Any, fault: Any) -> str:
+    return f"{str(fault.change).removesuffix('.')}: {gain_words(faults, fault)}."

@@ -35,7 +35,7 @@ CAVEATS = {
     RULE_FIT: "The rules are only a rough summary of where the policy is needed.",
     "Subset refuter": FRAGILE,
     "Random common cause refuter": FRAGILE,
-    "Ranking stability": "Other episodes would give the ranking for pruning another top.",
+    "Ranking stability": "The ranking for pruning is unstable: a rerun would have another top.",
 }
 GRAVE = {WRONG_CHANCES, LIKE_CHANCE, NOT_MARKOV}
 ROUGH_RANKING = (

@@ -5,15 +5,13 @@ from collections import Counter
 from collections.abc import Container
 
 import numpy as np
-from scipy import special
 
 from causaltraj.core.text import listed, percent, rate_words
 from causaltraj.stats.intervals import rise_score
 from causaltraj.stats.performance import share_of_episodes
-from causaltraj.trials.result import ERROR_RATE, TrialResult
+from causaltraj.trials.result import CLEAR, TrialResult
 
 MAX_ENDINGS = 5
-CLEAR = special.ndtri(1 - ERROR_RATE / 2)
 
 
 def remaining_sentences(result: TrialResult) -> list[str]:
@@ -59,15 +57,16 @@ def source_sentences(result: TrialResult, clear: Container[str] | None = None) -
             )
             (moved if has_moved else stayed).append(words)
     if not moved or not math.isfinite(shift):
-        return [f"No ending clearly moved: {listed(stayed)}."]
+        return [f"No ending clearly moved. These changes could be luck: {listed(stayed)}."]
     share = shift / gain if gain else 0
     part = (
-        f" About {percent(round(share, 1))} of the {noun} in return goes with that, and the rest "
+        f" About {percent(round(share, 1))} of the {noun} in return goes with the endings, and "
+        "the rest "
         f"with {way} returns within each ending."
     )
     return [
         f"Endings that moved: {listed(moved)}."
         + f" Not clearly moved: {listed(stayed)}." * bool(stayed)
         + part * (0.05 < share < 0.9)
-        + f" That accounts for about all of the {noun} in return." * (share >= 0.9)
+        + f" The endings account for about all of the {noun} in return." * (share >= 0.9)
     ]

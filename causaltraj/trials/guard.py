@@ -14,7 +14,7 @@ from causaltraj.rollout.controllers import DEFAULT_ALONE
 from causaltraj.rollout.outcomes import Outcomes
 from causaltraj.rollout.requests import Request
 from causaltraj.rollout.service import Rollouts
-from causaltraj.simulators.endings import CUT_SHORT
+from causaltraj.simulators.endings import CUT_SHORT, TIMED_OUT
 from causaltraj.trials.unnamed import UnnamedEndings
 
 FAILED = "failed"
@@ -42,6 +42,7 @@ class Watch(NamedTuple):
     rates: list[Guarded]  # the first holds all failures, named or not
     guarded: list[str]  # the unnamed endings that count as failures
     good: list[str]  # those that were shown to be good
+    sees_no_end: bool = False  # Every episode of both ran to the time limit.
 
     @property
     def is_all_named(self) -> bool:
@@ -50,12 +51,15 @@ class Watch(NamedTuple):
     def sentences(self) -> list[str]:
         if not self.good and set(self.guarded) <= {CUT_SHORT}:  # That has a sentence of its own.
             return []
+        if self.sees_no_end:
+            return ["Every episode ran to the time limit, so only the returns are compared."]
         said = [
             "An ending that nobody has judged counts as a failure, unless it was shown to be good.",
             *[f"Taken for failures: {quoted(self.guarded)}."] * bool(self.guarded),
             *[f"Shown to be good: {quoted(self.good)}."] * bool(self.good),
-            "A crash with the same end flags as the goal and a like last reward is not told from "
-            "it. To change any of this, name the failures (--failure), if need be with a function "
+            "Endings with the same end flags and a like last reward count as one, even if one is a "
+            "crash. To change any of this, name the failures (--failure), if need be with a "
+            "function "
             "that tells the endings apart (--ending).",
         ]
         return [" ".join(said)]
@@ -100,7 +104,8 @@ class Guard:
         for likes in map(unnamed.at_most, unnamed.guarded):
             rates.append(rate(unnamed.words(likes), unnamed.episodes(likes)))
         guarded, good = ([unnamed.words([k]) for k in ks] for ks in (unnamed.guarded, unnamed.good))
-        return Watch(rates[1:] if len(rates) == 2 else rates, guarded, good)
+        sees_no_end = {*guarded, *good, *baseline.labels, *candidate.labels} == {TIMED_OUT}
+        return Watch(rates[1:] if len(rates) == 2 else rates, guarded, good, sees_no_end)
 
 
 def _random_play(rollouts: Rollouts, first: EpisodeSeed) -> Outcomes:

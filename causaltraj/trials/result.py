@@ -20,6 +20,7 @@ from causaltraj.stats.performance import Performance, failure_cost, share_of_epi
 from causaltraj.trials.guard import ANY_GUARDED, FAILED, Guard, Guarded, Watch
 
 ERROR_RATE = 0.05
+CLEAR = special.ndtri(1 - ERROR_RATE / 2)  # standard errors
 CEILING = 0.05  # the rise in a guarded rate that a trial of fixed size must rule out
 UNSEEN = 3  # An outcome with the chance 3 / n is missing from n episodes one time in twenty.
 CUT_BLOCKS = (
@@ -113,16 +114,17 @@ class TrialResult:
             return f"{subject} clearly fails more often: it {self.rise_words()}."
         if not self.is_whole:
             return " ".join(self.blocking_sentences(has_seeds))
-        points = f"{100 * CEILING:g} points"
-        if self.clears_guard:
-            return (
-                f"{subject} does not clearly fail more often, and a rise of {points} is ruled out. "
-                f"{self.unseen_sentence()}"
-            )
-        return (
-            f"{subject} may fail more often: {counted(len(self), 'episode')} cannot rule out a "
-            f"rise of {points}."
-        )
+        episodes = counted(len(self), "episode")
+        rise = f"a rise of {100 * CEILING:g} percentage points"
+        if not self.clears_guard:
+            seen = f"it {self.rise_words()}, and " * (self.failed_change > 0)
+            return f"{subject} may fail more often: {seen}{episodes} cannot rule out {rise}."
+        if self.watch.sees_no_end:
+            return self.unseen_sentence()
+        verdict = f"does not clearly fail more often, and {episodes} rule out {rise}"
+        if self.failed_change <= 0 and rise_score(-self.steepest.added, 0) > CLEAR:
+            verdict = f"clearly fails less often, by all {episodes} that tested it"
+        return f"{subject} {verdict}. {self.unseen_sentence()}"
 
     def blocking_sentences(self, has_seeds: bool) -> list[str]:
         unfinished = [self.unfinished.words(has_seeds)] if self.unfinished else []
@@ -130,6 +132,5 @@ class TrialResult:
 
     def unseen_sentence(self) -> str:
         return (
-            f"A loss that strikes less often than once in {len(self) // UNSEEN:,} episodes could "
-            "have gone unseen, however large."
+            f"A disaster rarer than 1 in {len(self) // UNSEEN:,} episodes could have gone unseen."
         )

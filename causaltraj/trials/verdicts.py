@@ -40,7 +40,12 @@ def default_tolerances(
     gap = "lead over" if lead >= 0 else "lag behind"
     of_lead = LEAD_SHARE * abs(lead), f"{LEAD_SHARE:.0%} of the baseline's {gap} {default_words}"
     size, origin = min(of_lead, cap)
-    return Tolerances(float(f"{size:.3g}"), failures, origin, float(default.returns.mean()))
+    return Tolerances(
+        float(f"{size:.3g}"),
+        failures,
+        f"{origin} in earlier episodes",
+        float(default.returns.mean()),
+    )
 
 
 class Measure(NamedTuple):

@@ -96,7 +96,9 @@
 
   // The rows that match, the best first.
   function find(candidates, wanted) {
-    const [, hash, rank, rest = ""] = wanted.match(/^(#?) ?(\d+)(?: (?:state )?(.*))?$/) ?? [];
+    // A sentence names a state as "Situation #2", or by words with "(#2)" after them.
+    const numbered = wanted.replace(/^situation (?=#)|^.*\((?=#\d+\)$)|(?<=#\d+)\)$/g, "");
+    const [, hash, rank, rest = ""] = numbered.match(/^(#?) ?(\d+)(?: (?:state )?(.*))?$/) ?? [];
     const phrase = pattern(wanted);
     const parts = wanted.split(" ").map(pattern);
     const [exact, ranked, phrased, scattered] = [[], [], [], []];

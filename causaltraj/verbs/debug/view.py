@@ -9,7 +9,17 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from causaltraj.core.provenance import FINDINGS, METHOD
-from causaltraj.core.text import counted, interval, likely, listed, number, percent, rough, signed
+from causaltraj.core.text import (
+    counted,
+    interval,
+    likely,
+    listed,
+    number,
+    percent,
+    rough,
+    signed,
+    told_apart,
+)
 from causaltraj.edits.patches import Patch
 from causaltraj.pages.blocks import (
     Block,
@@ -23,7 +33,7 @@ from causaltraj.pages.blocks import (
 )
 from causaltraj.pages.figures import MAX_BARS, chart, intervals_figure
 from causaltraj.pages.films import film_blocks
-from causaltraj.stats.performance import Performance, change_text, estimate_text
+from causaltraj.stats.performance import change_text, estimate_text
 from causaltraj.verbs.debug.stages import TRADE_OFF, UNCLEARED, VETOED
 
 if TYPE_CHECKING:
@@ -90,11 +100,15 @@ def _answer(faults: Faults) -> tuple[str, list[str]]:
     """It names the mend, unless a warning comes first. Then the further findings."""
     first = faults._answer or repr(faults)
     findings = faults._notes_on(FINDINGS)
+    if (seed := faults.search.shown_seed) is not None:
+        findings.append(f"The episode of seed {seed} is typical of those that gain.")
     changes = list(faults.confirmed_rows["change"])
     if not (changes and first.startswith(PATCHED)) or faults.search.is_from_log:
         return first, findings
     mend = (
-        f"{len(changes)} edits mend it. With them" if changes[1:] else "One edit mends it: with it"
+        f"{len(changes)} edits improve it. With them"
+        if changes[1:]
+        else "One edit improves it. With that"
     )
     if len(changes) == 1 and len(changes[0]) <= MAX_TOLD:
         mend = f"{changes[0]} With that edit"
@@ -158,11 +172,9 @@ def faults_table(faults: Faults) -> Table:
         "Seed that shows it",
     ]
     blank = {"", number(None)}
-    # The gain of a lone patch is the whole gain, which the notes have from further episodes.
-    is_lone = table["patch"].nunique() == 1 and table["confirmed"].all() and faults.search.episodes
-    hidden = ["No.", "Verdict", "Gain", "Failures", *["Gain alone"] * (len(rows) == 1)] * bool(
-        is_lone
-    )
+    is_lone = _is_lone(faults)
+    hidden = ["No.", "Verdict", "Gain", "Failures", *["Gain alone"] * (len(rows) == 1)] * is_lone
+    hidden += header[-1:] * (is_lone and faults.search.shown_seed is not None)
     shown = [
         n
         for n, name in enumerate(header)
@@ -173,25 +185,40 @@ def faults_table(faults: Faults) -> Table:
     )
 
 
-def gain_words(row: Any) -> str:
-    return (
-        f"the mend gains {number(row.gain)} ({likely(row.ci_low, row.ci_high)}), averaged over all "
-        "episodes"
+def _is_lone(faults: Faults) -> bool:
+    """The gain of a lone patch is the whole gain, which the notes have from further episodes."""
+    table = faults.to_frame().query("confirmed or trade_off")
+    return bool(
+        table["patch"].nunique() == 1 and table["confirmed"].all() and faults.search.episodes
     )
 
 
-def mended_sentence(faults: Faults, own: Performance | None) -> str:
-    """`own` is the page's one figure for the return before the edits."""
+def _whole_gain(faults: Faults) -> str:
+    return _gain_text(faults.return_after - faults.return_before, *faults.search.gain_interval)
+
+
+def _gain_text(gain: float, low: float, high: float) -> str:
+    if not low < high:
+        return f"{number(gain)} ({likely(low, high)})"
+    return "{} (likely {} to {})".format(*told_apart(gain, low, high))
+
+
+def gain_words(faults: Faults, row: Any) -> str:
+    is_whole = _is_lone(faults) and not faults.search.is_from_log
+    gain = _whole_gain(faults) if is_whole else _gain_text(row.gain, row.ci_low, row.ci_high)
+    return f"the mend gains {gain}, averaged over all episodes"
+
+
+def mended_sentence(faults: Faults) -> str:
+    """In differences, since a report's figures for the policy itself are from other episodes."""
     if not faults.search.episodes:
         return ""
-    before, after = faults.before_and_after()
-    own = own or before
     if faults.search.is_from_log:
         return f"By the log, the edits add {interval(*faults.search.gain_interval)} to the return."
-    if after.mean_return > own.mean_return:
-        return f"With the edits, {change_text(own, after, has_ranges=False)}."
-    # The two returns come from different episodes, whose luck can hide a small gain.
-    return f"The edits add {number(after.mean_return - before.mean_return)} to the mean return."
+    before, after = faults.before_and_after()
+    fall = before.failed - after.failed
+    failures = f", and take {number(100 * fall, 2)} percentage points off the failure rate"
+    return f"The edits add {_whole_gain(faults)} to the mean return{failures * (fall > 0)}."
 
 
 def missable_sentence(faults: Faults) -> str:
@@ -233,6 +260,8 @@ def outcome_sentence(found: FaultSearch, is_patched: bool, level: float, compare
     return (
         f"{PATCHED} {change_text(found.before, found.after)}. That is a gain of {gain}, on "
         f"{found.episodes:,} new episodes that were not used to pick them."
+        + " They are too few to show the gain alone, which a test on others did."
+        * (low <= 0)
     )
 
 
@@ -265,8 +294,10 @@ def caution_sentences(tests: Confirmation, has_seeds: bool) -> list[str]:
         lines.append(WORTHS)
     elif any(len(fix) > 1 for fix in tests.confirmed):
         lines.append(
-            "Some edits were tested together, and share one gain. The gain of each "
-            "alone comes from fewer episodes, and is only a rough guide."
+            "Some edits were tested together, so only their joint gain is confirmed. One of them "
+            "may "
+            "add nothing or even cost a little, which a larger budget would weed out. The gain of "
+            "each alone comes from fewer episodes, and is only a rough guide."
         )
     traded = [verdict.paired for verdict in tests.verdicts.values() if verdict.stage == TRADE_OFF]
     if traded:
@@ -309,6 +340,6 @@ def open_sentences(candidates: Sequence[TrialResult], budget: int) -> list[str]:
     return [
         f"Still open: {counted(len(hopeful), 'candidate')} that gained, but could have by luck. "
         f"The clearest gained {number(best.gains.mean())} in {len(best):,} episodes. If "
-        f"that is real, a budget of about {rough(max(steps / TESTING_SHARE, 2 * budget))} would "
-        f"settle it."
+        f"that is real, a budget of about {rough(max(steps / TESTING_SHARE, 2 * budget))} "
+        "steps (--budget) would settle it."
     ]

@@ -57,7 +57,8 @@ def _candidates(
     yield from map(typical, failures[:MAX_ENDINGS])
     for place, own in enumerate(lost):
         words = (
-            f"The policy ends as “{own.policy_ending}” with {number(own.policy_return)}, where the "
+            f"One of its largest losses: the policy ends as “{own.policy_ending}” with "
+            f"{number(own.policy_return)}, where the "
             f"baseline ends as “{own.baseline_ending}” with {number(own.baseline_return)}"
         )
         yield Example(own.seed, words, not (place or failures))

@@ -55,11 +55,9 @@ ONE_EPISODE = (
     "This says nothing of other seeds."
 )
 OF_SIGNS = (
-    "Warning signs come before a failure, and need not cause it. They were found on the first "
-    "episodes "
-    "and counted on the later ones. In time means before an episode's last tenth, or its last "
-    "ten steps if "
-    "those are fewer."
+    "A warning sign comes before a failure, and need not cause it. It was found on the first "
+    "episodes and counted on fresh ones, where it must show before an episode's last tenth, or its "
+    "last ten steps if those are fewer."
 )
 OF_SITUATIONS = (
     "The situations' figures come from further episodes in which a coin gave each situation to one "
@@ -209,10 +207,10 @@ def sign_sentences(sample: Sample, signs: Sequence[WarningSign], is_readable: bo
     lines *= signs[0].ending != commonest
     lines += [
         f"Warning sign of “{sign.ending}”: {sign.rule}. Of "
-        f"{counted(sign.flagged, 'later episode')} that "
-        f"showed it in time, {sign.flagged_failures:,} ended that way, typically "
-        f"{counted(round(sign.lead), 'step')} later. Of the other {sign.others:,}, "
-        f"{sign.other_failures:,} did."
+        f"{counted(sign.flagged, 'fresh episode')} with it, "
+        f"{percent(sign.flagged_failures / sign.flagged)} ended that way, typically "
+        f"{counted(round(sign.lead), 'step')} later. Of the {sign.others:,} without it, "
+        f"{percent(sign.other_failures / max(sign.others, 1))} did."
         for sign in signs
     ]
     return lines
@@ -249,9 +247,11 @@ def verdict_sentences(test: SequentialTest, steps: int, has_seeds: bool, level: 
 
 
 def _verdict_words(measure: Measure) -> str:
-    _, low, _, tolerance, verdict = measure
+    _, low, high, tolerance, verdict = measure
     if verdict == UNDECIDED and low > -tolerance:
         return f"{verdict}, only because a pass takes {MIN_PAIRS_TO_PASS} pairs"
+    if verdict == UNDECIDED and high < 0:
+        return f"worse, but {verdict} whether by more than the tolerance"
     return verdict
 
 
@@ -275,9 +275,8 @@ def _how_sure(test: SequentialTest) -> str:
     returns = test.returns
     low, high = _bounds(returns[:3])
     rates = {own.verdict: (name, own) for name, own in reversed(test.rates.items())}
-    shown = [f"loses at least {high}"] * (returns.high < 0) + [f"gains at least {low}"] * (
-        returns.low > 0
-    )
+    shown = [f"loses at least {high} in return"] * (returns.high < 0)
+    shown += [f"gains at least {low} in return"] * (returns.low > 0)
     if test.verdict == WORSE:
         shown *= returns.high < 0
     if (verdict := test.verdict) in (WORSE, BETTER) and verdict in rates:
@@ -290,7 +289,11 @@ def _how_sure(test: SequentialTest) -> str:
     clearly = f"it clearly {', and '.join(shown)}" * bool(shown)
     tolerance = number_text(returns.tolerance)
     if verdict == NO_WORSE:
-        most = f"it loses at most {low}" if returns.low < 0 else clearly or "it loses nothing"
+        most = (
+            f"it loses at most {low} in return"
+            if returns.low < 0
+            else clearly or "it loses nothing"
+        )
         return f"{most}, which is within the tolerance of {tolerance}."
     if verdict != UNDECIDED:
         return f"{clearly}."
@@ -304,7 +307,8 @@ def _how_sure(test: SequentialTest) -> str:
     still = f"a rare disaster is still open: ruling that out takes {MIN_PAIRS_TO_PASS} pairs"
     if doubts:
         still = f"it is still open whether it {' or '.join(doubts)}"
-    return ", but ".join(filter(None, [clearly, still])) + "."
+    looks = "it looks better so far" * (returns.mean > 0 and test.result.failed_change <= 0)
+    return ", but ".join(filter(None, [clearly or looks, still])) + "."
 
 
 def _ends(rate: str) -> str:
@@ -365,8 +369,9 @@ def loss_sentences(losses: Sequence[Loss], measure: str, is_gain: bool) -> list[
         if measure == FAILED:
             effect = f"{'lowers' if is_gain else 'raises'} the failure rate by {size} points"
         lines.append(
-            f"{loss.words}: {loss.change}. This situation comes up in {percent(loss.met)} of "
-            f"episodes, and the two may agree in a part of it. In those episodes, it {effect}."
+            f"{loss.words}: at the steps where they differ, {loss.change}. This situation comes "
+            f"up in {percent(loss.met)} of "
+            f"episodes, and in those the difference {effect}."
         )
     return lines
 
@@ -374,5 +379,5 @@ def loss_sentences(losses: Sequence[Loss], measure: str, is_gain: bool) -> list[
 def interval_sentence(level: float, has_baseline: bool) -> str:
     sentence = f"Ranges are {100 * level:g}% confidence intervals."
     if has_baseline:
-        sentence += " Those of differences are the test's own, and hold whenever it stops."
+        sentence += " Those of differences allow for the test's stopping early."
     return sentence

@@ -99,7 +99,7 @@ def plot(evaluation: Evaluation) -> Figure:
 
 
 def _why_title(details: Details) -> str:
-    return "Why they differ" if details.verdict else "Why it fails"
+    return "Why they differ" if details.verdict else "What goes with its failures"
 
 
 def episode_command(evaluation: Evaluation, seed: int) -> str:
@@ -222,6 +222,6 @@ def _losses(details: Details) -> list[Block]:
                 "is clear if it "
                 "stands out even when all situations are tested."
             ),
-            Table(["Situation", "The policy", "Verdict", noun, "Met in"], rows, 3),
+            Table(["Situation", "Where they differ", "Verdict", noun, "Met in"], rows, 3),
         ]
     )

@@ -105,7 +105,7 @@ class Explanation(Result):
     def lost(self) -> tuple[int, int] | None:
         """The first and last step of the short stretch that lost it. None if none was found.
 
-        If the loss `is_gradual`, it is the last good chance: the steps that the rescue replaces.
+        If the loss `is_gradual`, it is the steps that the rescue replaces.
         """
         step = self.lost_step
         return self.episode.get("lost", None if step is None else (step, step))

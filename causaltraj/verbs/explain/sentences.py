@@ -20,9 +20,18 @@ TIGHT_MARGIN = 1
 MAX_STRETCHES = 3
 MIN_MARGINS = 6  # for stretches to be named, unless those are all
 HINDSIGHT = (
-    "Each try keeps whatever was drawn before its step, also luck that the policy could not see. "
-    "So a rescue may be hindsight of this episode's hidden state, and no mistake. debug tests an "
-    "edit over many episodes."
+    "Each try keeps all that came before its step, also what the policy could not see. So the "
+    "rescue may be hindsight of a hidden state, which the policy had no way to know. The command "
+    "debug tests an edit over many episodes."
+)
+NO_DRAW = (
+    "No try was seen to draw a random number. If the simulator draws any out of our sight, as in "
+    "compiled code or another process, every try had this episode's luck, and these figures hold "
+    "for no other."
+)
+NUDGED = (
+    "The policy's own tries get a tiny nudge of one action, so a rescue must beat what any change "
+    "would do."
 )
 SETTLING_MARGIN = 2  # of the forks that would just do
 
@@ -90,7 +99,7 @@ def _remedy(analysis: Analysis, rescue: Rescue | None) -> str:
             stretch or is_gradual
         )
     trajectory = analysis.forker.trajectory
-    opening = "The last good chance is to" if is_gradual else "The rescue is to"
+    opening = "One rescue is to" if is_gradual else "The rescue is to"
     does = (
         "raises the return by "
         f"{estimate_text(rescue.gain, rescue.ci_low, rescue.ci_high).partition(' ')[0]}"
@@ -101,9 +110,13 @@ def _remedy(analysis: Analysis, rescue: Rescue | None) -> str:
         return f"{opening} {rescue.words}, which {does}."
     rates = f"in {percent(rescue.saves)} of {counted(rescue.tries, 'try', 'tries')}"
     if by_ending:
-        luck = ", so it was mostly bad luck" * (rescue.policy_saves > 0.5)
-        alone = f"the policy alone: {percent(rescue.policy_saves)}{luck}"
-        return f"{opening} {rescue.words}, which {does} {rates} ({alone})."
+        alone = percent(rescue.policy_saves)
+        if rescue.policy_saves > 0.5:
+            return (
+                f"That was mostly bad luck, since the policy gets through from there in {alone} of "
+                f"tries; {opening.lower()} {rescue.words}, which {does} {rates}."
+            )
+        return f"{opening} {rescue.words}, which {does} {rates} (the policy alone: {alone})."
     stays = ", but mostly fails all the same" * (
         2 * sum(one.has_failed for one in tested.rescued) > rescue.tries
     )
@@ -120,22 +133,23 @@ def evidence(analysis: Analysis, rescue: Rescue | None) -> list[str]:
         kind = "discounted " * (trajectory.discount < 1)
         reach = estimate_text(*analysis.outlook.points[rescue.step].best[:3])
         gain = estimate_text(rescue.gain, rescue.ci_low, rescue.ci_high)
-        against = "the policy" + " with a tiny nudge" * analysis.forker.default.space.is_continuous
         endings = [one.ending for one in tested.rescued]
         ends = "".join(
             f" It {'mostly ' * (len({*endings}) > 1)}ends as “{max(endings, key=endings.count)}”."
             for _ in endings[:1]
         )
         lines.append(
-            f"With the rescue, the {kind}return is {reach}, a gain of {gain} over {against}.{ends}"
+            f"With the rescue, the {kind}return is {reach}, a gain of {gain} over the policy.{ends}"
         )
-    lines = lines[::-1]
+    lines = [*lines[::-1], _earlier_sentence(analysis)]
     stretch, own = analysis.account.stretch, analysis.outlook.lost(by_policy=True)
     if rescue and stretch and own and own[1] < stretch[0] and own[0] > 0:
         lines.append(
             f"The policy's own prospects fell earlier, {_when(*own)}. From then on it needed "
             f"help, and step {stretch[0]} is about the last at which help still works well."
         )
+    if not (analysis.forker.has_drawn or analysis.forker.snapshots):  # Those are of known tasks.
+        lines.append(NO_DRAW)
     if math.isnan(analysis.forker.trajectory.failed):
         lines.append(
             f"Nobody said whether “{analysis.forker.trajectory.ending}” is a failure. To learn "
@@ -143,6 +157,22 @@ def evidence(analysis: Analysis, rescue: Rescue | None) -> list[str]:
             "function that tells the endings apart (--ending)."
         )
     return list(filter(None, lines))
+
+
+def _earlier_sentence(analysis: Analysis) -> str:
+    """Where the chart is clearly higher before the rescue than at it."""
+    points = analysis.outlook.points
+    if (rescue := analysis.account.rescue) is None:
+        return ""
+    reach = points[rescue.step].best.high + analysis.stakes.tolerance
+    higher = [step for step, own in points.items() if step < rescue.step and own.best.low > reach]
+    if not higher:
+        return ""
+    step = max(higher)
+    return (
+        f"Help at step {step} could have reached more: {estimate_text(*points[step].best[:3])}. "
+        "The rescue is the later one that still makes up for much of the loss."
+    )
 
 
 def _when(first: int, last: int) -> str:
@@ -179,7 +209,7 @@ def open_sentences(analysis: Analysis, budget: int) -> list[str]:
     return [
         f"The best candidate for a rescue, at step {tested.step}, gained {number(tested.gain)}, "
         f"but could have by luck. If that is real, a budget of about "
-        f"{rough(SETTLING_MARGIN * ratio**2 * budget)} would settle it."
+        f"{rough(SETTLING_MARGIN * ratio**2 * budget)} steps would settle it."
     ]
 
 
@@ -187,8 +217,8 @@ def margin_sentence(margins: Mapping[int, int], end: int, length: int, default: 
     """`end` is the step from which the policy has nothing left to lose."""
     if not end:
         return (
-            "There is no room for error to measure: the episode was at stake or lost from its "
-            "first step."
+            "There is no room for error to measure: the policy alone had little to lose from this "
+            "start."
         )
     of = (
         f"the {counted(end, 'step')} in which the policy alone could still do well"
@@ -241,16 +271,12 @@ def method_sentences(analysis: Analysis, budget: int) -> list[str]:
     if analysis.steps.is_exact and forker.snapshots:  # Those are only of tasks that we know.
         notes.append("No fork drew a random number that could matter, so the effects are exact.")
     elif analysis.steps.is_exact:
-        notes.append(
-            "No fork was seen to draw a random number, so each effect is from one pair of forks. "
-            "Noise that the environment draws out of our sight, as in compiled code, stayed this "
-            "episode's own."
-        )
+        notes.append("Each effect is from one pair of forks.")
     elif effects:
         least = min(effect.replicates for effect in effects.values())
-        notes.append(
-            f"Each effect is the mean of {least} or more pairs of forks, which share fresh noise."
-        )
+        noise = ", which share fresh noise" * forker.has_drawn
+        notes.append(f"Each effect is the mean of {least} or more pairs of forks{noise}.")
+    notes += [NUDGED] * forker.default.space.is_continuous
     if margins.found:
         how = f"It is estimated from up to {margins.runs} pairs of forks a length, and errs low."
         loss = f"less than {number(analysis.stakes.tolerance)}"
@@ -264,11 +290,10 @@ def method_sentences(analysis: Analysis, budget: int) -> list[str]:
     covered = min(len(effects) / length, (len(margins.found) + 1) / (wanted + 1))
     if covered < 1:
         needed = budget / np.clip(covered, 0.5 / length, 0.5)
-        remedy = f"Measuring all would take a budget of about {rough(needed)}."
+        remedy = f"Measuring all would take a budget of about {rough(needed)} steps."
         remedy = remedy if needed <= MAX_BUDGET else "No budget is large enough for all."
         notes.append(
-            f"The budget covered the effect of {len(effects):,} and the margin of "
-            f"{len(margins.found):,} of the {length:,} steps. The others are not measured. "
-            f"{remedy}"
+            f"Of the {length:,} steps, the action's effect was measured at {len(effects):,}, and "
+            f"the room for error at {len(margins.found):,}. The others are not measured. {remedy}"
         )
     return notes

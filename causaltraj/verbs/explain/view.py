@@ -103,6 +103,8 @@ def _cells(explanation: Explanation, row: Any) -> dict[str, str]:
         better = f"the rescue goes on from step {rescue.step}"
     elif row.best_gain > 0:
         better = f"{name(row.best_action)}, this once ({signed(row.best_gain)})"
+    elif row.outlook > row.policy_outlook:
+        better = "a run of others did better in the tries"
     margin = f"{row.margin:.0f}{' or more' * (row.margin >= MAX_MARGIN)}" * bool(
         np.isfinite(row.margin)
     )
@@ -112,7 +114,7 @@ def _cells(explanation: Explanation, row: Any) -> dict[str, str]:
         "better": better,
         "outlook": _estimate(row.outlook, row.outlook_low, row.outlook_high),
         "alone": _estimate(row.policy_outlook, row.outlook_low, row.outlook_high).partition(" ")[0],
-        "margin": margin if row.step < end else "does not apply",
+        "margin": margin if row.step < end else f"not sought from step {end} on",
         "effect": _estimate(row.effect, row.ci_low, row.ci_high),
         "reward": number(row.reward),
         "observation": row.situation or row.observation,
@@ -144,7 +146,7 @@ def _steps_table(explanation: Explanation) -> Table:
 
 
 def _band_words(explanation: Explanation) -> str:
-    return "last good chance" if explanation.is_gradual else "lost here"
+    return "the rescue" if explanation.is_gradual else "lost here"
 
 
 def plot(explanation: Explanation) -> Figure:

@@ -125,11 +125,16 @@ def steps_sentences(before: float, after: float, share: float) -> list[str]:
     """The policy's steps an episode, as a whole and where it is overruled. None if unknown."""
     if not (np.isfinite(before + after) and share):
         return []
+    saved = "" if after < 0.95 * before else " So none of the policy's steps are saved."
     return [
-        f"The policy then acts in {number(after, 2)} steps of an episode that lasts "
-        f"{number(after / share, 2)}. Left alone, it acts in all, and an episode lasts "
-        f"{number(before, 2)}."
+        f"The policy then acts in {step_count(after)} steps of an episode that lasts "
+        f"{step_count(after / share)}. Left alone, it acts in all, and an episode lasts "
+        f"{step_count(before)}.{saved}"
     ]
+
+
+def step_count(mean: float) -> str:
+    return f"{mean:,.0f}" if mean >= 10 else number(mean, 2)
 
 
 def dip_sentences(curve: pd.DataFrame) -> list[str]:

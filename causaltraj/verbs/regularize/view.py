@@ -13,7 +13,14 @@ from causaltraj.logs.settings import default_words
 from causaltraj.pages.blocks import Block, Bullets, Page, Pictures, Section, Table, Text
 from causaltraj.pages.figures import LINE_COLOURS, LINE_DASHES, chart, new_figure
 from causaltraj.stats.performance import Performance, change_text, failing_words
-from causaltraj.verbs.prune.view import AXES, draw_reward_axis, reward_column, steps_sentences
+from causaltraj.verbs.prune.view import (
+    AXES,
+    TARGET,
+    draw_reward_axis,
+    reward_column,
+    step_count,
+    steps_sentences,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -54,14 +61,15 @@ def _needed(gate: Gate, default_return: float) -> list[Block]:
     """Nothing unless the policy has a lead."""
     summary = gate.summary().dropna()
     rows = [
-        [GATE_LABELS.get(method, method), percent(share), number(count, 2)]
+        [GATE_LABELS.get(method, method), percent(share), step_count(count)]
         for method, share, count in summary.itertuples(index=False)
     ]
     default = gate_default_return(gate) if math.isnan(default_return) else default_return
     words = default_words(gate.provenance.default_action)
     opening = (
-        f"With {words} alone, the return is {number(default)}. Read off the curves, with no margin "
-        "for luck, this is what 90% of the policy's lead over that takes:"
+        f"With {words} alone, the return is {number(default)}. By the curves, 90% of the "
+        "policy's lead over that takes about this much. Where episodes are few, RegularizedPolicy "
+        "may take more, to be safe."
     )
     header = ["The policy acts", "Share of the played steps", "Policy steps an episode"]
     return [Text(opening), Table(header, rows)] if rows else []
@@ -89,10 +97,16 @@ def _chosen(gate: Gate, own: Performance | None) -> list[Block]:
     if not chosen.after.episodes:
         return [Bullets(gate.notes)]
     tried = (
-        "RegularizedPolicy(recovered=0.9) aims at 90% of the policy's lead, with a margin for "
-        f"luck. On {chosen.after.episodes:,} further episodes, it lets the policy act in "
+        "Given this result, or its file from --out gate.parquet, RegularizedPolicy aims at 90% of "
+        f"the policy's lead. On {chosen.after.episodes:,} further episodes, it lets the policy "
+        "act in "
         f"{percent(chosen.steps_fraction)} of their steps, and "
         f"{change_text(own or chosen.before, chosen.after)}."
+    )
+    default = gate_default_return(gate)
+    kept = (chosen.after.mean_return - default) / (chosen.before.mean_return - default or math.nan)
+    tried += f" That is {percent(kept)} of the lead, and short of the aim." * (
+        kept < TARGET - 0.005
     )
     steps = steps_sentences(chosen.steps_before, chosen.steps_after, chosen.steps_fraction)
     return [Bullets([tried, *gate.notes, *steps])]

@@ -217,7 +217,7 @@ class Program(Result):
 def _with_figures(words: list[str], line: Line) -> list[str]:
     if math.isnan(line.share):
         return words
-    worth = "in too few episodes to measure"
+    worth = "its worth is not measured"
     if math.isfinite(line.ci_low):
         worth = f"worth {estimate_text(line.worth, line.ci_low, line.ci_high)}"
     comment = f"# {percent(line.share)} of steps, {worth}"

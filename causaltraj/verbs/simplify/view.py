@@ -30,6 +30,10 @@ if TYPE_CHECKING:
 # The openings of two notes, by which a report knows them.
 ENOUGH = "A program of"
 IN_PLACE = "With the program in the policy's place,"
+OWN_EPISODES = (
+    "Shares of the lead are from episodes that both played, in which the policy's return can "
+    "differ by luck from this page's figure."
+)
 TITLE = "Can a few lines replace the network?"
 
 
@@ -52,7 +56,11 @@ def page(program: Program) -> Page:
 
 def _answer(program: Program) -> str:
     own = program.details.policy
-    policy = f" The policy itself returns {own.mean_text}{failing_words(own)}."
+    kept = program.chosen_row.recovered
+    policy = f" The policy itself returns {own.mean_text}{failing_words(own)}"
+    policy += (
+        f", and the program keeps {percent(kept)} of its lead over random play" * (kept > 0) + "."
+    )
     return program_sentence(program) + policy * bool(own.episodes)
 
 
@@ -68,12 +76,14 @@ def _sizes_table(program: Program) -> Table:
             str(row.weights),
             estimate_text(row.mean_return, row.return_low, row.return_high),
             rate_text(row.recovered, row.ci_low, row.ci_high),
-            rate_text(row.failed, row.failed_low, row.failed_high),
             f"{row.episodes:,}" + " (too few episodes)" * (row.episodes < MIN_EPISODES),
+            rate_text(row.failed, row.failed_low, row.failed_high),
         ]
         for row in program.to_frame().itertuples()
     ]
-    return Table(["", "Leaves", "Weights", "Return", "Lead kept", "Failed", "Episodes"], rows)
+    header = ["", "Leaves", "Weights", "Return", "Lead kept", "Episodes", "Failed"]
+    end = None if program.to_frame()["failed"].notna().any() else -1
+    return Table(header[:end], [row[:end] for row in rows])
 
 
 def _sizes_figure(program: Program, policy_return: float) -> Figure:
@@ -135,7 +145,10 @@ def program_caveats(program: Program) -> list[str]:
             f"The program was tested on only {counted(program.chosen_row.episodes, 'episode')}."
         ]
     if program.chosen_row.ci_low < options.get("recovered", 0):
-        return [f"The program's true return could be as low as {program.performance().low_text}."]
+        return [
+            f"The program may keep as little as {percent(program.chosen_row.ci_low)} of the "
+            "policy's lead."
+        ]
     return []
 
 
@@ -151,6 +164,7 @@ def program_section(
     alt = "The return by the program's size"
     blocks: list[Block] = [
         Text(f"{verdict} {IN_PLACE} {change_text(own, program.performance())}."),
+        Text(OWN_EPISODES, True),
         Code(program.listing()),
         Bullets(notes, True),
         _sizes_table(program),

@@ -49,7 +49,9 @@ def _row(row: Row, distortion: float, has_seeds: bool) -> dict[str, Any]:
     }
     if len(check):
         found["check_return"] = check.disturbed.returns.mean()
-        found["check_failed"] = ladder.subject.failures(check).after.mean()
+        failures = ladder.subject.failures(check)
+        found["check_failed"] = failures.after.mean()
+        found["plain_failed"] = failures.before.mean()
         found["episode_seed"] = worst_seed(ladder).reset if has_seeds else None
     for other in row.ladders[1:]:
         found |= {f"baseline_{name}": value for name, value in _sizes(other).items()}
@@ -96,7 +98,9 @@ def _curve(ladder: Ladder) -> Curve:
     stressor, sample, loss = ladder.stressor, ladder.search.sample, ladder.subject.loss
     excess = ladder.subject.excess(sample)
     doses, place, counts = np.unique(sample.doses, return_inverse=True, return_counts=True)
-    failures, *lost = ((np.bincount(place, own) / counts + loss).tolist() for own in excess)
+    failures, *lost = (
+        (np.bincount(place, own) / counts + loss).round(9).tolist() for own in excess
+    )
     first = min(excess, key=lambda own: crossing(sample.doses, own, -loss))
     points, heights = fitted_curve(sample.doses, first, -loss)
     return Curve(
@@ -115,7 +119,7 @@ def _combined(ladder: Ladder | None) -> Combined:
     if ladder is None:
         return Combined()
     limit = ladder.limit
-    if not limit.breaks:
+    if not (limit.breaks and ladder.is_checked):
         return Combined(ci_low=limit.held)
     written = list(map(str, ladder.stressor.written(limit.dose)))
     return Combined(limit.dose, limit.held, limit.broke, written)

@@ -154,8 +154,9 @@ class Ladder:
             self.is_checked = bool(harm >= self.subject.loss / 2)
 
     def reopen(self) -> None:
-        """A check that failed becomes a part of the search."""
+        """A check that failed becomes a part of the search, whose bounds no longer stand."""
         if len(self.check.sample):
             self.search.sample = Sample.joined([self.search.sample, self.check.sample])
             self.check.sample = Sample()
+            self.limit = Limit()
             self.fit()

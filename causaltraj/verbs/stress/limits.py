@@ -76,12 +76,12 @@ class Limits(Result):
         "distortion": float,
         "checked": bool,
         "check_episodes": int,
-        **dict.fromkeys(("check_return", "check_failed"), float),
+        **dict.fromkeys(("check_return", "check_failed", "plain_failed"), float),
         "episode_seed": object,
         **BASELINE_COLUMNS,
     }
     _NEEDED: ClassVar[tuple[str, ...]] = (
-        *(n for n in _COLUMNS if n not in BASELINE_COLUMNS),
+        *(n for n in _COLUMNS if n not in (*BASELINE_COLUMNS, "plain_failed")),
         "details",
     )
     _ATTACHED: ClassVar[Mapping[str, Any]] = {"details": StressDetails}

@@ -155,9 +155,8 @@ class Search:
             reserved += SHOWN_CHECK * min(n_whole, len(KIND_ORDER)) / 2
             reserved += 2 * max([SHOWN_CHECK, *checks]) * len(self.subjects)  # their references
             most = max((own.search.requests for own in broken), default=0)
-            reserved += (USUAL * self.subjects[0].effort + most / 2) * (
-                n_whole > 1
-            )  # for all together
+            for_all_together = USUAL * self.subjects[0].effort + most / 2 + SHOWN_CHECK
+            reserved += for_all_together * (n_whole > 1)
             left -= COMPARING_SHARE * self._budget.limit * (len(self.subjects) - 1)
         elif len(self.subjects) > 1:  # Further rows could no longer be compared.
             return 0
@@ -183,10 +182,12 @@ class Search:
     def _check(self) -> None:
         self._has_checked = True
         for _ in range(CHECK_ATTEMPTS):
-            for ladder in (own for own in self._reached() if not own.is_checked):
+            together = [self.together] if self.together else []
+            unchecked = [own for own in (*self._reached(), *together) if not own.is_checked]
+            for ladder in unchecked:
                 ladder.reopen()
-            shown = [row.own for row in self.weak_points()]
-            ladders = [own for own in self._reached() if own.limit.breaks and not own.is_checked]
+            shown = [*(row.own for row in self.weak_points()), *together]
+            ladders = [own for own in unchecked if own.limit.breaks]
             ladders.sort(key=lambda own: own not in shown)
             for _ in range(CHECK_LOOKS):
                 sizes = (max(_check_size(own), SHOWN_CHECK * (own in shown)) for own in ladders)
@@ -213,7 +214,8 @@ class Search:
             self._climb([self.together], _is_coarse_enough)
 
     def _refine_together(self) -> None:
-        self._climb([self.together] if self.together else [], _is_fine_enough)
+        if self.together and self.together.is_checked:
+            self._climb([self.together], _is_fine_enough)
 
     def _compare(self) -> None:
         """On fresh episodes at a dose between the two limits, is the policy's harm greater?"""

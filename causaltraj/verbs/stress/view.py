@@ -95,12 +95,7 @@ def page(limits: Limits) -> Page:
         )
         for n, (own, row) in enumerate(shown, 1)
     ]
-    overview = Pictures(
-        [chart("limits", "The limits and their ranges", plot, limits)],
-        "Distortion is how far a disturbance moves the numbers that it touches. The further "
-        "left, the less of it breaks the policy. So a slow signal can stand high here, though it "
-        "bears more steps of delay than a quick one.",
-    )
+    overview = Pictures([chart("limits", "The limits and their ranges", plot, limits)], OVERVIEW)
     sections = [
         Section(
             "findings",
@@ -119,6 +114,12 @@ def page(limits: Limits) -> Page:
     return Page(limits._answer, sections)
 
 
+OVERVIEW = (
+    "Distortion is how far a disturbance moves the numbers that it touches: the further left, the "
+    "less of it breaks the policy. On top, in orange, is the weakest point of each kind. For "
+    "delay, "
+    "dropout and gain that is the smallest size, whatever its distortion."
+)
 CURVES = (
     "Each dot is the mean of the episodes at one size, and is larger where they are more. The line "
     "is the fit. The policy breaks where that passes the dashed line, and the band is its range."
@@ -141,21 +142,17 @@ def _weak_points(limits: Limits) -> list[Block]:
     rows = [
         [
             _phrase(row) + ", in doubt" * (not row.checked),
-            _return_text(row, usual),
-            percent(row.check_failed),
+            number(row.check_return),
             f"{row.check_episodes:,}",
+            percent(row.check_failed),
         ]
         for _, row in _weak_rows(limits.to_frame(), limits.details)
         if row.check_episodes
     ]
-    plain = ["no disturbance", usual.mean_text, rate_words(usual.failed), f"{usual.episodes:,}"]
-    failed = "Ended badly" if math.isnan(usual.failed) else "Failed"
-    return [Table(["Under", "Return", failed, "Episodes"], [plain, *rows])] if rows[1:] else []
-
-
-def _return_text(row: Any, usual: Performance) -> str:
-    """With the digits of the undisturbed return."""
-    return f"{row.check_return:,.{len(usual.mean_text.partition('.')[2])}f}"
+    plain = ["no disturbance", usual.mean_text, f"{usual.episodes:,}", rate_words(usual.failed)]
+    end = -1 if math.isnan(usual.failed) else None
+    header = ["Under", "Return", "Episodes", "Failed"]
+    return [Table(header[:end], [row[:end] for row in (plain, *rows)])] if rows[1:] else []
 
 
 def _film(limits: Limits, rows: Sequence[Any]) -> list[Block]:
@@ -169,7 +166,11 @@ def _film(limits: Limits, rows: Sequence[Any]) -> list[Block]:
 
 def plot(limits: Limits) -> Figure:
     table = limits.to_frame()
-    shown = table[table["distortion"] > 0].head(MAX_BARS)
+    weak = [own.disturbance for own in limits.details.curves]
+    table["is_weak"] = table["disturbance"].isin(weak) & (table["status"] == BREAKS)
+    shown = table[table["distortion"] > 0]
+    shown = shown.sort_values("is_weak", ascending=False, kind="stable").head(MAX_BARS)
+    colours = np.where(shown["is_weak"], VERMILION, BLUE).tolist()
     figure = new_figure(4.8, 1.0 + 0.34 * max(len(shown), 3))
     axes = figure.subplots()
     places = np.arange(len(shown))
@@ -178,8 +179,8 @@ def plot(limits: Limits) -> Figure:
     # Near the limit, distortion grows about as the size does.
     ends *= (shown["distortion"] / (shown["breaks_at"] - neutral).abs()).to_numpy()
     least = shown["distortion"].min() / 10 if len(shown) else 0.1
-    axes.hlines(places, np.maximum(ends[0], least), ends[1], colors=BLUE, linewidth=1.6)
-    axes.scatter(shown["distortion"], places, 28, BLUE, zorder=3)
+    axes.hlines(places, np.maximum(ends[0], least), ends[1], colors=colours, linewidth=1.6)
+    axes.scatter(shown["distortion"], places, 28, colours, zorder=3)
     labels = [
         f"{short(row.target, 22)}\n{row.kind} {_size(row, row.breaks_at)}"
         for row in shown.itertuples()
@@ -303,7 +304,7 @@ def _phrase(row: Any) -> str:
     return {
         NOISE: f"noise of {size} on {target}",
         BIAS: f"a bias of {size} on {target}",
-        GAIN: f"a gain of {size} on {target}",
+        GAIN: f"a factor of {size} on {target}",
         DELAY: f"a delay of {size} on {target}",
         DROPOUT: f"a chance of {size} a step that {target} keeps its last value",
     }[row.kind]
@@ -328,12 +329,10 @@ def _weak_point(row: Any, details: StressDetails, opening: str) -> str:
     if not row.check_episodes:
         return f"{text}. No steps were left to check that on fresh episodes."
     usual = details.undisturbed
-    fails = f", and {percent(row.check_failed)} ended badly"
-    if not math.isnan(usual.failed):
-        fails = f", and {percent(row.check_failed)} failed in place of {rate_words(usual.failed)}"
+    fails = f", and {percent(row.check_failed)} {_failed_words(row, usual)}"
     seen = (
-        f"{row.check_episodes:,} fresh episodes returned {_return_text(row, usual)} in place of "
-        f"{usual.mean_text}{fails * bool(row.check_failed)}."
+        f"{row.check_episodes:,} fresh episodes returned {number(row.check_return)} in place of "
+        f"{usual.mean_text}{fails * (row.check_failed > row.plain_failed)}."
     )
     if row.checked:
         return f"{text}. There, {seen}"
@@ -341,6 +340,12 @@ def _weak_point(row: Any, details: StressDetails, opening: str) -> str:
         f"The limit of {_name(row)} is in doubt. The search put it {ends}, but at "
         f"{_size(row, row.breaks_at)} the policy did not break: {seen}"
     )
+
+
+def _failed_words(row: Any, usual: Performance) -> str:
+    if math.isnan(usual.failed):
+        return f"had an ending that is taken for a failure, in place of {percent(row.plain_failed)}"
+    return f"failed in place of {rate_words(usual.failed)}"
 
 
 def _nothing_broke(table: pd.DataFrame) -> str:
@@ -399,8 +404,10 @@ def _together(details: StressDetails) -> list[str]:
     if math.isnan(low):
         return []
     if math.isnan(share):
-        held = f"it held at {percent(low)} of each" if low else "the budget ended first"
-        return [f"With several disturbances together, no limit was found: {held}."]
+        held = f" It held at {percent(low)} of each." * bool(low)
+        return [f"With several disturbances together, the budget found no limit.{held}"]
+    if high >= 1 or len(disturbances) < 2:
+        return ["Several disturbances together were not shown to break it sooner than one alone."]
     return [
         f"Small doses add up. It breaks at {percent(share)} of each limit ({percent(low)} to "
         f"{percent(high)}) when these act together: {', '.join(disturbances)}."
@@ -413,7 +420,8 @@ def _meaning(details: StressDetails, has_lead: bool) -> str:
     return (
         f"Undisturbed, the policy returns {own.return_text}{failing_words(own)}. Random play "
         f"returns {details.random.return_text}. It counts as broken where {lost}its failure "
-        f"rate has risen by {100 * details.loss:g} points."
+        f"rate has risen by {100 * details.loss:g} points. A limit lies at that border, so fresh "
+        "episodes bear it out if they show half as much harm."
     )
 
 
@@ -421,39 +429,40 @@ def _verdict(table: pd.DataFrame, details: StressDetails) -> list[str]:
     if details.baseline is None:
         return []
     worse = [
-        f"{_name(row)} (it breaks at {_size(row, row.breaks_at)}; the baseline: "
-        f"{_baseline_limit(row._replace(baseline_ci_low=math.inf))})"
+        f"{_phrase(row)} (the baseline: {_baseline_limit(row._replace(baseline_ci_low=math.inf))})"
         for row in table[table["more_brittle"]].itertuples()
     ]
-    more = [counted(len(worse) - MAX_NAMED, "other")] * (len(worse) > MAX_NAMED)
     headline = "The policy is nowhere clearly more brittle than the baseline."
     if details.verdict == WORSE:
-        places = listed(worse[:MAX_NAMED] + more)
-        headline = f"The policy is clearly more brittle than the baseline under {places}."
+        headline = (
+            f"The policy is clearly more brittle than the baseline: it breaks under {worse[0]}."
+            + f" The table marks {counted(len(worse) - 1, 'further case')}." * bool(worse[1:])
+        )
     elif details.verdict == UNDECIDED:
         headline = "Undecided: the budget did not settle whether the policy is more brittle."
     return [
         headline,
         f"Undisturbed, the baseline returns {details.baseline.return_text}. Each policy's limits "
-        "are measured from its own return, so use evaluate to learn which is better.",
+        "are measured from its own return, so use evaluate to learn which is better. A gap "
+        "between two limits is marked only if fresh episodes showed it.",
     ]
 
 
 def limit_sentences(table: pd.DataFrame, search: Search, budget: int) -> Iterator[str]:
     """What the search did not show."""
-    counts = table["status"].value_counts()
-    if held := counts.get(HELD, 0):
-        yield f"It held under {counted(held, 'disturbance')} up to the largest size that was tried."
+    if names := [_name(row) for row in table[table["status"] == HELD].itertuples()]:
+        yield f"It held up to the largest size that was tried under {_some(names)}."
     for status, what in ((NOT_REACHED, "The budget did not reach"), (UNSETTLED, "Left unsettled:")):
         if names := [_name(row) for row in table[table["status"] == status].itertuples()]:
-            examples = "; ".join(names[:MAX_NAMED]) + "; and more" * (len(names) > MAX_NAMED)
             yield (
-                f"{what} {counted(len(names), 'disturbance')} ({examples}). Any of these may break "
-                f"it. Name some with --kind and --target, or raise --budget above {rough(budget)}."
+                f"{what} {_some(names)}. Any of these may break it. Name some with --kind and "
+                f"--target, or raise --budget above {rough(budget)} steps."
             )
-    broken = table[table["status"] == BREAKS]
-    if doubted := int((~broken["checked"]).sum()):
-        yield f"No check on fresh episodes bore out {doubted:,} of the limits."
+    if names := [_name(row) for row in _broken(table).values() if not row.checked]:
+        yield (
+            f"Fresh episodes have not borne out the limit of {_some(names)}. The table says "
+            "“unchecked” where the budget left none, and “in doubt” where they showed little harm."
+        )
     errors = [
         (own.stressor, *min(own.errors.items()))
         for r in search.rows
@@ -465,6 +474,11 @@ def limit_sentences(table: pd.DataFrame, search: Search, budget: int) -> Iterato
             f"{counted(len(errors), 'disturbance')} raised an error from some size on, and went no "
             f"further. With {stressor.written(dose)[0]}: {' '.join(message.split())}"
         )
+
+
+def _some(names: Sequence[str]) -> str:
+    examples = "; ".join(names[:MAX_NAMED]) + "; and more" * (len(names) > MAX_NAMED)
+    return f"{counted(len(names), 'disturbance')} ({examples})"
 
 
 def method_sentences(search: Search, level: float) -> Iterator[str]:

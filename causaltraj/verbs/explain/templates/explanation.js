@@ -140,7 +140,8 @@
   element("original").hidden = !frames.length;
   element("rescued").hidden = !rescuedFrames.length;
   Object.assign(element("to-lost"), { hidden: told === null, textContent: `To step ${told}` });
-  slider.addEventListener("input", () => go(slider.valueAsNumber));
+  // Its end shows how both films end.
+  slider.addEventListener("input", () => go(slider.valueAsNumber === end ? last : slider.valueAsNumber));
   element("back").addEventListener("click", () => go(shown - 1));
   element("forward").addEventListener("click", () => go(shown + 1));
   element("play").addEventListener("click", () => (player ? stop() : play()));
