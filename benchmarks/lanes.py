@@ -99,6 +99,7 @@ def battery(given):
         returns = (first_returns(make(16_384), own) for own in (act, ct.PatchedPolicy(act, faults)))
         print("  in a plain loop, from {:.1f} to {:.1f}".format(*map(np.mean, returns)))
         beside_bare("simplify", ct.simplify, make, act, seed=seed)
+        beside_bare("stress", ct.stress, make, act, seed=seed)
 
 
 def logging(given):

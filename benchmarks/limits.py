@@ -222,7 +222,7 @@ def robots(given):
         limits = ct.Limits.load(given.limits) if given.limits else ct.stress(env, file)
         print(f"{name}: {time.perf_counter() - start:.0f} s\n{limits}")
         usual, usually_fell, seen = plain_round(envs, act)
-        lead = usual - limits.details.random_return
+        lead = usual - limits.details.random.mean_return
         groups = {
             n: slice(a, b) for (n, b), a in zip(ends.items(), [0, *ends.values()], strict=False)
         }

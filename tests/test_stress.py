@@ -56,6 +56,13 @@ def test_the_staircases_intervals_cover(slope, episodes):
     assert covered >= 54
 
 
+def test_a_bound_that_the_fit_has_moved_past_no_longer_stands():
+    doses = np.repeat([0.1, 1.0], 8)
+    lucky = Limit(0.1, 0.1, 0.05, 0.1)
+    found = lucky.updated(rungs_between(0.01, 1), doses, (doses[None] > 0.5) - 0.2, 0.2, 0.95)
+    assert (found.held, found.broke) == (0.05, 1)
+
+
 @pytest.mark.parametrize("failures", [0, 1, 4])
 def test_holding_at_one_dose_is_clopper_and_pearsons_test(failures):
     for count in range(failures + 1, 70):

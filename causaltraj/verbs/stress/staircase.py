@@ -54,9 +54,12 @@ class Limit(NamedTuple):
         highest = np.maximum(1, -lowest - loss) - loss
         holding = (shown_below(doses, *own, tail) for own in zip(excess, highest, strict=True))
         held = min(own[own < broke].max(initial=0) for own in holding)
-        if self.held < broke and held < self.broke:  # What was shown stands, until it is refuted.
-            held, broke = max(held, self.held), min(broke, self.broke)
-        found = float(np.clip(min(crossing(doses, own, -loss) for own in excess), held, broke))
+        fitted = min(crossing(doses, own, -loss) for own in excess)
+        # What was shown stands, until a test refutes it or the fit moves past it.
+        if self.held < broke and held < self.broke:
+            held = max(held, self.held) if self.held <= fitted else held
+            broke = min(broke, self.broke) if fitted <= self.broke else broke
+        found = float(np.clip(fitted, held, broke))
         above = rungs[(rungs >= found * (1 - 1e-9)) & (rungs > held)]
         return Limit(found, float(above.min(initial=math.inf)), float(held), float(broke))
 
