@@ -226,7 +226,7 @@ def margin_sentence(margins: Mapping[int, int], end: int, length: int, default: 
         else f"its {counted(length, 'step')}"
     )
     if not margins:
-        return "Room for error was not measured, since the budget went into finding the rescue."
+        return f"Room for error was not measured in {of}: the budget went into finding the rescue."
     if len(margins) < min(MIN_MARGINS, end):
         return (
             f"Room for error was measured at only {len(margins):,} of {of}, which is too "

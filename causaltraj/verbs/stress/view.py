@@ -76,8 +76,8 @@ def printed(limits: Limits) -> list[Block]:
     more = [Text(f"The file that --out writes has all {len(tried):,} rows.")]
     return [
         Text(limits._answer),
-        Bullets(limits._notes_on(FINDINGS)),
         *_weak_points(limits),
+        Bullets(limits._notes_on(FINDINGS)),
         *bullets_under(PARTS_TITLE, limits._notes_on(PARTS)),
         Heading("Limits"),
         _table(tried[is_shown]),
@@ -100,7 +100,7 @@ def page(limits: Limits) -> Page:
         Section(
             "findings",
             "What breaks it",
-            [Bullets(limits._notes_on(FINDINGS)), *_weak_points(limits)],
+            [*_weak_points(limits), Bullets(limits._notes_on(FINDINGS))],
         ),
         Section(
             "chart", "The weakest limits", [overview] * bool(table["distortion"].notna().any())
