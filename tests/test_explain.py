@@ -413,6 +413,33 @@ def test_noise_is_renewed_wherever_its_generator_is_held(drawer):
     assert first["ci_low"] < 0.5 < first["ci_high"] and found.rescue is None
 
 
+class Brake(gym.Env):
+    """Only hard braking at the fifth step, or before it, can stop it, and seven times in ten."""
+
+    observation_space = gym.spaces.Box(0, 9, (1,))
+    action_space = gym.spaces.Box(-1, 1, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time, self.has_braked = 0, False
+        return np.float32([0]), {}
+
+    def step(self, action):
+        self.has_braked |= action[0] < (-0.3 if self.time < 4 else -0.9) and self.time <= 4
+        self.time += 1
+        is_safe = bool(self.np_random.random() < 0.7 and self.has_braked and self.time == 8)
+        return np.float32([self.time]), float(is_safe), self.time == 8, False, {"success": is_safe}
+
+
+@pytest.mark.slow
+def test_a_late_rescue_that_needs_luck_is_not_missed():
+    runs = (
+        ct.explain(Brake, lambda _: np.zeros(2), episode_seed=0, seed=seed, budget=40_000, **QUIET)
+        for seed in range(8)
+    )
+    assert [found.lost[1] for found in runs] == [4] * 8
+
+
 class OneLane(gym.vector.VectorEnv):
     """It pays a fresh normal number at each of two steps."""
 

@@ -138,6 +138,34 @@ def test_episodes_that_all_time_out_are_not_said_to_end_badly(limits):
     assert not any(any(curve.added_failures) for curve in limits.details.curves)
 
 
+class Beat(gym.Env):
+    """It pays for repeating the signal, which is random but for a cycle of 2 steps."""
+
+    observation_space = gym.spaces.Box(-9, 9, (1,))
+    action_space = gym.spaces.Box(-3, 3, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time, self.level = 0, 0.0
+        return self.signal(), {}
+
+    def signal(self):
+        return np.float32([self.level + 0.5 * (-1) ** self.time])
+
+    def step(self, action):
+        reward = -float((action[0] - self.signal()[0]) ** 2)
+        self.time += 1
+        self.level += self.np_random.normal(0, 0.25)
+        return self.signal(), reward, False, self.time == 60, {}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_short_delay_that_harms_is_not_hidden_by_longer_ones_in_phase(seed):
+    asked = {"kinds": ["delay"], "targets": ["observation"], "loss": 0.15, "budget": 30_000}
+    found = ct.stress(Beat, lambda seen: seen, seed=seed, **asked, **QUIET)
+    assert found.to_frame()["ci_low"].tolist() == [1]
+
+
 @pytest.mark.parametrize("suffix", [".csv", ".json", ".parquet"])
 def test_limits_come_back_from_their_file(limits, suffix, tmp_path):
     limits.save(tmp_path / f"limits{suffix}")

@@ -50,6 +50,7 @@ def deliver(
         if (result := error.result) is None:
             raise
         errors.append(error)
+    result = result._with_flags(**{n: str(path) for n, path in paths.items() if n != "out"})
     writers = {"out": _save, "figure": _draw, "export": _export}
     tasks: list[Callable[[], None]] = [partial(_print, result, has_diagnostics)]
     tasks += [partial(_write, writers[n], result, path, {*opened}) for n, path in paths.items()]

@@ -44,6 +44,8 @@ MEANINGS = {
         "Room for error, or margin, is how many steps in a row could go to the default action "
         "without a loss that counts."
     ),
+    r"\bdropout\b": "Dropout is the chance, at each step, that a signal keeps its last value.",
+    r"\bgain on\b": "As a disturbance, a gain is a factor by which a signal is multiplied.",
     r"\bmutat": (
         "A step is mutated if chance took it from the policy and gave it to the default action."
     ),

@@ -124,6 +124,15 @@ class Result:
         notes = [*first, *self.notes, *last]
         return replace(self, provenance=origin.of_result({**origin.options, **options}, notes))
 
+    def _with_flags(self, **flags: str) -> Self:
+        """Those of the command line that the verb never saw, for the command that a page shows."""
+        if (call := self.provenance.call) is None:
+            return self
+        call = replace(call, options={**call.options, **flags})
+        result = replace(self, provenance=replace(self.provenance, call=call))
+        vars(result)["_inputs"] = getattr(self, "_inputs", ())
+        return result
+
     @classmethod
     def load(cls, source: AnyPath | pd.DataFrame | Result) -> Self:
         """Read `source`: a file that `save` wrote, or any table with the same columns."""

@@ -62,7 +62,9 @@ def _how_good(findings: Findings) -> Answer:
         return answer._replace(lead=lead, caveats=[*caveats, *log_caveats(log)][:MAX_CAVEATS])
     lead = f"It returns {own.return_text} on average"
     if math.isfinite(findings.default_return):
-        lead += f", against {number(findings.default_return)} with {findings.situations.default}"
+        lead += (
+            f", against about {number(findings.default_return)} with {findings.situations.default}"
+        )
     caveats = log_caveats(log)
     if own.episodes < MIN_EPISODES:
         caveats.append(f"This rests on only {counted(own.episodes, 'episode')}.")

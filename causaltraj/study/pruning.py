@@ -107,7 +107,10 @@ def pruning_sentences(findings: Findings, curves: Curves) -> list[str]:
         ]
     point = reached.iloc[0]
     if point["states_fraction"] == 1:
-        return [f"With any situation left out, it keeps under 90% of its lead over {default}."]
+        return [
+            f"Pruned by the {method} ranking, no policy that was tried keeps 90% of its lead over "
+            f"{default}."
+        ]
     total = len(findings.states)
     kept = round(point["states_fraction"] * total)
     whole, pruned = whole_and_pruned(curve)

@@ -5,13 +5,15 @@ from collections import Counter
 from collections.abc import Container
 
 import numpy as np
+from scipy import special
 
 from causaltraj.core.text import listed, percent, rate_words
 from causaltraj.stats.intervals import rise_score
 from causaltraj.stats.performance import share_of_episodes
-from causaltraj.trials.result import CLEAR, TrialResult
+from causaltraj.trials.result import ERROR_RATE, TrialResult
 
 MAX_ENDINGS = 5
+CLEAR = special.ndtri(1 - ERROR_RATE / 2)
 
 
 def remaining_sentences(result: TrialResult) -> list[str]:

@@ -20,7 +20,6 @@ from causaltraj.stats.performance import Performance, failure_cost, share_of_epi
 from causaltraj.trials.guard import ANY_GUARDED, FAILED, Guard, Guarded, Watch
 
 ERROR_RATE = 0.05
-CLEAR = special.ndtri(1 - ERROR_RATE / 2)  # standard errors
 CEILING = 0.05  # the rise in a guarded rate that a trial of fixed size must rule out
 UNSEEN = 3  # An outcome with the chance 3 / n is missing from n episodes one time in twenty.
 CUT_BLOCKS = (
@@ -116,14 +115,19 @@ class TrialResult:
             return " ".join(self.blocking_sentences(has_seeds))
         episodes = counted(len(self), "episode")
         rise = f"a rise of {100 * CEILING:g} percentage points"
+        if self.watch.sees_no_end:
+            few = (
+                f"{subject} had only {episodes}, too few to rule out other endings than time-outs."
+            )
+            return self.unseen_sentence() if self.clears_guard else few
         if not self.clears_guard:
             seen = f"it {self.rise_words()}, and " * (self.failed_change > 0)
             return f"{subject} may fail more often: {seen}{episodes} cannot rule out {rise}."
-        if self.watch.sees_no_end:
-            return self.unseen_sentence()
         verdict = f"does not clearly fail more often, and {episodes} rule out {rise}"
-        if self.failed_change <= 0 and rise_score(-self.steepest.added, 0) > CLEAR:
-            verdict = f"clearly fails less often, by all {episodes} that tested it"
+        added = self.steepest.added
+        by_chance = special.bdtr((added > 0).sum(), np.count_nonzero(added), 0.5)  # a sign test
+        if by_chance < ERROR_RATE / 2:
+            verdict = f"clearly fails less often, in the {episodes} of its tests"
         return f"{subject} {verdict}. {self.unseen_sentence()}"
 
     def blocking_sentences(self, has_seeds: bool) -> list[str]:
@@ -132,5 +136,6 @@ class TrialResult:
 
     def unseen_sentence(self) -> str:
         return (
-            f"A disaster rarer than 1 in {len(self) // UNSEEN:,} episodes could have gone unseen."
+            f"A large loss that is rarer than 1 in {len(self) // UNSEEN:,} episodes could have "
+            "gone unseen."
         )

@@ -206,7 +206,9 @@ def _gain_text(gain: float, low: float, high: float) -> str:
 def gain_words(faults: Faults, row: Any) -> str:
     is_whole = _is_lone(faults) and not faults.search.is_from_log
     gain = _whole_gain(faults) if is_whole else _gain_text(row.gain, row.ci_low, row.ci_high)
-    return f"the mend gains {gain}, averaged over all episodes"
+    count = int((faults.confirmed_rows["patch"] == row.patch).sum())
+    subject = f"the mend's {count} edits together gain" if count > 1 else "the mend gains"
+    return f"{subject} {gain}, averaged over all episodes"
 
 
 def mended_sentence(faults: Faults) -> str:
@@ -294,10 +296,10 @@ def caution_sentences(tests: Confirmation, has_seeds: bool) -> list[str]:
         lines.append(WORTHS)
     elif any(len(fix) > 1 for fix in tests.confirmed):
         lines.append(
-            "Some edits were tested together, so only their joint gain is confirmed. One of them "
-            "may "
-            "add nothing or even cost a little, which a larger budget would weed out. The gain of "
-            "each alone comes from fewer episodes, and is only a rough guide."
+            "Some edits were tested together, so only their joint gain is confirmed. Gains alone "
+            "come from fewer episodes, and need not add up: an edit that loses alone can help "
+            "beside "
+            "the others. One may also be idle, which a larger budget would weed out."
         )
     traded = [verdict.paired for verdict in tests.verdicts.values() if verdict.stage == TRADE_OFF]
     if traded:

@@ -22,7 +22,7 @@ from causaltraj.core.text import (
     told_apart,
 )
 from causaltraj.rollout.outcomes import Outcomes
-from causaltraj.simulators.endings import TERMINATED
+from causaltraj.simulators.endings import TERMINATED, TIMED_OUT
 from causaltraj.stats.intervals import rate_interval
 from causaltraj.stats.performance import TOO_FEW, Performance, estimate_text, rate_text
 from causaltraj.stats.sequential import (
@@ -188,6 +188,8 @@ def unmet_sentences(sides: Sequence[Outcomes], named: Sequence[str] | None) -> l
 def unnamed_sentences(outcomes: Outcomes) -> list[str]:
     if not (unnamed := list(dict.fromkeys(outcomes.labels[np.isnan(outcomes.failed)]))):
         return []
+    if {*outcomes.labels} == {TIMED_OUT}:
+        return ["There is no failure rate: every episode ran to the time limit."]
     return [
         f"There is no failure rate, since nothing says whether {quoted(unnamed)} "
         f"{'is a failure' if len(unnamed) == 1 else 'are failures'}. Name the endings that are "

@@ -22,12 +22,12 @@ WANTED_POINTS, MAX_POINTS = 16, 48
 POINTS_PER_BATCH = 3
 RIVALS, CHOOSING_REPLICATES, MEASURING_REPLICATES = 3, 2, 5
 MAX_EFFORT = 6  # a multiple of those replicates, where forks are cheap
-# Replicates with these numbers and above measure a point, and confirm a rescue.
-MEASURING, CONFIRMING = 10_000, 20_000
+# Replicates with these numbers and above retry a drawn run, measure a point, and confirm a rescue.
+RETRYING, MEASURING, CONFIRMING = 1000, 10_000, 20_000
 # Shares of the loss that are still within reach where the fall starts, and where it ends.
 TOP, FOOT = 0.6, 0.15
 VALUE, SCORE = 0, 1
-DRAWN_TOGETHER, MAX_DRAWS = 32, 40
+DRAWN_TOGETHER, MAX_DRAWS, RETRIES = 32, 40, 4
 # The ends of a fall are measured again, with up to this many replicates, so many times.
 SHARP_REPLICATES, SHARPENINGS = 40, 3
 
@@ -161,17 +161,39 @@ class Outlook:
                 self.plan(step, drawn_run(forker.default, self._rng), draw)
                 for step in sorted(steps.tolist())
             ]
+            # What works at the fall's top may not have been tried after it.
+            later = {fall[0] + 1, min(fall[1] + 1, len(self._trajectory) - 1)}
+            leaders = self._leaders.get(fall[0], [])[:1]
+            plans += (self.plan(step, run, draw) for step in later for run in leaders)
+            plans.sort(key=lambda plan: plan.step)
             if not (found := forker.play([[plan] for plan in plans], until)):
                 return
-            enough = self.final + TOP * max(self._heights().values())
+            loss = max(self._heights().values())
             hits = [
-                p
-                for p, (own,) in zip(plans, found, strict=False)
-                if self._totals(p.step, self.score(own)) >= enough
+                plan
+                for plan, (own,) in zip(plans, found, strict=False)
+                if self._totals(plan.step, self.score(own)) >= self.final + TOP * loss
             ]
-            for plan in hits[-1:]:
-                self._leaders.setdefault(plan.step, []).append(cast(Run, plan.run))
-                self._solve([plan.step], 0, until)
+            # The latest would move the fall most, and the earliest is least likely to be luck.
+            for plan in dict.fromkeys([*hits[-1:], *hits[:1]]):
+                if self._holds_up(plan, loss, until):
+                    break
+
+    def _holds_up(self, hit: ForkPlan, loss: float, until: float) -> bool:
+        """A run that clearly raises its point on further forks is measured in its place."""
+        step, run = hit.step, cast(Run, hit.run)
+        first = RETRYING + RETRIES * (hit.replicate or 0)
+        if not (tried := self._grids({step: [run]}, range(first, first + RETRIES), until)):
+            return False
+        known = self.points[step].best.height if step in self.points else 0
+        if self._totals(step, tried[step][..., SCORE].mean()) < self.final + known + FOOT * loss:
+            return False
+        replicates = range(MEASURING, MEASURING + 2 * MEASURING_REPLICATES)
+        for grid in self._grids({step: [None, run]}, replicates, self._forker.budget).values():
+            self._leaders[step] = [run]
+            self._measured[step] = run, grid
+        self.renew_points()
+        return True
 
     def sharpen(self, until: float) -> None:
         """A fall that a few forks suggest may be their luck, so its ends get more."""

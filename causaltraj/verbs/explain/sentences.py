@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import numpy as np
 
 from causaltraj.core.limits import MAX_BUDGET
 from causaltraj.core.text import counted, listed, number, number_text, percent, rough
 from causaltraj.stats.performance import estimate_text
+from causaltraj.verbs.explain.account import SHORT_STEPS
 from causaltraj.verbs.explain.analysis import Analysis
 from causaltraj.verbs.explain.explanation import Rescue
 from causaltraj.verbs.explain.forks import Trajectory
@@ -18,6 +19,7 @@ from causaltraj.verbs.explain.stakes import NO_TOLERANCE
 
 TIGHT_MARGIN = 1
 MAX_STRETCHES = 3
+STEEP = 1 / 3  # of the whole loss
 MIN_MARGINS = 6  # for stretches to be named, unless those are all
 HINDSIGHT = (
     "Each try keeps all that came before its step, also what the policy could not see. So the "
@@ -73,7 +75,7 @@ def _placing(analysis: Analysis) -> str:
     outlook = analysis.outlook
     stretch, rescue, is_gradual, _ = analysis.account
     if is_gradual:
-        return ", and the loss is gradual, with no short stretch to blame."
+        return ", and the loss is gradual or scattered, with no one short stretch to blame."
     if stretch is not None:
         lost = "lost return" if analysis.forker.trajectory.failed == 0 else "was lost"
         return f", and it {lost} {_when(*stretch)}."
@@ -141,12 +143,12 @@ def evidence(analysis: Analysis, rescue: Rescue | None) -> list[str]:
         lines.append(
             f"With the rescue, the {kind}return is {reach}, a gain of {gain} over the policy.{ends}"
         )
-    lines = [*lines[::-1], _earlier_sentence(analysis)]
+    lines = [*lines[::-1], _earlier_sentence(analysis), _falls_sentence(analysis)]
     stretch, own = analysis.account.stretch, analysis.outlook.lost(by_policy=True)
     if rescue and stretch and own and own[1] < stretch[0] and own[0] > 0:
         lines.append(
             f"The policy's own prospects fell earlier, {_when(*own)}. From then on it needed "
-            f"help, and step {stretch[0]} is about the last at which help still works well."
+            f"help, and the help that was tried stops working {_when(*stretch)}."
         )
     if not (analysis.forker.has_drawn or analysis.forker.snapshots):  # Those are of known tasks.
         lines.append(NO_DRAW)
@@ -157,6 +159,21 @@ def evidence(analysis: Analysis, rescue: Rescue | None) -> list[str]:
             "function that tells the endings apart (--ending)."
         )
     return list(filter(None, lines))
+
+
+def _falls_sentence(analysis: Analysis) -> str:
+    """Of a scattered loss, the short stretches over which the chart falls most."""
+    points = sorted(analysis.outlook.points.items())
+    falls = {
+        (first, stop - 1): early.best.value - late.best.value
+        for (first, early), (stop, late) in pairwise(points)
+        if stop - first <= SHORT_STEPS
+    }
+    total = max((own.best.value for _, own in points), default=0) - analysis.outlook.final
+    least = max(STEEP * total, analysis.stakes.tolerance)
+    steep = [_when(*ends) for ends, fall in falls.items() if fall > least][:MAX_STRETCHES]
+    is_told = analysis.account.is_gradual and bool(steep)
+    return f"By the tries, the return within reach falls most {listed(steep)}." * is_told
 
 
 def _earlier_sentence(analysis: Analysis) -> str:
@@ -290,7 +307,7 @@ def method_sentences(analysis: Analysis, budget: int) -> list[str]:
     covered = min(len(effects) / length, (len(margins.found) + 1) / (wanted + 1))
     if covered < 1:
         needed = budget / np.clip(covered, 0.5 / length, 0.5)
-        remedy = f"Measuring all would take a budget of about {rough(needed)} steps."
+        remedy = f"Measuring all would take a budget of {rough(needed)} steps or more."
         remedy = remedy if needed <= MAX_BUDGET else "No budget is large enough for all."
         notes.append(
             f"Of the {length:,} steps, the action's effect was measured at {len(effects):,}, and "

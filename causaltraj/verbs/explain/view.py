@@ -103,7 +103,7 @@ def _cells(explanation: Explanation, row: Any) -> dict[str, str]:
         better = f"the rescue goes on from step {rescue.step}"
     elif row.best_gain > 0:
         better = f"{name(row.best_action)}, this once ({signed(row.best_gain)})"
-    elif row.outlook > row.policy_outlook:
+    elif row.outlook > row.policy_outlook + explanation.provenance.options.get("tolerance", 0):
         better = "a run of others did better in the tries"
     margin = f"{row.margin:.0f}{' or more' * (row.margin >= MAX_MARGIN)}" * bool(
         np.isfinite(row.margin)

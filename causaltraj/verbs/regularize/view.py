@@ -35,6 +35,10 @@ GATE_LABELS = {
     RANDOM: "at random steps",
     SPREAD: "where its outputs differ most",
 }
+TO_USE = (
+    "Save the gate with --out gate.parquet. Then RegularizedPolicy(policy, 'gate.parquet') is a "
+    "policy that acts as above."
+)
 GATE_AXES = {"steps_fraction": AXES["steps_fraction"], "policy_steps": "Policy steps an episode"}
 
 
@@ -43,7 +47,10 @@ def printed(gate: Gate) -> list[Block]:
 
 
 def page(gate: Gate) -> Page:
-    return Page(_answer(gate), [gate_section(gate, None, math.nan)])
+    return Page(
+        _answer(gate),
+        [gate_section(gate, None, math.nan), Section("use", "How to use it", [Text(TO_USE)])],
+    )
 
 
 def _answer(gate: Gate) -> str:
@@ -68,7 +75,7 @@ def _needed(gate: Gate, default_return: float) -> list[Block]:
     words = default_words(gate.provenance.default_action)
     opening = (
         f"With {words} alone, the return is {number(default)}. By the curves, 90% of the "
-        "policy's lead over that takes about this much. Where episodes are few, RegularizedPolicy "
+        "policy's lead over that takes about this much. Where episodes are few, the gate "
         "may take more, to be safe."
     )
     header = ["The policy acts", "Share of the played steps", "Policy steps an episode"]
@@ -97,10 +104,9 @@ def _chosen(gate: Gate, own: Performance | None) -> list[Block]:
     if not chosen.after.episodes:
         return [Bullets(gate.notes)]
     tried = (
-        "Given this result, or its file from --out gate.parquet, RegularizedPolicy aims at 90% of "
-        f"the policy's lead. On {chosen.after.episodes:,} further episodes, it lets the policy "
-        "act in "
-        f"{percent(chosen.steps_fraction)} of their steps, and "
+        f"The gate aims at 90% of the policy's lead. On {chosen.after.episodes:,} further "
+        "episodes, "
+        f"it lets the policy act in {percent(chosen.steps_fraction)} of the steps, and "
         f"{change_text(own or chosen.before, chosen.after)}."
     )
     default = gate_default_return(gate)

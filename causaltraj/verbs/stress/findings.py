@@ -70,7 +70,8 @@ def _sizes(ladder: Ladder) -> dict[str, Any]:
         status = HELD if ladder.has_held else UNSETTLED if ladder.search.requests else NOT_REACHED
         held = 0 if len(ladder.doubted) else limit.held
         return {"status": status, "tried_to": stressor.size(held or math.nan)}
-    low, high = sorted(map(stressor.size, (limit.held + stressor.is_whole, limit.broke)))
+    least = ladder.doubted.min(initial=limit.held + stressor.is_whole)
+    low, high = sorted(map(stressor.size, (least, limit.broke)))
     return {
         "status": BREAKS,
         "breaks_at": stressor.size(limit.dose),

@@ -8,6 +8,7 @@ import numpy as np
 
 from causaltraj.core.errors import EpisodeError, InputError
 from causaltraj.core.types import Array
+from causaltraj.edits.disturbances import DELAY
 from causaltraj.logs.streams import EpisodeSeed, Purpose
 from causaltraj.rollout.service import Rollouts
 from causaltraj.stats.paired import Gain
@@ -139,9 +140,8 @@ class Ladder:
             self.limit = self.limit.updated(
                 rungs, sample.doses, excess, subject.loss, subject.level
             )
-            self.doubted = doubted_doses(
-                self.limit, rungs, self.stressor.sweep, sample.doses, excess
-            )
+            sweep, is_delay = self.stressor.sweep, self.stressor.kind == DELAY
+            self.doubted = doubted_doses(self.limit, rungs, sweep, sample.doses, excess, is_delay)
 
     @property
     def is_doubted_by_check(self) -> bool:

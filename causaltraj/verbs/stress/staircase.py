@@ -90,15 +90,24 @@ def next_doses(limit: Limit, rungs: Array, doses: Array, start: float) -> Array:
     return choices[np.abs(np.log(choices / wanted[:, None])).argmin(axis=1)]
 
 
-def doubted_doses(limit: Limit, rungs: Array, sweep: Array, doses: Array, excess: Array) -> Array:
+def doubted_doses(
+    limit: Limit, rungs: Array, sweep: Array, doses: Array, excess: Array, is_delay: bool
+) -> Array:
     """Harm need not grow with the dose, so holding at one proves nothing of those far below it.
 
-    These looked harmful there. Or, if the policy holds at all others, they are yet to be tried.
+    These looked harmful there. Or they are yet to be tried, and the policy holds at all others.
+    A signal that repeats is in phase again later, so below a delay's limit each of the sweep must
+    be harmless by a standard error.
     """
     distinct, place, counts = np.unique(doses, return_inverse=True, return_counts=True)
-    is_harmful = np.any([np.bincount(place, own) > 0 for own in excess], axis=0)
     has_held = limit.held >= rungs[-1]
+    means, squares = (
+        np.array([np.bincount(place, own**n) / counts for own in excess]) for n in (1, 2)
+    )
+    errors = np.sqrt(np.maximum(squares - means**2, 0) / counts)
+    is_harmful = (means + errors * (is_delay and limit.breaks) > 0).any(axis=0)
     bumps = distinct[is_harmful & (has_held | (BEYOND * distinct < limit.held))]
     wanted = np.unique(rungs[np.abs(np.log(rungs / sweep[:, None])).argmin(axis=1)])
-    thin = wanted[~np.isin(wanted, distinct[counts >= SWEEP_EPISODES]) & has_held]
+    is_due = has_held | (is_delay & (wanted < limit.held))
+    thin = wanted[~np.isin(wanted, distinct[counts >= SWEEP_EPISODES]) & is_due]
     return np.r_[bumps[:1].repeat(DOSES_PER_TURN), thin]

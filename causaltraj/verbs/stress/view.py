@@ -122,7 +122,8 @@ OVERVIEW = (
 )
 CURVES = (
     "Each dot is the mean of the episodes at one size, and is larger where they are more. The line "
-    "is the fit. The policy breaks where that passes the dashed line, and the band is its range."
+    "is the fit. The policy breaks where that passes the dashed line, and the band is its range. "
+    "Harm beyond 125% is drawn there."
 )
 
 
@@ -306,7 +307,7 @@ def _phrase(row: Any) -> str:
         BIAS: f"a bias of {size} on {target}",
         GAIN: f"a factor of {size} on {target}",
         DELAY: f"a delay of {size} on {target}",
-        DROPOUT: f"a chance of {size} a step that {target} keeps its last value",
+        DROPOUT: f"a dropout of {size} on {target}",
     }[row.kind]
 
 
@@ -436,7 +437,8 @@ def _verdict(table: pd.DataFrame, details: StressDetails) -> list[str]:
     if details.verdict == WORSE:
         headline = (
             f"The policy is clearly more brittle than the baseline: it breaks under {worse[0]}."
-            + f" The table marks {counted(len(worse) - 1, 'further case')}." * bool(worse[1:])
+            + f" The baseline bears more in {counted(len(worse) - 1, 'further row')} too."
+            * bool(worse[1:])
         )
     elif details.verdict == UNDECIDED:
         headline = "Undecided: the budget did not settle whether the policy is more brittle."
