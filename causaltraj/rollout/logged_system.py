@@ -72,9 +72,8 @@ def _recorded_reset_options(log: Log) -> Any:
     if others or NOT_PLAIN in first:
         raise InputError(
             "The recorded loop passed options to reset that changed between episodes or were not "
-            "plain data, so they cannot be repeated. Let a wrapper choose them, or name the "
-            "ones to "
-            "use with --reset-options, and pass --allow-mismatch."
+            "plain data, so they cannot be repeated. Let a wrapper choose them, or name the ones "
+            "to use with --reset-options, and pass --allow-mismatch."
         )
     return json.loads(first)
 

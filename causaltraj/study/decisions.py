@@ -230,12 +230,10 @@ def _terms(findings: Findings) -> str:
     return (
         "A number with # is a situation's place on this page. After the clear gains, the others "
         f"follow the ranking for pruning, which puts a situation high if {criterion}. A likely "
-        f"range is a {level} confidence interval, for one situation alone. An effect is clear "
-        "only if it stands out among all that were tested, so a range can leave out zero and "
-        "still not be proof. Situations with one title differ in what the title leaves out. An "
-        "effect that is "
-        "not proven may be real, but too small or too rare "
-        "to show."
+        f"range is a {level} confidence interval, for one situation alone. An effect is clear only "
+        "if it stands out among all that were tested, so a range can leave out zero and still not "
+        "be proof. Situations with one title differ in what the title leaves out. An effect that "
+        "is not proven may be real, but too small or too rare to show."
     )
 
 

@@ -186,23 +186,8 @@ def all_states(findings: Findings) -> dict[str, Any]:
         )
     for fault in confirmed:
         if mends.get(fault.state) is not fault:  # It is in no state of the log.
-            blanks = [None] * 6
-            rows.append(
-                [
-                    None,
-                    fault.state,
-                    "",
-                    FAULT,
-                    *blanks,
-                    "",
-                    "",
-                    None,
-                    "",
-                    _mend(faults, fault),
-                    "",
-                    None,
-                ]
-            )
+            named = [None, fault.state, "", FAULT]
+            rows.append([*named, *[None] * 6, "", "", None, "", _mend(faults, fault), "", None])
     return {"rows": rows, "cells": CELLS}
 
 

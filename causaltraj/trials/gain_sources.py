@@ -62,9 +62,8 @@ def source_sentences(result: TrialResult, clear: Container[str] | None = None) -
         return [f"No ending clearly moved. These changes could be luck: {listed(stayed)}."]
     share = shift / gain if gain else 0
     part = (
-        f" About {percent(round(share, 1))} of the {noun} in return goes with the endings, and "
-        "the rest "
-        f"with {way} returns within each ending."
+        f" About {percent(round(share, 1))} of the {noun} in return goes with the endings, and the "
+        f"rest with {way} returns within each ending."
     )
     return [
         f"Endings that moved: {listed(moved)}."

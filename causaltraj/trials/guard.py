@@ -59,8 +59,7 @@ class Watch(NamedTuple):
             *[f"Shown to be good: {quoted(self.good)}."] * bool(self.good),
             "Endings with the same end flags and a like last reward count as one, even if one is a "
             "crash. To change any of this, name the failures (--failure), if need be with a "
-            "function "
-            "that tells the endings apart (--ending).",
+            "function that tells the endings apart (--ending).",
         ]
         return [" ".join(said)]
 

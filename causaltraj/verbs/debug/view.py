@@ -55,9 +55,8 @@ WORTHS = (
 )
 TO_USE = (
     "--export patch.py, which can stand beside --out, writes the edits as code. That file's "
-    "patch(policy) gives the mended "
-    "policy, needs only NumPy, and serves as a --policy. Where an edit undoes a wrong order, "
-    "sign or unit, it is better to mend that in your own configuration."
+    "patch(policy) gives the mended policy, needs only NumPy, and serves as a --policy. Where an "
+    "edit undoes a wrong order, sign or unit, it is better to mend that in your own configuration."
 )
 ONE_EPISODE = (
     "The policy plays the same episode again and again, and it counts once. With no other episode "
@@ -298,8 +297,7 @@ def caution_sentences(tests: Confirmation, has_seeds: bool) -> list[str]:
         lines.append(
             "Some edits were tested together, so only their joint gain is confirmed. Gains alone "
             "come from fewer episodes, and need not add up: an edit that loses alone can help "
-            "beside "
-            "the others. One may also be idle, which a larger budget would weed out."
+            "beside the others. One may also be idle, which a larger budget would weed out."
         )
     traded = [verdict.paired for verdict in tests.verdicts.values() if verdict.stage == TRADE_OFF]
     if traded:

@@ -371,9 +371,8 @@ def loss_sentences(losses: Sequence[Loss], measure: str, is_gain: bool) -> list[
         if measure == FAILED:
             effect = f"{'lowers' if is_gain else 'raises'} the failure rate by {size} points"
         lines.append(
-            f"{loss.words}: at the steps where they differ, {loss.change}. This situation comes "
-            f"up in {percent(loss.met)} of "
-            f"episodes, and in those the difference {effect}."
+            f"{loss.words}: at the steps where they differ, {loss.change}. This situation comes up "
+            f"in {percent(loss.met)} of episodes, and in those the difference {effect}."
         )
     return lines
 

@@ -218,9 +218,8 @@ def _losses(details: Details) -> list[Block]:
         if not rows
         else [
             Text(
-                f"A {noun.lower()} is in {meaning}, for an episode that meets the situation. It "
-                "is clear if it "
-                "stands out even when all situations are tested."
+                f"A {noun.lower()} is in {meaning}, for an episode that meets the situation. It is "
+                "clear if it stands out even when all situations are tested."
             ),
             Table(["Situation", "Where they differ", "Verdict", noun, "Met in"], rows, 3),
         ]

@@ -280,10 +280,9 @@ def method_sentences(analysis: Analysis, budget: int) -> list[str]:
     length = len(forker.trajectory)
     points = counted(len(analysis.outlook.points), "step")
     notes = [
-        f"The return within reach was measured at {points}. It is the better of the policy and "
-        "the best run of other actions that was tried there, so more may have been within reach. "
-        "Each try is a fork, which started from "
-        f"{'a snapshot' if forker.snapshots else 'a replay'}."
+        f"The return within reach was measured at {points}. It is the better of the policy and the "
+        "best run of other actions that was tried there, so more may have been within reach. Each "
+        f"try is a fork, which started from {'a snapshot' if forker.snapshots else 'a replay'}."
     ]
     if analysis.steps.is_exact and forker.snapshots:  # Those are only of tasks that we know.
         notes.append("No fork drew a random number that could matter, so the effects are exact.")
@@ -300,8 +299,7 @@ def method_sentences(analysis: Analysis, budget: int) -> list[str]:
         loss = loss if analysis.stakes.tolerance > NO_TOLERANCE else "nothing"
         notes.append(
             f"Room for error, or margin, counts the default actions in a row, up to {MAX_MARGIN}, "
-            "that lose "
-            f"{loss}. {how if margins.runs else 'It is exact.'}"
+            f"that lose {loss}. {how if margins.runs else 'It is exact.'}"
         )
     wanted = analysis.margins_end
     covered = min(len(effects) / length, (len(margins.found) + 1) / (wanted + 1))

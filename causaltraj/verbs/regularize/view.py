@@ -105,8 +105,7 @@ def _chosen(gate: Gate, own: Performance | None) -> list[Block]:
         return [Bullets(gate.notes)]
     tried = (
         f"The gate aims at 90% of the policy's lead. On {chosen.after.episodes:,} further "
-        "episodes, "
-        f"it lets the policy act in {percent(chosen.steps_fraction)} of the steps, and "
+        f"episodes, it lets the policy act in {percent(chosen.steps_fraction)} of the steps, and "
         f"{change_text(own or chosen.before, chosen.after)}."
     )
     default = gate_default_return(gate)

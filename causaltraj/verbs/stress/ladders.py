@@ -59,9 +59,8 @@ class Subject:
                 raise InputError(TOO_SMALL) from None
             except EpisodeError as error:
                 raise EpisodeError(
-                    f"Limits are measured between the {name} and random play, which failed. If "
-                    "the task refuses random actions, give --action-mask or --default-action. "
-                    f"{error}"
+                    f"Limits are measured between the {name} and random play, which failed. If the "
+                    f"task refuses random actions, give --action-mask or --default-action. {error}"
                 ) from error
             own, random = searching.sides()
             guard = Guard(random, rollouts.system.endings.unchecked_failures)

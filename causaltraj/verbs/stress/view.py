@@ -117,8 +117,7 @@ def page(limits: Limits) -> Page:
 OVERVIEW = (
     "Distortion is how far a disturbance moves the numbers that it touches: the further left, the "
     "less of it breaks the policy. On top, in orange, is the weakest point of each kind. For "
-    "delay, "
-    "dropout and gain that is the smallest size, whatever its distortion."
+    "delay, dropout and gain that is the smallest size, whatever its distortion."
 )
 CURVES = (
     "Each dot is the mean of the episodes at one size, and is larger where they are more. The line "

@@ -370,8 +370,7 @@ class Comparison:
         if not order:
             return [
                 "No other physics showed in the first steps after a reset. Any that are weak or "
-                "act later, "
-                "such as at a contact, would have been missed."
+                "act later, such as at a contact, would have been missed."
             ]
         named = [f"{self.inputs.words([n])} ({percent(shares[n])})" for n in order[:MAX_PHYSICS]]
         cause = (
