@@ -411,6 +411,7 @@ def test_noise_is_renewed_wherever_its_generator_is_held(drawer):
     found = ct.explain(partial(Gamble, drawer), zero, episode_seed=0, budget=4000, **QUIET)
     first = found.to_frame().iloc[0]
     assert first["ci_low"] < 0.5 < first["ci_high"] and found.rescue is None
+    assert "out of our sight" not in str(found.notes)
 
 
 class Brake(gym.Env):

@@ -261,7 +261,7 @@ def margin_sentence(margins: Mapping[int, int], end: int, length: int, default: 
     ]
     measured = "all" if len(margins) == end else f"{len(margins):,}"
     return (
-        f"Room for error is for how many steps in a row it bears {default}. It was measured at "
+        f"Room for error is how many steps in a row it can bear with {default}. It was measured at "
         f"{measured} of {of}. {' '.join(parts)}"
     )
 
