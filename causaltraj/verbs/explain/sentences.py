@@ -162,7 +162,7 @@ def evidence(analysis: Analysis, rescue: Rescue | None) -> list[str]:
 
 
 def _falls_sentence(analysis: Analysis) -> str:
-    """Of a scattered loss, the short stretches over which the chart falls most."""
+    """Of a loss that is scattered or was not placed, the short stretches over which the chart falls most."""
     points = sorted(analysis.outlook.points.items())
     falls = {
         (first, stop - 1): early.best.value - late.best.value
@@ -172,7 +172,7 @@ def _falls_sentence(analysis: Analysis) -> str:
     total = max((own.best.value for _, own in points), default=0) - analysis.outlook.final
     least = max(STEEP * total, analysis.stakes.tolerance)
     steep = [_when(*ends) for ends, fall in falls.items() if fall > least][:MAX_STRETCHES]
-    is_told = analysis.account.is_gradual and bool(steep)
+    is_told = bool(steep) and (analysis.account.is_gradual or analysis.account.stretch is None)
     return f"By the tries, the return within reach falls most {listed(steep)}." * is_told
 
 
