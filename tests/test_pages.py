@@ -256,8 +256,8 @@ def test_a_saved_result_prints_as_before_and_opens_with_its_pages_answer(name, m
 
 def test_the_command_at_the_end_has_the_other_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    line = "causaltraj evaluate --env CartPole-v1 --policy causaltraj.agents:cartpole --episodes 2"
-    run(line := f"{line} --max-steps 5 --figure rates.png --out page.md", monkeypatch)
+    line = "causaltraj debug --env CartPole-v1 --policy causaltraj.agents:cartpole --budget 1000"
+    run(line := f"{line} --max-steps 5 --export patch.py --out page.md", monkeypatch)
     assert (tmp_path / "page.md").read_text().rstrip().endswith(line)
 
 

@@ -117,7 +117,8 @@ class TrialResult:
         rise = f"a rise of {100 * CEILING:g} percentage points"
         if self.watch.sees_no_end:
             few = (
-                f"{subject} had only {episodes}, too few to rule out other endings than time-outs."
+                f"{subject} always ran to the time limit, but {episodes} cannot rule out other "
+                "endings."
             )
             return self.unseen_sentence() if self.clears_guard else few
         if not self.clears_guard:

@@ -189,7 +189,10 @@ def unnamed_sentences(outcomes: Outcomes) -> list[str]:
     if not (unnamed := list(dict.fromkeys(outcomes.labels[np.isnan(outcomes.failed)]))):
         return []
     if {*outcomes.labels} == {TIMED_OUT}:
-        return ["There is no failure rate: every episode ran to the time limit."]
+        return [
+            "There is no failure rate: every episode ran to the time limit, and no --failure "
+            "says that this is one."
+        ]
     return [
         f"There is no failure rate, since nothing says whether {quoted(unnamed)} "
         f"{'is a failure' if len(unnamed) == 1 else 'are failures'}. Name the endings that are "

@@ -162,7 +162,7 @@ def evidence(analysis: Analysis, rescue: Rescue | None) -> list[str]:
 
 
 def _falls_sentence(analysis: Analysis) -> str:
-    """Of a loss that is scattered or was not placed, the short stretches over which the chart falls most."""
+    """Of a loss that is scattered or was not placed, where the chart falls most."""
     points = sorted(analysis.outlook.points.items())
     falls = {
         (first, stop - 1): early.best.value - late.best.value

@@ -250,7 +250,7 @@ def _curves(
     shown = enough[0] if len(enough) else len(grid) - 1
     kept = list(grid.values())[shown]
     if len(enough):
-        subject = f"The smallest pruned policy that keeps 90% of the lead (by the {method} ranking)"
+        subject = f"The smallest pruned policy that keeps 90% of the lead (ranked by {method})"
         notes += pruning.guard_notes(kept, subject)
     if example := pruning.example(kept):
         table.loc[shown, "example"] = json.dumps(example, separators=(",", ":"))
