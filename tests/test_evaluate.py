@@ -353,4 +353,6 @@ def test_a_study_has_one_figure_for_the_policys_return(tmp_path):
     page = (tmp_path / "report.md").read_text()
     assert f"It returns {own.return_text}" in page
     starts = set(re.findall(r"the mean return goes from (\S+)", page))
-    assert starts == {own.return_text.split()[0]}
+    assert starts <= {own.return_text.split()[0]}
+    gain = study.faults.return_after - study.faults.return_before
+    assert float(re.search(r"The edits add (\S+)", page)[1]) == pytest.approx(gain, abs=0.5)

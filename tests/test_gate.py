@@ -405,7 +405,7 @@ def test_the_command_writes_a_gate(tmp_path):
     agent = linear_onnx(tmp_path / "pole.onnx", [[0, 0], [0, 0.05], [0, 1], [0, 0.5]])
     system = ["--env", "CartPole-v1", "--policy", agent, "--max-steps", 60]
     done = cli("regularize", *system, "--budget", 2000, "--out", tmp_path / "gate.csv", cwd=ROOT)
-    assert done.returncode == 0 and "Steps for 90%" in done.stdout, done.stderr
+    assert done.returncode == 0 and "where the gate says" in done.stdout, done.stderr
     assert ct.RegularizedPolicy(agent, tmp_path / "gate.csv")(np.zeros(4, np.float32)) in (0, 1)
 
 

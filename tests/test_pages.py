@@ -186,7 +186,7 @@ def test_a_verdict_says_how_sure_and_why(made):
     better = ct.evaluate(Bridge, careful, baseline=careless, budget=60_000, **NAMED)
     assert better.notes[0].startswith("Better: it clearly gains at least")
     assert better.details.losses[0].clear and better.details.losses[0].cost > 0
-    assert re.search("x >.* it gains", better._notes_on("why")[1])
+    assert re.search("x >.* the difference gains", better._notes_on("why")[1])
     few = ct.evaluate(Bridge, careful, baseline=careless, episodes=200, **NAMED)
     assert re.match(
         "Undecided: it clearly gains at least .*, but a rare disaster is still open", few.notes[0]
