@@ -80,6 +80,10 @@ class Account(NamedTuple):
     is_gradual: bool = False  # No short stretch was shown to hold the loss.
     saves: Saves = Saves()
 
+    @property
+    def shows_a_loss(self) -> bool:
+        return self.stretch is not None or self.rescue is not None or self.is_gradual
+
 
 def account_of(outlook: Outlook, episode: Trajectory, tested: Tested | None) -> Account:
     rescue = tested if tested and tested.is_confirmed else None

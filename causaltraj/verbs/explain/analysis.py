@@ -154,7 +154,7 @@ class Analysis:
             )
         )
         self.margins_end = (self.account.stretch or [len(trajectory)])[0]
-        if self.stakes.is_bad or any(self.account[:3]):
+        if self.stakes.is_bad or self.account.shows_a_loss:
             floor = self.outlook.final + max(self.stakes.tolerance, self.stakes.lag / 2)
             alive = (
                 step + 1 for step, own in self.outlook.points.items() if own.policy.value > floor

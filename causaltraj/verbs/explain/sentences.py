@@ -82,11 +82,10 @@ def _placing(analysis: Analysis) -> str:
     if not outlook.points:
         return ". The budget ended before anything else was tried."
     best = max(point.best.value for point in outlook.points.values())
-    if rescue is not None or best - outlook.final > analysis.stakes.tolerance:
+    tolerance = analysis.stakes.tolerance
+    if rescue is not None or best - outlook.final > tolerance:
         return ", and it cannot be told at which step it was lost, if it was."
-    size = f" by more than {number(analysis.stakes.tolerance)}" * (
-        analysis.stakes.tolerance > NO_TOLERANCE
-    )
+    size = f" by more than {number(tolerance)}" * (tolerance > NO_TOLERANCE)
     return (
         ". No step was found to lose it: nothing that was tried leads to a return that is "
         f"higher{size}."
@@ -106,12 +105,12 @@ def _remedy(analysis: Analysis, rescue: Rescue | None) -> str:
         "raises the return by "
         f"{estimate_text(rescue.gain, rescue.ci_low, rescue.ci_high).partition(' ')[0]}"
     )
-    if by_ending := saves.is_by_ending:
+    if saves.is_by_ending:
         does = "saves it" if trajectory.failed == 1 else "avoids that ending"
     if analysis.forker.is_deterministic or not rescue.tries:
         return f"{opening} {rescue.words}, which {does}."
     rates = f"in {percent(rescue.saves)} of {counted(rescue.tries, 'try', 'tries')}"
-    if by_ending:
+    if saves.is_by_ending:
         alone = percent(rescue.policy_saves)
         if rescue.policy_saves > 0.5:
             return (
@@ -129,7 +128,7 @@ def _remedy(analysis: Analysis, rescue: Rescue | None) -> str:
 
 def evidence(analysis: Analysis, rescue: Rescue | None) -> list[str]:
     tested = analysis.account.rescue
-    lines = [_nudge_sentence(analysis)]
+    lines = []
     if rescue is not None and tested is not None:
         trajectory = analysis.forker.trajectory
         kind = "discounted " * (trajectory.discount < 1)
@@ -143,7 +142,7 @@ def evidence(analysis: Analysis, rescue: Rescue | None) -> list[str]:
         lines.append(
             f"With the rescue, the {kind}return is {reach}, a gain of {gain} over the policy.{ends}"
         )
-    lines = [*lines[::-1], _earlier_sentence(analysis), _falls_sentence(analysis)]
+    lines += [_nudge_sentence(analysis), _earlier_sentence(analysis), _falls_sentence(analysis)]
     stretch, own = analysis.account.stretch, analysis.outlook.lost(by_policy=True)
     if rescue and stretch and own and own[1] < stretch[0] and own[0] > 0:
         lines.append(
